@@ -1,0 +1,28 @@
+cmake_minimum_required(VERSION 3.25)
+project(tandem VERSION 0.1.0 LANGUAGES CXX)
+
+option(TANDEM_TESTS "Build the C++ tests" OFF)
+set(TANDEM_DEPS_DIR "${PROJECT_SOURCE_DIR}/.deps" CACHE PATH "Where scripts/setup.sh put the pinned archives")
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_FLAGS_RELEASE "-O2")
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
+# Given as a flag: CMake 3.25.1 would pass CMAKE_CXX_STANDARD on to CUDA, where it does not know C++20.
+add_compile_options(-std=c++20 "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
+
+find_package(Threads REQUIRED)
+find_package(PkgConfig REQUIRED)
+find_package(fmt REQUIRED)
+find_package(nlohmann_json REQUIRED)
+include(cmake/targets.cmake)
+include(cmake/cuda.cmake)
+
+# Each folder depends only on those before it.
+foreach(folder base formats checkpoint backend experts layers models text engine server cli)
+  if(EXISTS "${PROJECT_SOURCE_DIR}/src/${folder}/CMakeLists.txt")
+    add_subdirectory(src/${folder})
+  endif()
+endforeach()

@@ -1,0 +1,21 @@
+set(TANDEM_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO for wherever there is a toolkit")
+
+set(TANDEM_HAS_CUDA OFF)
+if(TANDEM_CUDA STREQUAL "AUTO")
+  include(CheckLanguage)
+  check_language(CUDA)
+  if(CMAKE_CUDA_COMPILER)
+    set(TANDEM_HAS_CUDA ON)
+  endif()
+elseif(TANDEM_CUDA)
+  set(TANDEM_HAS_CUDA ON)
+endif()
+
+if(TANDEM_HAS_CUDA)
+  if(NOT CMAKE_CUDA_ARCHITECTURES)
+    # Machine code for Hopper, and PTX that the driver compiles for any other GPU from Ampere on.
+    set(CMAKE_CUDA_ARCHITECTURES "80-virtual;90-real")
+  endif()
+  enable_language(CUDA)
+  find_package(CUDAToolkit REQUIRED)
+endif()

@@ -1,0 +1,23 @@
+if(TANDEM_TESTS)
+  find_package(GTest REQUIRED)
+  enable_testing()
+endif()
+
+# tandem_library(NAME SOURCES ... [DEPENDS ...]) makes the library tandem_NAME, and the test program NAME_test
+# from the C++ files in tests/NAME.
+function(tandem_library name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;DEPENDS")
+  add_library(tandem_${name} STATIC ${arg_SOURCES})
+  target_include_directories(tandem_${name} PUBLIC "${PROJECT_SOURCE_DIR}/src")
+  target_link_libraries(tandem_${name} PUBLIC ${arg_DEPENDS})
+
+  file(GLOB tests CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/tests/${name}/*.cpp")
+  if(TANDEM_TESTS AND tests)
+    add_executable(${name}_test ${tests})
+    target_include_directories(${name}_test PRIVATE "${PROJECT_SOURCE_DIR}/tests")
+    target_compile_definitions(${name}_test PRIVATE TANDEM_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+    target_compile_options(${name}_test PRIVATE -O1)
+    target_link_libraries(${name}_test PRIVATE tandem_${name} GTest::gtest_main)
+    add_test(NAME ${name} COMMAND ${name}_test)
+  endif()
+endfunction()

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace tandem {
+
+struct TensorInfo {
+  std::string name;
+  std::string dtype;  // as safetensors spells it: "BF16", "F8_E4M3", "I8"
+  std::vector<int64_t> shape;
+  std::string file;  // for messages
+};
+
+// A tensor as the model's publisher ships it, and what made-up values for it should look like.
+struct TensorSpec {
+  enum class Fill : uint8_t {
+    kCentred,       // random, mean 0, RMS `magnitude`
+    kPositive,      // random, within a factor of two of `magnitude`: norm weights and scales
+    kPackedFp4,     // two random E2M1 codes in each byte
+    kDistinctIds,   // each row holds different integers below `magnitude`
+  };
+
+  std::string name;
+  std::string dtype;
+  std::vector<int64_t> shape;
+  Fill fill = Fill::kCentred;
+  float magnitude = 1;
+};
+
+// Named tensors. Looking one up touches headers only.
+class Checkpoint {
+ public:
+  virtual ~Checkpoint() = default;
+
+  // The tensor named `published.name`, whose dtype and shape the caller checks, or null if there is none.
+  // The result lives as long as the checkpoint.
+  virtual const TensorInfo* find(const TensorSpec& published) = 0;
+
+  // The names that find() was never asked for, sorted.
+  [[nodiscard]] virtual std::vector<std::string> unused() const = 0;
+
+  // Copies bytes of a tensor that find() returned. Safe from many threads at once.
+  virtual void read(const TensorInfo& tensor, uint64_t offset, std::span<std::byte> destination) const = 0;
+
+  // The folder, for messages.
+  [[nodiscard]] virtual std::string location() const = 0;
+};
+
+}  // namespace tandem

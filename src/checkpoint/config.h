@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace tandem {
+
+// A JSON object from config.json or generation_config.json. A null counts as absent. A missing key without a
+// fallback, a wrong type or a value out of range throws an Error that names the file and the key.
+class Config {
+ public:
+  static Config load(const std::filesystem::path& file);
+  static Config parse(std::string_view json, std::string file);
+
+  [[nodiscard]] bool has(std::string_view key) const;
+  [[nodiscard]] int integer(std::string_view key, int min, int max, std::optional<int> fallback = {}) const;
+  [[nodiscard]] double number(std::string_view key, std::optional<double> fallback = {}) const;
+  [[nodiscard]] bool flag(std::string_view key, bool fallback) const;
+  [[nodiscard]] std::string text(std::string_view key, std::optional<std::string> fallback = {}) const;
+  // A single value counts as a list of one, and an absent key as an empty list.
+  [[nodiscard]] std::vector<int> integers(std::string_view key) const;
+  [[nodiscard]] std::vector<std::string> texts(std::string_view key) const;
+  // The nested object, empty if absent.
+  [[nodiscard]] Config section(std::string_view key) const;
+
+  // Throws "<file>: <path of key> <problem>".
+  [[noreturn]] void refuse(std::string_view key, std::string_view problem) const;
+
+ private:
+  struct Node;
+  explicit Config(std::shared_ptr<const Node> node);
+  std::shared_ptr<const Node> node_;
+};
+
+}  // namespace tandem

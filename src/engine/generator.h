@@ -1,0 +1,84 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace tandem {
+
+inline constexpr int kMaxTopLogprobs = 64;
+
+struct SamplingParams {
+  int max_new_tokens = 128;  // 0 scores the prompt and stops
+  int min_new_tokens = 0;    // stop tokens cannot be drawn before this many
+  float temperature = 1;     // 0 is greedy
+  float top_p = 1;
+  int top_k = -1;
+  float min_p = 0;
+  // The penalties count generated tokens only.
+  float frequency_penalty = 0;
+  float presence_penalty = 0;
+  float repetition_penalty = 1;
+  std::optional<uint64_t> seed;
+  std::vector<int32_t> stop_token_ids;  // all of them, the model's own included
+  std::vector<std::pair<int32_t, float>> logit_bias;
+};
+
+struct Request {
+  std::vector<int32_t> prompt;
+  SamplingParams sampling;
+  std::optional<int> score_prompt_from;  // first position to score; at least 1, as nothing predicts position 0
+  int top_logprobs = 0;
+};
+
+// Log-probabilities are the model's own: before temperature, penalties and bias.
+struct TokenScore {
+  int32_t token = 0;
+  float logprob = 0;
+  std::vector<std::pair<int32_t, float>> top;  // likeliest first
+};
+
+enum class Finish : uint8_t { kNotYet, kStopToken, kLength, kFailed };
+
+struct Event {
+  std::vector<TokenScore> prompt_scores;  // all of them, in the first event
+  std::optional<TokenScore> token;        // absent only when max_new_tokens is 0, or on failure
+  Finish finish = Finish::kNotYet;
+  std::string error;  // with kFailed
+};
+
+// Runs on the engine's thread, so it must be quick and must not throw. Returning false ends the request at once.
+using EventSink = std::function<bool(Event)>;
+
+// Set it, from any thread, to drop the request before its next step. No event announces that.
+using CancelFlag = std::shared_ptr<std::atomic<bool>>;
+
+struct ModelInfo {
+  std::string architecture;  // "DeepseekV4ForCausalLM"
+  std::string model_type;    // "deepseek_v4"
+  int vocab_size = 0;
+  int context_length = 0;              // the most that a prompt and its output may hold together
+  std::vector<int32_t> eos_token_ids;  // from config.json and generation_config.json
+};
+
+// Turns token ids into token ids.
+class Generator {
+ public:
+  virtual ~Generator() = default;
+
+  [[nodiscard]] virtual const ModelInfo& info() const = 0;
+
+  // Queues a request that passed validate(). Safe from any thread.
+  virtual CancelFlag submit(Request request, EventSink sink) = 0;
+};
+
+// Throws BadRequest for an empty prompt, an id or option out of range, or a prompt and max_new_tokens that together
+// pass the context.
+void validate(const Request& request, const ModelInfo& model);
+
+}  // namespace tandem

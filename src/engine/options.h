@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace tandem {
+
+enum class DeviceChoice : uint8_t { kAuto, kCpu, kCuda };
+
+// What the user asked for. An empty value leaves the choice to the planner.
+struct EngineOptions {
+  std::filesystem::path model_folder;
+  std::optional<std::filesystem::path> expert_folder;  // --kt-weight-path
+  std::optional<std::string> expert_method;            // --kt-method, checked against the files
+  std::optional<std::string> quantization;             // checked against the files
+  bool dummy_weights = false;
+
+  DeviceChoice device = DeviceChoice::kAuto;
+  std::string cpu_isa = "auto";  // or reference, avx2, avx512
+  std::optional<int> threads;
+  std::vector<int> numa_nodes;  // one pool of workers, and one slice of each expert, per entry
+
+  std::optional<int> gpu_experts_per_layer;
+  std::optional<double> gpu_experts_ratio;  // overrides the count
+  std::optional<double> gpu_memory_fraction;
+  bool cuda_graphs = true;
+
+  std::optional<int> context_length;
+  std::optional<int> max_total_tokens;
+  std::optional<int> max_running_requests;
+  std::optional<int> step_tokens;  // --chunked-prefill-size
+  double watchdog_seconds = 300;
+};
+
+}  // namespace tandem
