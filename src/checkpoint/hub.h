@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+
+namespace tandem {
+
+// Which of a repository's files a caller will read.
+enum class ModelFiles : uint8_t {
+  kAll,        // config, tokenizer and weights
+  kConfig,     // config.json, and the tokenizer if it can be had: enough for dummy weights
+  kTokenizer,  // the tokenizer and chat template
+};
+
+struct ResolvedModel {
+  std::string name;  // the repo id, or a folder as it was given
+  std::filesystem::path folder;
+};
+
+// `model` is a folder, a `models--org--name` cache folder or a repo id. A repo id is looked up in the Hugging Face
+// cache, and what is missing there is downloaded into it. Reads the HF_* variables that Python tools read.
+ResolvedModel resolve_model(const std::string& model, ModelFiles needed);
+
+// A small chat model for a first try: one that is already cached, or else the first that downloads.
+ResolvedModel resolve_default_model(ModelFiles needed);
+
+}  // namespace tandem
