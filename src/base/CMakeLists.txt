@@ -1,4 +1,4 @@
 pkg_check_modules(hwloc REQUIRED IMPORTED_TARGET hwloc)
 tandem_library(base
-  SOURCES log.cpp
+  SOURCES log.cpp memory.cpp thread_pool.cpp topology.cpp
   DEPENDS fmt::fmt Threads::Threads PkgConfig::hwloc)

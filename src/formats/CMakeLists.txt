@@ -1,0 +1,2 @@
+tandem_library(formats SOURCES pack.cpp DEPENDS tandem_base)
+target_compile_options(tandem_formats PRIVATE -O3)
