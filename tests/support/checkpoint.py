@@ -1,0 +1,61 @@
+"""A checkpoint in memory, and the ways it can lie on disk."""
+
+import hashlib
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+Tensors = dict[str, torch.Tensor]
+
+
+@dataclass
+class Checkpoint:
+    config: dict[str, Any]
+    tensors: Tensors  # under their names on disk, in their types on disk
+
+    def write(self, folder: Path, shards: int = 1) -> Path:
+        """Tensors are dealt to the shards in turn, so that a weight and its scale lie in different files."""
+        write_config(folder, self.config)
+        if shards == 1:
+            save_file(self.tensors, folder / "model.safetensors", {"format": "pt"})
+            return folder
+        weight_map = {}
+        for shard in range(shards):
+            file = shard_name(shard, shards)
+            names = list(self.tensors)[shard::shards]
+            save_file({name: self.tensors[name] for name in names}, folder / file, {"format": "pt"})
+            weight_map |= dict.fromkeys(names, file)
+        total_size = sum(tensor.nbytes for tensor in self.tensors.values())
+        index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+        return folder
+
+
+def shard_name(shard: int, shards: int) -> str:
+    return f"model-{shard + 1:05}-of-{shards:05}.safetensors"
+
+
+def write_config(folder: Path, config: dict[str, Any]) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    return folder
+
+
+def add_to_hub_cache(folder: Path, cache: Path, repo_id: str) -> Path:
+    """Links a folder's files into a hub cache as a new main revision. Returns the models--org--name folder."""
+    model = cache / f"models--{repo_id.replace('/', '--')}"
+    revision = hashlib.sha1(bytes(folder)).hexdigest()
+    snapshot = model / "snapshots" / revision
+    for part in (snapshot, model / "blobs", model / "refs"):
+        part.mkdir(parents=True, exist_ok=True)
+    for file in folder.iterdir():
+        blob = hashlib.sha256(bytes(file)).hexdigest()
+        os.link(file, model / "blobs" / blob)
+        (snapshot / file.name).symlink_to(Path("../../blobs") / blob)
+    (model / "refs" / "main").write_text(revision)
+    return model
