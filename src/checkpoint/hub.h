@@ -22,7 +22,7 @@ struct ResolvedModel {
 // cache, and what is missing there is downloaded into it. Reads the HF_* variables that Python tools read.
 ResolvedModel resolve_model(const std::string& model, ModelFiles needed);
 
-// A small chat model for a first try: one that is already cached, or else the first that downloads.
+// The first of a short list of small chat models that is cached or downloads.
 ResolvedModel resolve_default_model(ModelFiles needed);
 
 }  // namespace tandem

@@ -1,0 +1,129 @@
+#include "checkpoint/config.h"
+
+#include <cmath>
+#include <limits>
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "checkpoint/file.h"
+#include "checkpoint/json.h"
+
+namespace tandem {
+namespace {
+
+using Json = nlohmann::json;
+
+// Quantised models list every module in their config, which takes megabytes.
+constexpr uint64_t kMaxConfigBytes = 16'000'000;
+
+[[noreturn]] void refuse_value(const Config& config, std::string_view key, std::string_view wanted, const Json& value) {
+  config.refuse(key, fmt::format("must be {}, but is {}", wanted, json_excerpt(value)));
+}
+
+template <class T>
+T fallback_for(const Config& config, std::string_view key, std::optional<T> fallback) {
+  if (!fallback) config.refuse(key, "is missing");
+  return *std::move(fallback);
+}
+
+// 4096.0 counts: some converters write every number as a float.
+bool is_integer_within(const Json& value, int min, int max) {
+  if (!value.is_number()) return false;
+  const auto number = value.get<double>();
+  return number >= min && number <= max && number == std::floor(number);
+}
+
+}  // namespace
+
+struct Config::Node {
+  Json object;
+  std::string file;
+  std::string prefix;  // the keys that lead here, each followed by a dot
+
+  [[nodiscard]] const Json* find(std::string_view key) const {
+    const auto found = object.find(key);
+    return found == object.end() || found->is_null() ? nullptr : &*found;
+  }
+
+  [[nodiscard]] Json list(std::string_view key) const {
+    const Json* value = find(key);
+    if (value == nullptr) return Json::array();
+    return value->is_array() ? *value : Json::array({*value});
+  }
+};
+
+Config::Config(std::shared_ptr<const Node> node) : node_(std::move(node)) {}
+
+Config Config::load(const std::filesystem::path& file) {
+  return parse(read_small_file(file, kMaxConfigBytes), file.string());
+}
+
+Config Config::parse(std::string_view json, std::string file) {
+  Json object = parse_json_object(json, file);
+  return Config(std::make_shared<const Node>(Node{std::move(object), std::move(file), ""}));
+}
+
+bool Config::has(std::string_view key) const { return node_->find(key) != nullptr; }
+
+int Config::integer(std::string_view key, int min, int max, std::optional<int> fallback) const {
+  const Json* value = node_->find(key);
+  if (value == nullptr) return fallback_for(*this, key, fallback);
+  if (!is_integer_within(*value, min, max)) {
+    refuse_value(*this, key, min == max ? std::to_string(min) : fmt::format("an integer from {} to {}", min, max),
+                 *value);
+  }
+  return value->get<int>();
+}
+
+double Config::number(std::string_view key, std::optional<double> fallback) const {
+  const Json* value = node_->find(key);
+  if (value == nullptr) return fallback_for(*this, key, fallback);
+  if (!value->is_number()) refuse_value(*this, key, "a finite number", *value);
+  return value->get<double>();
+}
+
+bool Config::flag(std::string_view key, bool fallback) const {
+  const Json* value = node_->find(key);
+  if (value == nullptr) return fallback;
+  if (!value->is_boolean()) refuse_value(*this, key, "true or false", *value);
+  return value->get<bool>();
+}
+
+std::string Config::text(std::string_view key, std::optional<std::string> fallback) const {
+  const Json* value = node_->find(key);
+  if (value == nullptr) return fallback_for(*this, key, std::move(fallback));
+  if (!value->is_string()) refuse_value(*this, key, "a string", *value);
+  return value->get<std::string>();
+}
+
+std::vector<int> Config::integers(std::string_view key) const {
+  using Limits = std::numeric_limits<int>;
+  const Json list = node_->list(key);
+  for (const Json& item : list) {
+    if (!is_integer_within(item, Limits::min(), Limits::max())) {
+      refuse(key, fmt::format("must hold 32-bit integers, but holds {}", json_excerpt(item)));
+    }
+  }
+  return list.get<std::vector<int>>();
+}
+
+std::vector<std::string> Config::texts(std::string_view key) const {
+  const Json list = node_->list(key);
+  for (const Json& item : list) {
+    if (!item.is_string()) refuse(key, fmt::format("must hold strings, but holds {}", json_excerpt(item)));
+  }
+  return list.get<std::vector<std::string>>();
+}
+
+Config Config::section(std::string_view key) const {
+  const Json* value = node_->find(key);
+  if (value != nullptr && !value->is_object()) refuse_value(*this, key, "an object", *value);
+  return Config(std::make_shared<const Node>(
+      Node{value != nullptr ? *value : Json::object(), node_->file, fmt::format("{}{}.", node_->prefix, key)}));
+}
+
+void Config::refuse(std::string_view key, std::string_view problem) const {
+  fail("{}: {}{} {}", node_->file, node_->prefix, key, problem);
+}
+
+}  // namespace tandem

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <string>
+#include <string_view>
+
+namespace tandem {
+
+struct HttpResponse {
+  std::string failure;  // why no whole response arrived; empty if one did
+  long status = 0;
+  std::map<std::string, std::string> headers;  // names in lower case
+  std::string redirect;                        // an absolute URL, or empty
+
+  [[nodiscard]] std::string header(const std::string& name) const {
+    const auto found = headers.find(name);
+    return found == headers.end() ? "" : found->second;
+  }
+};
+
+// Takes a piece of a 2xx body, after the status and headers are known. What it throws ends the request.
+using BodySink = std::function<void(const HttpResponse&, std::string_view)>;
+
+struct HttpRequest {
+  std::string url;
+  std::string bearer_token;
+  uint64_t first_byte = 0;
+  BodySink sink;  // none makes it a HEAD request
+};
+
+// One HTTP or HTTPS request, following no redirect. Loads libcurl on first use, so that a machine that never
+// downloads does not need it. Certificates come from SSL_CERT_FILE or CURL_CA_BUNDLE where one is set.
+HttpResponse send_request(const HttpRequest& request);
+
+}  // namespace tandem

@@ -1,0 +1,180 @@
+#include "checkpoint/hub.h"
+
+#include <array>
+#include <vector>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "checkpoint/download.h"
+#include "checkpoint/hub_cache.h"
+#include "checkpoint/hub_client.h"
+#include "checkpoint/safetensors_format.h"
+#include "checkpoint/strings.h"
+
+namespace tandem {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::array kDefaultModels{"ibm-granite/granite-3.1-1b-a400m-instruct", "allenai/OLMoE-1B-7B-0924-Instruct",
+                                    "HuggingFaceTB/SmolLM2-135M-Instruct"};
+
+// Fetched wherever the repository has them.
+constexpr std::array kSmallFiles{"config.json",           "generation_config.json",  "tokenizer.json",
+                                 "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"};
+
+bool is_offline() {
+  const std::string value = lower_case(first_variable({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"}));
+  return value == "1" || value == "true" || value == "yes" || value == "on";
+}
+
+bool is_repo_id(std::string_view text) {
+  const size_t slash = text.find('/');
+  return slash != std::string_view::npos && is_plain_name(text.substr(0, slash)) &&
+         is_plain_name(text.substr(slash + 1)) && text.find("--") == std::string_view::npos;
+}
+
+// Completes one snapshot of a repository. A cached commit is kept even if the hub has moved on, so files of two
+// revisions never mix.
+class Snapshot {
+ public:
+  Snapshot(std::string repo_id, ModelFiles needed)
+      : repo_id_(std::move(repo_id)),
+        needs_weights_(needed == ModelFiles::kAll),
+        key_file_(needed == ModelFiles::kTokenizer ? "tokenizer.json" : "config.json"),
+        cache_(RepoCache::of(repo_id_)),
+        commit_(cache_.main_commit()) {}
+
+  fs::path complete() {
+    const std::string missing = first_missing();
+    if (is_offline()) {
+      if (!missing.empty()) {
+        fail(
+            "{} is not a folder here, its {} is not in {}, and HF_HUB_OFFLINE forbids a download; unset that, or pass "
+            "a model's folder",
+            repo_id_, missing, cache_.folder().string());
+      }
+    } else if (missing.empty()) {
+      try_small_files();
+    } else {
+      fetch_all();
+    }
+    return cache_.snapshot(commit_);
+  }
+
+ private:
+  [[nodiscard]] bool has(const std::string& file) const {
+    return !commit_.empty() && fs::exists(cache_.snapshot(commit_) / file);
+  }
+
+  [[nodiscard]] std::vector<std::string> missing_weights() const {
+    if (!needs_weights_ || has(kSingleWeightsFile)) return {};
+    if (!has(kWeightsIndexFile)) return {kSingleWeightsFile};
+    std::vector<std::string> missing;
+    for (const auto& [shard, tensors] : read_safetensors_index(cache_.snapshot(commit_) / kWeightsIndexFile)) {
+      if (!has(shard)) missing.push_back(shard);
+    }
+    return missing;
+  }
+
+  // Empty if the snapshot can be used as it is.
+  [[nodiscard]] std::string first_missing() const {
+    if (!has(key_file_)) return key_file_;
+    const std::vector<std::string> weights = missing_weights();
+    return weights.empty() ? "" : weights.front();
+  }
+
+  [[nodiscard]] RemoteFile require(const HubClient& hub, const std::string& file) const {
+    FileLookup found = hub.look_up(commit_.empty() ? "main" : commit_, file);
+    if (found.file) return *std::move(found.file);
+    if (file == kSingleWeightsFile) {
+      fail("{} has neither {} nor {}; use a safetensors release of the model", repo_id_, file, kWeightsIndexFile);
+    }
+    fail("{} is not a folder here, and the hub has no {} for it; check the name", repo_id_, file);
+  }
+
+  void fetch_if_published(const HubClient& hub, const std::string& file) const {
+    if (has(file) || cache_.is_absent(commit_, file)) return;
+    const FileLookup found = hub.look_up(commit_, file);
+    if (found.file) download(hub, cache_, {*found.file});
+    if (found.surely_absent) cache_.mark_absent(commit_, file);
+  }
+
+  // Another tool may have cached only some of them.
+  void try_small_files() const {
+    try {
+      const HubClient hub(repo_id_);
+      for (const char* file : kSmallFiles) fetch_if_published(hub, file);
+    } catch (const std::runtime_error& error) {
+      log::warning("using {} as it is cached (HF_HUB_OFFLINE=1 skips this check): {}", repo_id_, error.what());
+    }
+  }
+
+  // Weights come last, so that a snapshot that has them has everything.
+  void fetch_all() {
+    const HubClient hub(repo_id_);
+    if (!has(key_file_)) {
+      const RemoteFile first = require(hub, key_file_);
+      download(hub, cache_, {first});
+      if (commit_.empty()) cache_.set_main_commit(first.commit);
+      commit_ = first.commit;
+    }
+    for (const char* file : kSmallFiles) fetch_if_published(hub, file);
+    if (missing_weights().empty()) return;
+    fetch_if_published(hub, kWeightsIndexFile);
+    std::vector<RemoteFile> weights;
+    for (const std::string& file : missing_weights()) weights.push_back(require(hub, file));
+    download(hub, cache_, weights);
+  }
+
+  std::string repo_id_;
+  bool needs_weights_;
+  std::string key_file_;  // the one small file that must exist
+  RepoCache cache_;
+  std::string commit_;  // empty until the hub or the cache names one
+};
+
+ResolvedModel resolve_folder(const std::string& folder) {
+  if (fs::exists(fs::path(folder) / "config.json") || !fs::is_directory(fs::path(folder) / "snapshots")) {
+    return {folder, folder};
+  }
+  const RepoCache cache(folder);
+  std::string commit = cache.main_commit();
+  if (commit.empty()) commit = cache.only_commit();
+  if (commit.empty()) {
+    fail("{} has no refs/main to choose a revision; pass one of the folders in its snapshots/", folder);
+  }
+  if (!fs::is_directory(cache.snapshot(commit))) {
+    fail("{} is missing, though refs/main names it; finish the download, or pass another snapshot's folder",
+         cache.snapshot(commit).string());
+  }
+  const std::string repo_id = cache.repo_id();
+  return {repo_id.empty() ? folder : repo_id, cache.snapshot(commit)};
+}
+
+}  // namespace
+
+ResolvedModel resolve_model(const std::string& model, ModelFiles needed) {
+  try {
+    if (fs::is_directory(model)) return resolve_folder(model);
+    if (fs::exists(model)) fail("{} is a file; pass the folder that holds config.json and safetensors weights", model);
+    if (!is_repo_id(model)) fail("\"{}\" is neither a folder nor a repo id such as {}", model, kDefaultModels[0]);
+    return {model, Snapshot(model, needed).complete()};
+  } catch (const fs::filesystem_error& error) {
+    fail("cannot use {} ({}); check its permissions, or set HF_HUB_CACHE to another folder", error.path1().string(),
+         error.code().message());
+  }
+}
+
+ResolvedModel resolve_default_model(ModelFiles needed) {
+  for (const char* repo_id : kDefaultModels) {
+    try {
+      return resolve_model(repo_id, needed);
+    } catch (const Error& error) {
+      log::warning("{}", error.what());
+    }
+  }
+  fail("none of the {} default models could be downloaded; pass --model with a model's folder", kDefaultModels.size());
+}
+
+}  // namespace tandem

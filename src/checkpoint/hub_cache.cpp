@@ -1,0 +1,102 @@
+#include "checkpoint/hub_cache.h"
+
+#include <unistd.h>
+
+#include <vector>
+
+#include "base/error.h"
+#include "checkpoint/file.h"
+#include "checkpoint/strings.h"
+
+namespace tandem {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::string_view kFolderPrefix = "models--";
+
+fs::path expand_home(const std::string& path) {
+  if (!path.starts_with("~/")) return path;
+  const std::string home = first_variable({"HOME"});
+  return fs::path(home.empty() ? "." : home) / path.substr(2);
+}
+
+std::string replace_first(std::string text, std::string_view from, std::string_view to) {
+  const size_t at = text.find(from);
+  return at == std::string::npos ? text : text.replace(at, from.size(), to);
+}
+
+}  // namespace
+
+fs::path hub_home() {
+  if (const std::string home = first_variable({"HF_HOME"}); !home.empty()) return expand_home(home);
+  const std::string caches = first_variable({"XDG_CACHE_HOME"});
+  return expand_home(caches.empty() ? "~/.cache" : caches) / "huggingface";
+}
+
+RepoCache RepoCache::of(const std::string& repo_id) {
+  const std::string root = first_variable({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"});
+  return RepoCache((root.empty() ? hub_home() / "hub" : expand_home(root)) /
+                   (std::string(kFolderPrefix) + replace_first(repo_id, "/", "--")));
+}
+
+fs::path RepoCache::snapshot(const std::string& commit) const { return folder_ / "snapshots" / commit; }
+
+fs::path RepoCache::blob(const std::string& hash) const { return folder_ / "blobs" / hash; }
+
+fs::path RepoCache::partial_blob(const std::string& hash) const { return blob(hash + ".incomplete"); }
+
+fs::path RepoCache::lock_file(const std::string& hash) const {
+  return folder_.parent_path() / ".locks" / folder_.filename() / (hash + ".lock");
+}
+
+std::string RepoCache::repo_id() const {
+  const std::string name = (folder_.has_filename() ? folder_ : folder_.parent_path()).filename().string();
+  return name.starts_with(kFolderPrefix) ? replace_first(name.substr(kFolderPrefix.size()), "--", "/") : "";
+}
+
+std::string RepoCache::main_commit() const {
+  const fs::path ref = folder_ / "refs" / "main";
+  if (!fs::exists(ref)) return "";
+  std::string commit = trimmed(read_small_file(ref, 1024));
+  if (!is_plain_name(commit)) fail("{} does not hold a commit id; delete it", ref.string());
+  return commit;
+}
+
+std::string RepoCache::only_commit() const {
+  std::vector<std::string> commits;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder_ / "snapshots")) {
+    if (entry.is_directory()) commits.push_back(entry.path().filename().string());
+  }
+  return commits.size() == 1 ? commits[0] : "";
+}
+
+void RepoCache::set_main_commit(const std::string& commit) const {
+  fs::create_directories(folder_ / "refs");
+  const fs::path draft = folder_ / fmt::format(".main.{}", getpid());
+  File file(draft, File::Mode::kAppend);
+  file.clear();
+  file.append(commit);
+  fs::rename(draft, folder_ / "refs" / "main");
+}
+
+void RepoCache::link(const std::string& commit, const std::string& file, const std::string& hash) const {
+  const fs::path name = snapshot(commit) / file;
+  fs::create_directories(name.parent_path());
+  if (fs::exists(name)) return;
+  fs::remove(name);  // a link whose blob was deleted
+  std::error_code no_symlinks;
+  fs::create_symlink(fs::path("../../blobs") / hash, name, no_symlinks);
+  if (no_symlinks) fs::rename(blob(hash), name);
+}
+
+bool RepoCache::is_absent(const std::string& commit, const std::string& file) const {
+  return fs::exists(folder_ / ".no_exist" / commit / file);
+}
+
+void RepoCache::mark_absent(const std::string& commit, const std::string& file) const {
+  fs::create_directories(folder_ / ".no_exist" / commit);
+  const File marker(folder_ / ".no_exist" / commit / file, File::Mode::kAppend);
+}
+
+}  // namespace tandem
