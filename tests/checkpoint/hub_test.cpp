@@ -1,0 +1,229 @@
+#include "checkpoint/hub.h"
+
+#include <gtest/gtest.h>
+
+#include <future>
+
+#include "helpers.h"
+#include "mock_hub.h"
+#include "support/data.h"
+
+namespace tandem {
+namespace {
+
+namespace fs = std::filesystem;
+using test::expect_error;
+using test::MockReply;
+using test::MockRequest;
+using test::read_file;
+using Strings = std::vector<std::string>;
+
+constexpr const char* kConfig = R"({"hidden_size": 8})";
+constexpr const char* kConfigBlobId = "ae17b36e4ae15109840cad63099233fe8d2e16c8";  // from git hash-object
+constexpr const char* kRepoFolder = "hub/models--org--model/";
+
+class HubTest : public testing::Test {
+ protected:
+  HubTest() {
+    for (const char* name : {"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE",
+                             "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_TOKEN_PATH"}) {
+      unsetenv(name);
+    }
+    setenv("HF_HOME", home_.path().c_str(), 1);
+    setenv("HF_ENDPOINT", hub_.front.url().c_str(), 1);
+    setenv("no_proxy", "127.0.0.1", 1);
+    for (int i = 0; weights_.size() < 100'000; ++i) weights_ += std::to_string(i);
+    hub_.files = {{"config.json", kConfig}, {"tokenizer.json", "{}"}, {"model.safetensors", weights_}};
+    hub_.hashes["config.json"] = kConfigBlobId;
+  }
+
+  static fs::path resolve(ModelFiles needed = ModelFiles::kAll) { return resolve_model("org/model", needed).folder; }
+
+  [[nodiscard]] fs::path repo() const { return home_.path() / kRepoFolder; }
+  [[nodiscard]] fs::path snapshot() const { return repo() / "snapshots" / test::MockHub::kCommit; }
+  [[nodiscard]] std::string partial_name() const { return "blobs/" + test::sha256(weights_) + ".incomplete"; }
+  void expect_whole_weights() const { EXPECT_TRUE(read_file(resolve() / "model.safetensors") == weights_); }
+  void write_in_repo(const std::string& name, std::string_view content) const {
+    home_.write(kRepoFolder + name, content);
+  }
+
+  Strings ranges_asked() {
+    Strings ranges;
+    for (const MockRequest& request : hub_.storage.take_requests()) ranges.push_back(request.header("Range"));
+    return ranges;
+  }
+
+  test::TempFolder home_;
+  test::MockHub hub_;
+  std::string weights_;
+};
+
+TEST_F(HubTest, DownloadsIntoTheSharedLayoutOnce) {
+  EXPECT_EQ(resolve(), snapshot());
+  EXPECT_EQ(read_file(repo() / "refs/main"), test::MockHub::kCommit);
+  EXPECT_EQ(fs::read_symlink(snapshot() / "config.json"), fs::path("../../blobs") / kConfigBlobId);
+  EXPECT_EQ(read_file(snapshot() / "config.json"), kConfig);
+  EXPECT_EQ(read_file(snapshot() / "tokenizer.json"), "{}");
+  EXPECT_TRUE(fs::exists(repo() / ".no_exist" / test::MockHub::kCommit / "chat_template.jinja"));
+  hub_.front.take_requests();
+  expect_whole_weights();
+  EXPECT_TRUE(hub_.front.take_requests().empty());
+}
+
+TEST_F(HubTest, FetchesOnlyWhatIsNeeded) {
+  EXPECT_TRUE(fs::exists(resolve(ModelFiles::kTokenizer) / "tokenizer.json"));
+  EXPECT_TRUE(fs::exists(resolve(ModelFiles::kConfig) / "config.json"));
+  EXPECT_TRUE(hub_.storage.take_requests().empty());
+  hub_.front.take_requests();
+  expect_whole_weights();
+  for (const MockRequest& request : hub_.front.take_requests()) {
+    EXPECT_NE(request.path().find(test::MockHub::kCommit), std::string::npos) << "revisions could mix";
+  }
+}
+
+TEST_F(HubTest, FetchesTheShardsOfAnIndexAndReplacesALostOne) {
+  hub_.files.erase("model.safetensors");
+  hub_.files["model.safetensors.index.json"] = R"({"weight_map": {"a": "1.safetensors", "b": "2.safetensors"}})";
+  hub_.files["1.safetensors"] = "one";
+  hub_.files["2.safetensors"] = "two";
+  EXPECT_EQ(read_file(resolve() / "1.safetensors"), "one");
+  EXPECT_EQ(ranges_asked().size(), 2);
+  fs::remove(repo() / "blobs" / test::sha256("two"));
+  EXPECT_EQ(read_file(resolve() / "2.safetensors"), "two");
+  EXPECT_EQ(ranges_asked().size(), 1);
+}
+
+TEST_F(HubTest, ResumesEachTimeTheConnectionBreaks) {
+  hub_.spoil_weights = [](MockReply& reply) { reply.hang_up_after = 21'000; };
+  expect_whole_weights();
+  EXPECT_EQ(ranges_asked(), (Strings{"", "bytes=21000-", "bytes=42000-", "bytes=63000-", "bytes=84000-"}));
+}
+
+TEST_F(HubTest, GivesUpOnAFailingServerAndResumesInTheNextRun) {
+  hub_.spoil_weights = [](MockReply& reply) {
+    if (reply.status == 206) reply = {503, "", "busy"};
+    reply.hang_up_after = 500;
+  };
+  expect_error([] { resolve(); }, {"stopped at 500 of", "HTTP 503", "resume"});
+  EXPECT_FALSE(fs::exists(snapshot() / "model.safetensors"));
+  hub_.storage.take_requests();
+  hub_.spoil_weights = [](MockReply&) {};
+  expect_whole_weights();
+  EXPECT_EQ(ranges_asked(), Strings{"bytes=500-"});
+}
+
+TEST_F(HubTest, StartsAgainWhenTheServerIgnoresARange) {
+  write_in_repo(partial_name(), weights_.substr(0, 500));
+  hub_.honours_ranges = false;
+  expect_whole_weights();
+  EXPECT_EQ(ranges_asked(), Strings{"bytes=500-"});
+}
+
+TEST_F(HubTest, StartsAgainWhenThePartialFileIsDamaged) {
+  write_in_repo(partial_name(), "rubbish");
+  expect_whole_weights();
+  EXPECT_EQ(ranges_asked(), (Strings{"bytes=7-", ""}));
+}
+
+TEST_F(HubTest, TwoProgramsShareOneDownload) {
+  resolve(ModelFiles::kConfig);
+  auto other = std::async(std::launch::async, [] { return resolve(); });
+  expect_whole_weights();
+  EXPECT_EQ(other.get(), snapshot());
+  EXPECT_EQ(ranges_asked().size(), 1);
+}
+
+TEST_F(HubTest, KeepsNoFileWithTheWrongContent) {
+  hub_.files["config.json"] = R"({"hidden_size": 9})";
+  expect_error([] { resolve(); }, {"config.json", "wrong hash"});
+  hub_.files["config.json"] = kConfig;
+  hub_.spoil_weights = [](MockReply& reply) { reply.body[777] ^= 1; };
+  expect_error([] { resolve(); }, {"model.safetensors", "wrong hash"});
+  EXPECT_FALSE(fs::exists(repo() / partial_name()));
+  hub_.spoil_weights = [](MockReply& reply) { reply.body += "more"; };
+  expect_error([] { resolve(); }, {"more than the"});
+  EXPECT_FALSE(fs::exists(snapshot() / "model.safetensors"));
+}
+
+TEST_F(HubTest, ChecksTheDiskBeforeDownloading) {
+  hub_.claimed_weight_bytes = 1'000'000'000'000'000;
+  expect_error([] { resolve(); }, {"needs 1000000.00 GB", "is free", "HF_HUB_CACHE"});
+  EXPECT_TRUE(ranges_asked().empty());
+}
+
+TEST_F(HubTest, RefusesNamesThatLeaveTheCache) {
+  hub_.files["model.safetensors.index.json"] = R"({"weight_map": {"a": "../../model.safetensors"}})";
+  hub_.hashes["tokenizer.json"] = "../../elsewhere";
+  expect_error([] { resolve(); }, {"no usable commit, hash and size", "tokenizer.json"});
+  hub_.hashes.erase("tokenizer.json");
+  expect_error([] { resolve(); }, {"beside the index"});
+  for (const char* model : {"../none/such", "org/.hidden", "a/b/c", "org/model?x", "/no/such/folder", ""}) {
+    expect_error([&] { resolve_model(model, ModelFiles::kAll); }, {"neither a folder nor a repo id"});
+  }
+}
+
+TEST_F(HubTest, SendsTheTokenToTheHubAlone) {
+  home_.write("token", "from-file\n");
+  resolve(ModelFiles::kConfig);
+  EXPECT_EQ(hub_.front.take_requests().at(0).header("Authorization"), "Bearer from-file");
+  setenv("HF_TOKEN", "from-variable", 1);
+  expect_whole_weights();
+  EXPECT_EQ(hub_.front.take_requests().at(0).header("Authorization"), "Bearer from-variable");
+  EXPECT_EQ(hub_.storage.take_requests().at(0).header("Authorization"), "");
+}
+
+TEST_F(HubTest, ExplainsWhatTheHubLacks) {
+  expect_error([] { resolve_model("org/typo", ModelFiles::kAll); }, {"org/typo", "HTTP 401", "HF_TOKEN"});
+  EXPECT_FALSE(fs::exists(home_.path() / "hub"));
+  hub_.files.erase("model.safetensors");
+  expect_error([] { resolve(); }, {"neither model.safetensors nor"});
+}
+
+TEST_F(HubTest, ACachedConfigDoesForDummyWeightsOffline) {
+  write_in_repo("refs/main", "abc\n");
+  write_in_repo("snapshots/abc/config.json", kConfig);
+  setenv("HF_HUB_OFFLINE", "1", 1);
+  setenv("HF_HOME", "/no/such/home", 1);
+  setenv("HF_HUB_CACHE", (home_.path() / "hub").c_str(), 1);
+  EXPECT_EQ(resolve(ModelFiles::kConfig), repo() / "snapshots/abc");
+  expect_error([] { resolve(); }, {"model.safetensors", "HF_HUB_OFFLINE"});
+  expect_error([] { resolve(ModelFiles::kTokenizer); }, {"tokenizer.json"});
+  EXPECT_TRUE(hub_.front.take_requests().empty());
+}
+
+TEST_F(HubTest, UsesTheCacheWhenTheHubCannotBeReached) {
+  write_in_repo("refs/main", "abc");
+  write_in_repo("snapshots/abc/config.json", kConfig);
+  const test::MockServer broken([](const MockRequest&) { return MockReply{.status = 0}; });
+  setenv("HF_ENDPOINT", broken.url().c_str(), 1);
+  EXPECT_EQ(resolve(ModelFiles::kConfig), repo() / "snapshots/abc");
+  expect_error([] { resolve(); }, {"cannot reach"});
+}
+
+TEST_F(HubTest, ResolvesFoldersWithoutTheNetwork) {
+  const auto resolve_repo_folder = [&] { return resolve_model(repo(), ModelFiles::kAll); };
+  write_in_repo("snapshots/old/config.json", kConfig);
+  EXPECT_EQ(resolve_repo_folder().folder, repo() / "snapshots/old");
+  write_in_repo("snapshots/new/config.json", kConfig);
+  expect_error(resolve_repo_folder, {"no refs/main"});
+  write_in_repo("refs/main", "gone");
+  expect_error(resolve_repo_folder, {"snapshots/gone is missing"});
+  write_in_repo("refs/main", "new");
+  EXPECT_EQ(resolve_repo_folder().folder, repo() / "snapshots/new");
+  EXPECT_EQ(resolve_repo_folder().name, "org/model");
+  EXPECT_EQ(resolve_model(repo() / "snapshots/old", ModelFiles::kAll).folder, repo() / "snapshots/old");
+  expect_error([&] { resolve_model(repo() / "refs/main", ModelFiles::kAll); }, {"is a file"});
+  EXPECT_TRUE(hub_.front.take_requests().empty());
+}
+
+TEST_F(HubTest, TheDefaultModelIsTheFirstThatDownloads) {
+  expect_error([] { resolve_default_model(ModelFiles::kAll); }, {"--model"});
+  for (const char* repo_id : {"HuggingFaceTB/SmolLM2-135M-Instruct", "allenai/OLMoE-1B-7B-0924-Instruct",
+                              "ibm-granite/granite-3.1-1b-a400m-instruct"}) {
+    hub_.repo_id = repo_id;
+    EXPECT_EQ(resolve_default_model(ModelFiles::kAll).name, repo_id);
+  }
+}
+
+}  // namespace
+}  // namespace tandem
