@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <filesystem>
 #include <memory>
 #include <nlohmann/json_fwd.hpp>
@@ -10,6 +11,8 @@ namespace tandem {
 
 inline constexpr size_t kMaxChatMessages = 10'000;
 inline constexpr int kMaxChatNesting = 64;
+inline constexpr size_t kMaxChatObjectKeys = 4096;
+inline constexpr size_t kMaxChatValues = 250'000;
 
 // Turns a conversation into a prompt, to be encoded without add_special_tokens. Safe from any thread.
 class ChatFormat {

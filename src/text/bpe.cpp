@@ -1,0 +1,132 @@
+#include "text/bpe.h"
+
+#include <algorithm>
+#include <functional>
+#include <queue>
+
+#include "base/error.h"
+#include "text/utf8.h"
+
+namespace tandem {
+namespace {
+
+constexpr int32_t kNone = -1;
+
+// Printable Latin-1 bytes stand for themselves, and the other 68 take the codes from 256 on.
+constexpr auto kByteOfCode = [] {
+  std::array<int, 256 + 68> bytes{};
+  bytes.fill(kNone);
+  int next_code = 256;
+  for (int byte = 0; byte < 256; ++byte) {
+    const bool printable = (byte > 0x20 && byte < 0x7F) || (byte > 0xA0 && byte != 0xAD);
+    bytes[printable ? byte : next_code++] = byte;
+  }
+  return bytes;
+}();
+
+uint64_t pack(uint32_t high, uint32_t low) { return uint64_t{high} << 32 | low; }
+
+bool occurs_in_utf8(int byte) { return byte < 0xC0 || (byte >= 0xC2 && byte <= 0xF4); }
+
+// A node of the word's linked list.
+struct Symbol {
+  int32_t token;  // kNone once merged into its left neighbour
+  int32_t previous;
+  int32_t next;
+};
+
+}  // namespace
+
+std::optional<std::string> spelled_bytes(std::string_view spelling) {
+  std::string bytes;
+  while (!spelling.empty()) {
+    const auto [code, size] = utf8::first(spelling);
+    if (code >= kByteOfCode.size() || kByteOfCode[code] == kNone) return std::nullopt;
+    bytes += static_cast<char>(kByteOfCode[code]);
+    spelling.remove_prefix(size);
+  }
+  return bytes;
+}
+
+Bpe::Bpe(const BpeModel& model) {
+  byte_tokens_.fill(kNone);
+  for (const auto& [spelling, id] : model.vocab) {
+    const std::optional<std::string> bytes = spelled_bytes(spelling);
+    if (!bytes) continue;
+    if (bytes->size() == 1) byte_tokens_[static_cast<uint8_t>(bytes->front())] = id;
+    if (model.ignore_merges) whole_words_.emplace(*bytes, id);
+  }
+  for (int byte = 0; byte < 256; ++byte) {
+    if (model.has_unknown_token && byte_tokens_[byte] == kNone && occurs_in_utf8(byte)) {
+      fail("unk_token or byte_fallback is not supported, and byte {:#04x} would need it", byte);
+    }
+  }
+
+  const auto id_of = [&](const std::string& spelling) {
+    const auto token = model.vocab.find(spelling);
+    if (token == model.vocab.end()) fail("a merge needs the token '{}', which the vocabulary lacks", spelling);
+    return token->second;
+  };
+  merges_.reserve(2 * model.merges.size());
+  uint32_t rank = 0;
+  for (const auto& [left, right] : model.merges)
+    merges_[pack(id_of(left), id_of(right))] = {rank++, id_of(left + right)};
+}
+
+const Bpe::Merge* Bpe::find_merge(int32_t left, int32_t right) const {
+  const auto merge = merges_.find(pack(left, right));
+  return merge == merges_.end() ? nullptr : &merge->second;
+}
+
+void Bpe::encode(std::string_view word, std::vector<int32_t>& tokens) const {
+  if (!whole_words_.empty()) {
+    if (const auto whole = whole_words_.find(std::string(word)); whole != whole_words_.end()) {
+      tokens.push_back(whole->second);
+      return;
+    }
+  }
+
+  std::vector<Symbol> symbols;
+  symbols.reserve(word.size());
+  for (const char byte : word) {
+    const int32_t token = byte_tokens_[static_cast<uint8_t>(byte)];
+    const auto at = static_cast<int32_t>(symbols.size());
+    if (token != kNone) symbols.push_back({token, at - 1, at + 1});
+  }
+  if (symbols.empty()) return;
+  symbols.back().next = kNone;
+
+  const auto merge_at = [&](int32_t at) -> const Merge* {
+    if (at == kNone || symbols[at].next == kNone) return nullptr;
+    return find_merge(symbols[at].token, symbols[symbols[at].next].token);
+  };
+  // Rank and position: the lowest rank goes first, then the leftmost.
+  std::vector<uint64_t> storage;
+  storage.reserve(symbols.size());
+  std::priority_queue candidates(std::greater<>(), std::move(storage));
+  const auto propose = [&](int32_t at) {
+    if (const Merge* merge = merge_at(at)) candidates.push(pack(merge->rank, at));
+  };
+  for (int32_t at = 0; at < std::ssize(symbols); ++at) propose(at);
+
+  while (!candidates.empty()) {
+    const uint64_t candidate = candidates.top();
+    candidates.pop();
+    const auto at = static_cast<int32_t>(static_cast<uint32_t>(candidate));
+    const Merge* merge = merge_at(at);
+    const bool overtaken = merge == nullptr || pack(merge->rank, at) != candidate;
+    if (overtaken) continue;
+
+    Symbol& left = symbols[at];
+    Symbol& right = symbols[left.next];
+    left.token = merge->token;
+    left.next = right.next;
+    right = {kNone, kNone, kNone};
+    if (left.next != kNone) symbols[left.next].previous = at;
+    propose(left.previous);
+    propose(at);
+  }
+  for (int32_t at = 0; at != kNone; at = symbols[at].next) tokens.push_back(symbols[at].token);
+}
+
+}  // namespace tandem

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+namespace tandem {
+
+// Tokens are spelled as in tokenizer.json, where each byte is a printable character: a space is "Ġ".
+struct BpeModel {
+  std::unordered_map<std::string, int32_t> vocab;
+  std::vector<std::pair<std::string, std::string>> merges;  // the first is applied first
+  bool ignore_merges = false;                               // a word that is a token is taken whole
+  bool has_unknown_token = false;
+};
+
+// The bytes that a spelling stands for. Nothing if it holds other characters, as special tokens may.
+std::optional<std::string> spelled_bytes(std::string_view spelling);
+
+// Byte-pair encoding of single words.
+class Bpe {
+ public:
+  // Throws Error for a merge of or into something outside the vocabulary.
+  explicit Bpe(const BpeModel& model);
+
+  // Appends the word's tokens, in O(n log n). A byte without a token is dropped, as it was in training.
+  void encode(std::string_view word, std::vector<int32_t>& tokens) const;
+
+ private:
+  struct Merge {
+    uint32_t rank;
+    int32_t token;
+  };
+
+  [[nodiscard]] const Merge* find_merge(int32_t left, int32_t right) const;
+
+  std::array<int32_t, 256> byte_tokens_{};
+  std::unordered_map<uint64_t, Merge> merges_;
+  std::unordered_map<std::string, int32_t> whole_words_;  // empty without ignore_merges
+};
+
+}  // namespace tandem

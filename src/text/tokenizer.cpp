@@ -1,0 +1,147 @@
+#include "text/tokenizer.h"
+
+#include <map>
+#include <utility>
+
+#include "base/error.h"
+#include "text/added_tokens.h"
+#include "text/bpe.h"
+#include "text/pre_tokenizer.h"
+#include "text/tokenizer_files.h"
+#include "text/utf8.h"
+
+namespace tandem {
+namespace {
+
+struct Entry {
+  std::string bytes;
+  bool special = false;
+};
+
+using AddedTokens = std::map<std::string, AddedToken>;  // by content
+
+// As in transformers, tokenizer_config.json adds to tokenizer.json and overrules it.
+AddedTokens collect_added_tokens(const TokenizerFile& file, const TokenizerConfig& config) {
+  AddedTokens added;
+  for (const auto* tokens : {&file.added_tokens, &config.added_tokens}) {
+    for (const AddedToken& token : *tokens) {
+      AddedToken& slot = added.try_emplace(token.content, token).first->second;
+      const auto in_vocab = file.model.vocab.find(token.content);
+      const int32_t known_id = in_vocab == file.model.vocab.end() ? slot.id : in_vocab->second;
+      if (known_id != token.id) fail("'{}' has two ids, {} and {}", token.content, known_id, token.id);
+      slot = token;
+    }
+  }
+  for (const auto& [name, content] : config.named_tokens) {
+    const auto in_vocab = file.model.vocab.find(content);
+    if (in_vocab != file.model.vocab.end() && !content.empty()) {
+      added.try_emplace(content, AddedToken{.content = content, .id = in_vocab->second, .special = true});
+    }
+  }
+  return added;
+}
+
+std::vector<Entry> list_entries(const BpeModel& model, const AddedTokens& added) {
+  std::vector<Entry> entries;
+  const auto define = [&](size_t id, std::string bytes) {
+    if (id >= entries.size()) entries.resize(id + 1);
+    if (!entries[id].bytes.empty()) fail("two tokens have the id {}", id);
+    entries[id].bytes = std::move(bytes);
+  };
+  for (const auto& [spelling, id] : model.vocab) define(id, spelled_bytes(spelling).value_or(spelling));
+  for (const auto& [content, token] : added) {
+    if (!model.vocab.contains(content)) define(token.id, content);
+    entries[token.id].special = token.special;
+  }
+  return entries;
+}
+
+std::optional<int32_t> find_eos(const TokenizerConfig& config, const AddedTokens& added) {
+  const auto name = config.named_tokens.find("eos_token");
+  if (name == config.named_tokens.end()) return std::nullopt;
+  const auto token = added.find(name->second);
+  if (token == added.end()) fail("the eos_token '{}' is not in the vocabulary", name->second);
+  return token->second.id;
+}
+
+}  // namespace
+
+struct Tokenizer::Parts {
+  Parts(TokenizerFile file, const TokenizerConfig& config)
+      : nfc(file.nfc), steps(std::move(file.steps)), bpe(file.model), prefix(file.prefix), suffix(file.suffix) {
+    AddedTokens added = collect_added_tokens(file, config);
+    entries = list_entries(file.model, added);
+    eos = find_eos(config, added);
+    for (auto& [content, token] : added) {
+      if (token.normalized && nfc) token.content = utf8::nfc(content);
+      (token.normalized ? added_after_normalizing : added_before_normalizing).add(token);
+    }
+  }
+
+  bool nfc;
+  std::vector<SplitStep> steps;
+  Bpe bpe;
+  std::vector<int32_t> prefix;
+  std::vector<int32_t> suffix;
+  AddedTokenMatcher added_before_normalizing;
+  AddedTokenMatcher added_after_normalizing;
+  std::vector<Entry> entries;  // by id
+  std::optional<int32_t> eos;
+};
+
+Tokenizer::Tokenizer(std::shared_ptr<const Parts> parts) : parts_(std::move(parts)) {}
+
+Tokenizer Tokenizer::load(const std::filesystem::path& folder) {
+  const std::filesystem::path path = folder / "tokenizer.json";
+  TokenizerFile file = read_tokenizer_file(path);
+  const TokenizerConfig config = read_tokenizer_config(folder / "tokenizer_config.json");
+  try {
+    return Tokenizer(std::make_shared<Parts>(std::move(file), config));
+  } catch (const Error& error) {
+    fail("{}: {}. Use the tokenizer files that were published with the model.", path.string(), error.what());
+  }
+}
+
+std::vector<int32_t> Tokenizer::encode(std::string_view text, bool add_special_tokens) const {
+  if (text.size() > kMaxTextBytes) {
+    fail<BadRequest>("the text has {} bytes, and the limit is {}", text.size(), kMaxTextBytes);
+  }
+  if (!utf8::is_valid(text)) fail<BadRequest>("the text is not valid UTF-8");
+
+  const Parts& parts = *parts_;
+  std::vector<int32_t> tokens;
+  const auto on_token = [&](int32_t token) { tokens.push_back(token); };
+  const auto on_word = [&](std::string_view word) { parts.bpe.encode(word, tokens); };
+  const auto on_normalized = [&](std::string_view piece) { for_each_word(parts.steps, piece, on_word); };
+  const auto on_raw = [&](std::string_view piece) {
+    parts.added_after_normalizing.split(parts.nfc ? utf8::nfc(piece) : piece, on_normalized, on_token);
+  };
+
+  if (add_special_tokens) tokens = parts.prefix;
+  parts.added_before_normalizing.split(text, on_raw, on_token);
+  if (add_special_tokens) tokens.insert(tokens.end(), parts.suffix.begin(), parts.suffix.end());
+  return tokens;
+}
+
+std::string Tokenizer::decode(std::span<const int32_t> tokens, bool skip_special_tokens) const {
+  std::string joined;
+  for (const int32_t token : tokens) {
+    if (!skip_special_tokens || !is_special(token)) joined += bytes(token);
+  }
+  return utf8::take_text(joined, /*more_may_follow=*/false);
+}
+
+std::string_view Tokenizer::bytes(int32_t token) const {
+  if (token < 0 || token >= vocab_size()) return {};
+  return parts_->entries[token].bytes;
+}
+
+bool Tokenizer::is_special(int32_t token) const {
+  return token >= 0 && token < vocab_size() && parts_->entries[token].special;
+}
+
+int Tokenizer::vocab_size() const { return static_cast<int>(parts_->entries.size()); }
+
+std::optional<int32_t> Tokenizer::eos_token_id() const { return parts_->eos; }
+
+}  // namespace tandem

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "text/added_tokens.h"
+#include "text/bpe.h"
+#include "text/pre_tokenizer.h"
+
+// The readers throw an Error that names the file, and whatever in it is damaged or not supported.
+namespace tandem {
+
+// What tokenizer.json says.
+struct TokenizerFile {
+  bool nfc = false;
+  std::vector<SplitStep> steps;
+  BpeModel model;
+  std::vector<AddedToken> added_tokens;
+  std::vector<int32_t> prefix;  // the post-processor's tokens before the text
+  std::vector<int32_t> suffix;
+};
+
+// What tokenizer_config.json says.
+struct TokenizerConfig {
+  std::map<std::string, std::string> named_tokens;    // "eos_token" and the like, to their text
+  std::map<std::string, std::string> chat_templates;  // by name; a lone one is "default"
+  std::vector<AddedToken> added_tokens;
+};
+
+TokenizerFile read_tokenizer_file(const std::filesystem::path& file);
+
+// Empty if there is no such file.
+TokenizerConfig read_tokenizer_config(const std::filesystem::path& file);
+
+}  // namespace tandem
