@@ -1,0 +1,70 @@
+#pragma once
+
+#include <functional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/error.h"
+
+namespace tandem {
+
+// A mistake in the command line itself. The program exits with status 2.
+class UsageError : public Error {
+ public:
+  using Error::Error;
+};
+
+// What followed one flag. A conversion that fails throws a UsageError that names the flag.
+class FlagValue {
+ public:
+  FlagValue(std::string_view flag, std::vector<std::string> words) : flag_(flag), words_(std::move(words)) {}
+
+  [[nodiscard]] std::string_view flag() const { return flag_; }
+  [[nodiscard]] const std::string& text() const { return words_.front(); }
+  // With a leading ~ expanded: the shell leaves it alone in --flag=~/path.
+  [[nodiscard]] std::string path() const;
+  [[nodiscard]] const std::string& choice(std::initializer_list<std::string_view> choices) const;
+  [[nodiscard]] double number(double min, double max) const;
+  [[nodiscard]] int integer(int min, int max = kAnySize) const;
+  [[nodiscard]] std::vector<int> integers(int min) const;
+  // A positive count with an optional suffix: 16k and 1.5M in powers of ten, 16Ki and 1Mi in powers of two.
+  [[nodiscard]] int size() const;
+
+  [[noreturn]] void refuse(std::string_view expected) const;
+
+ private:
+  static constexpr int kAnySize = 0x7fffffff;
+
+  std::string_view flag_;
+  std::vector<std::string> words_;
+};
+
+struct Flag {
+  using Action = std::function<void(const FlagValue&)>;
+
+  // The synopsis reads as it does in the help: "--switch", "--main-name, --alias VALUE" or "--list VALUE...".
+  Flag(std::string_view synopsis, std::string_view help = {}, Action apply = {});
+
+  std::string_view synopsis;
+  std::string_view help;
+  Action apply;
+  std::vector<std::string_view> names;
+  std::string_view value;
+};
+
+struct FlagGroup {
+  std::string_view title;
+  std::vector<Flag> flags;
+
+  [[nodiscard]] bool has(std::string_view name) const;
+};
+
+// Applies the flags by the rules of Python's argparse, since our users bring command lines written for it.
+// Returns the main name of each flag that was given, once.
+std::vector<std::string_view> parse_flags(std::span<const FlagGroup> groups, std::span<const std::string> arguments);
+
+std::string describe_flags(std::span<const FlagGroup> groups);
+
+}  // namespace tandem

@@ -1,0 +1,85 @@
+#include "cli/serve.h"
+
+#include <sys/resource.h>
+
+#include <cstdlib>
+
+#include "cli/shutdown.h"
+#include "cli/startup.h"
+#include "engine/engine.h"
+#include "server/api.h"
+
+namespace tandem {
+namespace {
+
+// Every client holds a descriptor, and a benchmark opens more than the usual soft limit of 1,024.
+void raise_open_file_limit() {
+  rlimit limit{};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+void load_text_side(const Settings& settings, const ResolvedModel& source, server::ServedModel& model) {
+  const ResolvedModel text = settings.tokenizer ? resolve_model(*settings.tokenizer, ModelFiles::kTokenizer) : source;
+  model.tokenizer_path = text.name;
+  const bool optional = settings.engine.dummy_weights && !settings.tokenizer;
+  if (optional && !std::filesystem::exists(text.folder / "tokenizer.json")) {
+    log::warning("{} has no tokenizer.json, so prompts must be token ids and replies have no text", text.name);
+  } else {
+    model.tokenizer = Tokenizer::load(text.folder);
+  }
+  model.chat_format = load_chat_format(text.folder, settings.chat_template);
+  if (!model.chat_format && settings.tokenizer) model.chat_format = load_chat_format(source.folder);
+  if (settings.model_sampling_defaults) model.chat_defaults = server::load_sampling_defaults(source.folder);
+}
+
+void load(const Settings& settings, server::ServedModel& model) {
+  const ResolvedModel source = find_model(settings);
+  model.name = settings.served_name.value_or(source.name);
+  model.model_path = source.name;
+  model.auto_truncate = settings.auto_truncate;
+  model.report_cache = settings.report_cache;
+  load_text_side(settings, source, model);
+  model.generator = start_engine(engine_options(settings, source), shutdown::report_fault);
+}
+
+std::string request_to_try(const std::string& url, const server::ServedModel& model, bool needs_key) {
+  std::string_view route = "/generate";
+  std::string_view body = R"({"input_ids": [1, 2, 3], "sampling_params": {"max_new_tokens": 8}})";
+  if (model.tokenizer && model.chat_format) {
+    route = "/v1/chat/completions";
+    body = R"({"messages": [{"role": "user", "content": "Why is the sky blue?"}], "max_tokens": 64})";
+  } else if (model.tokenizer) {
+    body = R"({"text": "The sky is blue because", "sampling_params": {"max_new_tokens": 32}})";
+  }
+  return fmt::format("curl {}{} -H 'Content-Type: application/json'{} -d '{}'", url, route,
+                     needs_key ? " -H 'Authorization: Bearer YOUR_KEY'" : "", body);
+}
+
+}  // namespace
+
+void serve(const Settings& settings) {
+  shutdown::catch_signals();
+  raise_open_file_limit();
+  server::ServedModel model;
+  server::Api api(settings.host, settings.port, settings.api_key);
+  review_flags(settings);
+  log::info("Listening on {} port {}; requests get 503 until the model is loaded", settings.host, api.http().port());
+  load(settings, model);
+
+  const std::optional<std::string> fault = shutdown::wait([&] {
+    api.open(model);
+    log::info("The server is fired up and ready to roll!");
+    log::info("Try: {}", request_to_try(api.http().local_url(), model, settings.api_key.has_value()));
+  });
+  if (fault) {
+    log::error("The engine cannot go on: {}", *fault);
+    api.http().stop("The engine cannot go on: " + *fault);
+    std::_Exit(EXIT_FAILURE);  // its thread may be stuck, and its destructor would wait for that
+  }
+  log::info("Stopping");
+  api.http().stop("The server is stopping");
+}
+
+}  // namespace tandem

@@ -1,0 +1,242 @@
+#include "cli/settings.h"
+
+#include <algorithm>
+#include <cctype>
+
+#include "cli/flag_parser.h"
+
+namespace tandem {
+namespace {
+
+using Value = const FlagValue&;
+
+log::Level read_log_level(Value value) {
+  std::string name = value.text();
+  std::ranges::transform(name, name.begin(), [](unsigned char c) { return std::tolower(c); });
+  if (name == "debug") return log::Level::kDebug;
+  if (name == "info") return log::Level::kInfo;
+  if (name == "warning" || name == "warn") return log::Level::kWarning;
+  if (name == "error" || name == "critical") return log::Level::kError;
+  value.refuse("one of debug, info, warning, error");
+}
+
+DeviceChoice read_device(Value value) {
+  const std::string& name = value.choice({"auto", "cpu", "cuda"});
+  if (name == "auto") return DeviceChoice::kAuto;
+  return name == "cpu" ? DeviceChoice::kCpu : DeviceChoice::kCuda;
+}
+
+std::optional<int> read_chunk_size(Value value) {
+  const int tokens = value.integer(-1);
+  if (tokens == 0) value.refuse("a positive count, or -1");
+  return tokens == -1 ? std::nullopt : std::optional(tokens);
+}
+
+std::string read_served_name(Value value) {
+  if (value.text().empty() || value.text().find(':') != std::string::npos) value.refuse("a name without a colon");
+  return value.text();
+}
+
+// An empty one is most likely an unset shell variable, and would leave the server open.
+std::string read_api_key(Value value) {
+  if (value.text().empty()) value.refuse("a key");
+  return value.text();
+}
+
+void refuse_lora(Value value) {
+  fail<UsageError>("{}: LoRA adapters are not supported. Merge the adapter into the checkpoint", value.flag());
+}
+
+FlagGroup general_flags(Settings& s) {
+  return {"General",
+          {
+              {"--help, -h", "Print this text", [&](Value) { s.help = true; }},
+              {"--log-level LEVEL", "debug, info (default), warning or error",
+               [&](Value v) { s.log_level = read_log_level(v); }},
+          }};
+}
+
+FlagGroup model_flags(Settings& s) {
+  return {"Model",
+          {
+              {"--model-path, --model MODEL", "A folder or a Hugging Face repo id (default: a small chat model)",
+               [&](Value v) { s.model = v.path(); }},
+              {"--load-format FORMAT", "auto, safetensors, or dummy for random weights from config.json alone",
+               [&](Value v) { s.engine.dummy_weights = v.choice({"auto", "safetensors", "dummy"}) == "dummy"; }},
+              {"--kt-weight-path MODEL", "Where the routed experts come from (default: the model)",
+               [&](Value v) { s.expert_weights = v.path(); }},
+              {"--kt-method FORMAT", "The experts' format, such as MXFP4; checked against the files",
+               [&](Value v) { s.engine.expert_method = v.text(); }},
+              {"--quantization FORMAT", "The checkpoint's format, such as fp8; checked against the files",
+               [&](Value v) { s.engine.quantization = v.text(); }},
+              {"--kv-cache-dtype TYPE", "Any value gives BF16 storage, and the log says so",
+               [&](Value v) {
+                 s.kv_cache_dtype = v.choice({"auto", "bf16", "bfloat16", "fp8_e4m3", "fp8_e5m2", "fp4_e2m1"});
+               }},
+          }};
+}
+
+FlagGroup cpu_flags(Settings& s) {
+  return {"Device and CPU",
+          {
+              {"--device DEVICE", "auto (default), cpu or cuda", [&](Value v) { s.engine.device = read_device(v); }},
+              {"--cpu-isa ISA", "auto (default), reference, avx2 or avx512",
+               [&](Value v) { s.engine.cpu_isa = v.choice({"auto", "reference", "avx2", "avx512"}); }},
+              {"--kt-cpuinfer N", "CPU worker threads, clamped to what the machine has",
+               [&](Value v) { s.engine.threads = v.integer(1); }},
+              {"--kt-numa-nodes NODE...", "One pool of workers, and one slice of each expert, on each node listed",
+               [&](Value v) { s.engine.numa_nodes = v.integers(0); }},
+          }};
+}
+
+FlagGroup gpu_flags(Settings& s) {
+  return {
+      "GPU",
+      {
+          {"--kt-num-gpu-experts N", "Routed experts of each layer to keep on the GPU",
+           [&](Value v) { s.engine.gpu_experts_per_layer = v.integer(0); }},
+          {"--kt-gpu-experts-ratio SHARE", "The same as a share from 0 to 1; overrides the count",
+           [&](Value v) { s.engine.gpu_experts_ratio = v.number(0, 1); }},
+          {"--mem-fraction-static SHARE", "The most of the GPU's memory that weights and attention state take",
+           [&](Value v) { s.engine.gpu_memory_fraction = v.number(0.001, 1); }},
+          {"--tensor-parallel-size, --tp-size, --tp N", "GPUs to use; only 1 is supported",
+           [&](Value v) { s.gpu_count = v.integer(1); }},
+          {"--disable-cuda-graph", "Launch decode kernels one by one", [&](Value) { s.engine.cuda_graphs = false; }},
+      }};
+}
+
+FlagGroup limit_flags(Settings& s) {
+  return {"Limits",
+          {
+              {"--context-length TOKENS", "The most that a prompt and its output may hold together",
+               [&](Value v) { s.engine.context_length = v.size(); }},
+              {"--max-total-tokens TOKENS", "Attention state for all running requests together",
+               [&](Value v) { s.engine.max_total_tokens = v.size(); }},
+              {"--max-running-requests N", "Sequences that run at once; the others wait",
+               [&](Value v) { s.engine.max_running_requests = v.integer(1); }},
+              {"--chunked-prefill-size TOKENS", "Tokens in one step; -1 leaves the choice to Tandem",
+               [&](Value v) { s.engine.step_tokens = read_chunk_size(v); }},
+              {"--watchdog-timeout SECONDS", "Exit if one step takes longer (default 300)",
+               [&](Value v) { s.engine.watchdog_seconds = v.number(0.001, 1e9); }},
+          }};
+}
+
+FlagGroup server_flags(Settings& s) {
+  return {"Server",
+          {
+              {"--host ADDRESS", "Where to listen (default 127.0.0.1); ::0 is every IPv6 and IPv4 address",
+               [&](Value v) { s.host = v.text(); }},
+              {"--port PORT", "Default 30000; 0 picks a free one",
+               [&](Value v) { s.port = static_cast<uint16_t>(v.integer(0, UINT16_MAX)); }},
+              {"--api-key KEY", "Demand this bearer token on every route but /health",
+               [&](Value v) { s.api_key = read_api_key(v); }},
+              {"--served-model-name NAME", "The model's id in replies (default: as given to --model)",
+               [&](Value v) { s.served_name = read_served_name(v); }},
+              {"--tokenizer-path MODEL", "Where the tokenizer and chat template come from (default: the model)",
+               [&](Value v) { s.tokenizer = v.path(); }},
+              {"--chat-template FILE", "A Jinja template to use in place of the model's",
+               [&](Value v) { s.chat_template = v.path(); }},
+              {"--sampling-defaults SOURCE", "For chats: model (default) reads generation_config.json, openai does not",
+               [&](Value v) { s.model_sampling_defaults = v.choice({"model", "openai"}) == "model"; }},
+              {"--allow-auto-truncate", "Cut a request that passes the context instead of refusing it",
+               [&](Value) { s.auto_truncate = true; }},
+              {"--enable-cache-report", "Add prompt_tokens_details to usage", [&](Value) { s.report_cache = true; }},
+          }};
+}
+
+FlagGroup bench_flags(Settings& s) {
+  return {"Benchmark",
+          {
+              {"--prompt-tokens TOKENS", "Length of the timed prefill (default 512)",
+               [&](Value v) { s.bench.prompt_tokens = v.size(); }},
+              {"--decode-tokens TOKENS", "Decode steps to time (default 128)",
+               [&](Value v) { s.bench.decode_tokens = v.size(); }},
+              {"--repeats N", "How often to time both (default 3)", [&](Value v) { s.bench.repeats = v.integer(1); }},
+          }};
+}
+
+FlagGroup idle_flags(Settings& s) {
+  // Checked all the same, so that a line which is taken now still is once these do something.
+  const auto count = [](Value v) { std::ignore = v.integer(0); };
+  return {"Taken from SGLang and KTransformers command lines, with no effect",
+          {
+              {"--kt-threadpool-count N", "", [&](Value v) { s.thread_pools = v.integer(1); }},
+              {"--kt-expert-placement-strategy STRATEGY", "",
+               [](Value v) { std::ignore = v.choice({"uniform", "front-loading", "random", "frequency"}); }},
+              {"--init-expert-location FILE"},
+              {"--kt-gpu-prefill-token-threshold TOKENS", "", count},
+              {"--kt-enable-dynamic-expert-update"},
+              {"--kt-max-deferred-experts-per-token N", "", count},
+              {"--record-kt-gpu-expert-distribution"},
+              {"--expert-distribution-recorder-mode MODE"},
+              {"--max-prefill-tokens TOKENS", "", [](Value v) { std::ignore = v.size(); }},
+              {"--enable-mixed-chunk"},
+              {"--disable-radix-cache"},
+              {"--disable-chunked-prefix-cache"},
+              {"--attention-backend NAME"},
+              {"--fp8-gemm-backend NAME"},
+              {"--moe-runner-backend NAME"},
+              {"--lora-backend NAME"},
+              {"--disable-shared-experts-fusion"},
+              {"--cuda-graph-bs N...", "", [](Value v) { std::ignore = v.integers(1); }},
+              {"--cuda-graph-max-bs N", "", count},
+              {"--enable-p2p-check"},
+              {"--disable-custom-all-reduce"},
+              {"--trust-remote-code"},
+              {"--model-loader-extra-config JSON"},
+              {"--skip-server-warmup"},
+              {"--enable-metrics"},
+              {"--reasoning-parser NAME"},
+              {"--tool-call-parser NAME"},
+              {"--speculative-algorithm NAME"},
+              {"--speculative-num-steps N", "", count},
+              {"--speculative-eagle-topk N", "", count},
+              {"--speculative-num-draft-tokens N", "", count},
+              {"--speculative-draft-model-path MODEL"},
+              {"--speculative-moe-runner-backend NAME"},
+          }};
+}
+
+FlagGroup refused_flags() {
+  return {"Refused, because ignoring them would give other answers",
+          {
+              {"--enable-lora", "", refuse_lora},
+              {"--lora-paths PATH...", "", refuse_lora},
+              {"--kt-lora-path PATH", "", refuse_lora},
+              {"--kt-expert-lora-path PATH", "", refuse_lora},
+          }};
+}
+
+// The benchmark takes the server's flags too, so that a launch line can be timed as it stands.
+std::vector<FlagGroup> all_flags(Command command, Settings& s) {
+  std::vector groups{general_flags(s), model_flags(s),  cpu_flags(s),  gpu_flags(s),
+                     limit_flags(s),   server_flags(s), idle_flags(s), refused_flags()};
+  if (command == Command::kBench) groups.insert(groups.begin() + 1, bench_flags(s));
+  return groups;
+}
+
+}  // namespace
+
+Settings parse_settings(Command command, std::span<const std::string> arguments) {
+  Settings settings;
+  const FlagGroup gpu = gpu_flags(settings);
+  const FlagGroup idle = idle_flags(settings);
+  const FlagGroup server = server_flags(settings);
+  for (const std::string_view name : parse_flags(all_flags(command, settings), arguments)) {
+    if (gpu.has(name)) settings.gpu_flags.push_back(name);
+    if (idle.has(name) || (command == Command::kBench && server.has(name))) settings.idle_flags.push_back(name);
+  }
+  const size_t nodes = settings.engine.numa_nodes.size();
+  if (nodes > 0 && settings.thread_pools && nodes != static_cast<size_t>(*settings.thread_pools)) {
+    fail<UsageError>("--kt-threadpool-count is {}, but --kt-numa-nodes lists {}. Give one node for each pool",
+                     *settings.thread_pools, nodes);
+  }
+  return settings;
+}
+
+std::string flag_help(Command command) {
+  Settings unused;
+  return describe_flags(all_flags(command, unused));
+}
+
+}  // namespace tandem

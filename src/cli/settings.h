@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/log.h"
+#include "engine/bench.h"
+#include "engine/options.h"
+
+namespace tandem {
+
+enum class Command : uint8_t { kServe, kBench };
+
+// A command line, parsed. Nothing in it has been checked against files or hardware.
+struct Settings {
+  bool help = false;
+  log::Level log_level = log::Level::kInfo;
+
+  // Each is a folder or a repo id.
+  std::optional<std::string> model;
+  std::optional<std::string> tokenizer;
+  std::optional<std::string> expert_weights;
+
+  EngineOptions engine;  // but for its folders
+  int gpu_count = 1;
+  std::optional<int> thread_pools;
+  std::optional<std::string> kv_cache_dtype;
+
+  std::string host = "127.0.0.1";
+  uint16_t port = 30000;
+  std::optional<std::string> served_name;
+  std::optional<std::string> api_key;
+  std::optional<std::string> chat_template;
+  bool model_sampling_defaults = true;
+  bool auto_truncate = false;
+  bool report_cache = false;
+
+  BenchOptions bench;
+
+  // Of the flags that were given:
+  std::vector<std::string_view> gpu_flags;
+  std::vector<std::string_view> idle_flags;  // those with no effect
+};
+
+// Throws UsageError.
+Settings parse_settings(Command command, std::span<const std::string> arguments);
+
+std::string flag_help(Command command);
+
+}  // namespace tandem

@@ -1,0 +1,43 @@
+#include "cli/startup.h"
+
+#include <fmt/format.h>
+
+#include "base/error.h"
+#include "engine/engine.h"
+
+namespace tandem {
+
+void review_flags(const Settings& settings) {
+  if (will_use_gpu(settings.engine)) {
+    if (settings.gpu_count > 1) {
+      fail("--tensor-parallel-size is {}, but Tandem supports only one GPU. Leave the flag out", settings.gpu_count);
+    }
+  } else if (!settings.gpu_flags.empty()) {
+    log::warning("{}, so everything runs on the CPU and these GPU flags are ignored: {}",
+                 settings.engine.device == DeviceChoice::kCpu ? "--device is cpu" : "There is no GPU to use",
+                 fmt::join(settings.gpu_flags, " "));
+  }
+  if (!settings.idle_flags.empty()) log::info("These flags have no effect: {}", fmt::join(settings.idle_flags, " "));
+  if (settings.kv_cache_dtype) {
+    log::info(
+        "--kv-cache-dtype {}: attention state is stored as BF16, after DeepSeek-V4's own FP8 rounding if that is "
+        "the model",
+        *settings.kv_cache_dtype);
+  }
+}
+
+ResolvedModel find_model(const Settings& settings) {
+  const ModelFiles needed = settings.engine.dummy_weights ? ModelFiles::kConfig : ModelFiles::kAll;
+  return settings.model ? resolve_model(*settings.model, needed) : resolve_default_model(needed);
+}
+
+EngineOptions engine_options(const Settings& settings, const ResolvedModel& model) {
+  EngineOptions options = settings.engine;
+  options.model_folder = model.folder;
+  if (settings.expert_weights && !options.dummy_weights) {
+    options.expert_folder = resolve_model(*settings.expert_weights, ModelFiles::kAll).folder;
+  }
+  return options;
+}
+
+}  // namespace tandem

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "checkpoint/hub.h"
+#include "cli/settings.h"
+
+// The steps that both commands take before they start an engine.
+namespace tandem {
+
+// Holds the flags against the hardware, and logs those that will not do what they say. Throws Error.
+void review_flags(const Settings& settings);
+
+// Downloads the model if need be.
+ResolvedModel find_model(const Settings& settings);
+
+EngineOptions engine_options(const Settings& settings, const ResolvedModel& model);
+
+}  // namespace tandem

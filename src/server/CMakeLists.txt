@@ -1,0 +1,5 @@
+find_package(Boost 1.81 REQUIRED CONFIG)
+tandem_library(server
+  SOURCES api.cpp completion.cpp field.cpp generation.cpp http.cpp json.cpp native.cpp openai.cpp openai_chat.cpp
+          openai_completions.cpp protocol.cpp reply.cpp served_model.cpp
+  DEPENDS tandem_base tandem_checkpoint tandem_text tandem_engine nlohmann_json::nlohmann_json Boost::headers)

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "server/http.h"
+#include "server/served_model.h"
+
+namespace tandem::server {
+
+// The routes, on a listening socket. They answer 503 until open().
+class Api {
+ public:
+  // Throws Error if it cannot listen.
+  Api(const std::string& host, uint16_t port, std::optional<std::string> key);
+
+  // The model must stay until the server has stopped.
+  void open(const ServedModel& model) { model_ = &model; }
+
+  HttpServer& http() { return http_; }
+
+ private:
+  [[nodiscard]] std::unique_ptr<HttpReply> answer(const HttpRequest& request, Waker wake) const;
+
+  std::optional<std::string> key_;
+  std::atomic<const ServedModel*> model_ = nullptr;
+  HttpServer http_;
+};
+
+}  // namespace tandem::server

@@ -1,0 +1,95 @@
+#include "server/completion.h"
+
+#include <array>
+#include <charconv>
+
+#include "base/error.h"
+
+namespace tandem::server {
+namespace {
+
+constexpr std::array kUnsupportedFields{
+    // Constrained output
+    "json_schema", "regex", "ebnf", "structural_tag", "grammar", "guided_json", "guided_regex", "guided_choice",
+    "guided_grammar", "structured_outputs",
+    // Other ways to choose or to stop
+    "stop_regex", "custom_logit_processor", "use_beam_search", "bad_words", "allowed_token_ids",
+    "include_stop_str_in_output",
+    // Other inputs
+    "lora_path", "image_data", "audio_data", "video_data", "input_embeds", "prompt_embeds", "session_params", "suffix",
+    "truncate_prompt_tokens", "chat_template", "functions", "web_search_options",
+    // Other outputs
+    "token_ids_logprob", "prompt_logprobs", "return_hidden_states", "return_routed_experts", "audio"};
+
+std::vector<std::pair<int32_t, float>> read_logit_bias(const Field& field) {
+  std::vector<std::pair<int32_t, float>> biases;
+  for (const auto& [key, bias] : field.members()) {
+    int32_t token = 0;
+    const auto [end, error] = std::from_chars(key.begin(), key.end(), token);
+    if (error != std::errc() || end != key.end()) bias.refuse("is not a token id");
+    biases.emplace_back(token, bias.number(0));
+  }
+  return biases;
+}
+
+std::vector<std::string> read_stop_strings(const Field& field) {
+  if (field.size() > kMaxStopStrings) field.refuse(fmt::format("may hold at most {} strings", kMaxStopStrings));
+  std::vector<std::string> stops;
+  for (size_t i = 0; i < field.size(); ++i) {
+    if (const std::string_view stop = field.item(i).text(); !stop.empty()) stops.emplace_back(stop);
+  }
+  return stops;
+}
+
+}  // namespace
+
+void read_sampling(const Field& options, Completion& completion) {
+  SamplingParams& sampling = completion.request.sampling;
+  sampling.temperature = options["temperature"].number(sampling.temperature);
+  sampling.top_p = options["top_p"].number(sampling.top_p);
+  sampling.top_k = options["top_k"].integer(sampling.top_k, -1);
+  if (sampling.top_k == 0) sampling.top_k = -1;
+  sampling.min_p = options["min_p"].number(sampling.min_p);
+  sampling.frequency_penalty = options["frequency_penalty"].number(sampling.frequency_penalty);
+  sampling.presence_penalty = options["presence_penalty"].number(sampling.presence_penalty);
+  sampling.repetition_penalty = options["repetition_penalty"].number(sampling.repetition_penalty);
+  sampling.seed = options["seed"].bits();
+  sampling.stop_token_ids = options["stop_token_ids"].integers();
+  sampling.logit_bias = read_logit_bias(options["logit_bias"]);
+
+  completion.samples = options["n"].integer(1, 1, kMaxSequences);
+  completion.ignore_eos = options["ignore_eos"].flag(false);
+
+  OutputOptions& output = completion.output;
+  output.stop = read_stop_strings(options["stop"]);
+  output.no_stop_trim = options["no_stop_trim"].flag(false);
+  output.skip_special_tokens = options["skip_special_tokens"].flag(output.skip_special_tokens);
+}
+
+void refuse_unsupported(const Field& object) {
+  for (const char* key : kUnsupportedFields) {
+    if (const Field field = object[key]; !field.is_unset()) field.refuse("is not supported. Leave it out");
+  }
+}
+
+bool is_batch(const Field& prompts) {
+  return prompts.is_list() && (prompts.item(0).is_list() || prompts.item(0).is_text());
+}
+
+std::vector<Field> split_prompts(const Field& prompts) {
+  if (!prompts) prompts.refuse("is required");
+  if (!is_batch(prompts)) return {prompts};
+  if (prompts.size() > kMaxSequences) prompts.refuse(fmt::format("may hold at most {} prompts", kMaxSequences));
+  std::vector<Field> items;
+  items.reserve(prompts.size());
+  for (size_t i = 0; i < prompts.size(); ++i) items.push_back(prompts.item(i));
+  return items;
+}
+
+std::vector<int32_t> read_prompt(const Field& prompt, const ServedModel& model) {
+  if (prompt.is_text()) return model.require_tokenizer().encode(prompt.text(), /*add_special_tokens=*/true);
+  if (!prompt.is_list()) prompt.refuse("must be a string or a list of token ids");
+  return prompt.integers();
+}
+
+}  // namespace tandem::server

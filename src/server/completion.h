@@ -1,0 +1,38 @@
+#pragma once
+
+#include <climits>
+#include <optional>
+#include <vector>
+
+#include "engine/generator.h"
+#include "server/field.h"
+#include "server/served_model.h"
+#include "text/output_stream.h"
+
+namespace tandem::server {
+
+inline constexpr int kMaxSequences = 4096;  // in one request: its prompts times n
+inline constexpr int kUntilContextEnds = INT_MAX;
+
+// The one request that every protocol translates to: a prompt, and how to continue it.
+struct Completion {
+  // Its stop_token_ids are only the client's. Its max_new_tokens is only a default, cut to what the context leaves.
+  Request request;
+  std::optional<int> max_new_tokens;  // the client's own, which has to fit
+  bool ignore_eos = false;
+  int samples = 1;
+  OutputOptions output;
+};
+
+// Overrides what `options` sets of the sampling and stop fields that all protocols spell alike.
+void read_sampling(const Field& options, Completion& completion);
+
+// Throws BadRequest if `object` asks for a feature that Tandem lacks, and without which the answer would differ.
+void refuse_unsupported(const Field& object);
+
+// Whether `prompts` is a list of prompts, each a string or a list of token ids, rather than one such prompt.
+bool is_batch(const Field& prompts);
+std::vector<Field> split_prompts(const Field& prompts);
+std::vector<int32_t> read_prompt(const Field& prompt, const ServedModel& model);
+
+}  // namespace tandem::server

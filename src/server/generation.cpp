@@ -1,0 +1,167 @@
+#include "server/generation.h"
+
+#include <algorithm>
+#include <mutex>
+
+#include "base/error.h"
+
+namespace tandem::server {
+namespace {
+
+struct Update {
+  size_t sequence = 0;
+  Event event;
+  std::string text;
+  std::optional<Ending> ending;
+};
+
+void fit_to_context(Completion& completion, const ServedModel& model) {
+  Request& request = completion.request;
+  const auto context = static_cast<size_t>(model.generator->info().context_length);
+  const int wanted = completion.max_new_tokens.value_or(request.sampling.max_new_tokens);
+  const size_t longest_prompt = wanted == 0 ? context : context - 1;
+  if (model.auto_truncate && request.prompt.size() > longest_prompt) request.prompt.resize(longest_prompt);
+
+  // At least 1, so that a prompt which leaves no room is refused rather than answered with nothing.
+  const int room = request.prompt.size() < context ? static_cast<int>(context - request.prompt.size()) : 1;
+  const bool may_shorten = model.auto_truncate || !completion.max_new_tokens;
+  request.sampling.max_new_tokens = may_shorten ? std::min(wanted, room) : wanted;
+  if (request.score_prompt_from >= static_cast<int>(request.prompt.size())) request.score_prompt_from.reset();
+}
+
+void add_end_tokens(std::vector<int32_t>& stop_tokens, const ServedModel& model) {
+  const ModelInfo& info = model.generator->info();
+  stop_tokens.insert(stop_tokens.end(), info.eos_token_ids.begin(), info.eos_token_ids.end());
+  const std::optional<int32_t> eos = model.tokenizer ? model.tokenizer->eos_token_id() : std::nullopt;
+  if (eos && *eos < info.vocab_size && std::ranges::count(stop_tokens, *eos) == 0) stop_tokens.push_back(*eos);
+}
+
+size_t count_items(const Completion& completion) {
+  const Request& request = completion.request;
+  size_t items = request.prompt.size() + request.sampling.stop_token_ids.size() + request.sampling.logit_bias.size();
+  for (const std::string& stop : completion.output.stop) items += stop.size();
+  return items * completion.samples;
+}
+
+}  // namespace
+
+class Generation::Mailbox {
+ public:
+  Mailbox(std::function<void()> wake, bool every_token) : wake_(std::move(wake)), every_token_(every_token) {}
+
+  void post(Update update) {
+    const bool urgent = every_token_ || update.ending || update.event.finish == Finish::kFailed;
+    const std::scoped_lock lock(mutex_);
+    updates_.push_back(std::move(update));
+    if (urgent && wake_ && !std::exchange(woken_, true)) wake_();
+  }
+
+  std::vector<Update> take() {
+    const std::scoped_lock lock(mutex_);
+    woken_ = false;
+    return std::exchange(updates_, {});
+  }
+
+  void close() {
+    const std::scoped_lock lock(mutex_);
+    wake_ = nullptr;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::vector<Update> updates_;
+  std::function<void()> wake_;
+  bool every_token_;
+  bool woken_ = false;
+};
+
+// Runs between decode steps, so that a stop string ends its sequence before another token is computed.
+class Generation::Sink {
+ public:
+  Sink(std::shared_ptr<Mailbox> mailbox, size_t sequence, std::optional<OutputStream> stream, bool keep_stop_token)
+      : mailbox_(std::move(mailbox)),
+        sequence_(sequence),
+        stream_(std::move(stream)),
+        keep_stop_token_(keep_stop_token) {}
+
+  bool operator()(Event event) {
+    Update update{.sequence = sequence_};
+    const bool is_stop_token = event.finish == Finish::kStopToken;
+    if (is_stop_token) update.ending = event.token->token;
+    if (event.finish == Finish::kLength) update.ending = ReachedLength{};
+    if (stream_) {
+      if (event.token && (!is_stop_token || keep_stop_token_)) update.text = stream_->push(event.token->token);
+      if (update.ending) update.text += stream_->finish();
+      if (stream_->matched_stop()) update.ending = *stream_->matched_stop();
+    }
+    const bool go_on = !update.ending && event.finish == Finish::kNotYet;
+    update.event = std::move(event);
+    mailbox_->post(std::move(update));
+    return go_on;
+  }
+
+ private:
+  std::shared_ptr<Mailbox> mailbox_;
+  size_t sequence_;
+  std::optional<OutputStream> stream_;
+  bool keep_stop_token_;
+};
+
+Generation::~Generation() {
+  if (mailbox_) mailbox_->close();
+  for (const CancelFlag& flag : cancel_flags_) *flag = true;
+}
+
+void Generation::add(Completion completion) {
+  Request& request = completion.request;
+  fit_to_context(completion, model_);
+  if (!completion.ignore_eos) add_end_tokens(request.sampling.stop_token_ids, model_);
+  validate(request, model_.generator->info());
+
+  if (sequences_.size() + completion.samples > kMaxSequences) {
+    fail<BadRequest>("A request may hold at most {} sequences, counting n for each prompt", kMaxSequences);
+  }
+  items_ += count_items(completion);
+  if (items_ > kMaxRequestItems) {
+    fail<BadRequest>("The batch is too large: its prompts, stops and biases pass {} items. Split it", kMaxRequestItems);
+  }
+
+  std::optional<OutputStream> stream;
+  if (model_.tokenizer || !completion.output.stop.empty())
+    stream.emplace(model_.require_tokenizer(), completion.output);
+  for (int sample = 0; sample < completion.samples; ++sample) {
+    sequences_.push_back({.prompt_index = prompts_, .prompt = request.prompt});
+    waiting_.push_back({request, stream, completion.output.no_stop_trim});
+    // A wide odd stride, so that the samples of seed 1 do not repeat those of seed 0.
+    if (request.sampling.seed) *request.sampling.seed += 0x9e3779b97f4a7c15;
+  }
+  ++prompts_;
+}
+
+void Generation::start(std::function<void()> wake, bool every_token) {
+  mailbox_ = std::make_shared<Mailbox>(std::move(wake), every_token);
+  for (Waiting& waiting : std::exchange(waiting_, {})) {
+    Sink sink(mailbox_, cancel_flags_.size(), std::move(waiting.stream), waiting.keep_stop_token);
+    cancel_flags_.push_back(model_.generator->submit(std::move(waiting.request), std::move(sink)));
+  }
+}
+
+std::vector<size_t> Generation::collect() {
+  std::vector<size_t> changed;
+  for (Update& update : mailbox_->take()) {
+    Event& event = update.event;
+    Sequence& sequence = sequences_[update.sequence];
+    if (event.finish == Finish::kFailed) failure_ = std::move(event.error);
+    if (!event.prompt_scores.empty()) sequence.prompt_scores = std::move(event.prompt_scores);
+    if (event.token) sequence.tokens.push_back(std::move(*event.token));
+    sequence.text += update.text;
+    sequence.ending = std::move(update.ending);
+    if (sequence.ending) ++ended_;
+    changed.push_back(update.sequence);
+  }
+  std::ranges::sort(changed);
+  changed.erase(std::unique(changed.begin(), changed.end()), changed.end());
+  return changed;
+}
+
+}  // namespace tandem::server

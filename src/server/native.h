@@ -1,0 +1,14 @@
+#pragma once
+
+#include "server/protocol.h"
+
+// SGLang's own routes.
+namespace tandem::server::native {
+
+std::unique_ptr<Translation> read_generate(Json& body, const ServedModel& model, Generation& generation);
+
+Json model_info(const ServedModel& model);
+
+Json error(int status, std::string_view message, bool in_stream);
+
+}  // namespace tandem::server::native

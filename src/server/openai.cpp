@@ -1,0 +1,125 @@
+#include "server/openai.h"
+
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+
+namespace tandem::server::openai {
+
+Json model_card(const ServedModel& model) {
+  return {{"id", model.name},
+          {"object", "model"},
+          {"created", model.created},
+          {"owned_by", "tandem"},
+          {"root", model.name},
+          {"parent", nullptr},
+          {"max_model_len", model.generator->info().context_length}};
+}
+
+Json model_list(const ServedModel& model) { return {{"object", "list"}, {"data", Json::array({model_card(model)})}}; }
+
+Json error(int status, std::string_view message, bool in_stream) {
+  Json error{{"object", "error"},
+             {"message", message},
+             {"type", status < 500 ? "invalid_request_error" : "server_error"},
+             {"param", nullptr},
+             {"code", status}};
+  if (in_stream) return {{"error", std::move(error)}};
+  return error;
+}
+
+ChoiceTranslation::ChoiceTranslation(const Field& body, const ServedModel& model, std::string_view id_prefix,
+                                     std::string_view object)
+    : model_(model),
+      id_(std::string(id_prefix) + new_request_id()),
+      object_(object),
+      streamed_(body["stream"].flag(false)),
+      closing_usage_(body["stream_options"]["include_usage"].flag(false)),
+      running_usage_(body["stream_options"]["continuous_usage_stats"].flag(false)) {
+  refuse_unsupported(body);
+  if (body["model"].text().starts_with(model.name + ':')) {
+    body["model"].refuse("names a LoRA adapter, and those are not supported");
+  }
+  if (const Field format = body["response_format"]; !format.is_unset() && format["type"].text() != "text") {
+    format.refuse("supports only the type \"text\"");
+  }
+}
+
+void ChoiceTranslation::read_options(const Field& body, Completion& completion) {
+  read_sampling(body, completion);
+  for (const char* key : {"max_tokens", "max_completion_tokens"}) {
+    if (body[key]) completion.max_new_tokens = body[key].integer(0, 0);
+  }
+  completion.request.sampling.min_new_tokens = body["min_tokens"].integer(0, 0);
+  if (body["best_of"].integer(1, 1) > completion.samples) body["best_of"].refuse("above n is not supported");
+}
+
+Json ChoiceTranslation::whole(std::span<const Sequence> sequences) {
+  Json choices = Json::array();
+  for (size_t i = 0; i < sequences.size(); ++i) choices.push_back(full_choice(i, sequences[i], {}));
+  Json reply = envelope(std::move(choices));
+  reply["usage"] = usage(sequences);
+  return reply;
+}
+
+std::vector<Json> ChoiceTranslation::events(size_t index, const Sequence& sequence, const Sent& sent) {
+  Json choice = full_choice(index, sequence, sent);
+  const bool has_news = !sent.anything || sequence.text.size() > sent.text_bytes || !choice["logprobs"].is_null();
+  std::vector<Json> events;
+  if (!has_news && !sequence.ending) return events;
+  Json& event = events.emplace_back(envelope(Json::array({std::move(choice)})));
+  if (running_usage_) event["usage"] = usage({&sequence, 1});
+  return events;
+}
+
+std::vector<Json> ChoiceTranslation::closing_events(std::span<const Sequence> sequences) {
+  std::vector<Json> events;
+  if (closing_usage_) events.emplace_back(envelope(Json::array()))["usage"] = usage(sequences);
+  return events;
+}
+
+std::string ChoiceTranslation::token_label(int32_t token) const {
+  const std::string_view bytes = model_.token_bytes(token);
+  if (bytes.empty()) return fmt::format("token_id:{}", token);
+  if (model_.tokenizer->decode({&token, 1}, /*skip_special_tokens=*/false) == bytes) return std::string(bytes);
+  std::string label = "bytes:";
+  for (const char byte : bytes) label += fmt::format("\\x{:02x}", static_cast<uint8_t>(byte));
+  return label;
+}
+
+Json ChoiceTranslation::envelope(Json choices) const {
+  return {{"id", id_},
+          {"object", object_},
+          {"created", created_},
+          {"model", model_.name},
+          {"choices", std::move(choices)},
+          {"usage", nullptr}};
+}
+
+Json ChoiceTranslation::usage(std::span<const Sequence> sequences) const {
+  size_t prompt_tokens = 0;
+  size_t completion_tokens = 0;
+  for (size_t i = 0; i < sequences.size(); ++i) {
+    const bool repeats_prompt = i > 0 && sequences[i].prompt_index == sequences[i - 1].prompt_index;
+    if (!repeats_prompt) prompt_tokens += sequences[i].prompt.size();
+    completion_tokens += sequences[i].tokens.size();
+  }
+  Json usage{{"prompt_tokens", prompt_tokens},
+             {"completion_tokens", completion_tokens},
+             {"total_tokens", prompt_tokens + completion_tokens}};
+  if (model_.report_cache) usage["prompt_tokens_details"] = {{"cached_tokens", 0}};
+  return usage;
+}
+
+Json ChoiceTranslation::full_choice(size_t index, const Sequence& sequence, const Sent& sent) {
+  Json full{{"index", index}, {"finish_reason", nullptr}, {"matched_stop", nullptr}};
+  if (sequence.ending) {
+    full["finish_reason"] = std::holds_alternative<ReachedLength>(*sequence.ending) ? "length" : "stop";
+    if (const auto* token = std::get_if<int32_t>(&*sequence.ending)) full["matched_stop"] = *token;
+    if (const auto* text = std::get_if<std::string>(&*sequence.ending)) full["matched_stop"] = *text;
+  }
+  full.update(choice(index, sequence, sent));
+  return full;
+}
+
+}  // namespace tandem::server::openai

@@ -1,0 +1,103 @@
+#include "server/reply.h"
+
+#include <chrono>
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "base/log.h"
+
+namespace tandem::server {
+namespace {
+
+constexpr std::string_view kEndOfStream = "data: [DONE]\n\n";
+
+std::string server_sent(const std::vector<Json>& events) {
+  std::string text;
+  for (const Json& event : events) text += fmt::format("data: {}\n\n", dump_json(event));
+  return text;
+}
+
+class GenerationReply final : public HttpReply {
+ public:
+  GenerationReply(const HttpRequest& request, RequestReader read, ErrorWriter write_error, const ServedModel& model,
+                  Waker wake)
+      : path_(request.path), write_error_(write_error), generation_(model) {
+    Json body = parse_json(request.body);
+    if (!body.is_object()) fail<BadRequest>("The body must be a JSON object");
+    translation_ = read(body, model, generation_);
+    sent_.resize(generation_.sequences().size());
+    generation_.start(std::move(wake), translation_->streamed());
+  }
+
+  std::optional<HttpPiece> poll() override {
+    const std::vector<size_t> changed = generation_.collect();
+    if (const auto& failure = generation_.failure()) {
+      log::error("{} failed: {}", path_, *failure);
+      return error(500, *failure);
+    }
+    if (generation_.finished()) log_summary();
+    if (translation_->streamed()) return stream(changed);
+    if (!generation_.finished()) return std::nullopt;
+    return HttpPiece{.body = dump_json(translation_->whole(generation_.sequences()))};
+  }
+
+  HttpPiece interrupt(std::string_view reason) override { return error(503, reason); }
+
+ private:
+  // A client that reads slowly gets several tokens in one event, so nothing piles up for it.
+  std::optional<HttpPiece> stream(const std::vector<size_t>& changed) {
+    std::string text;
+    for (const size_t index : changed) {
+      const Sequence& sequence = generation_.sequences()[index];
+      text += server_sent(translation_->events(index, sequence, sent_[index]));
+      sent_[index] = {.anything = true, .tokens = sequence.tokens.size(), .text_bytes = sequence.text.size()};
+    }
+    if (generation_.finished()) {
+      text += server_sent(translation_->closing_events(generation_.sequences()));
+      text += kEndOfStream;
+    }
+    if (text.empty()) return std::nullopt;
+    stream_started_ = true;
+    return HttpPiece{.content_type = "text/event-stream; charset=utf-8",
+                     .headers = {"Cache-Control: no-cache"},
+                     .body = std::move(text),
+                     .last = generation_.finished()};
+  }
+
+  [[nodiscard]] HttpPiece error(int status, std::string_view message) const {
+    if (!stream_started_) return error_piece(write_error_, status, message);
+    return {.body = server_sent({write_error_(status, message, /*in_stream=*/true)}).append(kEndOfStream)};
+  }
+
+  void log_summary() const {
+    size_t prompt_tokens = 0;
+    size_t new_tokens = 0;
+    for (const Sequence& sequence : generation_.sequences()) {
+      prompt_tokens += sequence.prompt.size();
+      new_tokens += sequence.tokens.size();
+    }
+    const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start_;
+    log::info("{}: {} prompt and {} new tokens in {:.2f} s", path_, prompt_tokens, new_tokens, elapsed.count());
+  }
+
+  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+  std::string path_;
+  ErrorWriter write_error_;
+  Generation generation_;
+  std::unique_ptr<Translation> translation_;
+  std::vector<Sent> sent_;
+  bool stream_started_ = false;
+};
+
+}  // namespace
+
+HttpPiece error_piece(ErrorWriter write_error, int status, std::string_view message) {
+  return {.status = status, .body = dump_json(write_error(status, message, /*in_stream=*/false))};
+}
+
+std::unique_ptr<HttpReply> generate_reply(const HttpRequest& request, RequestReader read, ErrorWriter write_error,
+                                          const ServedModel& model, Waker wake) {
+  return std::make_unique<GenerationReply>(request, read, write_error, model, std::move(wake));
+}
+
+}  // namespace tandem::server

@@ -1,0 +1,39 @@
+#include "server/served_model.h"
+
+#include "base/error.h"
+#include "checkpoint/config.h"
+
+namespace tandem::server {
+
+const Tokenizer& ServedModel::require_tokenizer() const {
+  if (!tokenizer) {
+    fail<BadRequest>(
+        "This request needs a tokenizer, and the server has none. Send token ids, or set --tokenizer-path");
+  }
+  return *tokenizer;
+}
+
+std::string_view ServedModel::token_bytes(int32_t token) const { return tokenizer ? tokenizer->bytes(token) : ""; }
+
+SamplingParams load_sampling_defaults(const std::filesystem::path& folder) {
+  SamplingParams sampling;
+  const std::filesystem::path file = folder / "generation_config.json";
+  if (!std::filesystem::exists(file)) return sampling;
+  const Config config = Config::load(file);
+  const auto read = [&](std::string_view key, float& value, double min, double max) {
+    const double number = config.number(key, value);
+    if (number < min || number > max) {
+      config.refuse(key,
+                    fmt::format("must be from {} to {}. Correct it, or pass --sampling-defaults openai", min, max));
+    }
+    value = static_cast<float>(number);
+  };
+  read("temperature", sampling.temperature, 0, 100);
+  read("top_p", sampling.top_p, 1e-6, 1);
+  read("min_p", sampling.min_p, 0, 1);
+  read("repetition_penalty", sampling.repetition_penalty, 1e-6, 2);
+  if (const int top_k = config.integer("top_k", -1, INT32_MAX, 0); top_k > 0) sampling.top_k = top_k;
+  return sampling;
+}
+
+}  // namespace tandem::server
