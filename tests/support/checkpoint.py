@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from safetensors.torch import save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 Tensors = dict[str, torch.Tensor]
 
@@ -21,6 +22,7 @@ class Checkpoint:
     def write(self, folder: Path, shards: int = 1) -> Path:
         """Tensors are dealt to the shards in turn, so that a weight and its scale lie in different files."""
         write_config(folder, self.config)
+        _write_byte_tokenizer(folder)
         if shards == 1:
             save_file(self.tensors, folder / "model.safetensors", {"format": "pt"})
             return folder
@@ -44,6 +46,14 @@ def write_config(folder: Path, config: dict[str, Any]) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     return folder
+
+
+def _write_byte_tokenizer(folder: Path) -> None:
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({letter: token for token, letter in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.save(str(folder / "tokenizer.json"))
 
 
 def add_to_hub_cache(folder: Path, cache: Path, repo_id: str) -> Path:

@@ -1,0 +1,68 @@
+"""Small DeepSeek-V4 checkpoints in the official format agree with transformers."""
+
+import pytest
+
+from support.setups import AVX2, AVX512, REFERENCE, gpu_with
+from support.workloads import CROWD, DECODE, PREFILL, SHORT, check
+
+PLACES = [REFERENCE, AVX2, AVX512, *map(gpu_with, (0, 1, 120, 256))]
+
+
+@pytest.mark.parametrize("setup", [setup.param() for setup in PLACES])
+def test_whole_prefill_decode_and_a_crowd(subjects, setup):
+    subject = subjects("v4")
+    with setup.serve(subject.folder, "--chunked-prefill-size", 1024) as server:
+        check(server, subject, setup.rounding, PREFILL, DECODE, CROWD)
+
+
+# 3 is less than a block of 4; 133 and 259 are more than one and two windows.
+CHUNKED = [
+    REFERENCE.chunked(37),
+    AVX2.chunked(3),
+    AVX2.chunked(133),
+    AVX2.chunked(259),
+    AVX512.chunked(37),
+    gpu_with(0).chunked(133),
+    gpu_with(1).chunked(259),
+    gpu_with(120).chunked(37),
+    gpu_with(256).chunked(3),
+]
+OTHER_PATHS = [
+    AVX2.in_two_slices(),
+    AVX512.in_two_slices(),
+    gpu_with(120).in_two_slices(),
+    gpu_with(120).without_graphs(),
+]
+
+
+@pytest.mark.parametrize("setup", [setup.param() for setup in CHUNKED + OTHER_PATHS])
+def test_odd_chunks_slices_and_no_graphs(subjects, setup):
+    subject = subjects("v4")
+    with setup.serve(subject.folder) as server:
+        check(server, subject, setup.rounding, PREFILL, CROWD)
+
+
+@pytest.mark.parametrize(
+    ("name", "setup"),
+    [
+        REFERENCE.chunked(133).param("v4-0731"),
+        AVX2.chunked(37).param("v4-0731"),
+        gpu_with(120).chunked(133).param("v4-0731"),
+        REFERENCE.param("v4-fp8"),
+        AVX2.in_two_slices().param("v4-fp8"),
+        AVX512.param("v4-fp8"),
+        gpu_with(11).param("v4-fp8"),
+        REFERENCE.param("v4-outliers"),
+        AVX2.param("v4-outliers"),
+        AVX512.param("v4-outliers"),
+        gpu_with(4).param("v4-outliers"),
+        AVX2.param("v4-all-heads"),
+        AVX512.param("v4-all-heads"),
+        gpu_with(8).param("v4-all-heads"),
+    ],
+)
+def test_variant(subjects, name, setup):
+    subject = subjects(name)
+    with setup.serve(subject.folder) as server:
+        check(server, subject, setup.rounding, PREFILL, SHORT)
+        assert any("draft" in line and "skip" in line for line in server.log.lower().splitlines())

@@ -1,0 +1,36 @@
+"""Small checkpoints of the grouped-query family agree with transformers."""
+
+import pytest
+
+from support.setups import AVX2, AVX512, CPU, GPU, REFERENCE, gpu_with
+from support.workloads import CROWD, PREFILL, SHORT, check
+
+
+@pytest.mark.parametrize(
+    ("name", "setup"),
+    [
+        *(setup.param("qwen3") for setup in (REFERENCE, AVX2.chunked(37), AVX512.chunked(37), gpu_with(11))),
+        *(setup.param("qwen3-fp8") for setup in (REFERENCE, AVX2.in_two_slices(), AVX512, gpu_with(11).chunked(37))),
+        *(setup.param("granite") for setup in (CPU.in_two_slices().chunked(133), gpu_with(1).in_two_slices())),
+        *(setup.param("llama") for setup in (REFERENCE.chunked(3), AVX2, AVX512, GPU.chunked(133))),
+    ],
+)
+def test_prefill_and_a_crowd(subjects, name, setup):
+    subject = subjects(name)
+    with setup.serve(subject.folder) as server:
+        check(server, subject, setup.rounding, PREFILL, CROWD)
+
+
+@pytest.mark.parametrize(
+    ("name", "setup"),
+    [
+        *(CPU.param(name) for name in ("qwen3-dense-layer", "olmoe", "llama-tied", "llama3-rope", "llama-yarn")),
+        gpu_with(0).param("qwen3-dense-layer"),
+        GPU.param("olmoe"),
+        GPU.param("llama-yarn"),
+    ],
+)
+def test_variant(subjects, name, setup):
+    subject = subjects(name)
+    with setup.serve(subject.folder) as server:
+        check(server, subject, setup.rounding, PREFILL, SHORT)

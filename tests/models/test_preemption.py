@@ -1,0 +1,19 @@
+"""Requests that lose their attention state to others, and are run again, still agree with transformers."""
+
+import pytest
+
+from support.setups import CPU, GPU, gpu_with
+from support.workloads import Job, check
+
+# The prompts fit in the pool together, and so does any one whole sequence, but no two whole sequences do.
+POOL_TOKENS = 512
+JOBS = [Job(120, 150, seed=10), Job(101, 170, seed=11), Job(90, 175, seed=12)]
+
+
+@pytest.mark.parametrize(
+    ("name", "setup"), [CPU.param("v4"), CPU.chunked(37).param("llama"), gpu_with(120).param("v4"), GPU.param("llama")]
+)
+def test_sequences_that_outgrow_the_pool(subjects, name, setup):
+    subject = subjects(name)
+    with setup.serve(subject.folder, "--max-total-tokens", POOL_TOKENS) as server:
+        check(server, subject, setup.rounding, JOBS)

@@ -1,0 +1,192 @@
+"""Mistakes to plant in the oracle. A tolerance that lets one of them through is too wide."""
+
+from typing import Any
+
+import torch
+
+from support import oracle
+from support.number_formats import hadamard, round_bf16, round_int8
+from support.patches import Patches
+
+BOUNDARY = 133  # where the faults of a single chunk boundary strike; inside a block of 4 and a block of 128
+
+
+# Any family
+
+
+def one_token_rotated_one_late(patches: Patches) -> None:
+    def shifted(inner: Any, x: torch.Tensor, position_ids: torch.Tensor, **kwargs: Any) -> Any:
+        return inner(x, position_ids + (position_ids == BOUNDARY), **kwargs)
+
+    patches.wrap_forward("model.rotary_emb", shifted)
+
+
+def one_stale_cache_row(patches: Patches) -> None:
+    def attend(inner: Any, layer: Any, queries: Any, keys: Any, values: Any, *args: Any, **kwargs: Any) -> Any:
+        keys, values = keys.clone(), values.clone()
+        keys[:, :, BOUNDARY], values[:, :, BOUNDARY] = keys[:, :, 5], values[:, :, 5]
+        return inner(layer, queries, keys, values, *args, **kwargs)
+
+    patches.wrap_attention(attend)
+
+
+def last_expert_missing(patches: Patches) -> None:
+    def experts(inner: Any, hidden: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        return inner(hidden, chosen, weights * (chosen != inner.__self__.num_experts - 1))
+
+    patches.wrap_forward(".experts", experts)
+
+
+def gate_and_up_swapped(patches: Patches) -> None:
+    patches.change_weights("gate_up_proj", lambda weight: weight.roll(weight.shape[1] // 2, 1))
+
+
+# The grouped-query family
+
+
+def token_blind_to_itself(patches: Patches) -> None:
+    def attend(inner: Any, layer: Any, queries: Any, keys: Any, values: Any, mask: Any, **kwargs: Any) -> Any:
+        mask = mask.clone()
+        mask[0, 0, 1:, 1:].fill_diagonal_(-torch.inf)
+        return inner(layer, queries, keys, values, mask, **kwargs)
+
+    patches.wrap_attention(attend)
+
+
+def rope_scaling_ignored(patches: Patches) -> None:
+    rotary = patches.model.model.rotary_emb
+    patches.replace(rotary, "inv_freq", rotary.compute_default_rope_parameters(patches.model.config)[0])
+
+
+def yarn_gain_ignored(patches: Patches) -> None:
+    patches.set("rotary_emb", "attention_scaling", 1.0)
+
+
+def key_norm_weight_ignored(patches: Patches) -> None:
+    patches.change_weights("k_norm.weight", torch.ones_like)
+
+
+def renormalisation_toggled(patches: Patches) -> None:
+    patches.set("mlp.gate", "norm_topk_prob", not patches.model.config.norm_topk_prob)
+
+
+def usual_score_scale(patches: Patches) -> None:
+    patches.set("self_attn", "scaling", patches.modules("self_attn")[0].head_dim ** -0.5)
+
+
+# DeepSeek-V4
+
+
+def routed_experts_not_clamped(patches: Patches) -> None:
+    patches.set("mlp.experts", "limit", torch.inf)
+
+
+def shared_expert_not_clamped(patches: Patches) -> None:
+    patches.set("shared_experts", "limit", torch.inf)
+
+
+def nibbles_swapped(patches: Patches) -> None:
+    patches.change_weights("0.mlp.experts.down_proj", lambda weight: weight.unflatten(-1, (-1, 2)).flip(-1).flatten(-2))
+
+
+def one_int8_scale_per_row(patches: Patches) -> None:
+    patches.wrap_forward("mlp.experts", lambda inner, x, *routing: inner(round_int8(x, x.shape[-1]), *routing))
+
+
+def bias_used_in_the_weights(patches: Patches) -> None:
+    def route(inner: Any, hidden: torch.Tensor, *ids: torch.Tensor) -> Any:
+        router = inner.__self__
+        logits, weights, chosen = inner(hidden, *ids)
+        if not ids:
+            weights = (router.score_fn(logits) + router.e_score_correction_bias).gather(1, chosen)
+            weights *= router.routed_scaling_factor / weights.sum(-1, keepdim=True)
+        return logits, weights, chosen
+
+    patches.wrap_forward("mlp.gate", route)
+
+
+def bias_ignored(patches: Patches) -> None:
+    patches.change_weights("e_score_correction_bias", torch.zeros_like)
+
+
+def no_sink(patches: Patches) -> None:
+    patches.change_weights("sinks", lambda sinks: torch.full_like(sinks, -torch.inf))
+
+
+def window_one_short(patches: Patches) -> None:
+    patches.replace(patches.model.config, "sliding_window", 127)
+
+
+def window_one_long(patches: Patches) -> None:
+    patches.replace(patches.model.config, "sliding_window", 129)
+
+
+def wrong_theta(patches: Patches) -> None:
+    patches.set("rotary_emb", "compress_inv_freq", patches.model.model.rotary_emb.main_inv_freq)
+
+
+def no_yarn(patches: Patches) -> None:
+    theta = patches.model.config.compress_rope_theta
+    patches.set("rotary_emb", "compress_inv_freq", theta ** -torch.arange(0, 1, 2 / oracle.ROTATED_DIMS))
+
+
+def yarn_gain_in_the_score_scale(patches: Patches) -> None:
+    patches.set("self_attn", "scaling", 1.277**2 / patches.model.config.head_dim**0.5)
+
+
+def entries_rotated_at_their_index(patches: Patches) -> None:
+    for compressor in patches.modules("compressor"):
+
+        def rotary(inner: Any, x: Any, position_ids: Any, ratio: int = compressor.compress_rate, **kwargs: Any) -> Any:
+            return inner(x, position_ids // ratio, **kwargs)
+
+        patches.wrap(compressor.rotary_emb, "forward", rotary)
+
+
+def entries_seen_one_token_late(patches: Patches) -> None:
+    def compress(inner: Any, *args: Any) -> Any:
+        entries, mask = inner(*args)
+        for entry in range(entries.shape[2]):
+            mask[0, 0, (entry + 1) * inner.__self__.compress_rate - 1, entry] = -torch.inf
+        return entries, mask
+
+    patches.wrap_forward("compressor", compress)
+
+
+def compressor_bias_ignored(patches: Patches) -> None:
+    patches.change_weights("compressor.position_bias", torch.zeros_like)
+
+
+def pending_tokens_lost_at_one_boundary(patches: Patches) -> None:
+    for compressor in patches.modules("compressor"):
+        lost = torch.arange(BOUNDARY - BOUNDARY % compressor.compress_rate, BOUNDARY)
+        patches.wrap(compressor.kv_proj, "forward", lambda inner, x, lost=lost: inner(x).index_fill(1, lost, 0))
+
+
+def indexer_ignored(patches: Patches) -> None:
+    patches.set("indexer", "index_topk", 1 << 20)
+
+
+def hadamard_on_queries_only(patches: Patches) -> None:
+    # The transform is its own inverse.
+    patches.wrap_forward("indexer.scorer", lambda inner, queries, keys, hidden: inner(queries, hadamard(keys), hidden))
+
+
+def indexer_not_rounded(patches: Patches) -> None:
+    patches.replace(oracle, "round_e2m1_by_32", lambda x: x)
+
+
+def cache_not_rounded(patches: Patches) -> None:
+    patches.replace(oracle, "round_e4m3_by_64", round_bf16)
+
+
+def sinkhorn_transposed(patches: Patches) -> None:
+    patches.change_output("_hc", lambda mix: (mix[0], mix[1].transpose(-1, -2), mix[2]))
+
+
+def sinkhorn_one_round_short(patches: Patches) -> None:
+    patches.set("_hc", "hc_sinkhorn_iters", patches.model.config.hc_sinkhorn_iters - 1)
+
+
+def streams_read_evenly(patches: Patches) -> None:
+    patches.wrap_forward("_hc", lambda inner, streams: (*inner(streams)[:2], streams.mean(2)))

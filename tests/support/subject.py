@@ -1,0 +1,44 @@
+"""A small checkpoint on disk, beside its oracle."""
+
+import random
+from functools import cached_property
+from pathlib import Path
+
+import torch
+
+from support import noise
+from support.agreement import Distance, effect_of
+from support.cases import CASES
+from support.oracle import Oracle
+from support.patches import Change
+
+SHARDS = 3
+PROMPT_LENGTH = 400
+SMALLEST_VOCABULARY = 512
+
+
+def random_tokens(count: int, seed: int) -> list[int]:
+    return random.Random(seed).choices(range(SMALLEST_VOCABULARY), k=count)
+
+
+class Subject:
+    def __init__(self, name: str, parent: Path) -> None:
+        self.name = name
+        self.case = CASES[name]
+        self.checkpoint = self.case.make()
+        self._parent = parent
+
+    @cached_property
+    def folder(self) -> Path:
+        return self.checkpoint.write(self._parent / self.name, SHARDS)
+
+    @cached_property
+    def oracle(self) -> Oracle:
+        return Oracle.of_checkpoint(self.checkpoint)
+
+    def effect_of(self, change: Change, seed: int = 0) -> Distance:
+        return effect_of(change, self.oracle, random_tokens(PROMPT_LENGTH, seed))
+
+    def noise(self, rounding: noise.Rounding, seed: int = 0) -> Distance:
+        has_mxfp4 = any(tensor.dtype == torch.int8 for tensor in self.checkpoint.tensors.values())
+        return self.effect_of(noise.imitate(rounding, has_mxfp4, seed), seed)
