@@ -26,11 +26,13 @@ function(jinja_match_jinja2)
   # None, lists and objects print as in Python.
   jinja_patch(runtime.h [[gather_string_parts_recursive(item, parts);]]
     [[if (!item->is_undefined()) parts->val_str.append(item->as_string());]])
+  jinja_patch(value.cpp [[std::string value_to_string_repr(const value & val) {]]
+    [[std::string value_to_string_repr(const value & val) {
+    if (is_val<value_string>(val)) return tandem::python_repr(val->as_string().str());]])
   # Only ~ turns other values into strings; + fails.
   jinja_patch(runtime.cpp [[(op.value == "~" || op.value == "+")) {]]
     [[(op.value == "~" || (op.value == "+" && left_val->type() == right_val->type()))) {]])
   # strip() and trim work on characters, and know all of Unicode's spaces.
-  jinja_patch(string.cpp [[#include "jinja/value.h"]] "#include \"jinja/value.h\"\n#include \"text/python_text.h\"")
   jinja_patch(string.cpp [[strip_part(parts[i].val, true, false, chars)]]
     [[tandem::python_lstrip(parts[i].val, chars)]])
   jinja_patch(string.cpp [[strip_part(parts[i].val, false, true, chars)]]
@@ -40,8 +42,11 @@ endfunction()
 function(jinja_speed_up)
   # Every name and attribute copied a table of functions.
   jinja_patch(runtime.cpp [[auto builtins =]] [[const auto & builtins =]])
-  # split() was quadratic in the length of a message.
-  jinja_patch(value.cpp [[while ((pos = str.find(delim)) !=]] [[size_t from = 0; while ((pos = str.find(delim, from)) !=]])
+  # replace() and split() were quadratic in the length of a message.
+  jinja_patch(value.cpp [[str.replace(pos, old_str.length(), new_str);]]
+    [[string_replace_all(str, old_str, new_str); break;]])
+  jinja_patch(value.cpp [[while ((pos = str.find(delim)) !=]]
+    [[size_t from = 0; while ((pos = str.find(delim, from)) !=]])
   jinja_patch(value.cpp [[token = str.substr(0, pos);]] [[token = str.substr(from, pos - from);]])
   jinja_patch(value.cpp "str.erase(0, pos + delim.length());\n                --maxsplit;\n            }"
     [[from = pos + delim.length(); --maxsplit; } str.erase(0, from);]])
@@ -66,4 +71,4 @@ list(TRANSFORM jinja_sources PREPEND "${jinja_dir}/")
 add_library(jinja_engine OBJECT ${jinja_sources})
 target_include_directories(jinja_engine PRIVATE "${jinja_dir}" "${PROJECT_SOURCE_DIR}/src")
 target_link_libraries(jinja_engine PRIVATE nlohmann_json::nlohmann_json)
-target_compile_options(jinja_engine PRIVATE -w -O1)
+target_compile_options(jinja_engine PRIVATE -w -O1 -include text/python_text.h)

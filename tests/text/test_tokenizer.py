@@ -1,0 +1,305 @@
+"""The tokenizer against Hugging Face's."""
+
+import json
+import random
+import sys
+import time
+import unicodedata
+from pathlib import Path
+from typing import Any
+
+import pytest
+from text_probe import GRANITE, SMOLLM, LoadError, Probe, cached_model
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors, trainers
+from tokenizers.pre_tokenizers import ByteLevel, Digits, PreTokenizer, Sequence, Split
+
+CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+LEAD = r"[^\r\n\p{L}\p{N}]?"
+PATTERNS = {
+    "deepseek": [
+        r"\p{N}{1,3}",
+        "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+        (
+            r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
+            rf"| ?[\p{{P}}\p{{S}}]+[\r\n]*|{SPACES}"
+        ),
+    ],
+    "qwen3": [rf"{CONTRACTION}|{LEAD}\p{{L}}+|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{SPACES}"],
+    "llama3": [rf"{CONTRACTION}|{LEAD}\p{{L}}+|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{SPACES}"],
+    "minimax": [
+        (
+            rf"{LEAD}{UPPER}*{LOWER}+{CONTRACTION}?|{LEAD}{UPPER}+{LOWER}*{CONTRACTION}?"
+            rf"|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{SPACES}"
+        )
+    ],
+    "olmoe": [],
+}
+ADDED = [
+    AddedToken("<s>", special=True),
+    AddedToken("</s>", special=True),
+    AddedToken("<\uff5cUser\uff5c>", normalized=False),
+    AddedToken("<think>", normalized=True),
+    AddedToken("<think>>", normalized=False),
+    AddedToken("<left>", lstrip=True, special=True),
+    AddedToken("<right>", rstrip=True, normalized=False),
+    AddedToken("<both>", lstrip=True, rstrip=True, normalized=True),
+    AddedToken("   ", normalized=True),
+    AddedToken("     ", normalized=True),
+    AddedToken("\u1ebf\u4e00", normalized=True),
+]
+FRAGMENTS = [
+    *[
+        "The",
+        " quick",
+        " fox",
+        "HTTPServer",
+        "naïve",
+        " Straße",
+        "it's",
+        "WE'LL",
+        "'\u017f",
+        "x_1",
+        "https://a.b/c?d=1",
+    ],
+    *[
+        "1234567",
+        "3.14",
+        "٣٤٥٦",
+        "½²Ⅷ",
+        "你好世界",
+        "こんにちは",
+        "カタカナー",
+        "한국어",
+        "привет",
+        "مرحبا",
+        "नमस्ते",
+        "สวัสดี",
+    ],
+    *[
+        "😀",
+        "👩\u200d👩\u200d👧",
+        "🇩🇪",
+        "e\u0301",
+        "e\u0302\u0301\u4e00",
+        "a\u0301\u0316",
+        "\u1100\u1161\u11a8",
+        "가\u11a7",
+    ],
+    *[" ", " ", "  ", "    ", "\n", "\n\n", "\r\n", "\t", "\xa0", "\x85", "\u180e", "\u2028", "\u3000", "\u200b"],
+    *["\0", "\x04", "\x1c", "\x7f", "\ufeff", "\ufffd", "\u212b", "...", "->", "-", "--", "{", '"', "\\", "<", "<|"],
+    *["<|im_end|>", "<|end_of_text|>", "<|tool_call|>", *(token.content for token in ADDED)],
+]
+
+
+def characters_of_unicode(version: tuple[int, int]) -> list[str]:
+    """Each library has tables of its own age, so only characters that both know can be compared."""
+    known = tuple(map(int, unicodedata.unidata_version.split(".")[:2])) <= version
+    category = unicodedata.category if known else unicodedata.ucd_3_2_0.category
+    return [c for c in map(chr, range(sys.maxunicode + 1)) if category(c) not in ("Cn", "Cs", "Co")]
+
+
+OLD_CHARACTERS = characters_of_unicode((9, 0))
+ALPHABETS = [c for c in OLD_CHARACTERS if c < "\u3400"]
+
+
+def random_texts(seed: int, count: int) -> list[str]:
+    rng = random.Random(seed)
+    pools = [FRAGMENTS] * 6 + [ALPHABETS, ALPHABETS, OLD_CHARACTERS]
+    return ["".join(rng.choice(rng.choice(pools)) for _ in range(rng.randrange(40))) for _ in range(count)]
+
+
+def byte_level(*steps: PreTokenizer) -> PreTokenizer:
+    return Sequence([*steps, ByteLevel(add_prefix_space=False, use_regex=not steps)])
+
+
+def train(pre_tokenizer: PreTokenizer, vocab_size: int = 900) -> Tokenizer:
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizer
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(vocab_size=vocab_size, initial_alphabet=ByteLevel.alphabet(), show_progress=False)
+    tokenizer.train_from_iterator(random_texts(seed=0, count=300), trainer)
+    return tokenizer
+
+
+def train_family(family: str) -> Tokenizer:
+    tokenizer = train(byte_level(*(Split(Regex(pattern), "isolated") for pattern in PATTERNS[family])))
+    tokenizer.add_tokens(ADDED)
+    tokenizer.normalizer = {"qwen3": normalizers.NFC(), "olmoe": normalizers.Sequence([normalizers.NFC()])}.get(
+        family, normalizers.Sequence([])
+    )
+    if single := {"llama3": "<s> $A", "minimax": "<s> <s> $A </s>"}.get(family):
+        marks = [(name, tokenizer.token_to_id(name)) for name in ("<s>", "</s>")]
+        template = processors.TemplateProcessing(single=single, special_tokens=marks)
+        tokenizer.post_processor = processors.Sequence([processors.ByteLevel(), template])
+    return tokenizer
+
+
+def load_both(probe: Probe, folder: Path, file: dict[str, Any]) -> Tokenizer:
+    (folder / "tokenizer.json").write_text(json.dumps(file))
+    probe("load_tokenizer", folder=folder)
+    return Tokenizer.from_str(json.dumps(file))
+
+
+def word_sizes(oracle: Tokenizer, text: str) -> list[int]:
+    return [len(word) for word, _ in oracle.pre_tokenizer.pre_tokenize_str(text)]
+
+
+def assert_agree(probe: Probe, oracle: Tokenizer, texts: list[str]) -> None:
+    for i, text in enumerate(texts):
+        special = i % 2 == 0
+        assert probe("word_sizes", text=text) == word_sizes(oracle, text), ascii(text)
+        ids = oracle.encode(text, add_special_tokens=special).ids
+        assert probe("encode", text=text, add_special_tokens=special) == ids, ascii(text)
+        assert probe("decode", ids=ids, skip=special) == oracle.decode(ids, skip_special_tokens=special), ascii(text)
+
+
+@pytest.mark.parametrize("model", [GRANITE, SMOLLM])
+def test_published_tokenizer(probe: Probe, model: str) -> None:
+    folder = cached_model(model)
+    oracle = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    eos = json.loads((folder / "tokenizer_config.json").read_text())["eos_token"]
+    expected = {"vocab_size": oracle.get_vocab_size(), "eos": oracle.token_to_id(eos)}
+    assert probe("load_tokenizer", folder=folder) == expected
+    assert_agree(probe, oracle, ["", *FRAGMENTS, Path(__file__).read_text(), *random_texts(seed=1, count=1500)])
+
+
+@pytest.mark.parametrize("family", PATTERNS)
+def test_tokenizer_trained_with_a_family_s_pattern(probe: Probe, tmp_path: Path, family: str) -> None:
+    file = json.loads(train_family(family).to_str())
+    if family == "llama3":
+        # Without some merges, words exist that only ignore_merges reaches.
+        file["model"] |= {"ignore_merges": True, "merges": file["model"]["merges"][::2]}
+    if family == "deepseek":
+        file["model"]["merges"] = [" ".join(pair) for pair in file["model"]["merges"]]
+    oracle = load_both(probe, tmp_path, file)
+    assert_agree(probe, oracle, ["", *FRAGMENTS, *random_texts(seed=2, count=800)])
+
+
+@pytest.mark.parametrize("family", PATTERNS)
+def test_every_character_splits_alike(probe: Probe, tmp_path: Path, family: str) -> None:
+    oracle = load_both(probe, tmp_path, json.loads(train_family(family).to_str()))
+    characters = [c for c in characters_of_unicode((14, 0)) if not "CJK UNIFIED" < unicodedata.name(c, "") < "CJK V"]
+    for start in range(0, len(characters), 200):
+        text = "".join(f"a{c}!{c} " for c in characters[start : start + 200])
+        assert probe("word_sizes", text=text) == word_sizes(oracle, text), ascii(characters[start])
+
+
+@pytest.mark.parametrize("invert", [False, True])
+@pytest.mark.parametrize("behavior", ["isolated", "removed", "merged_with_previous", "merged_with_next", "contiguous"])
+def test_split_behaviors(probe: Probe, tmp_path: Path, behavior: str, invert: bool) -> None:
+    for pattern in (".", Regex(r"[\s\-]|\d{2}|\p{Han}|\u3053")):
+        file = json.loads(train(byte_level(Split(pattern, behavior, invert)), vocab_size=300).to_str())
+        assert_agree(probe, load_both(probe, tmp_path, file), random_texts(seed=3, count=100))
+
+
+@pytest.mark.parametrize("individual_digits", [False, True])
+@pytest.mark.parametrize("use_regex", [False, True])
+def test_digits_and_prefix_space(probe: Probe, tmp_path: Path, individual_digits: bool, use_regex: bool) -> None:
+    tokenizer = train(Sequence([Digits(individual_digits), ByteLevel(add_prefix_space=True, use_regex=use_regex)]))
+    tokenizer.add_tokens(ADDED)
+    assert_agree(probe, load_both(probe, tmp_path, json.loads(tokenizer.to_str())), random_texts(seed=4, count=200))
+
+
+def test_any_tokens_decode_alike(probe: Probe, tmp_path: Path) -> None:
+    oracle = load_both(probe, tmp_path, json.loads(train_family("deepseek").to_str()))
+    rng = random.Random(5)
+    for _ in range(2000):
+        ids = [rng.randrange(rng.choice([256, oracle.get_vocab_size() + 50])) for _ in range(rng.randrange(20))]
+        assert probe("decode", ids=ids, skip=False) == oracle.decode(ids, skip_special_tokens=False), ids
+
+
+def test_nfc_equals_python_s(probe: Probe) -> None:
+    characters = characters_of_unicode((15, 0))
+    marks = [c for c in characters if unicodedata.combining(c)]
+    jamo = [chr(code) for code in range(0x1100, 0x1200)]
+    rng = random.Random(6)
+    pools = [marks, marks, jamo, ALPHABETS, ["a", "e", "가"]]
+    mixed = "".join(rng.choice(rng.choice(pools)) for _ in range(200_000))
+    for text in ("".join(characters), unicodedata.normalize("NFD", "".join(characters)), mixed):
+        assert probe("nfc", text=text).split("a") == unicodedata.normalize("NFC", text).split("a")
+
+
+def test_the_config_is_applied_as_by_transformers(probe: Probe, tmp_path: Path) -> None:
+    from transformers import PreTrainedTokenizerFast
+
+    tokenizer = train_family("llama3")
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    config = {
+        "add_bos_token": False,
+        "add_eos_token": True,
+        "bos_token": {"__type": "AddedToken", "content": "<s>"},
+        "eos_token": "<|im_end|>",
+        "pad_token": "x",
+        "added_tokens_decoder": {str(tokenizer.get_vocab_size()): {"content": "<|im_end|>", "special": True}},
+    }
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    oracle = PreTrainedTokenizerFast.from_pretrained(tmp_path)
+    assert probe("load_tokenizer", folder=tmp_path)["eos"] == oracle.eos_token_id
+    for text in random_texts(seed=7, count=200):
+        ids = oracle.encode(text)
+        assert probe("encode", text=text, add_special_tokens=True) == ids, ascii(text)
+        assert probe("decode", ids=ids, skip=True) == oracle.decode(ids, skip_special_tokens=True), ascii(text)
+
+
+@pytest.mark.parametrize("family", ["deepseek", "qwen3", "minimax"])
+@pytest.mark.parametrize("unit", ["fox", "A", "\t", "\n\t", "7", "你好", "\u0301\u0316", "<think", "The quick fox. "])
+def test_a_megabyte_is_not_quadratic(probe: Probe, tmp_path: Path, family: str, unit: str) -> None:
+    load_both(probe, tmp_path, json.loads(train_family(family).to_str()))
+    text = unit * (1_000_000 // len(unit.encode()))
+    start = time.monotonic()
+    ids = probe("encode", text=text, add_special_tokens=False)
+    # Quadratic work takes minutes. The margin is for a busy machine.
+    assert time.monotonic() - start < 10
+    assert sorted(probe("decode", ids=ids, skip=False)) == sorted(text)
+
+
+def split_by(pattern: str) -> dict[str, Any]:
+    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+    return {"pre_tokenizer": {"type": "Sequence", "pretokenizers": [split, {"type": "ByteLevel"}]}}
+
+
+def bpe(**changes: object) -> dict[str, Any]:
+    return {"model": {"type": "BPE", "vocab": {"a": 0, "b": 1}, "merges": [], **changes}}
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"normalizer": {"type": "Sequence", "normalizers": [{"type": "NFKC"}]}}, "NFKC"),
+        ({"pre_tokenizer": {"type": "Metaspace"}}, "Metaspace"),
+        ({"pre_tokenizer": None}, "ByteLevel"),
+        ({"pre_tokenizer": {"type": "Digits"}}, "ByteLevel"),
+        ({"decoder": {"type": "WordPiece"}}, "WordPiece"),
+        ({"decoder": None}, "decoder"),
+        ({"post_processor": {"type": "RobertaProcessing"}}, "RobertaProcessing"),
+        ({"added_tokens": [{"id": 2, "content": "c", "single_word": True}]}, "single_word"),
+        ({"added_tokens": [{"id": 1, "content": "c"}]}, "two tokens have the id 1"),
+        ({"added_tokens": [{"id": 2, "content": "a"}]}, "two ids"),
+        ({"added_tokens": [{"id": 2**40, "content": "c"}]}, "the id of 'c'"),
+        ({"model": {"type": "Unigram"}}, "Unigram"),
+        (bpe(dropout=0.1), "dropout"),
+        (bpe(end_of_word_suffix="</w>"), "end_of_word_suffix"),
+        (bpe(unk_token="a"), "unk_token"),
+        (bpe(byte_fallback=True), "byte_fallback"),
+        (bpe(merges=["a b"]), "'ab'"),
+        (bpe(merges=["ab"]), "left right"),
+        (bpe(merges=[[1, 2]]), "damaged"),
+        (split_by(r"[\p{L}&&[^\p{Han}]]+"), "&&"),
+        (split_by(r"\h+"), r"\\h"),
+        (split_by(r"\p{N}{1,3}+"), r"\}\+"),
+        (split_by("^a"), r"\^"),
+        (split_by("(?m:.)"), r"\(\?m"),
+        (split_by("a*"), "empty"),
+        (split_by("(a"), "parenthesis"),
+    ],
+)
+def test_what_is_not_supported_is_refused_by_name(
+    probe: Probe, tmp_path: Path, change: dict[str, Any], named: str
+) -> None:
+    file = {"pre_tokenizer": {"type": "ByteLevel"}, "decoder": {"type": "ByteLevel"}, **bpe(), **change}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(file))
+    with pytest.raises(LoadError, match=rf"tokenizer\.json.*{named}"):
+        probe("load_tokenizer", folder=tmp_path)
