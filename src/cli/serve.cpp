@@ -74,7 +74,6 @@ void serve(const Settings& settings) {
     log::info("Try: {}", request_to_try(api.http().local_url(), model, settings.api_key.has_value()));
   });
   if (fault) {
-    log::error("The engine cannot go on: {}", *fault);
     api.http().stop("The engine cannot go on: " + *fault);
     std::_Exit(EXIT_FAILURE);  // its thread may be stuck, and its destructor would wait for that
   }

@@ -5,19 +5,24 @@
 #include <atomic>
 #include <csignal>
 #include <cstdlib>
-#include <mutex>
+
+#include "base/log.h"
 
 namespace tandem::shutdown {
 namespace {
 
 sem_t requested;  // POSIX's, since a signal handler may post to it
 std::atomic<bool> waiting{false};
-std::mutex fault_mutex;
-std::optional<std::string> fault;
+std::atomic<int> exit_status{EXIT_SUCCESS};
+std::optional<std::string> fault;  // written by whoever ends the wait, before it does
 
 // Loading has nothing to tidy up, and an unfinished download resumes.
+void claim_wait_or_exit() {
+  if (!waiting.exchange(false)) std::_Exit(exit_status);
+}
+
 void on_signal(int /*number*/) {
-  if (!waiting.exchange(false)) std::_Exit(EXIT_SUCCESS);
+  claim_wait_or_exit();
   sem_post(&requested);
 }
 
@@ -31,8 +36,10 @@ void catch_signals() {
 }
 
 void report_fault(const std::string& reason) {
-  const std::scoped_lock lock(fault_mutex);
-  if (!fault) fault = reason;
+  log::error("The engine cannot go on: {}", reason);
+  exit_status = EXIT_FAILURE;
+  claim_wait_or_exit();
+  fault = reason;
   sem_post(&requested);
 }
 
@@ -40,7 +47,6 @@ std::optional<std::string> wait(const std::function<void()>& announce) {
   waiting = true;
   announce();
   while (sem_wait(&requested) != 0) continue;
-  const std::scoped_lock lock(fault_mutex);
   return fault;
 }
 

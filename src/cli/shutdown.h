@@ -4,13 +4,14 @@
 #include <optional>
 #include <string>
 
-// How the serving process ends. The state is global because signals are.
+// How the serving process ends. The first signal or fault during wait() ends the wait. Any other ends the process at
+// once, since it is then still loading, or stuck in stopping. The state is global because signals are.
 namespace tandem::shutdown {
 
-// From now on SIGINT and SIGTERM exit with status 0: at once, unless the first of them ends a wait().
+// SIGINT and SIGTERM. Call it before the others.
 void catch_signals();
 
-// Ends a wait() with this reason. Safe from any thread, and the first reason counts.
+// Logs the reason. Safe from any thread.
 void report_fault(const std::string& reason);
 
 // Calls `announce`, then blocks until a signal or a fault. Returns the fault's reason.
