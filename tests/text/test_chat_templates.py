@@ -3,13 +3,15 @@
 import copy
 import json
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import pytest
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SandboxedEnvironment
-from text_probe import GRANITE, SMOLLM, BadRequestError, LoadError, Probe, cached_model, outside_data
 from transformers.utils.chat_template_utils import render_jinja_template
+
+from text_probe import GRANITE, SMOLLM, BadRequestError, LoadError, Probe, cached_model, outside_data
 
 TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
 PARAMETERS = {
@@ -66,6 +68,12 @@ REQUESTS: dict[str, dict[str, Any]] = {
 }
 
 
+@pytest.fixture
+def probe() -> Iterator[Probe]:
+    with Probe() as running:
+        yield running
+
+
 def with_parsed_arguments(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
     parsed = copy.deepcopy(messages)
     for message in parsed:
@@ -79,10 +87,10 @@ def jinja2_prompt(template: str, request: dict[str, Any]) -> str:
     options |= options.pop("chat_template_kwargs", {})
     messages = options.pop("messages")
     try:
-        prompts, _ = render_jinja_template([with_parsed_arguments(messages)], chat_template=template, **options)
+        rendered = render_jinja_template([with_parsed_arguments(messages)], chat_template=template, **options)
     except TypeError:
-        prompts, _ = render_jinja_template([messages], chat_template=template, **options)
-    return str(prompts[0])
+        rendered = render_jinja_template([messages], chat_template=template, **options)
+    return str(rendered[0][0])
 
 
 def load(probe: Probe, folder: Path, template: object) -> None:

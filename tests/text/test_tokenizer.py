@@ -5,13 +5,15 @@ import random
 import sys
 import time
 import unicodedata
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import pytest
-from text_probe import GRANITE, SMOLLM, LoadError, Probe, cached_model
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors, trainers
 from tokenizers.pre_tokenizers import ByteLevel, Digits, PreTokenizer, Sequence, Split
+
+from text_probe import GRANITE, SMOLLM, LoadError, Probe, cached_model
 
 CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -103,6 +105,12 @@ def characters_of_unicode(version: tuple[int, int]) -> list[str]:
 
 OLD_CHARACTERS = characters_of_unicode((9, 0))
 ALPHABETS = [c for c in OLD_CHARACTERS if c < "\u3400"]
+
+
+@pytest.fixture
+def probe() -> Iterator[Probe]:
+    with Probe() as running:
+        yield running
 
 
 def random_texts(seed: int, count: int) -> list[str]:
