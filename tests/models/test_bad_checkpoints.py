@@ -103,6 +103,12 @@ def test_hash_table_names_an_expert_that_does_not_exist(v4, tmp_path, expert):
     assert "layers.1.ffn.gate.tid2eid" in complaint(v4.write(tmp_path))
 
 
+def test_tensor_that_the_model_would_ignore(tmp_path):
+    checkpoint = gqa_checkpoints.llama()
+    checkpoint.tensors["model.layers.1.self_attn.q_proj.bias"] = torch.ones(192, dtype=torch.bfloat16)
+    assert "model.layers.1.self_attn.q_proj.bias" in complaint(checkpoint.write(tmp_path))
+
+
 def test_config_disagrees_with_stacked_experts(tmp_path):
     checkpoint = gqa_checkpoints.granite_moe()
     checkpoint.config["intermediate_size"] //= 2

@@ -32,6 +32,13 @@ def test_experts_from_another_folder(subjects, halves, setup):
         check(server, subjects("v4-fp8"), setup.rounding, PREFILL)
 
 
+def test_format_of_the_experts_is_read_from_their_tensors(subjects, tmp_path):
+    subject = subjects("v4-fp8")
+    config = {key: value for key, value in subject.checkpoint.config.items() if key != "expert_dtype"}
+    with CPU.serve(Checkpoint(config, subject.checkpoint.tensors).write(tmp_path)) as server:
+        check(server, subject, CPU.rounding, PREFILL)
+
+
 def test_cache_folders_give_their_main_revision(subjects, halves, tmp_path):
     model, experts, stale = halves
     for repo_id in ("test/model", "test/experts"):

@@ -20,6 +20,7 @@ class Case:
     tolerances: dict[Rounding, Distance]
     faults: tuple[Change, ...]  # must exceed even the widest tolerance
     fine_faults: tuple[Change, ...] = ()  # as small as the GPU's noise; must exceed the FP32 tolerance
+    prompt_length: int = 400
 
 
 def tolerances(
@@ -39,6 +40,7 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 256,
 }
+LINEAR_ROPE = {"rope_type": "linear", "factor": 2.0, "rope_theta": 5000.0}  # as transformers 5 writes it
 YARN_ROPE = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 256}
 
 CASES = {
@@ -89,6 +91,12 @@ CASES = {
         tolerances(fp32=(0.002, 0.01), int8=(0.08, 0.31), gpu=(0.08, 0.31)),
         faults=(faults.one_int8_scale_per_row,),
     ),
+    "v4-long": Case(
+        v4_checkpoints.long_context,
+        tolerances(fp32=(0.003, 0.03), int8=(0.012, 0.04), gpu=(0.07, 0.13)),
+        faults=(faults.indexer_ignored, faults.no_yarn),
+        prompt_length=2600,
+    ),
     "qwen3": Case(
         gqa_checkpoints.qwen3_moe,
         ROUTED,
@@ -116,6 +124,12 @@ CASES = {
     ),
     "llama3-rope": Case(
         partial(gqa_checkpoints.llama, rope_scaling=LLAMA3_ROPE), DENSE, faults=(faults.rope_scaling_ignored,)
+    ),
+    "llama-long": Case(
+        partial(gqa_checkpoints.llama, rope_parameters=LINEAR_ROPE),
+        DENSE,
+        faults=(faults.rope_scaling_ignored, faults.one_stale_cache_row),
+        prompt_length=1300,
     ),
     "llama-yarn": Case(
         partial(gqa_checkpoints.llama, rope_scaling=YARN_ROPE),

@@ -11,8 +11,9 @@ from support.cases import tolerances
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOLERANCES = {
-    GRANITE: tolerances(fp32=(1, 1), gpu=(1, 1)),
-    SMOLLM: tolerances(fp32=(1, 1), gpu=(1, 1)),
+    # With 24 routers no position is steady, and flipped choices make most of the noise.
+    GRANITE: tolerances(fp32=(0.45, 0.9), gpu=(0.45, 0.9)),
+    SMOLLM: tolerances(fp32=(0.03, 0.11), gpu=(0.065, 0.24)),
 }
 CHAT = [
     {"role": "system", "content": "You answer in plain words."},

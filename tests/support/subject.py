@@ -13,7 +13,6 @@ from support.oracle import Oracle
 from support.patches import Change
 
 SHARDS = 3
-PROMPT_LENGTH = 400
 SMALLEST_VOCABULARY = 512
 
 
@@ -37,7 +36,7 @@ class Subject:
         return Oracle.of_checkpoint(self.checkpoint)
 
     def effect_of(self, change: Change, seed: int = 0) -> Distance:
-        return effect_of(change, self.oracle, random_tokens(PROMPT_LENGTH, seed))
+        return effect_of(change, self.oracle, random_tokens(self.case.prompt_length, seed))
 
     def noise(self, rounding: noise.Rounding, seed: int = 0) -> Distance:
         has_mxfp4 = any(tensor.dtype == torch.int8 for tensor in self.checkpoint.tensors.values())

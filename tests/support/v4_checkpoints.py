@@ -128,6 +128,20 @@ def all_heads(seed: int = 0, **overrides: Any) -> Checkpoint:
     return flash(seed, **config | overrides)
 
 
+def long_context(seed: int = 0, **overrides: Any) -> Checkpoint:
+    """One thin layer with the published top-k, which only prompts of over 2,051 tokens pass."""
+    config = {
+        "compress_ratios": [4, 0],
+        "index_topk": 512,
+        "n_routed_experts": 8,
+        "num_attention_heads": 2,
+        "num_hash_layers": 1,
+        "num_hidden_layers": 1,
+        "rope_scaling": FLASH_CONFIG["rope_scaling"] | {"original_max_position_embeddings": 65536},
+    }
+    return flash(seed, **config | overrides)
+
+
 def expert_outliers(seed: int = 0, **overrides: Any) -> Checkpoint:
     """The input of its experts has an outlier too. In 8 bits that is noisy, so it has a checkpoint of its own."""
     config = {

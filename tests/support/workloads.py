@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from support.agreement import TOP_LOGPROBS, Transcript, assert_agrees
 from support.noise import Rounding
 from support.server import Server
-from support.subject import PROMPT_LENGTH, Subject, random_tokens
+from support.subject import Subject, random_tokens
 
 # So hot that the seed alone picks the tokens. Every server then says the same, and the oracle runs once for all.
 SEED_DECIDES = {"temperature": 100, "ignore_eos": True}
@@ -18,7 +18,7 @@ class Job(NamedTuple):
     seed: int
 
 
-PREFILL = [Job(PROMPT_LENGTH, 0, seed=0)]
+PREFILL = [Job(400, 0, seed=0)]
 # Passes the end of the window, the ends of two 128-token blocks and the indexer's top-k.
 DECODE = [Job(118, 182, seed=1)]
 # More requests than may run at once, so that slots and pages are used again, by shorter sequences too.
