@@ -87,6 +87,8 @@ if(NOT CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
   tandem_choose_architectures("${gpu_capabilities}" CMAKE_CUDA_ARCHITECTURES)
 endif()
 enable_language(CUDA)
+# CMake 3.25.1 fails unless this library exists, and recent toolkits have dropped it.
+add_library(CUDA::nvToolsExt INTERFACE IMPORTED)
 find_package(CUDAToolkit REQUIRED)
 message(STATUS "CUDA ${CMAKE_CUDA_COMPILER_VERSION}, for ${CMAKE_CUDA_ARCHITECTURES}")
 
