@@ -21,7 +21,7 @@ include(cmake/targets.cmake)
 include(cmake/cuda.cmake)
 
 # Each folder depends only on those before it.
-foreach(folder base formats checkpoint backend experts layers models text engine server cli)
+foreach(folder base formats checkpoint backend weights experts layers models text engine server cli)
   if(EXISTS "${PROJECT_SOURCE_DIR}/src/${folder}/CMakeLists.txt")
     add_subdirectory(src/${folder})
   endif()

@@ -43,7 +43,8 @@ size_t room_in_cgroup(const std::filesystem::path& group, const char* limit_file
 Buffer allocate_host(size_t bytes, std::optional<int> numa_node) {
   const size_t mapped = round_up(bytes, kHugePage) + kHugePage;
   void* mapping = mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  if (mapping == MAP_FAILED) fail("cannot map {} of RAM; check `ulimit -v` and vm.overcommit_memory", log::bytes(bytes));
+  if (mapping == MAP_FAILED)
+    fail("cannot map {} of RAM; check `ulimit -v` and vm.overcommit_memory", log::bytes(bytes));
   madvise(mapping, mapped, MADV_HUGEPAGE);
   if (numa_node) prefer_numa_node(mapping, mapped, *numa_node);
   void* start = mapping;
@@ -56,8 +57,8 @@ size_t available_ram() {
   const auto kibibytes = read_number("/proc/meminfo", "MemAvailable:");
   if (!kibibytes) fail("cannot read /proc/meminfo; check that /proc is mounted");
   size_t available = *kibibytes * 1024;
-  available = std::min(available,
-                       room_in_cgroup("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes"));
+  available =
+      std::min(available, room_in_cgroup("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes"));
 
   // Version 2: every group from the root down to ours may set a limit.
   std::filesystem::path group = "/sys/fs/cgroup";

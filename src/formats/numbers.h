@@ -36,7 +36,8 @@ TANDEM_INLINE float decode_e8m0(uint32_t code) { return float_of(code == 0 ? 0x0
 
 TANDEM_INLINE float decode_e4m3(uint32_t code) {
   const uint32_t magnitude = code & 0x7f;
-  const float value = magnitude < 8 ? static_cast<float>(magnitude) * 0x1p-9F : float_of((magnitude + (120 << 3)) << 20);
+  const float value =
+      magnitude < 8 ? static_cast<float>(magnitude) * 0x1p-9F : float_of((magnitude + (120 << 3)) << 20);
   return (code & 0x80) != 0 ? -value : value;
 }
 

@@ -57,8 +57,7 @@ void pack_scales(Mxfp4Format /*format*/, const PublishedRows& source, int row, i
 }
 
 template <class F>
-void pack_panels(const PublishedRows& source, int first_row, int first_column, const Matrix& target,
-                 std::byte* destination) {
+void pack_panels(const PublishedRows& source, int first_column, const Matrix& target, std::byte* destination) {
   const size_t row_bytes = published_row_bytes(source.format, source.columns);
   const size_t skipped_bytes = published_row_bytes(source.format, first_column);
   const std::vector<std::byte> zeros(target.rows % kPanelRows != 0 ? row_bytes : 0);
@@ -66,7 +65,7 @@ void pack_panels(const PublishedRows& source, int first_row, int first_column, c
     const int row = index * kPanelRows;
     RowStarts rows{};
     for (int r = 0; r < kPanelRows; ++r) {
-      rows[r] = row + r < target.rows ? source.codes + (first_row + row + r) * row_bytes + skipped_bytes : zeros.data();
+      rows[r] = row + r < target.rows ? source.codes + (row + r) * row_bytes + skipped_bytes : zeros.data();
     }
     std::byte* panel = destination + static_cast<size_t>(index) * target.panel_bytes;
     for (int block = 0; block < target.columns / kBlockColumns; ++block) {
@@ -74,7 +73,7 @@ void pack_panels(const PublishedRows& source, int first_row, int first_column, c
         transpose_words(rows, (block * F::kLines + line) * 4, panel + F::block_offset(block) + line * kLineBytes);
       }
     }
-    pack_scales(F{}, source, first_row + row, first_column, target.columns, panel);
+    pack_scales(F{}, source, row, first_column, target.columns, panel);
   }
 }
 
@@ -93,9 +92,9 @@ size_t published_row_bytes(Format format, int columns) {
   return columns / kBlockColumns * lines * 4;
 }
 
-void pack(const PublishedRows& source, int first_row, int first_column, const Matrix& target, std::byte* destination) {
+void pack(const PublishedRows& source, int first_column, const Matrix& target, std::byte* destination) {
   with_format(source.format,
-              [&](auto type) { pack_panels<decltype(type)>(source, first_row, first_column, target, destination); });
+              [&](auto type) { pack_panels<decltype(type)>(source, first_column, target, destination); });
 }
 
 bool has_non_finite(const PublishedRows& source) {

@@ -20,9 +20,8 @@ struct PublishedRows {
 
 size_t published_row_bytes(Format format, int columns);
 
-// Writes the panels of the `target.rows` x `target.columns` part of `source` that starts at (first_row,
-// first_column). The first row is a multiple of 16 and the first column of 128. No value changes.
-void pack(const PublishedRows& source, int first_row, int first_column, const Matrix& target, std::byte* destination);
+// Writes the panels of `target`: all rows of `source`, from `first_column`, a multiple of 128. No value changes.
+void pack(const PublishedRows& source, int first_column, const Matrix& target, std::byte* destination);
 
 // Whether a code or a scale is NaN or infinite. The kernels decode no such codes.
 bool has_non_finite(const PublishedRows& source);

@@ -22,7 +22,7 @@ enum class Format : uint8_t { kBf16, kFp8, kMxfp4 };
 inline constexpr int kFormatCount = 3;
 
 // Each format gives: kLines per block, the size of a panel, where a block starts in it, the scale of a row in a
-// block, and the unscaled value of the i-th code in a word.
+// block (as loaded, then decoded), and the unscaled value of the i-th code in a word.
 
 struct Bf16Format {
   static constexpr const char* kName = "BF16";
@@ -30,8 +30,14 @@ struct Bf16Format {
 
   TANDEM_INLINE static size_t block_offset(int block) { return static_cast<size_t>(block) * kLines * kLineBytes; }
   TANDEM_INLINE static size_t panel_bytes(int columns) { return block_offset(columns / kBlockColumns); }
-  TANDEM_INLINE static float scale(const std::byte* /*panel*/, int /*columns*/, int /*row*/, int /*block*/) { return 1; }
-  TANDEM_INLINE static float code(uint32_t word, int index) { return to_float(static_cast<Bf16>(word >> (16 * index))); }
+  using RawScale = float;
+  TANDEM_INLINE static float raw_scale(const std::byte* /*panel*/, int /*columns*/, int /*row*/, int /*block*/) {
+    return 1;
+  }
+  TANDEM_INLINE static float scale(float raw) { return raw; }
+  TANDEM_INLINE static float code(uint32_t word, int index) {
+    return to_float(static_cast<Bf16>(word >> (16 * index)));
+  }
 };
 
 // E4M3 with an FP32 scale for each 128 columns of a panel. The scales follow the panel's codes.
@@ -47,9 +53,11 @@ struct Fp8Format {
   TANDEM_INLINE static size_t panel_bytes(int columns) {
     return round_up<size_t>(scale_offset(columns, columns / kBlockColumns - 1) + sizeof(float), kLineBytes);
   }
-  TANDEM_INLINE static float scale(const std::byte* panel, int columns, int /*row*/, int block) {
+  using RawScale = float;
+  TANDEM_INLINE static float raw_scale(const std::byte* panel, int columns, int /*row*/, int block) {
     return *reinterpret_cast<const float*>(panel + scale_offset(columns, block));
   }
+  TANDEM_INLINE static float scale(float raw) { return raw; }
   TANDEM_INLINE static float code(uint32_t word, int index) { return decode_e4m3((word >> (8 * index)) & 0xff); }
 };
 
@@ -68,9 +76,11 @@ struct Mxfp4Format {
   TANDEM_INLINE static size_t panel_bytes(int columns) {
     return block_offset(columns / kBlockColumns - 1) + size_t{kLines} * kLineBytes;
   }
-  TANDEM_INLINE static float scale(const std::byte* panel, int /*columns*/, int row, int block) {
-    return decode_e8m0(static_cast<uint32_t>(panel[scale_line_offset(block) + 4 * row + block % 4]));
+  using RawScale = uint32_t;
+  TANDEM_INLINE static uint32_t raw_scale(const std::byte* panel, int /*columns*/, int row, int block) {
+    return static_cast<uint32_t>(panel[scale_line_offset(block) + 4 * row + block % 4]);
   }
+  TANDEM_INLINE static float scale(uint32_t raw) { return decode_e8m0(raw); }
   TANDEM_INLINE static float code(uint32_t word, int index) { return decode_e2m1((word >> (4 * index)) & 0xf); }
 };
 
@@ -119,7 +129,7 @@ TANDEM_INLINE float weight_at(const std::byte* panel, int columns, int row, int 
   const int block = column / kBlockColumns;
   const int line = column % kBlockColumns / kCodesPerWord;
   const auto* words = reinterpret_cast<const uint32_t*>(panel + F::block_offset(block) + line * kLineBytes);
-  return F::code(words[row], column % kCodesPerWord) * F::scale(panel, columns, row, block);
+  return F::code(words[row], column % kCodesPerWord) * F::scale(F::raw_scale(panel, columns, row, block));
 }
 
 }  // namespace tandem

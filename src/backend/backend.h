@@ -1,0 +1,112 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+
+#include "backend/operations.h"
+#include "base/memory.h"
+
+namespace tandem {
+
+// The largest arguments that operations will get, from which a back end sizes its scratch memory.
+struct StepLimits {
+  int tokens = 0;
+  int sampled_rows = 0;
+  int vocabulary = 0;
+  int hidden = 0;
+  int widest_input = 0;  // of linear()
+  int picks = 0;
+  int expert_width = 0;
+  int index_entries = 0;  // that one token can choose from
+};
+
+// Lets the CPU compute its experts in the middle of a GPU step. One exchange is open at a time.
+class HostLink {
+ public:
+  // Gets host copies of what was sent, and adds to `out`, which starts as zeros.
+  using Work = std::function<void(Rows x, const Pick* picks, Rows out)>;
+
+  virtual ~HostLink() = default;
+  virtual void send(Rows x, const Pick* picks, int picks_per_token) = 0;
+  // Adds the result of `work` to `out`. What was queued since send() runs on the GPU meanwhile.
+  virtual void receive(Work work, Rows out) = 0;
+};
+
+// Bytes per second and operations per second that nothing on this device beats.
+struct Ceilings {
+  double memory_read = 0;
+  double matrix_flops = 0;
+  double upload = 0;  // from pinned host memory; 0 on the CPU
+};
+
+// The operations that models are written against. They run in order, but may still be running when the call returns.
+// Pointers are into memory from allocate() unless stated.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  [[nodiscard]] virtual std::string description() const = 0;
+  // Null if this back end is the host. Only after reserve().
+  virtual HostLink* host_link() = 0;
+  virtual Ceilings measure_ceilings(Format format) = 0;
+
+  // ---- Memory
+
+  [[nodiscard]] virtual size_t free_bytes() const = 0;
+  [[nodiscard]] virtual size_t total_bytes() const = 0;
+  [[nodiscard]] virtual size_t scratch_bytes(const StepLimits& limits) const = 0;
+  // Once, before any operation.
+  virtual void reserve(const StepLimits& limits) = 0;
+  // Zeroed.
+  virtual Buffer allocate(size_t bytes) = 0;
+  // Host memory that operations can read and write as well.
+  virtual Buffer allocate_shared(size_t bytes) = 0;
+  // Has `write` produce the bytes at `destination`, and returns when they are there. Safe from many threads at once.
+  virtual void fill(std::byte* destination, size_t bytes, const std::function<void(std::byte*)>& write) = 0;
+  // An operation. Either side may be shared memory.
+  virtual void copy(void* destination, const void* source, size_t bytes) = 0;
+
+  // ---- Execution
+
+  // Runs the operations that `issue` makes, and waits for them.
+  virtual void run(const std::function<void()>& issue) = 0;
+  // The same, but the back end may record them, and replay them for this key later without calling `issue`.
+  virtual void run_repeatable(int key, const std::function<void()>& issue) = 0;
+
+  // ---- Operations
+
+  // Each row of `out` is its token's row of the table times `scale`, repeated to fill the width.
+  virtual void embed(const Step& step, const Matrix& table, float scale, Rows out) = 0;
+  // If x is g times wider than the matrix, the i-th of g equal groups of its rows reads the i-th part of x.
+  virtual void linear(const Matrix& matrix, Rows x, Rows out) = 0;
+  virtual void rms_norm(Rows x, const float* weight, float epsilon, Rows out) = 0;
+  virtual void clear(Rows out) = 0;
+  virtual void add_scaled(Rows x, float scale, Rows out) = 0;
+  // A row of `gate_up` is the gates, then the ups. `out` may be the gates.
+  virtual void swiglu(Rows gate_up, float limit, Rows out) = 0;
+  virtual void gather(Rows x, const int32_t* indices, Rows out) = 0;
+
+  virtual void transform_heads(const Step& step, const HeadTransform& transform, Rows x) = 0;
+  // Writes only the rows of tokens that complete an entry.
+  virtual void compress(const Step& step, const Compression& compression, Rows out) = 0;
+  virtual void remember(const Step& step, const RecentRows& rows) = 0;
+  virtual void select_entries(const Step& step, const Selection& selection) = 0;
+  virtual void attend(const Step& step, const Attention& attention, Rows queries, Rows out) = 0;
+
+  // Mixes the streams into one, normalised. `mixes` is [tokens, kHyperMixes].
+  virtual void collapse_streams(const HyperConnection& connection, Rows streams, Rows mixes, Rows out) = 0;
+  virtual void expand_streams(Rows streams, Rows mixes, Rows block_output) = 0;
+
+  // `picks` is [tokens, router.picks].
+  virtual void route(const Step& step, const Router& router, Rows logits, Pick* picks) = 0;
+  // Adds the weighted outputs of the picked experts that are present in the table.
+  virtual void add_experts(const ExpertTable& table, Rows x, const Pick* picks, Rows out) = 0;
+  // Weight bytes that add_experts() has needed so far, counting an expert once per call. Not during run().
+  virtual uint64_t expert_bytes_used() = 0;
+
+  // `specs`, their edits and `samples` are in shared memory.
+  virtual void sample(Rows logits, const SampleSpec* specs, Sample* samples) = 0;
+};
+
+}  // namespace tandem

@@ -1,0 +1,56 @@
+// g++ 12's AVX-512 headers trip its own warnings.
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+
+#include "backend/cpu/simd_products.h"
+
+namespace tandem::cpu {
+namespace {
+
+// The members mean what they do in avx2.cpp.
+struct Avx512 {
+  static constexpr int kLanes = 16;
+  using Floats = float __attribute__((vector_size(64)));
+  using Ints = int32_t __attribute__((vector_size(64)));
+  using Shorts = int16_t __attribute__((vector_size(64)));
+
+  template <class Vector>
+  TANDEM_INLINE static __m512i raw(Vector vector) {
+    return reinterpret_cast<__m512i>(vector);
+  }
+
+  TANDEM_INLINE static float sum(Floats x) { return _mm512_reduce_add_ps(x); }
+
+  TANDEM_INLINE static Floats widen(const Bf16* values) {
+    return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(load_as<__m256i>(values)), 16));
+  }
+
+  TANDEM_INLINE static Shorts low_halves_first(Ints words) {
+    const Shorts order{0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30,
+                       1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31};
+    return reinterpret_cast<Shorts>(_mm512_permutexvar_epi16(raw(order), raw(words)));
+  }
+
+  TANDEM_INLINE static void widen_fp16(Shorts halves, Floats& first, Floats& second) {
+    first = _mm512_cvtph_ps(_mm512_castsi512_si256(raw(halves)));
+    second = _mm512_cvtph_ps(_mm512_extracti64x4_epi64(raw(halves), 1));
+  }
+
+  TANDEM_INLINE static Ints look_up(__m128i table, Ints indices) {
+    return reinterpret_cast<Ints>(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(table), raw(indices)));
+  }
+
+  TANDEM_INLINE static int32_t start_of_sums(int32_t halves) { return static_cast<int16_t>(halves) + (halves >> 16); }
+  TANDEM_INLINE static Ints add_products(Ints sums, Ints weights, Ints x) {
+    return reinterpret_cast<Ints>(_mm512_dpbusd_epi32(raw(sums), raw(weights), raw(x)));
+  }
+  TANDEM_INLINE static Floats finish_sums(Ints sums) { return _mm512_cvtepi32_ps(raw(sums)); }
+};
+
+}  // namespace
+
+constexpr Kernels kAvx512Kernels = SimdProducts<Avx512>::table("avx512");
+
+}  // namespace tandem::cpu

@@ -1,0 +1,216 @@
+#include "backend/cpu/cpu_backend.h"
+
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+
+#include "backend/cpu/attention.h"
+#include "backend/cpu/ceilings.h"
+#include "backend/cpu/experts.h"
+#include "backend/cpu/products.h"
+#include "backend/cpu/sampling.h"
+
+namespace tandem {
+namespace {
+
+// A softmax over each row, then columns and rows normalised in turn. It does not converge, so the order matters.
+void sinkhorn(float* matrix, int iterations, float epsilon) {
+  const auto normalize = [&](int line_step, int element_step, float slack) {
+    for (int line = 0; line < kStreams; ++line) {
+      float sum = slack;
+      for (int i = 0; i < kStreams; ++i) sum += matrix[line * line_step + i * element_step];
+      for (int i = 0; i < kStreams; ++i) matrix[line * line_step + i * element_step] /= sum;
+    }
+  };
+  for (float* row = matrix; row < matrix + kStreams * kStreams; row += kStreams) {
+    const float peak = *std::max_element(row, row + kStreams);
+    for (int i = 0; i < kStreams; ++i) row[i] = std::exp(row[i] - peak);
+  }
+  normalize(kStreams, 1, 0);
+  for (int i = 0; i < kStreams * kStreams; ++i) matrix[i] += epsilon;
+  for (int iteration = 0; iteration < iterations; ++iteration) {
+    if (iteration > 0) normalize(kStreams, 1, epsilon);
+    normalize(1, kStreams, epsilon);
+  }
+}
+
+void route_token(const Router& router, int token_id, const float* logits, int experts, Pick* picks) {
+  float scores[kMaxExperts];
+  float ranks[kMaxExperts];
+  const float peak = *std::max_element(logits, logits + experts);
+  float total = 0;
+  for (int expert = 0; expert < experts; ++expert) {
+    scores[expert] = router.score_of(logits[expert], peak);
+    ranks[expert] = scores[expert] + (router.bias != nullptr ? router.bias[expert] : 0);
+    total += scores[expert];
+  }
+  float picked_total = 0;
+  for (int i = 0; i < router.picks; ++i) {
+    const int expert = router.picks_by_token != nullptr
+                           ? router.picks_by_token[static_cast<size_t>(token_id) * router.picks + i]
+                           : static_cast<int>(std::max_element(ranks, ranks + experts) - ranks);
+    ranks[expert] = -INFINITY;
+    picks[i] = {expert, scores[expert]};
+    picked_total += scores[expert];
+  }
+  for (int i = 0; i < router.picks; ++i) picks[i].weight *= router.weight_factor(total, picked_total);
+}
+
+class CpuBackend final : public Backend {
+ public:
+  CpuBackend(ThreadPool& pool, const cpu::Kernels& kernels) : context_{pool, kernels}, experts_(context_) {}
+
+  [[nodiscard]] std::string description() const override {
+    return fmt::format("CPU ({}, {} threads)", context_.kernels.name, context_.pool.size());
+  }
+  HostLink* host_link() override { return nullptr; }
+  Ceilings measure_ceilings(Format format) override { return cpu::measure_ceilings(context_, format); }
+
+  [[nodiscard]] size_t free_bytes() const override { return available_ram(); }
+  [[nodiscard]] size_t total_bytes() const override { return sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE); }
+  [[nodiscard]] size_t scratch_bytes(const StepLimits& limits) const override {
+    return sizeof(float) * limits.tokens * limits.widest_input +
+           cpu::ExpertRunner::scratch_bytes(limits.tokens, limits.hidden, limits.expert_width);
+  }
+  // Scratch memory grows on first use.
+  void reserve(const StepLimits& /*limits*/) override {}
+  Buffer allocate(size_t bytes) override { return allocate_host(bytes); }
+  Buffer allocate_shared(size_t bytes) override { return allocate_host(bytes); }
+  void fill(std::byte* destination, size_t /*bytes*/, const std::function<void(std::byte*)>& write) override {
+    write(destination);
+  }
+  void copy(void* destination, const void* source, size_t bytes) override { std::memcpy(destination, source, bytes); }
+
+  void run(const std::function<void()>& issue) override { issue(); }
+  void run_repeatable(int /*key*/, const std::function<void()>& issue) override { issue(); }
+
+  void embed(const Step& step, const Matrix& table, float scale, Rows out) override {
+    context_.for_each(out.count, out.width, [&](int index) {
+      const int id = step.tokens[index].id;
+      float* row = out.row(index);
+      with_format(table.format, [&](auto type) {
+        for (int i = 0; i < table.columns; ++i) {
+          row[i] = scale * weight_at<decltype(type)>(table.panel(id / kPanelRows), table.columns, id % kPanelRows, i);
+        }
+      });
+      for (int i = table.columns; i < out.width; i += table.columns) std::copy_n(row, table.columns, row + i);
+    });
+  }
+
+  void linear(const Matrix& matrix, Rows x, Rows out) override { cpu::linear(context_, encoded_, matrix, x, out); }
+
+  void rms_norm(Rows x, const float* weight, float epsilon, Rows out) override {
+    context_.for_each(x.count, x.width,
+                      [&](int index) { context_.rms_norm(x.row(index), x.width, weight, epsilon, out.row(index)); });
+  }
+
+  void clear(Rows out) override {
+    context_.for_each(out.count, out.width, [&](int index) { std::fill_n(out.row(index), out.width, 0); });
+  }
+
+  void add_scaled(Rows x, float scale, Rows out) override {
+    context_.for_each(out.count, out.width,
+                      [&](int index) { context_.kernels.add_scaled(x.row(index), scale, out.width, out.row(index)); });
+  }
+
+  void swiglu(Rows gate_up, float limit, Rows out) override {
+    context_.for_each(out.count, out.width, [&](int index) {
+      context_.kernels.swiglu(gate_up.row(index), gate_up.row(index) + out.width, limit, out.width, out.row(index));
+    });
+  }
+
+  void gather(Rows x, const int32_t* indices, Rows out) override {
+    for (int index = 0; index < out.count; ++index) std::copy_n(x.row(indices[index]), out.width, out.row(index));
+  }
+
+  void transform_heads(const Step& step, const HeadTransform& transform, Rows x) override {
+    cpu::transform_heads(context_, step, transform, x);
+  }
+
+  void compress(const Step& step, const Compression& compression, Rows out) override {
+    context_.for_each(out.count, out.width, [&](int index) {
+      const StepToken& token = step.tokens[index];
+      if ((token.position + 1) % compression.ratio != 0) return;
+      for (int i = 0; i < out.width; ++i) out.row(index)[i] = compression.pool(token, index, i);
+    });
+  }
+
+  void remember(const Step& step, const RecentRows& rows) override {
+    for (int index = 0; index < step.count; ++index) {
+      const StepToken& token = step.tokens[index];
+      if (token.rows_after >= rows.capacity) continue;
+      std::memcpy(rows.in_ring(token, token.position), rows.row<std::byte>(token, index, 0), rows.row_bytes);
+    }
+  }
+
+  void select_entries(const Step& step, const Selection& selection) override {
+    cpu::select_entries(context_, step, selection);
+  }
+
+  void attend(const Step& step, const Attention& attention, Rows queries, Rows out) override {
+    cpu::attend(context_, step, attention, queries, out);
+  }
+
+  void collapse_streams(const HyperConnection& connection, Rows streams, Rows mixes, Rows out) override {
+    const cpu::Kernels& kernels = context_.kernels;
+    context_.for_each(streams.count * connection.outputs, streams.width, [&](int task) {
+      const int index = task / connection.outputs;
+      const size_t output = task % connection.outputs;
+      mixes.row(index)[output] =
+          kernels.dot(connection.projection + output * streams.width, streams.row(index), streams.width);
+    });
+    context_.for_each(streams.count, streams.width, [&](int index) {
+      float* mix = mixes.row(index);
+      const float factor = context_.inverse_rms(streams.row(index), streams.width, connection.norm_epsilon);
+      for (int i = 0; i < connection.outputs; ++i) mix[i] = connection.mix(i, mix[i] * factor);
+      if (connection.outputs == kHyperMixes) {
+        sinkhorn(mix + 2 * kStreams, connection.sinkhorn_iterations, connection.mix_epsilon);
+      }
+      float* row = out.row(index);
+      std::fill_n(row, out.width, 0);
+      for (int i = 0; i < kStreams; ++i) kernels.add_scaled(streams.row(index) + i * out.width, mix[i], out.width, row);
+      context_.rms_norm(row, out.width, connection.norm_weight, connection.norm_epsilon, row);
+    });
+  }
+
+  void expand_streams(Rows streams, Rows mixes, Rows block_output) override {
+    context_.for_each(streams.count, streams.width, [&](int index) {
+      for (int i = 0; i < block_output.width; ++i) {
+        expand_channel(streams.row(index) + i, block_output.width, mixes.row(index), block_output.row(index)[i]);
+      }
+    });
+  }
+
+  void route(const Step& step, const Router& router, Rows logits, Pick* picks) override {
+    context_.for_each(logits.count, logits.width * router.picks, [&](int index) {
+      route_token(router, step.tokens[index].id, logits.row(index), logits.width, picks + index * router.picks);
+    });
+  }
+
+  void add_experts(const ExpertTable& table, Rows x, const Pick* picks, Rows out) override {
+    experts_.add_experts(table, x, picks, out);
+  }
+  uint64_t expert_bytes_used() override { return experts_.bytes_used(); }
+
+  void sample(Rows logits, const SampleSpec* specs, Sample* samples) override {
+    context_.pool.parallel_for(logits.count, [&](int index, int /*worker*/) {
+      cpu::sample(context_.kernels, std::span(logits.row(index), logits.width), specs[index], samples[index]);
+    });
+  }
+
+ private:
+  cpu::Context context_;
+  cpu::EncodedRows encoded_;
+  cpu::ExpertRunner experts_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_cpu_backend(ThreadPool& pool, const cpu::Kernels& kernels) {
+  return std::make_unique<CpuBackend>(pool, kernels);
+}
+
+}  // namespace tandem

@@ -1,0 +1,155 @@
+#include "backend/cpu/experts.h"
+
+#include <algorithm>
+
+namespace tandem::cpu {
+namespace {
+
+constexpr int kWaveAssignments = 512;
+constexpr int kBlockPanels = kBlockColumns / kPanelRows;  // of gate, and of up, that give one block of activations
+
+}  // namespace
+
+size_t ExpertRunner::scratch_bytes(int tokens, int hidden, int width) {
+  constexpr size_t kSlicesAllowedFor = 8;
+  return sizeof(float) * (size_t{2} * tokens * hidden + kWaveAssignments * (width + kSlicesAllowedFor * hidden));
+}
+
+void ExpertRunner::add_experts(const ExpertTable& table, Rows x, const Pick* picks, Rows out) {
+  group_by_expert(table, x.count, picks);
+  if (groups_.empty()) return;
+  encode_inputs(table.shapes[0], x);
+  slice_starts_.assign(1, 0);
+  for (int slice = 0; slice < table.slice_count; ++slice) {
+    slice_starts_.push_back(slice_starts_.back() + table.shapes[slice].gate.rows);
+  }
+
+  for (std::span<const Group> rest = groups_; !rest.empty();) {
+    size_t taken = 0;
+    int count = 0;
+    while (taken < rest.size() && count + rest[taken].count <= kWaveAssignments) count += rest[taken++].count;
+    const Wave wave{rest.first(taken), rest[0].first, count};
+    gate_and_up(table, wave);
+    down(table, wave);
+    sum(table, wave, out);
+    rest = rest.subspan(taken);
+  }
+}
+
+void ExpertRunner::group_by_expert(const ExpertTable& table, int tokens, const Pick* picks) {
+  const std::span all_picks(picks, static_cast<size_t>(tokens) * table.picks);
+  const auto slices_of = [&](int expert) { return table.slices + static_cast<size_t>(expert) * table.slice_count; };
+  cursors_.assign(table.experts, 0);
+  for (const Pick& pick : all_picks) cursors_[pick.expert] += slices_of(pick.expert)->present() ? 1 : 0;
+
+  groups_.clear();
+  int total = 0;
+  for (int expert = 0; expert < table.experts; ++expert) {
+    const int count = cursors_[expert];
+    if (count == 0) continue;
+    for (int done = 0; done < count; done += kWaveAssignments) {
+      groups_.push_back({slices_of(expert), total + done, std::min(kWaveAssignments, count - done)});
+    }
+    for (int slice = 0; slice < table.slice_count; ++slice) bytes_used_ += table.shapes[slice].bytes();
+    cursors_[expert] = total;
+    total += count;
+  }
+
+  assignments_.resize(total);
+  for (int index = 0; index < std::ssize(all_picks); ++index) {
+    const Pick& pick = all_picks[index];
+    if (slices_of(pick.expert)->present()) assignments_[cursors_[pick.expert]++] = {index / table.picks, pick.weight};
+  }
+}
+
+void ExpertRunner::encode_inputs(const ExpertSlice& shape, Rows x) {
+  const auto encode = [&](Format format, EncodedRows& encoded) {
+    encoded.reset(context_.kernels.of(format), x.count, x.width);
+    context_.for_each(x.count, x.width, [&](int row) { encoded.encode(row, 0, x.row(row), x.width); });
+  };
+  encode(shape.gate.format, gate_inputs_);
+  if (shape.up.format != shape.gate.format) encode(shape.up.format, up_inputs_);
+}
+
+// In this phase and the next, tasks run slice by slice, so each pool of workers starts on its own node's memory.
+void ExpertRunner::gate_and_up(const ExpertTable& table, const Wave& wave) {
+  const Kernels& kernels = context_.kernels;
+  const int groups = static_cast<int>(wave.groups.size());
+  activations_.reset(kernels.of(table.shapes[0].down.format), wave.count, slice_starts_.back());
+  context_.pool.parallel_for(groups * slice_starts_.back() / kBlockColumns, [&](int task, int /*worker*/) {
+    int slice = 0;
+    while (task * kBlockColumns >= groups * slice_starts_[slice + 1]) ++slice;
+    const int in_slice = task - groups * slice_starts_[slice] / kBlockColumns;
+    const int blocks = table.shapes[slice].gate.rows / kBlockColumns;
+    const int block = in_slice % blocks;
+    const Group& group = wave.groups[in_slice / blocks];
+    const ExpertSlice& weights = group.slices[slice];
+    const bool one_format = weights.gate.format == weights.up.format;
+
+    Tile tile;
+    Tile up_tile;
+    add_panels(tile, weights.gate, block * kBlockPanels, kBlockPanels);
+    add_panels(one_format ? tile : up_tile, weights.up, block * kBlockPanels, kBlockPanels);
+    TileSums sums;
+    TileSums up_sums;
+    for (int first = group.first; first < group.first + group.count; first += kTileTokens) {
+      const auto multiply = [&](Format format, Tile& panels, EncodedRows& inputs, TileSums& result) {
+        panels.tokens = std::min(kTileTokens, group.first + group.count - first);
+        for (int i = 0; i < panels.tokens; ++i) panels.inputs[i] = inputs.at(assignments_[first + i].token);
+        kernels.of(format).multiply(panels, result);
+      };
+      multiply(weights.gate.format, tile, gate_inputs_, sums);
+      if (!one_format) multiply(weights.up.format, up_tile, up_inputs_, up_sums);
+      for (int i = 0; i < tile.tokens; ++i) {
+        float* gate = sums.of[i];
+        kernels.swiglu(gate, one_format ? gate + kBlockColumns : up_sums.of[i], table.swiglu_limit, kBlockColumns,
+                       gate);
+        activations_.encode(first + i - wave.first, slice_starts_[slice] + block * kBlockColumns, gate, kBlockColumns);
+      }
+    }
+  });
+}
+
+void ExpertRunner::down(const ExpertTable& table, const Wave& wave) {
+  const size_t hidden = table.shapes[0].down.rows;
+  const int groups = static_cast<int>(wave.groups.size());
+  const int tiles = ceil_div(static_cast<int>(hidden), kTileRows);
+  outputs_.resize(std::max(outputs_.size(), hidden * wave.count * table.slice_count));
+  context_.pool.parallel_for(table.slice_count * groups * tiles, [&](int task, int /*worker*/) {
+    const int slice = task / tiles / groups;
+    const Group& group = wave.groups[task / tiles % groups];
+    const Matrix& weights = group.slices[slice].down;
+    const int first_row = task % tiles * kTileRows;
+
+    Tile tile;
+    add_panels(tile, weights, first_row / kPanelRows, kTilePanels);
+    TileSums sums;
+    for (int done = 0; done < group.count; done += kTileTokens) {
+      const int first = group.first + done - wave.first;
+      tile.tokens = std::min(kTileTokens, group.count - done);
+      for (int i = 0; i < tile.tokens; ++i) tile.inputs[i] = activations_.at(first + i, slice_starts_[slice]);
+      context_.kernels.of(weights.format).multiply(tile, sums);
+      for (int i = 0; i < tile.tokens; ++i) {
+        std::copy_n(sums.of[i], tile.panel_count * kPanelRows,
+                    &outputs_[(slice * wave.count + first + i) * hidden + first_row]);
+      }
+    }
+  });
+}
+
+void ExpertRunner::sum(const ExpertTable& table, const Wave& wave, Rows out) {
+  const size_t hidden = out.width;
+  const int run = round_up(ceil_div(out.width, context_.pool.size()), kTileRows);
+  context_.pool.parallel_for(ceil_div(out.width, run), [&](int task, int /*worker*/) {
+    const int column = task * run;
+    for (int index = 0; index < wave.count; ++index) {
+      const Assignment& assignment = assignments_[wave.first + index];
+      for (int slice = 0; slice < table.slice_count; ++slice) {
+        context_.kernels.add_scaled(&outputs_[(slice * wave.count + index) * hidden + column], assignment.weight,
+                                    std::min(run, out.width - column), out.row(assignment.token) + column);
+      }
+    }
+  });
+}
+
+}  // namespace tandem::cpu

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "backend/cpu/products.h"
+#include "backend/operations.h"
+
+namespace tandem::cpu {
+
+// Computes routed experts in three parallel phases: gate and up, down, and the weighted sum. Each token's sum runs in
+// order of expert, whatever the number of threads.
+class ExpertRunner {
+ public:
+  explicit ExpertRunner(const Context& context) : context_(context) {}
+
+  void add_experts(const ExpertTable& table, Rows x, const Pick* picks, Rows out);
+  [[nodiscard]] uint64_t bytes_used() const { return bytes_used_; }
+
+  // An upper bound on the memory that the runner takes.
+  static size_t scratch_bytes(int tokens, int hidden, int width);
+
+ private:
+  struct Assignment {
+    int token;
+    float weight;
+  };
+  // Assignments [first, first + count) go to one expert.
+  struct Group {
+    const ExpertSlice* slices;
+    int first;
+    int count;
+  };
+  // Groups that are computed together, which bounds the intermediate results.
+  struct Wave {
+    std::span<const Group> groups;
+    int first;
+    int count;
+  };
+
+  void group_by_expert(const ExpertTable& table, int tokens, const Pick* picks);
+  void encode_inputs(const ExpertSlice& shape, Rows x);
+  void gate_and_up(const ExpertTable& table, const Wave& wave);
+  void down(const ExpertTable& table, const Wave& wave);
+  void sum(const ExpertTable& table, const Wave& wave, Rows out);
+
+  Context context_;
+  uint64_t bytes_used_ = 0;
+  std::vector<int> cursors_;
+  std::vector<Assignment> assignments_;
+  std::vector<Group> groups_;
+  std::vector<int> slice_starts_;  // in the expert's width, with its end last
+  EncodedRows gate_inputs_;
+  EncodedRows up_inputs_;  // only where gate and up differ in format
+  EncodedRows activations_;
+  std::vector<float> outputs_;  // [slice, assignment of the wave, hidden]
+};
+
+}  // namespace tandem::cpu

@@ -1,0 +1,68 @@
+#pragma once
+
+// The inner loops, which are all that differs between instruction sets.
+
+#include <cstddef>
+#include <string_view>
+
+#include "formats/panels.h"
+
+namespace tandem::cpu {
+
+inline constexpr int kTilePanels = 4;  // one core reads RAM fastest over several streams
+inline constexpr int kTileRows = kTilePanels * kPanelRows;
+inline constexpr int kTileTokens = 32;
+
+// A few panels times a few tokens.
+struct Tile {
+  const std::byte* panels[kTilePanels] = {};
+  int panel_count = 0;
+  int columns = 0;
+  size_t skip_to_next = 0;  // from the end of each panel to the one likely read after it, for prefetching
+  const std::byte* inputs[kTileTokens] = {};  // encoded
+  int tokens = 0;
+};
+
+struct alignas(64) TileSums {
+  float of[kTileTokens][kTileRows];
+};
+
+struct FormatKernels {
+  // Activations are encoded block by block, into the form that multiply() wants.
+  int encoded_block_bytes;
+  void (*encode)(const float* x, int columns, std::byte* encoded);
+  void (*multiply)(const Tile& tile, TileSums& sums);
+  // Runs this format's multiply-add instruction flat out. Returns how many operations that was.
+  double (*burst)();
+};
+
+// Lengths are multiples of 16.
+struct Kernels {
+  const char* name;
+  FormatKernels formats[kFormatCount];
+  float (*dot)(const float* a, const float* b, int length);
+  void (*swiglu)(const float* gate, const float* up, float limit, int length, float* out);
+  // out += scale * x
+  void (*add_scaled)(const float* x, float scale, int length, float* out);
+  // scores[head, key] = queries[head] . keys[key]
+  void (*score_keys)(const float* queries, int heads, int dim, const Bf16* const* keys, int count, float* scores);
+  // out[head] += sum of weights[head, key] * values[key]
+  void (*mix_values)(const float* weights, int heads, int dim, const Bf16* const* values, int count, float* out);
+  // x <- exp(x - shift), for x <= shift and any length. Returns the sum.
+  float (*exponentiate)(float* x, int length, float shift);
+  // Reads `streams` runs of `length` bytes, `spacing` apart, and returns a checksum.
+  float (*read_memory)(const std::byte* memory, int streams, size_t spacing, size_t length, size_t prefetch);
+
+  [[nodiscard]] const FormatKernels& of(Format format) const { return formats[static_cast<int>(format)]; }
+};
+
+extern const Kernels kReferenceKernels;
+extern const Kernels kAvx2Kernels;
+extern const Kernels kAvx512Kernels;
+
+bool processor_runs(const Kernels& kernels);
+
+// "auto" is the fastest that this processor runs. Throws for an unknown name, or one that it cannot run.
+const Kernels& choose_kernels(std::string_view name);
+
+}  // namespace tandem::cpu

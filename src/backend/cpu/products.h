@@ -1,0 +1,32 @@
+#pragma once
+
+#include <vector>
+
+#include "backend/cpu/context.h"
+#include "backend/views.h"
+
+namespace tandem::cpu {
+
+// Rows of activations in the form that one format's kernel wants. Keeps its memory from use to use.
+class EncodedRows {
+ public:
+  void reset(const FormatKernels& kernels, int rows, int columns);
+  void encode(int row, int first_column, const float* x, int columns) {
+    kernels_->encode(x, columns, at(row, first_column));
+  }
+  [[nodiscard]] std::byte* at(int row, int column = 0) {
+    return bytes_.data() + row * stride_ + static_cast<size_t>(column / kBlockColumns) * kernels_->encoded_block_bytes;
+  }
+
+ private:
+  const FormatKernels* kernels_ = nullptr;
+  size_t stride_ = 0;
+  std::vector<std::byte> bytes_;
+};
+
+// Appends up to `count` panels to the tile; fewer at the end of the matrix.
+void add_panels(Tile& tile, const Matrix& matrix, int first, int count);
+
+void linear(const Context& context, EncodedRows& scratch, const Matrix& matrix, Rows x, Rows out);
+
+}  // namespace tandem::cpu

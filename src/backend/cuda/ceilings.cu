@@ -1,0 +1,48 @@
+#include "backend/cuda/device.cuh"
+
+namespace tandem::cuda {
+namespace {
+
+constexpr int kBurstRounds = 1 << 14;
+constexpr int kBurstChains = 8;
+
+// Both kernels store a result in an unlikely case, so that their work cannot be optimised away.
+__global__ void read_kernel(const uint4* memory, size_t count, uint32_t* sink) {
+  uint32_t sum = 0;
+#pragma unroll 4
+  for (size_t i = blockIdx.x * size_t{blockDim.x} + threadIdx.x; i < count; i += size_t{gridDim.x} * blockDim.x) {
+    const uint4 value = memory[i];
+    sum += value.x ^ value.y ^ value.z ^ value.w;
+  }
+  if (sum == 0x12345) *sink = sum;
+}
+
+__global__ void burst_kernel(float* sink) {
+  float sums[kBurstChains][4];
+  for (int i = 0; i < kBurstChains * 4; ++i) sums[i / 4][i % 4] = i;
+  const uint32_t operand = pack_bf16(sinf(threadIdx.x), cosf(threadIdx.x));
+  for (int round = 0; round < kBurstRounds; ++round) {
+#pragma unroll
+    for (auto& sum : sums) mma(sum, {operand, ~operand << 1 >> 2, operand >> 1, operand}, operand, operand >> 1);
+  }
+  float total = 0;
+  for (const auto& sum : sums) total += sum[0] + sum[1] + sum[2] + sum[3];
+  if (total == 0.12345F) *sink = total;
+}
+
+}  // namespace
+
+void read_memory(Queue queue, const std::byte* memory, size_t bytes) {
+  auto* sink = queue.take<uint32_t>(1);
+  launch("reading memory", read_kernel, queue, 16 * queue.multiprocessors, 1024, 0,
+         reinterpret_cast<const uint4*>(memory), bytes / sizeof(uint4), sink);
+}
+
+double burst(Queue queue) {
+  constexpr int kWarps = 16;
+  auto* sink = queue.take<float>(1);
+  launch("timing tensor cores", burst_kernel, queue, queue.multiprocessors, kWarps * kWarp, 0, sink);
+  return 2.0 * 16 * 8 * 16 * kBurstRounds * kBurstChains * kWarps * queue.multiprocessors;
+}
+
+}  // namespace tandem::cuda

@@ -1,0 +1,263 @@
+#include <algorithm>
+#include <cstring>
+#include <future>
+#include <map>
+#include <mutex>
+#include <type_traits>
+
+#include "backend/cuda/flag_link.h"
+#include "backend/cuda/launchers.h"
+#include "backend/gpu.h"
+#include "base/clock.h"
+#include "base/error.h"
+
+namespace tandem {
+namespace {
+
+using cuda::check;
+
+template <class Handle>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, cudaError_t (*)(Handle)>;
+
+struct Recording {
+  Owned<cudaGraphExec_t> graph{nullptr, cudaGraphExecDestroy};
+  std::vector<cuda::FlagLink::Exchange> exchanges;
+};
+
+struct Staging {
+  Buffer memory;
+  size_t bytes = 0;
+};
+
+class CudaBackend final : public Backend {
+ public:
+  explicit CudaBackend(const GpuOptions& options) : options_(options) {
+    check(cudaGetDeviceProperties(&properties_, 0), "start-up");
+    check(cudaStreamCreateWithFlags(&queue_.stream, cudaStreamNonBlocking), "start-up");
+    stream_.reset(queue_.stream);
+    queue_.multiprocessors = properties_.multiProcessorCount;
+  }
+
+  [[nodiscard]] std::string description() const override {
+    return fmt::format("{} (compute capability {}.{})", properties_.name, properties_.major, properties_.minor);
+  }
+  HostLink* host_link() override { return link_.get(); }
+
+  Ceilings measure_ceilings(Format /*format*/) override {
+    const auto seconds = [&](const std::function<void()>& issue) { return median_seconds(7, [&] { run(issue); }); };
+    const size_t bytes = std::min(size_t{8} << 30, free_bytes() / 2);
+    const size_t upload_bytes = std::min(bytes, size_t{512} << 20);
+    const Buffer memory = allocate(bytes);
+    const Buffer pinned = allocate_shared(upload_bytes);
+    double operations = 0;
+    const double burst_seconds = seconds([&] { operations = cuda::burst(queue_); });
+    return {.memory_read = bytes / seconds([&] { cuda::read_memory(queue_, memory.get(), bytes); }),
+            .matrix_flops = operations / burst_seconds,
+            .upload = upload_bytes / seconds([&] { copy(memory.get(), pinned.get(), upload_bytes); })};
+  }
+
+  [[nodiscard]] size_t free_bytes() const override {
+    size_t free = 0;
+    size_t total = 0;
+    check(cudaMemGetInfo(&free, &total), "start-up");
+    return free;
+  }
+  [[nodiscard]] size_t total_bytes() const override { return properties_.totalGlobalMem; }
+
+  [[nodiscard]] size_t scratch_bytes(const StepLimits& limits) const override {
+    constexpr size_t kTokensSelectedAtOnce = 64;
+    const size_t rows = std::max(limits.tokens, limits.sampled_rows);
+    return Layout::kAlignment +
+           std::max({cuda::attention_scratch_bytes(queue_.multiprocessors), cuda::expert_scratch_bytes(limits),
+                     sizeof(Bf16) * rows * limits.widest_input, sizeof(float) * limits.sampled_rows * limits.vocabulary,
+                     sizeof(float) * kTokensSelectedAtOnce * limits.index_entries});
+  }
+
+  void reserve(const StepLimits& limits) override {
+    queue_.scratch_bytes = scratch_bytes(limits);
+    scratch_ = allocate(queue_.scratch_bytes);
+    queue_.scratch = scratch_.get();
+    expert_bytes_ = allocate(sizeof(uint64_t));
+    launches_block_ = options_.graphs && probe_blocking_launches();
+    link_ = std::make_unique<cuda::FlagLink>(*this, queue_, limits, options_.wait_seconds);
+  }
+
+  Buffer allocate(size_t bytes) override {
+    void* memory = nullptr;
+    check(cudaMalloc(&memory, std::max<size_t>(bytes, 1)), "allocating memory");
+    Buffer buffer(static_cast<std::byte*>(memory), cudaFree);
+    check(cudaMemsetAsync(memory, 0, bytes, queue_.stream), "clearing memory");
+    check(cudaStreamSynchronize(queue_.stream), "clearing memory");
+    return buffer;
+  }
+
+  Buffer allocate_shared(size_t bytes) override {
+    void* memory = nullptr;
+    check(cudaHostAlloc(&memory, std::max<size_t>(bytes, 1), cudaHostAllocMapped), "pinning host memory");
+    std::memset(memory, 0, bytes);
+    return {static_cast<std::byte*>(memory), cudaFreeHost};
+  }
+
+  void fill(std::byte* destination, size_t bytes, const std::function<void(std::byte*)>& write) override {
+    Staging staging;
+    if (const std::lock_guard lock(staging_mutex_); !idle_staging_.empty()) {
+      staging = std::move(idle_staging_.back());
+      idle_staging_.pop_back();
+    }
+    if (staging.bytes < bytes) {
+      const size_t rounded = round_up(bytes, size_t{16} << 20);
+      staging = {allocate_shared(rounded), rounded};
+    }
+    write(staging.memory.get());
+    check(cudaMemcpyAsync(destination, staging.memory.get(), bytes, cudaMemcpyDefault, cudaStreamPerThread),
+          "an upload");
+    check(cudaStreamSynchronize(cudaStreamPerThread), "an upload");
+    const std::lock_guard lock(staging_mutex_);
+    idle_staging_.push_back(std::move(staging));
+  }
+
+  void copy(void* destination, const void* source, size_t bytes) override {
+    check(cudaMemcpyAsync(destination, source, bytes, cudaMemcpyDefault, queue_.stream), "a copy");
+  }
+
+  void run(const std::function<void()>& issue) override {
+    try {
+      issue();
+    } catch (...) {
+      link_->abort();
+      throw;
+    }
+    check(cudaStreamSynchronize(queue_.stream), "a step");
+    link_->check_answered();
+  }
+
+  void run_repeatable(int key, const std::function<void()>& issue) override {
+    if (!options_.graphs) return run(issue);
+    auto found = recordings_.find(key);
+    if (found == recordings_.end()) found = recordings_.emplace(key, record(*link_, issue)).first;
+    const Recording& recording = found->second;
+    const auto launch = [&] { check(cudaGraphLaunch(recording.graph.get(), queue_.stream), "launching a graph"); };
+    std::future<void> launcher;
+    run([&] {
+      if (launches_block_) {
+        launcher = std::async(std::launch::async, launch);
+      } else {
+        launch();
+      }
+      for (const auto& exchange : recording.exchanges) link_->answer(exchange, !launches_block_);
+      if (launches_block_) launcher.get();
+    });
+  }
+
+  void embed(const Step& step, const Matrix& table, float scale, Rows out) override {
+    cuda::embed(queue_, step, table, scale, out);
+  }
+  void linear(const Matrix& matrix, Rows x, Rows out) override { cuda::linear(queue_, matrix, x, out); }
+  void rms_norm(Rows x, const float* weight, float epsilon, Rows out) override {
+    cuda::rms_norm(queue_, x, weight, epsilon, out);
+  }
+  void clear(Rows out) override { cuda::clear(queue_, out); }
+  void add_scaled(Rows x, float scale, Rows out) override { cuda::add_scaled(queue_, x, scale, out); }
+  void swiglu(Rows gate_up, float limit, Rows out) override { cuda::swiglu(queue_, gate_up, limit, out); }
+  void gather(Rows x, const int32_t* indices, Rows out) override { cuda::gather(queue_, x, indices, out); }
+  void transform_heads(const Step& step, const HeadTransform& transform, Rows x) override {
+    cuda::transform_heads(queue_, step, transform, x);
+  }
+  void compress(const Step& step, const Compression& compression, Rows out) override {
+    cuda::compress(queue_, step, compression, out);
+  }
+  void remember(const Step& step, const RecentRows& rows) override { cuda::remember(queue_, step, rows); }
+  void select_entries(const Step& step, const Selection& selection) override {
+    cuda::select_entries(queue_, step, selection);
+  }
+  void attend(const Step& step, const Attention& attention, Rows queries, Rows out) override {
+    cuda::attend(queue_, step, attention, queries, out);
+  }
+  void collapse_streams(const HyperConnection& connection, Rows streams, Rows mixes, Rows out) override {
+    cuda::collapse_streams(queue_, connection, streams, mixes, out);
+  }
+  void expand_streams(Rows streams, Rows mixes, Rows block_output) override {
+    cuda::expand_streams(queue_, streams, mixes, block_output);
+  }
+  void route(const Step& step, const Router& router, Rows logits, Pick* picks) override {
+    cuda::route(queue_, step, router, logits, picks);
+  }
+  void add_experts(const ExpertTable& table, Rows x, const Pick* picks, Rows out) override {
+    cuda::add_experts(queue_, table, x, picks, out, reinterpret_cast<unsigned long long*>(expert_bytes_.get()));
+  }
+  uint64_t expert_bytes_used() override {
+    uint64_t bytes = 0;
+    run([&] { copy(&bytes, expert_bytes_.get(), sizeof bytes); });
+    return bytes;
+  }
+  void sample(Rows logits, const SampleSpec* specs, Sample* samples) override {
+    cuda::sample(queue_, logits, specs, samples);
+  }
+
+ private:
+  Recording record(cuda::FlagLink& link, const std::function<void()>& issue) {
+    Recording recording;
+    check(cudaStreamBeginCapture(queue_.stream, cudaStreamCaptureModeRelaxed), "capturing a graph");
+    link.record_into(&recording.exchanges);
+    issue();
+    link.record_into(nullptr);
+    cudaGraph_t graph = nullptr;
+    check(cudaStreamEndCapture(queue_.stream, &graph), "capturing a graph");
+    const Owned<cudaGraph_t> owner(graph, cudaGraphDestroy);
+    cudaGraphExec_t executable = nullptr;
+    check(cudaGraphInstantiate(&executable, graph, 0), "preparing a graph");
+    recording.graph.reset(executable);
+    check(cudaGraphUpload(executable, queue_.stream), "preparing a graph");
+    return recording;
+  }
+
+  // Under CUDA_LAUNCH_BLOCKING, a sanitizer or a profiler, launching a graph returns only when it has run, so it
+  // cannot be launched by the thread that it waits for. This launches one that waits briefly, and sees.
+  bool probe_blocking_launches() {
+    constexpr double kWaitSeconds = 0.1;
+    cuda::FlagLink link(*this, queue_, {.tokens = 1, .hidden = 4}, kWaitSeconds);
+    const Rows row = cuda::Queue(queue_).take_rows(1, 4);
+    const Recording recording = record(link, [&] {
+      link.send(row, nullptr, 0);
+      link.receive(nullptr, row);
+    });
+    const double start = monotonic_seconds();
+    check(cudaGraphLaunch(recording.graph.get(), queue_.stream), "launching a graph");
+    const bool blocked = monotonic_seconds() - start >= kWaitSeconds;
+    link.abort();
+    check(cudaStreamSynchronize(queue_.stream), "a first graph");
+    return blocked;
+  }
+
+  GpuOptions options_;
+  cudaDeviceProp properties_{};
+  Owned<cudaStream_t> stream_{nullptr, cudaStreamDestroy};
+  cuda::Queue queue_;
+  Buffer scratch_;
+  Buffer expert_bytes_;
+  std::unique_ptr<cuda::FlagLink> link_;
+  std::map<int, Recording> recordings_;
+  bool launches_block_ = false;
+  std::mutex staging_mutex_;
+  std::vector<Staging> idle_staging_;
+};
+
+}  // namespace
+
+std::optional<std::string> gpu_obstacle() {
+  int driver = 0;
+  if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0) return "no NVIDIA driver is installed";
+  cudaDeviceProp properties{};
+  if (const cudaError_t status = cudaGetDeviceProperties(&properties, 0); status != cudaSuccess) {
+    return cudaGetErrorString(status);
+  }
+  if (properties.major < 8) {
+    return fmt::format("the {} has compute capability {}.{}, and 8.0 is the least that works", properties.name,
+                       properties.major, properties.minor);
+  }
+  return std::nullopt;
+}
+
+std::unique_ptr<Backend> make_gpu_backend(const GpuOptions& options) { return std::make_unique<CudaBackend>(options); }
+
+}  // namespace tandem

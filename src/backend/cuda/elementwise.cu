@@ -1,0 +1,95 @@
+#include "backend/cuda/device.cuh"
+
+namespace tandem::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kColumnsPerThread = 4;
+
+// out[row, column] = cell(row, column)
+template <class Cell>
+__global__ void map_kernel(Rows out, Cell cell) {
+  const int first = blockIdx.y * kThreads * kColumnsPerThread + threadIdx.x;
+  float values[kColumnsPerThread];
+#pragma unroll
+  for (int i = 0; i < kColumnsPerThread; ++i) {
+    if (first + i * kThreads < out.width) values[i] = cell(blockIdx.x, first + i * kThreads);
+  }
+#pragma unroll
+  for (int i = 0; i < kColumnsPerThread; ++i) {
+    if (first + i * kThreads < out.width) out.row(blockIdx.x)[first + i * kThreads] = values[i];
+  }
+}
+
+template <class Cell>
+void map(const char* name, const Queue& queue, Rows out, const Cell& cell) {
+  const dim3 grid(out.count, ceil_div(out.width, kThreads * kColumnsPerThread));
+  launch(name, map_kernel<Cell>, queue, grid, kThreads, 0, out, cell);
+}
+
+template <class F>
+struct Embedded {
+  const StepToken* tokens;
+  Matrix table;
+  float scale;
+  __device__ float operator()(int row, int column) const {
+    const int id = tokens[row].id;
+    return scale * weight_at<F>(table.panel(id / kPanelRows), table.columns, id % kPanelRows, column % table.columns);
+  }
+};
+
+struct Zero {
+  __device__ float operator()(int, int) const { return 0; }
+};
+
+struct ScaledSum {
+  Rows base;
+  Rows x;
+  float scale;
+  __device__ float operator()(int row, int column) const { return base.row(row)[column] + scale * x.row(row)[column]; }
+};
+
+struct Gated {
+  Rows gate_up;
+  float limit;
+  __device__ float operator()(int row, int column) const {
+    return tandem::swiglu(gate_up.row(row)[column], gate_up.row(row)[gate_up.width / 2 + column], limit);
+  }
+};
+
+struct Gathered {
+  Rows x;
+  const int32_t* indices;
+  __device__ float operator()(int row, int column) const { return x.row(indices[row])[column]; }
+};
+
+__global__ void rms_norm_kernel(Rows x, const float* weight, float epsilon, Rows out) {
+  const float* row = x.row(blockIdx.x);
+  float squares = 0;
+  for (int i = threadIdx.x; i < x.width; i += blockDim.x) squares += row[i] * row[i];
+  const float factor = rsqrtf(block_reduce(squares, Sum{}) / x.width + epsilon);
+  for (int i = threadIdx.x; i < x.width; i += blockDim.x) out.row(blockIdx.x)[i] = row[i] * factor * weight[i];
+}
+
+}  // namespace
+
+void embed(Queue queue, const Step& step, const Matrix& table, float scale, Rows out) {
+  with_format(table.format,
+              [&](auto type) { map("embedding", queue, out, Embedded<decltype(type)>{step.tokens, table, scale}); });
+}
+
+void rms_norm(Queue queue, Rows x, const float* weight, float epsilon, Rows out) {
+  launch("a norm", rms_norm_kernel, queue, x.count, lesser(round_up(x.width, kWarp), 1024), 0, x, weight, epsilon, out);
+}
+
+void clear(Queue queue, Rows out) { map("clearing", queue, out, Zero{}); }
+
+void add_scaled(Queue queue, Rows x, float scale, Rows out) { map("adding", queue, out, ScaledSum{out, x, scale}); }
+
+void swiglu(Queue queue, Rows gate_up, float limit, Rows out) { map("SwiGLU", queue, out, Gated{gate_up, limit}); }
+
+void gather(Queue queue, Rows x, const int32_t* indices, Rows out) {
+  map("gathering", queue, out, Gathered{x, indices});
+}
+
+}  // namespace tandem::cuda

@@ -1,0 +1,156 @@
+// Routing, and the experts that live on the GPU. Nothing here needs the host to know the routing.
+
+#include "backend/cuda/device.cuh"
+#include "backend/cuda/products.h"
+
+namespace tandem::cuda {
+namespace {
+
+// A warp for each token.
+__global__ void route_kernel(Step step, Router router, Rows logits, Pick* picks) {
+  __shared__ float scores[kMaxExperts];
+  __shared__ Rank ranks[kMaxExperts];
+  const int lane = lane_index();
+  const float* row = logits.row(blockIdx.x);
+  float peak = -INFINITY;
+  for (int expert = lane; expert < logits.width; expert += kWarp) peak = fmaxf(peak, row[expert]);
+  peak = warp_reduce(peak, Max{});
+  float total = 0;
+#pragma unroll 4
+  for (int expert = lane; expert < logits.width; expert += kWarp) {
+    const float score = router.score_of(row[expert], peak);
+    scores[expert] = score;
+    ranks[expert] = rank_of(score + (router.bias != nullptr ? router.bias[expert] : 0), expert);
+    total += score;
+  }
+  total = warp_reduce(total, Sum{});
+  __syncwarp();
+
+  int mine = 0;
+  if (router.picks_by_token == nullptr) {
+    Rank previous = ~Rank{0};
+    for (int pick = 0; pick < router.picks; ++pick) {
+      Rank best = 0;
+      for (int expert = lane; expert < logits.width; expert += kWarp) {
+        if (ranks[expert] < previous) best = max(best, ranks[expert]);
+      }
+      previous = warp_reduce(best, Max{});
+      if (lane == pick) mine = index_of(previous);
+    }
+  } else if (lane < router.picks) {
+    mine = router.picks_by_token[static_cast<size_t>(step.tokens[blockIdx.x].id) * router.picks + lane];
+  }
+  const float score = lane < router.picks ? scores[mine] : 0;
+  const float factor = router.weight_factor(total, warp_reduce(score, Sum{}));
+  if (lane < router.picks) picks[blockIdx.x * router.picks + lane] = {mine, score * factor};
+}
+
+// Picks of experts that are here, sorted by expert. Their order within an expert varies from run to run, which no
+// result depends on.
+struct Grouping {
+  int picks;
+  int tile_tokens;
+  int tile_count;
+  ExpertTile* tiles;
+  int* tokens;  // of each sorted row
+  int* rows;    // of each pick; -1 if its expert is elsewhere
+};
+
+// One block, with a thread for each expert.
+__global__ void group_kernel(ExpertTable table, const Pick* picks, Grouping grouping, unsigned long long expert_bytes,
+                             unsigned long long* bytes_used) {
+  __shared__ int cursors[kMaxExperts];
+  __shared__ bool here[kMaxExperts];
+  const int expert = threadIdx.x;
+  const ExpertSlice* slices = table.slices + expert * table.slice_count;
+  cursors[expert] = 0;
+  here[expert] = expert < table.experts && slices->present();
+  __syncthreads();
+  for (int i = threadIdx.x; i < grouping.picks; i += blockDim.x) {
+    if (here[picks[i].expert]) atomicAdd(&cursors[picks[i].expert], 1);
+  }
+  __syncthreads();
+
+  const int count = cursors[expert];
+  uint32_t total;
+  const int first = block_prefix_sum(count, total);
+  int tile = block_prefix_sum(ceil_div(count, grouping.tile_tokens), total);
+  for (int done = 0; done < count; done += grouping.tile_tokens) {
+    grouping.tiles[tile++] = {slices, first + done, min(grouping.tile_tokens, count - done)};
+  }
+  for (int i = total + threadIdx.x; i < grouping.tile_count; i += blockDim.x) grouping.tiles[i] = {};
+  cursors[expert] = first;
+  const int experts_used = __syncthreads_count(count > 0);
+  if (threadIdx.x == 0) atomicAdd(bytes_used, experts_used * expert_bytes);
+
+  for (int i = threadIdx.x; i < grouping.picks; i += blockDim.x) {
+    const int row = here[picks[i].expert] ? atomicAdd(&cursors[picks[i].expert], 1) : -1;
+    grouping.rows[i] = row;
+    if (row >= 0) grouping.tokens[row] = i / table.picks;
+  }
+}
+
+__global__ void weighted_sum_kernel(const Pick* picks, int picks_per_token, const int* rows, Rows outputs, Rows out) {
+  const int column = blockIdx.y * blockDim.x + threadIdx.x;
+  if (column >= out.width) return;
+  float sum = out.row(blockIdx.x)[column];
+#pragma unroll 8
+  for (int i = blockIdx.x * picks_per_token; i < (blockIdx.x + 1) * picks_per_token; ++i) {
+    if (rows[i] >= 0) sum += picks[i].weight * outputs.row(rows[i])[column];
+  }
+  out.row(blockIdx.x)[column] = sum;
+}
+
+}  // namespace
+
+void route(Queue queue, const Step& step, const Router& router, Rows logits, Pick* picks) {
+  launch("routing", route_kernel, queue, logits.count, kWarp, 0, step, router, logits, picks);
+}
+
+size_t expert_scratch_bytes(const StepLimits& limits) {
+  const size_t widest_input = greater(limits.hidden, limits.expert_width);
+  const size_t per_pick = sizeof(ExpertTile) + 2 * sizeof(int) + sizeof(Bf16) * widest_input +
+                          sizeof(float) * (2 * limits.expert_width + limits.hidden);
+  return per_pick * limits.tokens * limits.picks + 8 * Layout::kAlignment;
+}
+
+void add_experts(Queue queue, const ExpertTable& table, Rows x, const Pick* picks, Rows out,
+                 unsigned long long* bytes_used) {
+  Grouping grouping{};
+  grouping.picks = x.count * table.picks;
+  grouping.tile_tokens = grouping.picks <= table.experts * kNarrowTile / 2 ? kNarrowTile : kWideTile;
+  grouping.tile_count = lesser(grouping.picks, grouping.picks / grouping.tile_tokens + table.experts);
+  grouping.tiles = queue.take<ExpertTile>(grouping.tile_count);
+  grouping.tokens = queue.take<int>(grouping.picks);
+  grouping.rows = queue.take<int>(grouping.picks);
+  unsigned long long expert_bytes = 0;
+  for (int slice = 0; slice < table.slice_count; ++slice) expert_bytes += table.shapes[slice].bytes();
+  launch("grouping by expert", group_kernel, queue, 1, round_up(table.experts, kWarp), 0, table, picks, grouping,
+         expert_bytes, bytes_used);
+
+  for (int slice = 0; slice < table.slice_count; ++slice) {
+    const ExpertSlice& shape = table.shapes[slice];
+    const int width = shape.gate.rows;
+    Queue rest = queue;
+    const Rows gate_up = rest.take_rows(grouping.picks, 2 * width);
+    const Rows outputs = rest.take_rows(grouping.picks, out.width);
+    const auto product = [&](const int* input_rows, Projection first, int projections) {
+      return ExpertProduct{grouping.tiles, grouping.tile_count, grouping.tile_tokens, input_rows, slice,
+                           first,          projections};
+    };
+    if (shape.gate.format == shape.up.format) {
+      multiply_experts(rest, product(grouping.tokens, kGate, 2), shape.gate, x, gate_up);
+    } else {
+      multiply_experts(rest, product(grouping.tokens, kGate, 1), shape.gate, x, gate_up);
+      multiply_experts(rest, product(grouping.tokens, kUp, 1), shape.up, x, gate_up.columns(width, width));
+    }
+    // Rows beyond the picks that are here hold leftovers, which nothing reads afterwards.
+    const Rows activations = gate_up.columns(0, width);
+    swiglu(rest, gate_up, table.swiglu_limit, activations);
+    multiply_experts(rest, product(nullptr, kDown, 1), shape.down, activations, outputs);
+    launch("summing experts", weighted_sum_kernel, rest, dim3(x.count, ceil_div(out.width, 256)), 256, 0, picks,
+           table.picks, grouping.rows, outputs, out);
+  }
+}
+
+}  // namespace tandem::cuda

@@ -1,0 +1,62 @@
+#pragma once
+
+// One function for each operation of Backend. Each checks shapes, picks tile sizes and queues its kernels, all of
+// which run on compute capability 8.0 and up within 99 KB of shared memory.
+
+#include "backend/backend.h"
+#include "backend/cuda/check.h"
+
+namespace tandem::cuda {
+
+// Passed by value: what an operation takes from the scratch memory is free again when the next one starts.
+struct Queue {
+  cudaStream_t stream = nullptr;
+  int multiprocessors = 0;
+  std::byte* scratch = nullptr;
+  size_t scratch_bytes = 0;
+
+  template <class T>
+  T* take(size_t count) {
+    const size_t bytes = round_up(count * sizeof(T), Layout::kAlignment);
+    require(bytes <= scratch_bytes, "an operation fits the planned GPU scratch memory");
+    auto* taken = reinterpret_cast<T*>(scratch);
+    scratch += bytes;
+    scratch_bytes -= bytes;
+    return taken;
+  }
+  Rows take_rows(int count, int width) {
+    return {take<float>(static_cast<size_t>(count) * width), count, width, width};
+  }
+};
+
+void embed(Queue queue, const Step& step, const Matrix& table, float scale, Rows out);
+void rms_norm(Queue queue, Rows x, const float* weight, float epsilon, Rows out);
+void clear(Queue queue, Rows out);
+void add_scaled(Queue queue, Rows x, float scale, Rows out);
+void swiglu(Queue queue, Rows gate_up, float limit, Rows out);
+void gather(Queue queue, Rows x, const int32_t* indices, Rows out);
+
+void linear(Queue queue, const Matrix& matrix, Rows x, Rows out);
+
+void transform_heads(Queue queue, const Step& step, const HeadTransform& transform, Rows x);
+void compress(Queue queue, const Step& step, const Compression& compression, Rows out);
+void remember(Queue queue, const Step& step, const RecentRows& rows);
+void select_entries(Queue queue, const Step& step, const Selection& selection);
+void attend(Queue queue, const Step& step, const Attention& attention, Rows queries, Rows out);
+size_t attention_scratch_bytes(int multiprocessors);
+
+void collapse_streams(Queue queue, const HyperConnection& connection, Rows streams, Rows mixes, Rows out);
+void expand_streams(Queue queue, Rows streams, Rows mixes, Rows block_output);
+
+void route(Queue queue, const Step& step, const Router& router, Rows logits, Pick* picks);
+void add_experts(Queue queue, const ExpertTable& table, Rows x, const Pick* picks, Rows out,
+                 unsigned long long* bytes_used);
+size_t expert_scratch_bytes(const StepLimits& limits);
+
+void sample(Queue queue, Rows logits, const SampleSpec* specs, Sample* samples);
+
+// For measuring ceilings. burst() returns how many operations it queued.
+void read_memory(Queue queue, const std::byte* memory, size_t bytes);
+double burst(Queue queue);
+
+}  // namespace tandem::cuda

@@ -1,0 +1,91 @@
+#include "backend/cuda/device.cuh"
+
+namespace tandem::cuda {
+namespace {
+
+constexpr int kThreads = 1024;  // a block for each row
+
+template <class T, class Op, class Term>
+__device__ __forceinline__ T reduce_row(int count, T start, Op op, Term term) {
+#pragma unroll 8
+  for (int i = threadIdx.x; i < count; i += kThreads) start = op(start, term(i));
+  return block_reduce(start, op);
+}
+
+// `values` is room for a row.
+__device__ int draw(const float* logits, int count, const SampleSpec& spec, float* values) {
+  for (int i = threadIdx.x; i < count; i += kThreads) values[i] = logits[i];
+  __syncthreads();
+  for (int i = threadIdx.x; i < spec.edit_count; i += kThreads) {
+    const LogitEdit edit = spec.edits[i];
+    values[edit.token] = edit.apply(logits[edit.token]);
+  }
+  __syncthreads();
+  const int best = index_of(reduce_row(count, Rank{0}, Max{}, [&](int i) { return rank_of(values[i], i); }));
+  const float peak = values[best];
+  if (!isfinite(peak)) return -1;
+  if (spec.temperature == 0) return best;
+
+  __syncthreads();
+  for (int i = threadIdx.x; i < count; i += kThreads) values[i] = (values[i] - peak) / spec.temperature;
+  uint32_t cut = order_key(logf(spec.min_p));
+  if (spec.top_k > 0 && spec.top_k < count) {
+    cut = max(cut, find_cut(values, count, spec.top_k, [](float) { return 1U; }).key);
+  }
+  if (spec.top_p < 1) {
+    // Probabilities in units of 2^-31: integer sums do not depend on the order of the atomics.
+    const float unit = 0x1p31F / reduce_row(count, 0.0F, Sum{}, [&](int i) { return __expf(values[i]); });
+    const auto mass_of = [&](float value) { return __float2uint_rn(__expf(value) * unit); };
+    cut = max(cut, find_cut(values, count, max(1U, __float2uint_ru(spec.top_p * 0x1p31F)), mass_of).key);
+  }
+  return index_of(reduce_row(count, Rank{0}, Max{}, [&](int i) {
+    return order_key(values[i]) >= cut ? rank_of(values[i] + spec.gumbel_noise(i), i) : Rank{0};
+  }));
+}
+
+__global__ void __launch_bounds__(kThreads)
+    sample_kernel(Rows all_logits, const SampleSpec* specs, Rows scratch, Sample* samples) {
+  __shared__ uint32_t spec_words[sizeof(SampleSpec) / 4];  // read from the host once
+  if (threadIdx.x < sizeof(SampleSpec) / 4) {
+    spec_words[threadIdx.x] = reinterpret_cast<const uint32_t*>(specs + blockIdx.x)[threadIdx.x];
+  }
+  const float* logits = all_logits.row(blockIdx.x);
+  const int count = all_logits.width;
+  Sample& result = samples[blockIdx.x];
+  const auto report = [](RankedToken& target, RankedToken value) {
+    if (threadIdx.x == 0) target = value;
+  };
+
+  // Any value that is not finite ranks first.
+  const int best = index_of(
+      reduce_row(count, Rank{0}, Max{}, [&](int i) { return rank_of(isfinite(logits[i]) ? logits[i] : INFINITY, i); }));
+  const float peak = logits[best];
+  if (!isfinite(peak)) return report(result.chosen, {-1, 0});
+  const auto spec = load_as<SampleSpec>(spec_words);
+  const float log_total = logf(reduce_row(count, 0.0F, Sum{}, [&](int i) { return __expf(logits[i] - peak); }));
+  const auto ranked = [&](int token) { return RankedToken{token, token < 0 ? 0 : logits[token] - peak - log_total}; };
+
+  Rank previous = ~Rank{0};
+  for (int place = 0; place < spec.ranked; ++place) {
+    previous = reduce_row(count, Rank{0}, Max{}, [&](int i) {
+      const Rank rank = rank_of(logits[i], i);
+      return rank < previous ? rank : Rank{0};
+    });
+    report(result.ranked[place], ranked(index_of(previous)));
+  }
+
+  int token = spec.given_token;
+  if (token < 0) {
+    token = spec.temperature == 0 && spec.edit_count == 0 ? best : draw(logits, count, spec, scratch.row(blockIdx.x));
+  }
+  report(result.chosen, ranked(token));
+}
+
+}  // namespace
+
+void sample(Queue queue, Rows logits, const SampleSpec* specs, Sample* samples) {
+  const Rows scratch = queue.take_rows(logits.count, logits.width);
+  launch("sampling", sample_kernel, queue, logits.count, kThreads, 0, logits, specs, scratch, samples);
+}
+
+}  // namespace tandem::cuda

@@ -1,0 +1,137 @@
+// Hyper-connections, in FP32.
+
+#include "backend/cuda/device.cuh"
+
+namespace tandem::cuda {
+namespace {
+
+constexpr int kWarps = 8;
+constexpr int kWarpOutputs = kHyperMixes / kWarps;
+constexpr int kLaneVectors = 4;
+constexpr int kChunkColumns = kLaneVectors * 4 * kWarp;
+constexpr int kTileTokens = 16;
+constexpr int kSums = kHyperMixes + 1;  // the projections, then the sum of squares
+
+__device__ __forceinline__ float dot(float4 a, float4 b) { return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; }
+
+// A block keeps a chunk of the projection's columns in registers for a tile of tokens.
+// `partials` is [token, kSums, chunk].
+__global__ void __launch_bounds__(kWarps* kWarp)
+    project_kernel(HyperConnection connection, Rows streams, float* partials) {
+  const auto load = [&](const float* row, int i) {
+    const int column = blockIdx.y * kChunkColumns + (i * kWarp + lane_index()) * 4;
+    return column < streams.width ? *reinterpret_cast<const float4*>(row + column) : float4{};
+  };
+  float4 weights[kWarpOutputs][kLaneVectors];
+#pragma unroll
+  for (int o = 0; o < kWarpOutputs; ++o) {
+    const size_t output = min(warp_index() * kWarpOutputs + o, connection.outputs - 1);
+#pragma unroll
+    for (int i = 0; i < kLaneVectors; ++i) weights[o][i] = load(connection.projection + output * streams.width, i);
+  }
+  const int end = min((blockIdx.x + 1) * kTileTokens, streams.count);
+  for (int token = blockIdx.x * kTileTokens; token < end; ++token) {
+    float sums[kWarpOutputs] = {};
+    float squares = 0;
+#pragma unroll
+    for (int i = 0; i < kLaneVectors; ++i) {
+      const float4 x = load(streams.row(token), i);
+      squares += dot(x, x);
+#pragma unroll
+      for (int o = 0; o < kWarpOutputs; ++o) sums[o] += dot(weights[o][i], x);
+    }
+    const auto store = [&](int output, float part) {
+      const float sum = warp_reduce(part, Sum{});
+      if (lane_index() == 0) partials[(static_cast<size_t>(token) * kSums + output) * gridDim.y + blockIdx.y] = sum;
+    };
+#pragma unroll
+    for (int o = 0; o < kWarpOutputs; ++o) store(warp_index() * kWarpOutputs + o, sums[o]);
+    if (warp_index() == 0) store(kHyperMixes, squares);
+  }
+}
+
+// Each lane brings the cell [lane / 4 % 4, lane % 4].
+__device__ float sinkhorn(float cell, int iterations, float epsilon) {
+  cell = expf(cell - warp_reduce<kStreams>(cell, Max{}));
+  cell = cell / warp_reduce<kStreams>(cell, Sum{}) + epsilon;
+  for (int iteration = 0; iteration < iterations; ++iteration) {
+    if (iteration > 0) cell = __fdividef(cell, warp_reduce<kStreams>(cell, Sum{}) + epsilon);
+    float column = cell + __shfl_xor_sync(kAllLanes, cell, kStreams);
+    column += __shfl_xor_sync(kAllLanes, column, 2 * kStreams);
+    cell = __fdividef(cell, column + epsilon);
+  }
+  return cell;
+}
+
+// A block for each token.
+__global__ void __launch_bounds__(1024)
+    collapse_kernel(HyperConnection connection, Rows streams, const float* partials, int chunks, Rows mixes, Rows out) {
+  __shared__ float sums[kSums];
+  __shared__ float mix[kHyperMixes];
+  for (int output = warp_index(); output < kSums; output += blockDim.x / kWarp) {
+    float sum = 0;
+    for (int chunk = lane_index(); chunk < chunks; chunk += kWarp) {
+      sum += partials[(static_cast<size_t>(blockIdx.x) * kSums + output) * chunks + chunk];
+    }
+    sum = warp_reduce(sum, Sum{});
+    if (lane_index() == 0) sums[output] = sum;
+  }
+  __syncthreads();
+  if (threadIdx.x < connection.outputs) {
+    const float factor = rsqrtf(sums[kHyperMixes] / streams.width + connection.norm_epsilon);
+    mix[threadIdx.x] = connection.mix(threadIdx.x, sums[threadIdx.x] * factor);
+    if (threadIdx.x < 2 * kStreams) mixes.row(blockIdx.x)[threadIdx.x] = mix[threadIdx.x];
+  }
+  __syncthreads();
+
+  float* row = out.row(blockIdx.x);
+  float squares = 0;
+  if (warp_index() > 0) {
+#pragma unroll 2
+    for (int i = (threadIdx.x - kWarp) * 4; i < out.width; i += (blockDim.x - kWarp) * 4) {
+      float4 sum{};
+#pragma unroll
+      for (int s = 0; s < kStreams; ++s) {
+        const float4 x = *reinterpret_cast<const float4*>(streams.row(blockIdx.x) + s * out.width + i);
+        sum = {sum.x + mix[s] * x.x, sum.y + mix[s] * x.y, sum.z + mix[s] * x.z, sum.w + mix[s] * x.w};
+      }
+      *reinterpret_cast<float4*>(row + i) = sum;
+      squares += dot(sum, sum);
+    }
+  } else if (connection.outputs == kHyperMixes) {
+    const int cell = 2 * kStreams + lane_index() % (kStreams * kStreams);
+    const float value = sinkhorn(mix[cell], connection.sinkhorn_iterations, connection.mix_epsilon);
+    if (lane_index() < kStreams * kStreams) mixes.row(blockIdx.x)[cell] = value;
+  }
+  const float factor = rsqrtf(block_reduce(squares, Sum{}) / out.width + connection.norm_epsilon);
+#pragma unroll 4
+  for (int i = threadIdx.x; i < out.width; i += blockDim.x) row[i] = row[i] * factor * connection.norm_weight[i];
+}
+
+__global__ void expand_kernel(Rows streams, Rows mixes, Rows block_output) {
+  const int channel = blockIdx.y * blockDim.x + threadIdx.x;
+  if (channel >= block_output.width) return;
+  float mix[kHyperMixes];
+#pragma unroll
+  for (int i = kStreams; i < kHyperMixes; ++i) mix[i] = mixes.row(blockIdx.x)[i];
+  expand_channel(streams.row(blockIdx.x) + channel, block_output.width, mix, block_output.row(blockIdx.x)[channel]);
+}
+
+}  // namespace
+
+void collapse_streams(Queue queue, const HyperConnection& connection, Rows streams, Rows mixes, Rows out) {
+  require(vectorizable(streams) && vectorizable(out), "streams are aligned");
+  const int chunks = ceil_div(streams.width, kChunkColumns);
+  auto* partials = queue.take<float>(static_cast<size_t>(streams.count) * kSums * chunks);
+  launch("projecting streams", project_kernel, queue, dim3(ceil_div(streams.count, kTileTokens), chunks),
+         kWarps * kWarp, 0, connection, streams, partials);
+  launch("collapsing streams", collapse_kernel, queue, streams.count,
+         streams.count < queue.multiprocessors ? 1024 : 256, 0, connection, streams, partials, chunks, mixes, out);
+}
+
+void expand_streams(Queue queue, Rows streams, Rows mixes, Rows block_output) {
+  launch("expanding streams", expand_kernel, queue, dim3(streams.count, ceil_div(block_output.width, 256)), 256, 0,
+         streams, mixes, block_output);
+}
+
+}  // namespace tandem::cuda

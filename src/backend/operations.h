@@ -1,0 +1,296 @@
+#pragma once
+
+// Arguments of the back ends' operations, with the arithmetic that is the same on every device.
+
+#include <cmath>
+#include <cstdint>
+
+#include "backend/views.h"
+#include "formats/panels.h"
+
+namespace tandem {
+
+inline constexpr int kMaxHeadDim = 512;
+inline constexpr int kMaxExperts = 1024;
+inline constexpr int kMaxPicks = 32;
+inline constexpr int kIndexHeadDim = 128;
+inline constexpr int kMaxIndexHeads = 128;
+inline constexpr int kMaxRankedTokens = 64;
+
+TANDEM_INLINE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
+
+// The comparisons let NaN through, so that it reaches the logits and fails the request.
+TANDEM_INLINE float swiglu(float gate, float up, float limit) {
+  gate = gate > limit ? limit : gate;
+  up = lesser(greater(up, -limit), limit);
+  return gate * sigmoid(gate) * up;
+}
+
+// ---- Attention
+
+struct Rope {
+  const float* frequencies = nullptr;
+  int pairs = 0;
+  int first = 0;          // the first rotated dimension of a head
+  bool adjacent = false;  // pairs are (2i, 2i + 1) rather than (i, i + pairs)
+  float magnitude = 1;    // multiplies cos and sin
+  float direction = 1;    // -1 undoes a rotation
+
+  [[nodiscard]] TANDEM_INLINE float angle(int position, int pair) const {
+    return direction * static_cast<float>(position) * frequencies[pair];
+  }
+  TANDEM_INLINE void rotate(float* head, int pair, float cosine, float sine) const {
+    float* a = head + first + (adjacent ? 2 * pair : pair);
+    float* b = a + (adjacent ? 1 : pairs);
+    const float rotated_a = (*a * cosine - *b * sine) * magnitude;
+    *b = (*a * sine + *b * cosine) * magnitude;
+    *a = rotated_a;
+  }
+};
+
+// The rounding that a model was trained with.
+enum class HeadRounding : uint8_t {
+  kNone,
+  kFp8BeforeRope,  // E4M3 in runs of 64, on the dimensions before the rotated ones
+  kHadamardFp4,    // a Hadamard transform, then E2M1 in runs of 32
+};
+
+// For each head of each row, in place and in this order: RMS norm, RoPE, rounding, and BF16 copies.
+// With a cache of ratio r, only a token that completes an entry takes part, at the position of that entry's first.
+struct HeadTransform {
+  int head_dim = 0;
+  bool normalize = false;
+  const float* norm_weight = nullptr;  // [head_dim], optional
+  float epsilon = 0;
+  Rope rope;
+  HeadRounding rounding = HeadRounding::kNone;
+  PagedCache cache;  // optional
+  int cache_column = 0;
+  Bf16* copy = nullptr;  // optional, [tokens, width of the rows]
+};
+
+// Softmax attention over a window of recent keys and over cached entries. A key row holds `kv_heads` heads, and its
+// values start `value_column` later: 0 where keys are their own values.
+struct Attention {
+  int heads = 0;
+  int kv_heads = 0;
+  int head_dim = 0;  // a multiple of 16
+  int value_column = 0;
+  float scale = 1;
+  const float* sinks = nullptr;  // [heads], optional
+  RecentRows window;             // BF16, optional
+  PagedCache entries;            // optional
+  // Optional, [tokens, max_selected]. Read only for a token that has more entries than that.
+  const int32_t* selected = nullptr;
+  int max_selected = 0;
+};
+
+// The keys that one token attends to.
+class VisibleKeys {
+ public:
+  TANDEM_INLINE VisibleKeys(const Attention& attention, const Step& step, int index)
+      : attention_(attention),
+        step_(step),
+        token_(step.tokens[index]),
+        index_(index),
+        in_window_(lesser(attention.window.capacity, token_.position + 1)),
+        entries_(attention.entries.entries_at(token_.position)) {
+    if (attention.selected != nullptr && entries_ > attention.max_selected) {
+      entries_ = attention.max_selected;
+      selected_ = attention.selected + static_cast<size_t>(index) * attention.max_selected;
+    }
+  }
+
+  [[nodiscard]] TANDEM_INLINE int count() const { return in_window_ + entries_; }
+  [[nodiscard]] TANDEM_INLINE const Bf16* row(int key) const {
+    if (key < in_window_) return attention_.window.row<const Bf16>(token_, index_, key);
+    key -= in_window_;
+    return attention_.entries.entry(step_, token_.slot, selected_ != nullptr ? selected_[key] : key);
+  }
+
+ private:
+  const Attention& attention_;
+  const Step& step_;
+  StepToken token_;
+  int index_;
+  int in_window_;
+  int entries_;
+  const int32_t* selected_ = nullptr;
+};
+
+// Pools each `ratio` tokens into one row, each channel under its own softmax.
+struct Compression {
+  int ratio = 0;
+  int width = 0;
+  // Whether the previous block's tokens are members too. They take part through the first `width` of their
+  // 2 * width channels, and this block's tokens through the last.
+  bool overlap = false;
+  RecentRows projections;                // FP32 rows: the values' channels, then the gates'
+  const float* position_bias = nullptr;  // [ratio, channels]
+
+  [[nodiscard]] TANDEM_INLINE int channels() const { return overlap ? 2 * width : width; }
+  [[nodiscard]] TANDEM_INLINE int members() const { return overlap ? 2 * ratio : ratio; }
+
+  // One channel of the entry that `token`, row `index` of the step, completes.
+  [[nodiscard]] TANDEM_INLINE float pool(const StepToken& token, int index, int channel) const {
+    float peak = -INFINITY;
+    float total = 0;
+    float sum = 0;
+    const int count = lesser(members(), token.position + 1);
+    for (int back = 0; back < count; ++back) {
+      const float* row = projections.row<const float>(token, index, back);
+      const int column = overlap && back < ratio ? width + channel : channel;
+      const float gate = row[channels() + column] + position_bias[(ratio - 1 - back % ratio) * channels() + column];
+      const float new_peak = greater(peak, gate);
+      const float decay = expf(peak - new_peak);
+      const float share = expf(gate - new_peak);
+      total = total * decay + share;
+      sum = sum * decay + share * row[column];
+      peak = new_peak;
+    }
+    return sum / total;
+  }
+};
+
+// Picks each token's `keep` best entries by sum over heads of weight * relu(query . key), in order of index.
+// Of equal scores the earlier entry wins. A token with no more than `keep` entries is skipped.
+struct Selection {
+  Rows queries;       // [tokens, heads * kIndexHeadDim], exact in BF16
+  Rows head_weights;  // [tokens, heads]
+  PagedCache keys;
+  int keep = 0;
+  int32_t* selected = nullptr;  // [tokens, keep]
+};
+
+// ---- Hyper-connections
+
+inline constexpr int kStreams = 4;
+inline constexpr int kHyperMixes = kStreams * (2 + kStreams);  // pre[4], post[4], then comb[from, to]
+
+struct HyperConnection {
+  const float* projection = nullptr;  // [outputs, kStreams * hidden]
+  const float* base = nullptr;        // [outputs]
+  const float* scale = nullptr;       // one each for pre, post and comb
+  int outputs = 0;                    // kHyperMixes, or kStreams where the streams end
+  int sinkhorn_iterations = 0;
+  float mix_epsilon = 0;
+  float norm_epsilon = 0;
+  const float* norm_weight = nullptr;  // [hidden], for the collapsed stream
+
+  // pre and post are final; comb still needs the Sinkhorn steps.
+  [[nodiscard]] TANDEM_INLINE float mix(int index, float projected) const {
+    const int part = lesser(index / kStreams, 2);
+    const float logit = projected * scale[part] + base[index];
+    if (part == 0) return sigmoid(logit) + mix_epsilon;
+    return part == 1 ? 2 * sigmoid(logit) : logit;
+  }
+};
+
+// One channel of all streams, `hidden` apart, takes in a block's output.
+TANDEM_INLINE void expand_channel(float* streams, int hidden, const float* mixes, float output) {
+  float old[kStreams];
+  for (int from = 0; from < kStreams; ++from) old[from] = streams[from * hidden];
+  for (int to = 0; to < kStreams; ++to) {
+    float sum = mixes[kStreams + to] * output;
+    for (int from = 0; from < kStreams; ++from) sum += mixes[(2 + from) * kStreams + to] * old[from];
+    streams[to * hidden] = sum;
+  }
+}
+
+// ---- Experts
+
+enum class RouterScore : uint8_t { kSoftmax, kSqrtSoftplus };
+
+struct Router {
+  RouterScore score = RouterScore::kSoftmax;
+  int picks = 0;
+  bool normalize = false;  // the picked weights sum to `scale`
+  float scale = 1;
+  const float* bias = nullptr;              // optional; sways the choice but not the weights
+  const int32_t* picks_by_token = nullptr;  // optional, [vocabulary, picks]; replaces the choice
+
+  // Softmax scores still need dividing by their sum.
+  [[nodiscard]] TANDEM_INLINE float score_of(float logit, float peak_logit) const {
+    if (score == RouterScore::kSoftmax) return expf(logit - peak_logit);
+    return sqrtf(logit > 20 ? logit : log1pf(expf(logit)));
+  }
+  // Turns a picked expert's score into its weight.
+  [[nodiscard]] TANDEM_INLINE float weight_factor(float total, float picked_total) const {
+    if (normalize) return scale / (picked_total + 1e-20F);
+    return score == RouterScore::kSoftmax ? scale / total : scale;
+  }
+};
+
+struct Pick {
+  int32_t expert;
+  float weight;
+};
+
+// A self-contained part of an expert's width. The parts' outputs add up to the expert's.
+struct ExpertSlice {
+  Matrix gate;  // [width, hidden]
+  Matrix up;
+  Matrix down;  // [hidden, width]
+
+  [[nodiscard]] TANDEM_INLINE bool present() const { return gate.data != nullptr; }
+  [[nodiscard]] TANDEM_INLINE size_t bytes() const { return gate.bytes() + up.bytes() + down.bytes(); }
+};
+
+// The experts of one layer, as one back end sees them. Those that it does not compute have null data.
+struct ExpertTable {
+  const ExpertSlice* slices = nullptr;  // [experts, slice_count], in the back end's memory
+  const ExpertSlice* shapes = nullptr;  // [slice_count], in host memory: what all the layer's experts share
+  int experts = 0;
+  int slice_count = 0;
+  int picks = 0;  // per token
+  float swiglu_limit = INFINITY;
+};
+
+// ---- Sampling
+
+// logit <- (logit > 0 ? logit / repetition : logit * repetition) + bias. At most one edit per token.
+struct LogitEdit {
+  int32_t token;
+  float repetition;
+  float bias;
+
+  [[nodiscard]] TANDEM_INLINE float apply(float logit) const {
+    return (logit > 0 ? logit / repetition : logit * repetition) + bias;
+  }
+};
+
+// In order: edits, temperature, then top-k, top-p and min-p, each judged on the whole distribution. Tokens that tie
+// at a cut all stay.
+struct SampleSpec {
+  int32_t given_token = -1;  // if not negative, nothing is drawn and this token is scored
+  float temperature = 0;
+  int32_t top_k = 0;  // 0 for all
+  float top_p = 1;
+  float min_p = 0;
+  int32_t ranked = 0;  // how many of the likeliest tokens to report
+  uint64_t seed = 0;   // differs for every draw
+  const LogitEdit* edits = nullptr;
+  int32_t edit_count = 0;
+
+  // The token with the highest logit / temperature + noise is a fair draw.
+  [[nodiscard]] TANDEM_INLINE float gumbel_noise(int token) const {
+    uint64_t z = seed + 0x9e3779b97f4a7c15ULL * (static_cast<uint64_t>(token) + 1);
+    z = (z ^ (z >> 30)) * 0xbf58476d1ce4e5b9ULL;
+    z = (z ^ (z >> 27)) * 0x94d049bb133111ebULL;
+    // Small values of `uniform` decide the draw, and floats are dense there.
+    const float uniform = lesser((static_cast<float>((z ^ (z >> 31)) >> 16) + 0.5F) * 0x1p-48F, 1 - 0x1p-24F);
+    return -logf(-log1pf(-uniform));
+  }
+};
+
+struct RankedToken {
+  int32_t token;
+  float logprob;  // before edits and temperature
+};
+
+struct Sample {
+  RankedToken chosen;  // its token is -1 if the logits were not finite, or the edits left nothing to draw
+  RankedToken ranked[kMaxRankedTokens];
+};
+
+}  // namespace tandem

@@ -1,0 +1,86 @@
+#pragma once
+
+// Views of activations and attention state in a back end's memory. None owns what it points to.
+
+#include <cstddef>
+#include <cstdint>
+
+#include "formats/numbers.h"
+
+namespace tandem {
+
+inline constexpr int kPageTokens = 128;
+
+// FP32 activations, a row per token.
+struct Rows {
+  float* data = nullptr;
+  int count = 0;
+  int width = 0;
+  int stride = 0;
+
+  [[nodiscard]] TANDEM_INLINE float* row(int index) const { return data + static_cast<size_t>(index) * stride; }
+  [[nodiscard]] TANDEM_INLINE Rows columns(int first, int how_many) const {
+    return {data + first, count, how_many, stride};
+  }
+  [[nodiscard]] TANDEM_INLINE Rows rows(int first, int how_many) const { return {row(first), how_many, width, stride}; }
+};
+
+// One row of a ragged batch. The rows of a sequence are adjacent and in order.
+struct StepToken {
+  int32_t id;
+  int32_t position;
+  int32_t slot;         // the sequence's fixed-size state, and its row of the page table
+  int32_t rows_before;  // of the same sequence, in this step
+  int32_t rows_after;
+};
+
+struct Step {
+  const StepToken* tokens = nullptr;
+  int count = 0;
+  int position_limit = 0;               // above every position of this step, and of its replays
+  const int32_t* page_table = nullptr;  // [slot, pages_per_slot]
+  int pages_per_slot = 0;
+};
+
+// State that grows with a sequence: a BF16 entry for every `ratio` tokens.
+struct PagedCache {
+  std::byte* base = nullptr;  // this cache's part of page 0
+  size_t page_bytes = 0;
+  int width = 0;
+  int ratio = 0;  // divides kPageTokens; 0 where there is no cache
+
+  // Counts the entry that the token at `position` completes.
+  [[nodiscard]] TANDEM_INLINE int entries_at(int position) const { return ratio > 0 ? (position + 1) / ratio : 0; }
+  [[nodiscard]] TANDEM_INLINE Bf16* entry(const Step& step, int slot, int index) const {
+    const int token = index * ratio;
+    const size_t page = step.page_table[static_cast<size_t>(slot) * step.pages_per_slot + token / kPageTokens];
+    return reinterpret_cast<Bf16*>(base + page * page_bytes) + static_cast<size_t>(token % kPageTokens / ratio) * width;
+  }
+};
+
+// Rows of a sequence's latest tokens. Those of this step are in `fresh`. Earlier ones are in a ring, which
+// Backend::remember() brings up to date once the step has read it.
+struct RecentRows {
+  std::byte* ring = nullptr;  // slot 0's
+  size_t slot_bytes = 0;
+  int capacity = 0;   // rows in a ring; 0 where there is none
+  int row_bytes = 0;  // a multiple of 16
+  std::byte* fresh = nullptr;
+  size_t fresh_stride = 0;  // bytes
+
+  template <class T>
+  [[nodiscard]] RecentRows with_fresh(T* rows, size_t stride) const {
+    return {ring, slot_bytes, capacity, row_bytes, reinterpret_cast<std::byte*>(rows), stride * sizeof(T)};
+  }
+  [[nodiscard]] TANDEM_INLINE std::byte* in_ring(const StepToken& token, int position) const {
+    return ring + token.slot * slot_bytes + static_cast<size_t>(position % capacity) * row_bytes;
+  }
+  // The row `back` tokens before row `index` of the step, which is `token`.
+  template <class T>
+  [[nodiscard]] TANDEM_INLINE T* row(const StepToken& token, int index, int back) const {
+    return reinterpret_cast<T*>(back <= token.rows_before ? fresh + (index - back) * fresh_stride
+                                                          : in_ring(token, token.position - back));
+  }
+};
+
+}  // namespace tandem

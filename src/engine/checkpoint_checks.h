@@ -1,0 +1,16 @@
+#pragma once
+
+// Checks of flags and leftover tensors against the headers, once a model has declared what it reads.
+
+#include "engine/options.h"
+#include "models/model.h"
+
+namespace tandem {
+
+// Throws if --kt-method or --quantization contradicts the files.
+void check_declared_formats(const EngineOptions& options, const ModelParts& parts);
+
+// Logs what is skipped. Throws for a tensor that the model does not know, as it may change the maths.
+void check_leftovers(const Checkpoint& checkpoint, const Config& config, const Model& model, const ModelParts& parts);
+
+}  // namespace tandem

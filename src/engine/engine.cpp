@@ -1,0 +1,127 @@
+#include "engine/engine.h"
+
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+#include <utility>
+
+#include "backend/gpu.h"
+#include "base/clock.h"
+#include "base/error.h"
+#include "engine/instance.h"
+#include "engine/scheduler.h"
+
+namespace tandem {
+namespace {
+
+class Engine final : public Generator {
+ public:
+  Engine(const EngineOptions& options, FatalHandler on_fatal)
+      : instance_(options),
+        scheduler_(instance_.plan().slots, instance_.plan().pages, instance_.limits().tokens),
+        on_fatal_(std::move(on_fatal)),
+        watchdog_([this, limit = options.watchdog_seconds](const std::stop_token& stop) { watch(stop, limit); }),
+        thread_([this](const std::stop_token& stop) { serve(stop); }) {}
+
+  [[nodiscard]] const ModelInfo& info() const override { return instance_.info(); }
+
+  CancelFlag submit(Request request, EventSink sink) override {
+    auto cancel = std::make_shared<std::atomic<bool>>(false);
+    const std::lock_guard lock(mutex_);
+    arrivals_.push_back({std::move(request), std::move(sink), cancel});
+    arrived_.notify_one();
+    return cancel;
+  }
+
+ private:
+  struct Arrival {
+    Request request;
+    EventSink sink;
+    CancelFlag cancel;
+  };
+
+  // Sleeps while there is nothing to do.
+  void take_arrivals(const std::stop_token& stop) {
+    std::unique_lock lock(mutex_);
+    if (scheduler_.idle()) arrived_.wait(lock, stop, [&] { return !arrivals_.empty(); });
+    std::vector<Arrival> arrivals = std::exchange(arrivals_, {});
+    lock.unlock();
+    for (Arrival& arrival : arrivals) {
+      scheduler_.add(std::move(arrival.request), std::move(arrival.sink), std::move(arrival.cancel));
+    }
+  }
+
+  void step() {
+    const Batch batch = scheduler_.next_batch();
+    if (batch.segments.empty()) return;
+    step_started_ = monotonic_seconds();
+    const std::span<const Sample> samples = instance_.run(batch);
+    step_started_ = INFINITY;
+    scheduler_.complete(samples);
+  }
+
+  void serve(const std::stop_token& stop) {
+    instance_.pool().pin_caller();
+    std::optional<std::string> failure;
+    for (bool last = false; !last;) {
+      last = stop.stop_requested();
+      take_arrivals(stop);
+      if (failure || last) {
+        scheduler_.fail_all(failure.value_or("the server is stopping"));
+        continue;
+      }
+      try {
+        step();
+      } catch (const std::exception& error) {
+        failure = error.what();
+        scheduler_.fail_all(*failure);
+        report(*failure);
+      }
+    }
+  }
+
+  void watch(const std::stop_token& stop, double limit) {
+    std::mutex mutex;
+    std::unique_lock lock(mutex);
+    std::condition_variable_any never;
+    const std::chrono::duration<double> period(std::min(1.0, limit / 2));
+    while (!never.wait_for(lock, stop, period, [&] { return stop.stop_requested(); })) {
+      if (monotonic_seconds() - step_started_ > limit) {
+        report(fmt::format("a step has run for over {} s; lower --chunked-prefill-size or raise --watchdog-timeout",
+                           limit));
+      }
+    }
+  }
+
+  void report(const std::string& reason) {
+    if (!reported_.exchange(true)) on_fatal_(reason);
+  }
+
+  Instance instance_;
+  Scheduler scheduler_;
+  FatalHandler on_fatal_;
+  std::atomic<bool> reported_{false};
+  std::atomic<double> step_started_{INFINITY};
+  std::mutex mutex_;
+  std::condition_variable_any arrived_;
+  std::vector<Arrival> arrivals_;
+  std::jthread watchdog_;
+  std::jthread thread_;
+};
+
+}  // namespace
+
+bool will_use_gpu(const EngineOptions& options) {
+  if (options.device == DeviceChoice::kCpu) return false;
+  const auto obstacle = gpu_obstacle();
+  if (obstacle && options.device == DeviceChoice::kCuda) {
+    fail("--device cuda cannot work: {}; mend that, or use --device cpu", *obstacle);
+  }
+  return !obstacle;
+}
+
+std::unique_ptr<Generator> start_engine(const EngineOptions& options, FatalHandler on_fatal) {
+  return std::make_unique<Engine>(options, std::move(on_fatal));
+}
+
+}  // namespace tandem

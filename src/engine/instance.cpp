@@ -1,0 +1,138 @@
+#include "engine/instance.h"
+
+#include <algorithm>
+#include <climits>
+#include <numeric>
+
+#include "backend/cpu/cpu_backend.h"
+#include "backend/gpu.h"
+#include "base/log.h"
+#include "base/topology.h"
+#include "checkpoint/dummy.h"
+#include "checkpoint/safetensors.h"
+#include "engine/checkpoint_checks.h"
+#include "engine/engine.h"
+
+namespace tandem {
+namespace {
+
+constexpr int kSampledRows = 64;
+
+std::vector<int32_t> read_eos_ids(const std::filesystem::path& folder, const Config& config, int vocabulary) {
+  std::vector<int32_t> ids = config.integers("eos_token_id");
+  if (const auto file = folder / "generation_config.json"; exists(file)) {
+    for (const int id : Config::load(file).integers("eos_token_id")) {
+      if (std::ranges::count(ids, id) == 0) ids.push_back(id);
+    }
+  }
+  std::erase_if(ids, [&](int id) { return id < 0 || id >= vocabulary; });
+  return ids;
+}
+
+}  // namespace
+
+Instance::Instance(const EngineOptions& options)
+    : kernels_(cpu::choose_kernels(options.cpu_isa)),
+      pool_(choose_workers(usable_processors(), options.threads, options.numa_nodes)),
+      cpu_(make_cpu_backend(pool_, kernels_)) {
+  const Config config = Config::load(options.model_folder / "config.json");
+  declare_model(options, config);
+  if (will_use_gpu(options)) gpu_ = make_gpu_backend({options.cuda_graphs, options.watchdog_seconds});
+  if (!gpu_ && options.device == DeviceChoice::kAuto) log::info("No GPU is used: {}", gpu_obstacle().value_or(""));
+  make_plan(options, config.integer("max_position_embeddings", 1, INT_MAX));
+  allocate();
+  if (gpu_) launch_every_kernel();
+  load_weights();
+}
+
+void Instance::declare_model(const EngineOptions& options, const Config& config) {
+  const ModelBuilder build = find_family(config);
+  checkpoint_ = options.dummy_weights ? make_dummy_checkpoint() : open_safetensors(options.model_folder);
+  if (!options.dummy_weights && options.expert_folder && !equivalent(*options.expert_folder, options.model_folder)) {
+    expert_checkpoint_ = open_safetensors(*options.expert_folder);
+  }
+  parts_ = std::make_unique<ModelParts>(*checkpoint_, expert_checkpoint_ ? *expert_checkpoint_ : *checkpoint_,
+                                        options.numa_nodes);
+  model_ = build(config, *parts_);
+  check_declared_formats(options, *parts_);
+  check_leftovers(*checkpoint_, config, *model_, *parts_);
+  if (options.dummy_weights) log::warning("The weights are random (--load-format dummy), so the output means nothing");
+  info_ = {.architecture = architecture_of(config),
+           .model_type = config.text("model_type", ""),
+           .vocab_size = model_->head().rows,
+           .eos_token_ids = read_eos_ids(options.model_folder, config, model_->head().rows)};
+}
+
+void Instance::make_plan(const EngineOptions& options, int max_positions) {
+  const ExpertStore& experts = parts_->experts;
+  limits_ = {.tokens = choose_step_tokens(options, gpu_ != nullptr),
+             .sampled_rows = kSampledRows,
+             .vocabulary = info_.vocab_size,
+             .hidden = model_->head().columns,
+             .widest_input = parts_->workspace.widest(),
+             .index_entries = parts_->state.most_entries(options.context_length.value_or(max_positions))};
+  for (int layer = 0; layer < experts.layer_count(); ++layer) {
+    limits_.picks = std::max(limits_.picks, experts.layer(layer).picks);
+    limits_.expert_width = std::max(limits_.expert_width, experts.layer(layer).experts[0].gate.rows);
+  }
+  const MemoryNeeds needs{.dense_weights = parts_->weights.bytes(),
+                          .experts = experts.bytes_in_gpu_order(),
+                          .expert_layers = experts.layer_count(),
+                          .page = parts_->state.page_bytes(),
+                          .slot = parts_->state.slot_bytes(),
+                          .activations = parts_->workspace.bytes(limits_.tokens) + device().scratch_bytes(limits_) +
+                                         Runner::device_bytes(limits_),
+                          .host_buffers = gpu_ ? cpu_->scratch_bytes(limits_) : 0,
+                          .max_positions = max_positions};
+  MemoryOnHand on_hand{.ram = cpu_->free_bytes()};
+  if (gpu_) {
+    on_hand.gpu_free = gpu_->free_bytes();
+    on_hand.gpu_total = gpu_->total_bytes();
+  }
+  plan_ = plan_memory(options, needs, on_hand);
+  info_.context_length = plan_.context_length;
+
+  log::info("{} on {}{}", info_.architecture, device().description(), gpu_ ? " and " + cpu_->description() : "");
+  log::info("Dense weights {}, activations {}, attention state {} for {} tokens and {} requests; context length {}",
+            log::bytes(needs.dense_weights), log::bytes(needs.activations),
+            log::bytes(needs.page * plan_.pages + needs.slot * plan_.slots), plan_.pages * kPageTokens, plan_.slots,
+            plan_.context_length);
+  if (needs.experts.empty()) return;
+  log::info("Experts: {} on the GPU ({}), {} in RAM ({}), in {} slice(s) each", plan_.gpu_experts,
+            log::bytes(plan_.gpu_expert_bytes), needs.experts.size() - plan_.gpu_experts,
+            log::bytes(plan_.ram_expert_bytes), experts.ram_table(0).slice_count);
+}
+
+void Instance::allocate() {
+  device().reserve(limits_);
+  parts_->weights.allocate(device());
+  parts_->workspace.allocate(device(), limits_.tokens);
+  parts_->state.allocate(device(), plan_.pages, plan_.slots);
+  parts_->experts.place(gpu_.get(), plan_.gpu_experts);
+  dispatch_ = std::make_unique<ExpertDispatch>(parts_->experts, device(), *cpu_);
+  runner_ = std::make_unique<Runner>(device(), *dispatch_, *model_, limits_, plan_);
+}
+
+// The largest prefill, a short one and a decode step, over weights that are still zeros. It also captures the graph.
+void Instance::launch_every_kernel() {
+  const std::vector<int32_t> tokens(std::min(limits_.tokens, plan_.context_length));
+  std::vector<int32_t> pages(ceil_div<int>(tokens.size(), kPageTokens));
+  std::iota(pages.begin(), pages.end(), 0);
+  for (const int count : {static_cast<int>(tokens.size()), std::min<int>(tokens.size(), 2), 1}) {
+    run({{{std::span(tokens).first(count), 0, 0, pages}}, {{count - 1}}});
+  }
+}
+
+void Instance::load_weights() {
+  std::vector<LoadJob> jobs;
+  parts_->weights.add_load_jobs(device(), jobs);
+  parts_->experts.add_load_jobs(jobs);
+  run_load_jobs(pool_, jobs);
+}
+
+std::span<const Sample> Instance::run(const Batch& batch) {
+  if (gpu_ && plan_.ram_expert_bytes > 0) pool_.wake();
+  return runner_->run(batch);
+}
+
+}  // namespace tandem

@@ -1,0 +1,143 @@
+#include "engine/plan.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "backend/views.h"
+#include "base/error.h"
+#include "base/log.h"
+
+namespace tandem {
+namespace {
+
+constexpr size_t kGpuHeadroom = size_t{1} << 30;  // graphs, kernels' code, and rounding by the allocator
+constexpr size_t kRamHeadroom = size_t{512} << 20;
+constexpr int kDefaultSlots = 32;
+constexpr int kMaxSlots = 256;
+constexpr int kLeastContext = 4096;           // that counts as fitting, when none was asked for
+constexpr int kContextBeforeExperts = 65536;  // gets GPU memory before experts do, when none was asked for
+constexpr int kMaxStepTokens = 8192;
+
+size_t less_or_zero(size_t amount, size_t taken) { return amount - std::min(amount, taken); }
+
+size_t pages_for(size_t tokens) { return ceil_div<size_t>(tokens, kPageTokens); }
+
+class Planner {
+ public:
+  Planner(const EngineOptions& options, const MemoryNeeds& needs, const MemoryOnHand& on_hand)
+      : options_(options),
+        needs_(needs),
+        on_hand_(on_hand),
+        context_(options.context_length.value_or(needs.max_positions)),
+        slots_(std::min(options.max_running_requests.value_or(kDefaultSlots), kMaxSlots)),
+        least_tokens_(
+            options.max_total_tokens.value_or(options.context_length.value_or(std::min(context_, kLeastContext)))),
+        fixed_(needs.dense_weights + needs.slot * slots_),
+        ram_(less_or_zero(on_hand.ram, kRamHeadroom + needs.host_buffers)),
+        experts_before_(needs.experts.size() + 1) {
+    std::partial_sum(needs.experts.begin(), needs.experts.end(), experts_before_.begin() + 1);
+    if (context_ > needs.max_positions) {
+      fail("--context-length {} is more than the model's {} positions; lower it", context_, needs.max_positions);
+    }
+  }
+
+  [[nodiscard]] MemoryPlan on_cpu() const {
+    const size_t fixed = fixed_ + needs_.activations + all_experts();
+    if (const size_t needed = fixed + state_bytes(least_tokens_); needed > ram_) {
+      fail("the model needs {} of RAM ({} for attention state), but {} is available; {}", log::bytes(needed),
+           log::bytes(needs_.slot * slots_ + state_bytes(least_tokens_)), log::bytes(ram_),
+           "add RAM or a GPU, or lower --context-length, --max-total-tokens or --max-running-requests");
+    }
+    // Pages take RAM only when they are first used, and other programs may want some by then.
+    return finish(0, std::max(state_bytes(least_tokens_), (ram_ - fixed) / 2));
+  }
+
+  [[nodiscard]] MemoryPlan on_gpu() const {
+    size_t budget = less_or_zero(*on_hand_.gpu_free, kGpuHeadroom + needs_.activations);
+    if (options_.gpu_memory_fraction) {
+      budget = std::min(budget,
+                        static_cast<size_t>(*options_.gpu_memory_fraction * static_cast<double>(on_hand_.gpu_total)));
+    }
+    const size_t least = fixed_ + state_bytes(least_tokens_);
+    if (least > budget) {
+      fail("the dense weights ({}) and attention state need {} of GPU memory, but {} is available; {}",
+           log::bytes(needs_.dense_weights), log::bytes(least), log::bytes(budget),
+           "raise --mem-fraction-static, or lower --context-length, --max-total-tokens or --max-running-requests");
+    }
+    const int most = experts_within(budget - least);
+    const size_t beyond_ram = less_or_zero(all_experts(), ram_);
+    const int fewest =
+        static_cast<int>(std::ranges::lower_bound(experts_before_, beyond_ram) - experts_before_.begin());
+    if (fewest > most) {
+      fail("the experts need {}, but {} of RAM and {} of GPU memory are available for them; add RAM",
+           log::bytes(all_experts()), log::bytes(ram_), log::bytes(budget - least));
+    }
+
+    int experts = 0;
+    if (const auto asked = experts_asked_for()) {
+      experts = std::min(*asked, most);
+      if (experts < fewest) {
+        fail("the experts left to the CPU need {} of RAM, but {} is available; set --kt-num-gpu-experts {} or more",
+             log::bytes(all_experts() - experts_before_[experts]), log::bytes(ram_),
+             ceil_div(fewest, needs_.expert_layers));
+      }
+      if (experts < *asked) log::warning("{} experts were asked for on the GPU, but only {} fit", *asked, most);
+    } else {
+      const bool sized = options_.max_total_tokens || options_.context_length;
+      const size_t state = state_bytes(sized ? least_tokens_ : std::min(context_, kContextBeforeExperts));
+      experts = std::max(fewest, experts_within(less_or_zero(budget - fixed_, state)));
+    }
+    return finish(experts, budget - fixed_ - experts_before_[experts]);
+  }
+
+ private:
+  [[nodiscard]] size_t all_experts() const { return experts_before_.back(); }
+  [[nodiscard]] size_t state_bytes(int tokens) const { return pages_for(tokens) * needs_.page; }
+  [[nodiscard]] int experts_within(size_t bytes) const {
+    return static_cast<int>(std::ranges::upper_bound(experts_before_, bytes) - experts_before_.begin()) - 1;
+  }
+
+  [[nodiscard]] std::optional<int> experts_asked_for() const {
+    const auto count = static_cast<int64_t>(needs_.experts.size());
+    if (options_.gpu_experts_ratio) return static_cast<int>(*options_.gpu_experts_ratio * static_cast<double>(count));
+    if (!options_.gpu_experts_per_layer) return std::nullopt;
+    return static_cast<int>(std::min(count, int64_t{*options_.gpu_experts_per_layer} * needs_.expert_layers));
+  }
+
+  [[nodiscard]] MemoryPlan finish(int gpu_experts, size_t room_for_pages) const {
+    size_t pages = std::min<size_t>(pages_for(context_) * slots_, INT32_MAX / kPageTokens);
+    if (options_.max_total_tokens) pages = std::min(pages, pages_for(*options_.max_total_tokens));
+    if (needs_.page > 0) pages = std::min(pages, room_for_pages / needs_.page);
+    const int pool_tokens = std::min<int>(pages * kPageTokens, options_.max_total_tokens.value_or(INT32_MAX));
+    return {.gpu_experts = gpu_experts,
+            .gpu_expert_bytes = experts_before_[gpu_experts],
+            .ram_expert_bytes = all_experts() - experts_before_[gpu_experts],
+            .slots = slots_,
+            .pages = static_cast<int>(pages),
+            .context_length = std::min(context_, pool_tokens)};
+  }
+
+  const EngineOptions& options_;
+  const MemoryNeeds& needs_;
+  const MemoryOnHand& on_hand_;
+  int context_;
+  int slots_;
+  int least_tokens_;
+  size_t fixed_;
+  size_t ram_;
+  std::vector<size_t> experts_before_;  // the bytes of the first i experts
+};
+
+}  // namespace
+
+int choose_step_tokens(const EngineOptions& options, bool on_gpu) {
+  const int asked = options.step_tokens.value_or(on_gpu ? 2048 : 512);
+  return asked > 0 ? std::min(asked, kMaxStepTokens) : kMaxStepTokens;
+}
+
+MemoryPlan plan_memory(const EngineOptions& options, const MemoryNeeds& needs, const MemoryOnHand& on_hand) {
+  const Planner planner(options, needs, on_hand);
+  return on_hand.gpu_free ? planner.on_gpu() : planner.on_cpu();
+}
+
+}  // namespace tandem

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <vector>
+
+#include "engine/options.h"
+
+namespace tandem {
+
+// What a model takes, in bytes.
+struct MemoryNeeds {
+  size_t dense_weights = 0;
+  std::vector<size_t> experts;  // each one, in the order in which they go to the GPU
+  int expert_layers = 0;
+  size_t page = 0;
+  size_t slot = 0;
+  size_t activations = 0;  // on the device that runs the model
+  size_t host_buffers = 0;
+  int max_positions = 0;
+};
+
+struct MemoryOnHand {
+  size_t ram = 0;
+  std::optional<size_t> gpu_free;
+  size_t gpu_total = 0;
+};
+
+struct MemoryPlan {
+  int gpu_experts = 0;
+  size_t gpu_expert_bytes = 0;
+  size_t ram_expert_bytes = 0;
+  int slots = 0;
+  int pages = 0;
+  int context_length = 0;
+};
+
+// Sizes that the needs depend on.
+int choose_step_tokens(const EngineOptions& options, bool on_gpu);
+
+// Throws, with the bytes needed and available, if the model cannot fit.
+MemoryPlan plan_memory(const EngineOptions& options, const MemoryNeeds& needs, const MemoryOnHand& on_hand);
+
+}  // namespace tandem

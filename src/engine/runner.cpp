@@ -1,0 +1,112 @@
+#include "engine/runner.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+
+namespace tandem {
+namespace {
+
+constexpr int kMaxReplayedRows = 32;  // each size of decode step up to this has its own graph
+
+int logits_stride(const StepLimits& limits) { return round_up(limits.vocabulary, 16); }
+
+}  // namespace
+
+Runner::Runner(Backend& backend, ExpertDispatch& experts, const Model& model, const StepLimits& limits,
+               const MemoryPlan& plan)
+    : backend_(backend),
+      experts_(experts),
+      model_(model),
+      limits_(limits),
+      context_length_(plan.context_length),
+      pages_per_slot_(ceil_div(plan.context_length, kPageTokens)),
+      staged_tokens_{backend.allocate_shared(sizeof(StepToken) * limits.tokens)},
+      staged_page_table_{backend.allocate_shared(sizeof(int32_t) * pages_per_slot_ * plan.slots)},
+      staged_draw_rows_{backend.allocate_shared(sizeof(int32_t) * limits.tokens)},
+      specs_{backend.allocate_shared(sizeof(SampleSpec) * limits.tokens)},
+      samples_{backend.allocate_shared(sizeof(Sample) * limits.tokens)},
+      tokens_{backend.allocate(sizeof(StepToken) * limits.tokens)},
+      page_table_{backend.allocate(sizeof(int32_t) * pages_per_slot_ * plan.slots)},
+      draw_rows_{backend.allocate(sizeof(int32_t) * limits.tokens)},
+      drawn_states_{backend.allocate(sizeof(float) * limits.sampled_rows * limits.hidden)},
+      logits_{backend.allocate(sizeof(float) * limits.sampled_rows * logits_stride(limits))} {}
+
+size_t Runner::device_bytes(const StepLimits& limits) {
+  constexpr size_t kTables = size_t{16} << 20;
+  return sizeof(float) * limits.sampled_rows * (limits.hidden + logits_stride(limits)) + kTables;
+}
+
+std::span<const Sample> Runner::run(const Batch& batch) {
+  Step step = stage_tokens(batch);
+  stage_draws(batch);
+  const int draws = static_cast<int>(batch.draws.size());
+  if (std::ssize(batch.segments) == step.count && draws == step.count && step.count <= kMaxReplayedRows) {
+    step.position_limit = context_length_;
+    backend_.run_repeatable(step.count, [&] { issue(step, draws); });
+  } else {
+    backend_.run([&] { issue(step, draws); });
+  }
+  return {samples_.get(), batch.draws.size()};
+}
+
+Step Runner::stage_tokens(const Batch& batch) {
+  Step step{.tokens = tokens_.get(), .page_table = page_table_.get(), .pages_per_slot = pages_per_slot_};
+  for (const Segment& segment : batch.segments) {
+    const int count = static_cast<int>(segment.tokens.size());
+    ensure(step.count + count <= limits_.tokens && segment.position + count <= context_length_,
+           "a batch fits the plan");
+    for (int i = 0; i < count; ++i) {
+      staged_tokens_.get()[step.count++] = {segment.tokens[i], segment.position + i, segment.slot, i, count - 1 - i};
+    }
+    step.position_limit = std::max(step.position_limit, segment.position + count);
+    stage_pages(segment);
+  }
+  return step;
+}
+
+// The staged table mirrors the back end's, so most steps copy nothing.
+void Runner::stage_pages(const Segment& segment) {
+  const size_t row = static_cast<size_t>(segment.slot) * pages_per_slot_;
+  int32_t* staged = staged_page_table_.get() + row;
+  const size_t same = std::mismatch(segment.pages.begin(), segment.pages.end(), staged).second - staged;
+  if (same == segment.pages.size()) return;
+  std::ranges::copy(segment.pages.subspan(same), staged + same);
+  backend_.copy(page_table_.get() + row + same, staged + same, segment.pages.subspan(same).size_bytes());
+}
+
+void Runner::stage_draws(const Batch& batch) {
+  size_t edit_count = 0;
+  for (const Draw& draw : batch.draws) edit_count += draw.edits.size();
+  if (edit_count > edit_capacity_) {
+    edit_capacity_ = 2 * edit_count + 1024;
+    edits_.memory = backend_.allocate_shared(sizeof(LogitEdit) * edit_capacity_);
+  }
+  LogitEdit* next = edits_.get();
+  for (size_t i = 0; i < batch.draws.size(); ++i) {
+    const Draw& draw = batch.draws[i];
+    staged_draw_rows_.get()[i] = draw.row;
+    SampleSpec& spec = specs_.get()[i] = draw.spec;
+    spec.edits = next;
+    spec.edit_count = static_cast<int32_t>(draw.edits.size());
+    next = std::ranges::copy(draw.edits, next).out;
+  }
+}
+
+void Runner::issue(const Step& step, int draws) {
+  backend_.copy(tokens_.get(), staged_tokens_.get(), sizeof(StepToken) * step.count);
+  const Rows states = model_.forward({backend_, experts_, step});
+  const bool every_row = draws == step.count;
+  if (!every_row && draws > 0) backend_.copy(draw_rows_.get(), staged_draw_rows_.get(), sizeof(int32_t) * draws);
+  for (int first = 0; first < draws; first += limits_.sampled_rows) {
+    const int count = std::min(limits_.sampled_rows, draws - first);
+    const Rows drawn =
+        every_row ? states.rows(first, count) : Rows{drawn_states_.get(), count, states.width, states.width};
+    if (!every_row) backend_.gather(states, draw_rows_.get() + first, drawn);
+    const Rows logits{logits_.get(), count, limits_.vocabulary, logits_stride(limits_)};
+    backend_.linear(model_.head(), drawn, logits);
+    backend_.sample(logits, specs_.get() + first, samples_.get() + first);
+  }
+}
+
+}  // namespace tandem

@@ -1,0 +1,149 @@
+#include "layers/compressed_attention.h"
+
+#include <cmath>
+
+namespace tandem {
+
+using Fill = TensorSpec::Fill;
+
+Compressor::Compressor(ModelParts& parts, const std::string& prefix, const CompressedAttentionSpec& spec, int width,
+                       HeadRounding rounding)
+    : prefix_(prefix),
+      shape_{.ratio = spec.ratio, .width = width, .overlap = spec.ratio == kIndexedRatio},
+      rounding_(rounding),
+      epsilon_(spec.epsilon),
+      position_bias_(
+          parts.weights.floats({prefix + "ape", "F32", {spec.ratio, shape_.channels()}, Fill::kCentred, 0.1F})),
+      norm_(parts.weights.norm(prefix + "norm", width)),
+      pending_(parts.state.declare_ring(shape_.members(), input_width() * sizeof(float))),
+      cache_(parts.state.declare_cache(width, spec.ratio)),
+      pooled_(parts.workspace.declare("pooled", width)) {}
+
+std::vector<DenseWeights::Part> Compressor::projections() const {
+  return {{prefix_ + "wkv", shape_.channels()}, {prefix_ + "wgate", shape_.channels()}};
+}
+
+void Compressor::forward(const Pass& pass, const Rotation& rotation, Rows projected) const {
+  Compression compression = shape_;
+  compression.position_bias = position_bias_.get();
+  compression.projections = pending_.with_fresh(projected.data, projected.stride);
+  const Rows pooled = pooled_(pass.step);
+  pass.backend.compress(pass.step, compression, pooled);
+  pass.backend.remember(pass.step, compression.projections);
+  pass.backend.transform_heads(pass.step,
+                               {.head_dim = shape_.width,
+                                .normalize = true,
+                                .norm_weight = norm_.get(),
+                                .epsilon = epsilon_,
+                                .rope = rotation.of_head(shape_.width),
+                                .rounding = rounding_,
+                                .cache = cache_},
+                               pooled);
+}
+
+CompressedAttention::CompressedAttention(ModelParts& parts, const std::string& prefix,
+                                         const CompressedAttentionSpec& spec, Rotation rotation)
+    : spec_(spec),
+      rotation_(rotation),
+      down_(parts.weights.matrix({{prefix + "wq_a", spec.query_rank}, {prefix + "wkv", spec.head_dim}}, spec.hidden,
+                                 spec.storage)),
+      query_up_(parts.weights.matrix({{prefix + "wq_b", spec.heads * spec.head_dim}}, spec.query_rank, spec.storage)),
+      output_down_(parts.weights.matrix({{prefix + "wo_a", spec.output_groups * spec.output_rank}},
+                                        spec.heads / spec.output_groups * spec.head_dim, spec.storage)),
+      output_up_(
+          parts.weights.matrix({{prefix + "wo_b", spec.hidden, kDummyAttentionGain}}, output_down_.rows, spec.storage)),
+      query_norm_(parts.weights.norm(prefix + "q_norm", spec.query_rank)),
+      key_norm_(parts.weights.norm(prefix + "kv_norm", spec.head_dim)),
+      sinks_(parts.weights.floats({prefix + "attn_sink", "F32", {spec.heads}})),
+      window_(parts.state.declare_ring(spec.window, spec.head_dim * sizeof(Bf16))),
+      latents_(parts.workspace.declare("latents", down_.rows)),
+      queries_(parts.workspace.declare("projected", query_up_.rows)),
+      fresh_keys_(parts.workspace.declare("fresh keys", spec.head_dim / 2)),
+      attended_(parts.workspace.declare("attended", query_up_.rows)),
+      output_latent_(parts.workspace.declare("output latent", output_down_.rows)) {
+  if (spec.ratio == 0) return;
+  compressor_.emplace(parts, prefix + "compressor.", spec, spec.head_dim, HeadRounding::kFp8BeforeRope);
+  std::vector<DenseWeights::Part> projections = compressor_->projections();
+  if (spec.ratio == kIndexedRatio) {
+    const int query_width = spec.index_heads * kIndexHeadDim;
+    indexer_.emplace(
+        Indexer{Compressor(parts, prefix + "indexer.compressor.", spec, kIndexHeadDim, HeadRounding::kHadamardFp4),
+                parts.weights.matrix({{prefix + "indexer.wq_b", query_width}}, spec.query_rank, spec.storage),
+                parts.workspace.declare("attended", query_width),  // free until the selection is made
+                parts.workspace.declare("selected", spec.index_keep)});
+    for (const auto& part : indexer_->compressor.projections()) projections.push_back(part);
+    projections.push_back({prefix + "indexer.weights_proj", spec.index_heads});
+  }
+  Storage unquantized = spec.storage;
+  unquantized.format = Format::kBf16;
+  entry_projections_ = &parts.weights.matrix(projections, spec.hidden, unquantized);
+  entry_inputs_ = parts.workspace.declare("entry inputs", entry_projections_->rows);
+}
+
+void CompressedAttention::offer_entries(const Pass& pass, Rows x, Rows query_latent, Attention& attention) const {
+  Backend& backend = pass.backend;
+  const Rows inputs = entry_inputs_(pass.step);
+  backend.linear(*entry_projections_, x, inputs);
+  compressor_->forward(pass, rotation_, inputs.columns(0, compressor_->input_width()));
+  attention.entries = compressor_->cache();
+  if (!indexer_) return;
+
+  const Compressor& keys = indexer_->compressor;
+  keys.forward(pass, rotation_, inputs.columns(compressor_->input_width(), keys.input_width()));
+  if (keys.cache().entries_at(pass.step.position_limit - 1) <= spec_.index_keep) return;
+  const Rows queries = indexer_->queries(pass.step);
+  backend.linear(indexer_->query_up, query_latent, queries);
+  backend.transform_heads(
+      pass.step,
+      {.head_dim = kIndexHeadDim, .rope = rotation_.of_head(kIndexHeadDim), .rounding = HeadRounding::kHadamardFp4},
+      queries);
+  // The published scores have a further positive factor, which cannot change their order.
+  auto* selected = indexer_->selected.as<int32_t>();
+  backend.select_entries(pass.step, {queries, inputs.columns(inputs.width - spec_.index_heads, spec_.index_heads),
+                                     keys.cache(), spec_.index_keep, selected});
+  attention.selected = selected;
+  attention.max_selected = spec_.index_keep;
+}
+
+void CompressedAttention::forward(const Pass& pass, Rows x, Rows out) const {
+  Backend& backend = pass.backend;
+  const Step& step = pass.step;
+  const int dim = spec_.head_dim;
+  Rope rope = rotation_.of_head(dim);
+
+  const Rows latents = latents_(step);
+  const Rows query_latent = latents.columns(0, spec_.query_rank);
+  const Rows queries = queries_(step);
+  backend.linear(down_, x, latents);
+  backend.rms_norm(query_latent, query_norm_.get(), spec_.epsilon, query_latent);
+  backend.linear(query_up_, query_latent, queries);
+  backend.transform_heads(step, {.head_dim = dim, .normalize = true, .epsilon = spec_.epsilon, .rope = rope}, queries);
+  backend.transform_heads(step,
+                          {.head_dim = dim,
+                           .normalize = true,
+                           .norm_weight = key_norm_.get(),
+                           .epsilon = spec_.epsilon,
+                           .rope = rope,
+                           .rounding = HeadRounding::kFp8BeforeRope,
+                           .copy = fresh_keys_.as<Bf16>()},
+                          latents.columns(spec_.query_rank, dim));
+
+  Attention attention{.heads = spec_.heads,
+                      .kv_heads = 1,
+                      .head_dim = dim,
+                      .scale = 1 / std::sqrt(static_cast<float>(dim)),
+                      .sinks = sinks_.get(),
+                      .window = window_.with_fresh(fresh_keys_.as<Bf16>(), dim)};
+  if (compressor_) offer_entries(pass, x, query_latent, attention);
+  const Rows attended = attended_(step);
+  backend.attend(step, attention, queries, attended);
+  backend.remember(step, attention.window);
+
+  // Values carry their keys' rotation. Undoing the query's leaves only the distance between the two.
+  rope.direction = -1;
+  backend.transform_heads(step, {.head_dim = dim, .rope = rope}, attended);
+  backend.linear(output_down_, attended, output_latent_(step));
+  backend.linear(output_up_, output_latent_(step), out);
+}
+
+}  // namespace tandem

@@ -1,0 +1,95 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "layers/parts.h"
+#include "layers/rope.h"
+
+namespace tandem {
+
+// The ratio whose blocks overlap, and whose entries an indexer chooses from.
+inline constexpr int kIndexedRatio = 4;
+
+struct CompressedAttentionSpec {
+  int hidden = 0;
+  int heads = 0;
+  int head_dim = 0;
+  int query_rank = 0;
+  int output_groups = 0;
+  int output_rank = 0;
+  int window = 0;
+  int ratio = 0;  // tokens per entry; 0 for the window alone
+  int index_heads = 0;
+  int index_keep = 0;
+  float epsilon = 0;
+  Storage storage;
+};
+
+// Turns each block of tokens into one cached entry.
+class Compressor {
+ public:
+  Compressor(ModelParts& parts, const std::string& prefix, const CompressedAttentionSpec& spec, int width,
+             HeadRounding rounding);
+
+  // The matrices whose outputs, side by side, forward() takes.
+  [[nodiscard]] std::vector<DenseWeights::Part> projections() const;
+  [[nodiscard]] int input_width() const { return 2 * shape_.channels(); }
+  [[nodiscard]] const PagedCache& cache() const { return cache_; }
+
+  void forward(const Pass& pass, const Rotation& rotation, Rows projected) const;
+
+ private:
+  std::string prefix_;
+  Compression shape_;
+  HeadRounding rounding_;
+  float epsilon_;
+  DeviceArray<const float> position_bias_;
+  DeviceArray<const float> norm_;
+  const RecentRows& pending_;
+  const PagedCache& cache_;
+  Activation pooled_;
+};
+
+// DeepSeek-V4's attention: all heads share one vector per token as both key and value, and see a window of those
+// plus compressed entries for everything before.
+class CompressedAttention {
+ public:
+  CompressedAttention(ModelParts& parts, const std::string& prefix, const CompressedAttentionSpec& spec,
+                      Rotation rotation);
+
+  void forward(const Pass& pass, Rows x, Rows out) const;
+
+ private:
+  struct Indexer {
+    Compressor compressor;
+    const Matrix& query_up;
+    Activation queries;
+    Activation selected;
+  };
+
+  // Brings the caches up to date, and tells `attention` which entries each token sees.
+  void offer_entries(const Pass& pass, Rows x, Rows query_latent, Attention& attention) const;
+
+  CompressedAttentionSpec spec_;
+  Rotation rotation_;
+  const Matrix& down_;  // the query's latent, then the key
+  const Matrix& query_up_;
+  const Matrix& output_down_;
+  const Matrix& output_up_;
+  DeviceArray<const float> query_norm_;
+  DeviceArray<const float> key_norm_;
+  DeviceArray<const float> sinks_;
+  const RecentRows& window_;
+  std::optional<Compressor> compressor_;
+  std::optional<Indexer> indexer_;
+  const Matrix* entry_projections_ = nullptr;  // for the compressor, the indexer's, and the indexer's head weights
+  Activation latents_;
+  Activation queries_;
+  Activation fresh_keys_;
+  Activation entry_inputs_;
+  Activation attended_;
+  Activation output_latent_;
+};
+
+}  // namespace tandem

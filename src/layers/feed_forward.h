@@ -1,0 +1,64 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "layers/parts.h"
+
+namespace tandem {
+
+// Shapes and names of a gated MLP, or of each of a layer's experts.
+struct MlpSpec {
+  int hidden = 0;
+  int width = 0;
+  float swiglu_limit = INFINITY;
+  Storage storage;
+  const char* gate = "gate_proj";
+  const char* up = "up_proj";
+  const char* down = "down_proj";
+};
+
+class Mlp {
+ public:
+  Mlp(ModelParts& parts, const std::string& prefix, const MlpSpec& spec);
+
+  void forward(const Pass& pass, Rows x, Rows out) const;
+
+ private:
+  float swiglu_limit_;
+  const Matrix& gate_up_;
+  const Matrix& down_;
+  Activation projected_;
+};
+
+// Experts stored one by one, as `prefix`0.`gate` and so on.
+ExpertLayer find_experts(ModelParts& parts, const std::string& prefix, int count, const MlpSpec& spec);
+
+// Experts stored in two tensors: `gate_up` [count, 2 * width, hidden] with the gate's rows first, and `down`.
+ExpertLayer find_stacked_experts(ModelParts& parts, const std::string& prefix, const char* gate_up, const char* down,
+                                 int count, const MlpSpec& spec);
+
+struct RouterSpec {
+  std::string module;
+  Router rule;  // without its pointers, which come from the two arrays
+  DeviceArray<const float> bias;
+  DeviceArray<const int32_t> picks_by_token;
+};
+
+// Routed experts, and optionally a shared one that every token passes through.
+class Moe {
+ public:
+  Moe(ModelParts& parts, RouterSpec router, ExpertLayer experts, std::optional<Mlp> shared = {});
+
+  void forward(const Pass& pass, Rows x, Rows out) const;
+
+ private:
+  RouterSpec router_;
+  const Matrix& router_weights_;
+  std::optional<Mlp> shared_;
+  int layer_;  // in the expert store
+  Activation logits_;
+  Activation picks_;
+};
+
+}  // namespace tandem

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <string>
+
+#include "layers/parts.h"
+#include "layers/rope.h"
+
+namespace tandem {
+
+enum class QueryKeyNorm : uint8_t { kNone, kPerHead, kAcrossHeads };
+
+struct GroupedAttentionSpec {
+  int hidden = 0;
+  int heads = 0;
+  int kv_heads = 0;
+  int head_dim = 0;
+  QueryKeyNorm norm = QueryKeyNorm::kNone;
+  float epsilon = 0;
+  float scale = 1;
+  Storage storage;
+};
+
+// Causal attention in which groups of query heads share a key and value head.
+class GroupedAttention {
+ public:
+  GroupedAttention(ModelParts& parts, const std::string& prefix, const GroupedAttentionSpec& spec, Rotation rotation);
+
+  void forward(const Pass& pass, Rows x, Rows out) const;
+
+ private:
+  GroupedAttentionSpec spec_;
+  Rotation rotation_;
+  const Matrix& qkv_;
+  const Matrix& output_;
+  DeviceArray<const float> query_norm_;
+  DeviceArray<const float> key_norm_;
+  const PagedCache& cache_;  // keys, then values
+  Activation projected_;
+  Activation attended_;
+};
+
+}  // namespace tandem

@@ -1,0 +1,36 @@
+#include "layers/state.h"
+
+#include <algorithm>
+
+namespace tandem {
+
+const PagedCache& AttentionState::declare_cache(int width, int ratio) {
+  const size_t offset = page_.add(sizeof(Bf16) * width * (kPageTokens / ratio));
+  return caches_.emplace_back(PagedCache{.width = width, .ratio = ratio}, offset).first;
+}
+
+const RecentRows& AttentionState::declare_ring(int capacity, int row_bytes) {
+  const size_t offset = slot_.add(static_cast<size_t>(capacity) * row_bytes);
+  return rings_.emplace_back(RecentRows{.capacity = capacity, .row_bytes = row_bytes}, offset).first;
+}
+
+int AttentionState::most_entries(int tokens) const {
+  int most = 0;
+  for (const auto& [cache, offset] : caches_) most = std::max(most, tokens / cache.ratio);
+  return most;
+}
+
+void AttentionState::allocate(Backend& backend, int pages, int slots) {
+  pages_ = backend.allocate(page_bytes() * pages);
+  slots_ = backend.allocate(slot_bytes() * slots);
+  for (auto& [cache, offset] : caches_) {
+    cache.base = pages_.get() + offset;
+    cache.page_bytes = page_bytes();
+  }
+  for (auto& [ring, offset] : rings_) {
+    ring.ring = slots_.get() + offset;
+    ring.slot_bytes = slot_bytes();
+  }
+}
+
+}  // namespace tandem

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <deque>
+#include <utility>
+
+#include "backend/backend.h"
+
+namespace tandem {
+
+// What attention remembers. A page holds every layer's entries for kPageTokens tokens, and a slot every layer's
+// rings for one sequence. Each is one run of bytes, and neither needs clearing before it is reused.
+class AttentionState {
+ public:
+  // The references stay valid, and have their addresses after allocate().
+  const PagedCache& declare_cache(int width, int ratio);
+  const RecentRows& declare_ring(int capacity, int row_bytes);
+
+  [[nodiscard]] size_t page_bytes() const { return page_.bytes(); }
+  [[nodiscard]] size_t slot_bytes() const { return slot_.bytes(); }
+  // The length of the longest cache of a sequence.
+  [[nodiscard]] int most_entries(int tokens) const;
+
+  void allocate(Backend& backend, int pages, int slots);
+
+ private:
+  Layout page_;
+  Layout slot_;
+  std::deque<std::pair<PagedCache, size_t>> caches_;  // with their offsets
+  std::deque<std::pair<RecentRows, size_t>> rings_;
+  Buffer pages_;
+  Buffer slots_;
+};
+
+}  // namespace tandem

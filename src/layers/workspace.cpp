@@ -1,0 +1,34 @@
+#include "layers/workspace.h"
+
+#include <algorithm>
+
+namespace tandem {
+
+Activation Workspace::declare(const std::string& name, int width) {
+  Region& region = regions_[name];
+  region.stride = std::max(region.stride, round_up(width, 16));
+  return {region, width};
+}
+
+int Workspace::widest() const {
+  int widest = 0;
+  for (const auto& [name, region] : regions_) widest = std::max(widest, region.stride);
+  return widest;
+}
+
+size_t Workspace::bytes(int tokens) const {
+  size_t floats = 0;
+  for (const auto& [name, region] : regions_) floats += region.stride;
+  return floats * tokens * sizeof(float);
+}
+
+void Workspace::allocate(Backend& backend, int tokens) {
+  memory_ = backend.allocate(bytes(tokens));
+  auto* next = reinterpret_cast<float*>(memory_.get());
+  for (auto& [name, region] : regions_) {
+    region.data = next;
+    next += static_cast<size_t>(region.stride) * tokens;
+  }
+}
+
+}  // namespace tandem

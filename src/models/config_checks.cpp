@@ -1,0 +1,61 @@
+#include "models/config_checks.h"
+
+#include <fmt/core.h>
+
+#include <climits>
+#include <cmath>
+
+#include "formats/pack.h"
+
+namespace tandem {
+namespace {
+
+template <class T>
+void require_equal(const Config& config, std::string_view key, const T& found, const T& supported) {
+  if (found == supported) return;
+  config.refuse(key, fmt::format("is {}, but only {} is supported; choose another model", found, supported));
+}
+
+}  // namespace
+
+int read_multiple(const Config& config, std::string_view key, int multiple, int max, std::optional<int> fallback) {
+  const int value = config.integer(key, 1, max, fallback);
+  if (value % multiple != 0 || value < 1 || value > max) {
+    config.refuse(key, fmt::format("is {}, but only multiples of {} up to {} are supported", value, multiple, max));
+  }
+  return value;
+}
+
+float read_positive(const Config& config, std::string_view key, std::optional<double> fallback) {
+  const auto value = static_cast<float>(config.number(key, fallback));
+  if (!(value > 0) || std::isinf(value)) config.refuse(key, "must be a positive number");
+  return value;
+}
+
+void require_text(const Config& config, std::string_view key, const std::string& value) {
+  require_equal(config, key, config.text(key, value), value);
+}
+
+void require_flag(const Config& config, std::string_view key, bool value) {
+  require_equal(config, key, config.flag(key, value), value);
+}
+
+void require_integer(const Config& config, std::string_view key, int value) {
+  require_equal(config, key, config.integer(key, INT_MIN, INT_MAX, value), value);
+}
+
+Format read_dense_format(const Config& config) {
+  if (!config.has("quantization_config")) return Format::kBf16;
+  const Config quantization = config.section("quantization_config");
+  require_text(quantization, "quant_method", "fp8");
+  if (quantization.integers("weight_block_size") != std::vector{kFp8ScaleSpan, kFp8ScaleSpan}) {
+    quantization.refuse("weight_block_size", "must be [128, 128]; use a block FP8 or BF16 checkpoint");
+  }
+  return Format::kFp8;
+}
+
+Config rope_section(const Config& config) {
+  return config.section(config.has("rope_scaling") ? "rope_scaling" : "rope_parameters");
+}
+
+}  // namespace tandem

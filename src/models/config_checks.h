@@ -1,0 +1,34 @@
+#pragma once
+
+// Reading config.json so that nothing which changes a model's maths is passed over.
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "checkpoint/config.h"
+#include "formats/panels.h"
+
+namespace tandem {
+
+inline constexpr int kMaxLayers = 512;
+inline constexpr int kMaxHeads = 1024;
+inline constexpr int kMaxWidth = 1 << 18;
+inline constexpr int kMaxVocabulary = 1 << 22;
+
+// A positive size.
+int read_multiple(const Config& config, std::string_view key, int multiple, int max, std::optional<int> fallback = {});
+float read_positive(const Config& config, std::string_view key, std::optional<double> fallback = {});
+
+// Each throws unless the key is absent or has this value.
+void require_text(const Config& config, std::string_view key, const std::string& value);
+void require_flag(const Config& config, std::string_view key, bool value);
+void require_integer(const Config& config, std::string_view key, int value);
+
+// The format of the quantised dense matrices, by quantization_config.
+Format read_dense_format(const Config& config);
+
+// rope_parameters, or the older rope_scaling.
+Config rope_section(const Config& config);
+
+}  // namespace tandem

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "checkpoint/config.h"
+#include "layers/parts.h"
+
+namespace tandem {
+
+// What to make of a tensor that no layer asked for.
+enum class Leftover : uint8_t { kUnknown, kDraft, kRedundant };
+
+class Model {
+ public:
+  virtual ~Model() = default;
+
+  // Returns the rows that head() turns into logits.
+  [[nodiscard]] virtual Rows forward(const Pass& pass) const = 0;
+
+  [[nodiscard]] virtual const Matrix& embedding() const = 0;
+  [[nodiscard]] virtual const Matrix& head() const = 0;
+  [[nodiscard]] virtual Leftover judge_leftover(const std::string& tensor) const = 0;
+};
+
+using ModelBuilder = std::unique_ptr<Model> (*)(const Config& config, ModelParts& parts);
+
+// Throws if the config names an architecture that has no family.
+ModelBuilder find_family(const Config& config);
+std::string architecture_of(const Config& config);
+
+std::unique_ptr<Model> build_deepseek_v4(const Config& config, ModelParts& parts);
+std::unique_ptr<Model> build_granite_moe(const Config& config, ModelParts& parts);
+std::unique_ptr<Model> build_llama(const Config& config, ModelParts& parts);
+std::unique_ptr<Model> build_olmoe(const Config& config, ModelParts& parts);
+std::unique_ptr<Model> build_qwen3_moe(const Config& config, ModelParts& parts);
+
+}  // namespace tandem

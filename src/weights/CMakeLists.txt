@@ -1,0 +1,3 @@
+tandem_library(weights
+  SOURCES dense_weights.cpp load_jobs.cpp source.cpp
+  DEPENDS tandem_backend tandem_checkpoint)

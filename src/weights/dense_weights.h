@@ -1,0 +1,72 @@
+#pragma once
+
+#include <deque>
+#include <string>
+#include <vector>
+
+#include "backend/backend.h"
+#include "weights/load_jobs.h"
+
+namespace tandem {
+
+// Values in the back end's memory, once that is allocated.
+template <class T>
+class DeviceArray {
+ public:
+  DeviceArray() = default;
+  DeviceArray(const Buffer& memory, size_t offset) : memory_(&memory), offset_(offset) {}
+
+  // Null for an array that the model does not have.
+  [[nodiscard]] T* get() const { return memory_ != nullptr ? reinterpret_cast<T*>(memory_->get() + offset_) : nullptr; }
+
+ private:
+  const Buffer* memory_ = nullptr;
+  size_t offset_ = 0;
+};
+
+// Every weight but the routed experts. Layers declare what they need, which checks it against the headers. Only then
+// is memory planned, allocated and filled.
+class DenseWeights {
+ public:
+  struct Part {
+    std::string module;
+    int rows = 0;
+    float gain = 1;  // of dummy weights
+  };
+
+  explicit DenseWeights(Checkpoint& checkpoint) : checkpoint_(checkpoint) {}
+
+  // The parts one below the other, so that one product serves them all. The reference stays valid.
+  const Matrix& matrix(const std::vector<Part>& parts, int columns, const Storage& published);
+  // BF16 or F32 in the file, times `factor`.
+  DeviceArray<const float> floats(const TensorSpec& published, float factor = 1);
+  DeviceArray<const float> norm(const std::string& module, int width, float factor = 1);
+  // I64 or I32 in the file, each below `bound`.
+  DeviceArray<const int32_t> ids(const std::string& name, int rows, int columns, int bound);
+  DeviceArray<const float> constant(std::vector<float> values);
+
+  [[nodiscard]] size_t bytes() const { return layout_.bytes(); }
+  [[nodiscard]] const std::deque<Matrix>& matrices() const { return matrices_; }
+
+  void allocate(Backend& backend);
+  void add_load_jobs(Backend& backend, std::vector<LoadJob>& jobs) const;
+
+ private:
+  struct Piece {
+    size_t offset;
+    size_t bytes;
+    std::function<void(std::vector<std::byte>& buffer, std::byte* destination)> produce;
+  };
+
+  template <class T, class Produce>
+  DeviceArray<const T> add_array(size_t count, Produce produce);
+
+  Checkpoint& checkpoint_;
+  Layout layout_;
+  Buffer memory_;
+  std::deque<Matrix> matrices_;
+  std::vector<size_t> matrix_offsets_;
+  std::vector<Piece> pieces_;
+};
+
+}  // namespace tandem
