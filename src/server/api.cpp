@@ -1,9 +1,8 @@
 #include "server/api.h"
 
-#include <strings.h>
-
 #include <algorithm>
 #include <array>
+#include <cctype>
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
@@ -56,12 +55,14 @@ constexpr std::array kRoutes{
 
 // Takes as long wherever the first wrong byte is.
 bool carries_key(std::string_view authorization, std::string_view key) {
-  constexpr std::string_view kScheme = "Bearer ";
+  constexpr std::string_view kScheme = "bearer ";
   if (authorization.size() != kScheme.size() + key.size()) return false;
+  const auto lower = [](unsigned char c) { return std::tolower(c); };
+  if (!std::ranges::equal(authorization.substr(0, kScheme.size()), kScheme, {}, lower)) return false;
+  const std::string_view given = authorization.substr(kScheme.size());
   unsigned difference = 0;
-  for (size_t i = 0; i < key.size(); ++i)
-    difference |= static_cast<uint8_t>(authorization[kScheme.size() + i] ^ key[i]);
-  return difference == 0 && strncasecmp(authorization.data(), kScheme.data(), kScheme.size()) == 0;
+  for (size_t i = 0; i < key.size(); ++i) difference |= static_cast<uint8_t>(given[i] ^ key[i]);
+  return difference == 0;
 }
 
 }  // namespace

@@ -343,7 +343,13 @@ class HttpServer::Impl {
 HttpServer::HttpServer(const std::string& host, uint16_t port, HttpHandler handler, HttpRefusal refusal)
     : impl_(std::make_unique<Impl>(host, port, std::move(handler), std::move(refusal))) {}
 
-HttpServer::~HttpServer() { stop("The server is stopping"); }
+HttpServer::~HttpServer() {
+  try {
+    stop("The server is stopping");
+  } catch (const std::exception& error) {
+    log::write(log::Level::kError, error.what());
+  }
+}
 
 std::string HttpServer::local_url() const {
   const asio::ip::address address = impl_->endpoint().address();

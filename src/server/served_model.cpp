@@ -31,7 +31,7 @@ SamplingParams load_sampling_defaults(const std::filesystem::path& folder) {
   read("temperature", sampling.temperature, 0, 100);
   read("top_p", sampling.top_p, 1e-6, 1);
   read("min_p", sampling.min_p, 0, 1);
-  read("repetition_penalty", sampling.repetition_penalty, 1e-6, 2);
+  read("repetition_penalty", sampling.repetition_penalty, 1e-3, 2);
   if (const int top_k = config.integer("top_k", -1, INT32_MAX, 0); top_k > 0) sampling.top_k = top_k;
   return sampling;
 }
