@@ -18,10 +18,10 @@ struct TensorInfo {
 // A tensor as the model's publisher ships it, and what made-up values for it should look like.
 struct TensorSpec {
   enum class Fill : uint8_t {
-    kCentred,       // random, mean 0, RMS `magnitude`
-    kPositive,      // random, within a factor of two of `magnitude`: norm weights and scales
-    kPackedFp4,     // two random E2M1 codes in each byte
-    kDistinctIds,   // each row holds different integers below `magnitude`
+    kCentred,      // random, mean 0, RMS `magnitude`
+    kPositive,     // random, within a factor of two of `magnitude`: norm weights and scales
+    kPackedFp4,    // two random E2M1 codes in each byte
+    kDistinctIds,  // each row holds different integers below `magnitude`
   };
 
   std::string name;
