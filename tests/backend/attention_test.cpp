@@ -1,0 +1,343 @@
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <complex>
+#include <numeric>
+
+#include "backend/fixture.h"
+
+namespace tandem::test {
+namespace {
+
+struct Chunk {
+  int slot;
+  int position;
+  int count;
+};
+
+// Two sequences whose pages are shuffled. `Table` holds a row for each slot and index.
+class AttentionOps : public BackendTest {
+ protected:
+  static constexpr int kSlots = 2;
+  static constexpr int kPagesPerSlot = 40;
+  using Table = std::array<Floats, kSlots>;
+
+  Step make_step(const std::vector<Chunk>& chunks) {
+    if (page_table.empty()) {
+      page_table.resize(size_t{kSlots} * kPagesPerSlot);
+      std::iota(page_table.begin(), page_table.end(), 0);
+      std::ranges::shuffle(page_table, random);
+    }
+    tokens.clear();
+    int limit = 0;
+    for (const auto& [slot, position, count] : chunks) {
+      for (int i = 0; i < count; ++i) tokens.push_back({0, position + i, slot, i, count - 1 - i});
+      limit = std::max(limit, position + count);
+    }
+    return {upload(tokens), static_cast<int>(tokens.size()), limit, upload(page_table), kPagesPerSlot};
+  }
+
+  Table random_table(int rows, int width) {
+    return {normal_bf16(static_cast<size_t>(rows) * width), normal_bf16(static_cast<size_t>(rows) * width)};
+  }
+
+  // After make_step(). What the table does not cover is NaN.
+  PagedCache upload_cache(const Table& entries, int width, int ratio) {
+    const size_t page_values = static_cast<size_t>(kPageTokens / ratio) * width;
+    std::vector<Bf16> pages(page_values * page_table.size(), to_bf16(NAN));
+    for (size_t slot = 0; slot < kSlots; ++slot) {
+      for (size_t i = 0; i < entries[slot].size(); ++i) {
+        pages[page_table[slot * kPagesPerSlot + i / page_values] * page_values + i % page_values] =
+            to_bf16(entries[slot][i]);
+      }
+    }
+    return {reinterpret_cast<std::byte*>(upload(pages)), page_values * sizeof(Bf16), width, ratio};
+  }
+
+  RecentRows empty_ring(int capacity, int row_bytes) {
+    const size_t slot_bytes = static_cast<size_t>(capacity) * row_bytes;
+    return {upload(std::vector(kSlots * slot_bytes, std::byte{0xff})), slot_bytes, capacity, row_bytes};
+  }
+
+  // The rows of the current step's tokens.
+  Floats rows_of_step(const Table& table, int width) {
+    Floats rows;
+    for (const StepToken& token : tokens) {
+      const float* row = &table[token.slot][static_cast<size_t>(token.position) * width];
+      rows.insert(rows.end(), row, row + width);
+    }
+    return rows;
+  }
+
+  static void append_attended(const Attention& shape, const float* query, const std::vector<const float*>& keys,
+                              const Floats& sinks, std::vector<double>& out) {
+    const int dim = shape.head_dim;
+    for (int head = 0; head < shape.heads; ++head, query += dim) {
+      const int column = head / (shape.heads / shape.kv_heads) * dim;
+      std::vector<double> sums(dim);
+      double total = sinks.empty() ? 0 : std::exp(sinks[head]);
+      for (const float* key : keys) {
+        const double weight = std::exp(shape.scale * std::inner_product(query, query + dim, key + column, 0.0));
+        total += weight;
+        for (int i = 0; i < dim; ++i) sums[i] += weight * key[shape.value_column + column + i];
+      }
+      for (const double sum : sums) out.push_back(sum / total);
+    }
+  }
+
+  // The GPU rounds probabilities to BF16.
+  void expect_attention(const Step& step, const Attention& attention, const Floats& queries,
+                        const std::vector<double>& expected) {
+    const int width = attention.heads * attention.head_dim;
+    const Rows input = upload_rows(queries, width);
+    const Rows out = poisoned_rows(step.count, width);
+    backend->run([&] { backend->attend(step, attention, input, out); });
+    EXPECT_LT(worst_row_error(download_rows(out), expected, attention.head_dim), on_gpu() ? 0.006 : 2e-5)
+        << attention.heads << " heads of " << attention.head_dim << ", " << step.count << " tokens";
+  }
+
+  std::vector<int32_t> page_table;
+  std::vector<StepToken> tokens;
+};
+
+TEST_P(AttentionOps, GroupedHeadsSeeTheirWholePast) {
+  for (const auto& [heads, kv_heads, dim] : {std::array{4, 2, 64}, {9, 3, 48}, {20, 1, 128}, {2, 2, 256}}) {
+    for (const auto& chunks : {std::vector<Chunk>{{1, 0, 1}}, {{0, 1300, 1}, {1, 31, 2}}, {{1, 0, 290}, {0, 127, 3}}}) {
+      const Step step = make_step(chunks);
+      const size_t width = size_t{2} * kv_heads * dim;
+      const Table entries = random_table(step.position_limit, width);
+      const Attention attention{heads,
+                                kv_heads,
+                                dim,
+                                kv_heads * dim,
+                                2 / std::sqrt(static_cast<float>(dim)),
+                                nullptr,
+                                {},
+                                upload_cache(entries, width, 1)};
+      const Floats queries = normal_bf16(tokens.size() * heads * dim);
+      std::vector<double> expected;
+      for (size_t i = 0; i < tokens.size(); ++i) {
+        std::vector<const float*> keys(tokens[i].position + 1);
+        for (size_t p = 0; p < keys.size(); ++p) keys[p] = &entries[tokens[i].slot][p * width];
+        append_attended(attention, &queries[i * heads * dim], keys, {}, expected);
+      }
+      expect_attention(step, attention, queries, expected);
+    }
+  }
+}
+
+TEST_P(AttentionOps, WindowSinksAndSelectedEntriesHoldAcrossChunks) {
+  constexpr int kDim = 512;
+  constexpr int kHeads = 18;
+  constexpr int kWindow = 40;
+  constexpr int kKeep = 9;
+  const Table keys = random_table(160, kDim);
+  const Table entries = random_table(40, kDim);
+  const Floats sinks = normal(kHeads, 3);
+  const RecentRows ring = empty_ring(kWindow, kDim * sizeof(Bf16));
+  for (const auto& chunks : {std::vector<Chunk>{{0, 0, 3}, {1, 0, 39}},
+                             {{1, 39, 1}},
+                             {{1, 40, 1}, {0, 3, 101}},
+                             {{0, 104, 1}},
+                             {{0, 105, 45}, {1, 41, 2}}}) {
+    const Step step = make_step(chunks);
+    const Floats fresh = rows_of_step(keys, kDim);
+    std::vector<Bf16> rounded(fresh.size());
+    std::ranges::transform(fresh, rounded.begin(), [](float value) { return to_bf16(value); });
+    Attention attention{kHeads,
+                        1,
+                        kDim,
+                        0,
+                        0.08F,
+                        upload(sinks),
+                        ring.with_fresh(upload(rounded), kDim),
+                        upload_cache(entries, kDim, 4),
+                        nullptr,
+                        kKeep};
+    const Floats queries = normal_bf16(tokens.size() * kHeads * kDim);
+    std::vector<int32_t> selected(tokens.size() * kKeep);
+    std::vector<double> expected;
+    for (size_t i = 0; i < tokens.size(); ++i) {
+      const auto& [id, position, slot, before, after] = tokens[i];
+      std::vector<const float*> visible;
+      for (int p = std::max(0, position - kWindow + 1); p <= position; ++p) visible.push_back(&keys[slot][p * kDim]);
+      std::vector<int32_t> chosen((position + 1) / 4);
+      std::iota(chosen.begin(), chosen.end(), 0);
+      if (chosen.size() > kKeep) {
+        std::ranges::shuffle(chosen, random);
+        chosen.resize(kKeep);
+        std::ranges::copy(chosen, &selected[i * kKeep]);
+      }
+      for (const int entry : chosen) visible.push_back(&entries[slot][entry * kDim]);
+      append_attended(attention, &queries[i * kHeads * kDim], visible, sinks, expected);
+    }
+    attention.selected = upload(selected);
+    expect_attention(step, attention, queries, expected);
+    backend->run([&] { backend->remember(step, attention.window); });
+  }
+}
+
+// Small integers make every score exact, and many of them equal.
+TEST_P(AttentionOps, SelectionKeepsTheBestEntriesAndTheEarlierOfEquals) {
+  constexpr int kKeep = 37;
+  const auto integers = [&](size_t count) {
+    Floats values = normal(count, 0.6F);
+    for (float& value : values) value = std::round(value);
+    return values;
+  };
+  for (const int heads : {3, 64}) {
+    for (const auto& chunks : {std::vector<Chunk>{{1, 5000, 1}}, {{0, 140, 150}, {1, 4200, 2}}}) {
+      const Step step = make_step(chunks);
+      const Table keys{integers(size_t{1280} * kIndexHeadDim), integers(size_t{1280} * kIndexHeadDim)};
+      const Floats queries = integers(tokens.size() * heads * kIndexHeadDim);
+      const Floats weights = integers(tokens.size() * heads);
+      std::vector<int32_t> expected(tokens.size() * kKeep, -1);
+      const Selection selection{upload_rows(queries, heads * kIndexHeadDim), upload_rows(weights, heads),
+                                upload_cache(keys, kIndexHeadDim, 4), kKeep, upload(expected)};
+      for (size_t i = 0; i < tokens.size(); ++i) {
+        std::vector<double> scores((tokens[i].position + 1) / 4);
+        if (scores.size() <= kKeep) continue;
+        for (size_t cell = 0; cell < scores.size() * heads; ++cell) {
+          const float* query = &queries[(i * heads + cell % heads) * kIndexHeadDim];
+          const float* key = &keys[tokens[i].slot][cell / heads * kIndexHeadDim];
+          scores[cell / heads] += weights[i * heads + cell % heads] *
+                                  std::max(0.0, std::inner_product(query, query + kIndexHeadDim, key, 0.0));
+        }
+        std::vector<int32_t> order(scores.size());
+        std::iota(order.begin(), order.end(), 0);
+        std::ranges::stable_sort(order, std::greater{}, [&](int entry) { return scores[entry]; });
+        std::sort(order.begin(), order.begin() + kKeep);
+        std::copy_n(order.begin(), kKeep, &expected[i * kKeep]);
+      }
+      backend->run([&] { backend->select_entries(step, selection); });
+      EXPECT_EQ(download(selection.selected, expected.size()), expected) << heads << " heads";
+    }
+  }
+}
+
+TEST_P(AttentionOps, CompressionPoolsEachChannelAcrossChunks) {
+  constexpr int kWidth = 144;
+  for (const int ratio : {4, 128}) {
+    const bool overlap = ratio == 4;
+    const int channels = overlap ? 2 * kWidth : kWidth;
+    const Table projections = random_table(300, 2 * channels);
+    const Floats bias = normal(static_cast<size_t>(ratio) * channels);
+    const RecentRows ring = empty_ring(overlap ? 8 : ratio, 2 * channels * sizeof(float));
+    for (const auto& chunks :
+         {std::vector<Chunk>{{0, 0, 5}, {1, 0, 127}}, {{1, 127, 1}, {0, 5, 253}}, {{1, 128, 131}}}) {
+      const Step step = make_step(chunks);
+      const Rows fresh = upload_rows(rows_of_step(projections, 2 * channels), 2 * channels);
+      const Compression compression{ratio, kWidth, overlap, ring.with_fresh(fresh.data, fresh.stride), upload(bias)};
+      const Rows out = poisoned_rows(step.count, kWidth);
+      backend->run([&] {
+        backend->compress(step, compression, out);
+        backend->remember(step, compression.projections);
+      });
+      const Floats actual = download_rows(out);
+      for (size_t cell = 0; cell < actual.size(); ++cell) {
+        const StepToken& token = tokens[cell / kWidth];
+        if (token.position % ratio != ratio - 1) continue;
+        const int block = token.position + 1 - ratio;
+        double sum = 0;
+        double total = 0;
+        for (int p = overlap ? std::max(0, block - ratio) : block; p <= token.position; ++p) {
+          const size_t channel = cell % kWidth + (overlap && p >= block ? kWidth : 0);
+          const float* row = &projections[token.slot][static_cast<size_t>(p) * 2 * channels];
+          const double weight = std::exp(row[channels + channel] + bias[p % ratio * channels + channel]);
+          sum += weight * row[channel];
+          total += weight;
+        }
+        ASSERT_NEAR(actual[cell], sum / total, 1e-5) << "ratio " << ratio << ", position " << token.position;
+      }
+    }
+  }
+}
+
+TEST_P(AttentionOps, HeadsAreNormalisedRotatedAndCachedAtTheirBlocksStart) {
+  constexpr int kDim = 96;
+  constexpr int kHeads = 5;
+  constexpr int kPairs = 16;
+  const Floats frequencies = normal(kPairs, 0.01F);
+  const Floats weight = normal(kDim);
+  for (const bool adjacent : {false, true}) {
+    const Step step = make_step({{1, 507, 9}});
+    const Floats x = normal(tokens.size() * kHeads * kDim, 5);
+    const Rows rows = upload_rows(x, kHeads * kDim);
+    const PagedCache cache = upload_cache({}, kHeads * kDim, 4);
+    const HeadTransform transform{kDim,
+                                  true,
+                                  upload(weight),
+                                  0.5F,
+                                  {upload(frequencies), kPairs, kDim - 2 * kPairs, adjacent, 1.25F, -1},
+                                  HeadRounding::kNone,
+                                  cache};
+    backend->run([&] { backend->transform_heads(step, transform, rows); });
+    for (const int position : {507, 511, 515}) {
+      std::vector<double> expected;
+      for (int head = 0; head < kHeads; ++head) {
+        const float* in = &x[((position - 507) * kHeads + head) * kDim];
+        const double rms = std::sqrt(std::inner_product(in, in + kDim, in, 0.0) / kDim + 0.5);
+        for (int i = 0; i < kDim; ++i) expected.push_back(in[i] / rms * weight[i]);
+        double* rotated = &expected[expected.size() - size_t{2} * kPairs];
+        for (int pair = 0; pair < kPairs; ++pair) {
+          double& a = rotated[adjacent ? 2 * pair : pair];
+          double& b = rotated[adjacent ? 2 * pair + 1 : pair + kPairs];
+          const auto turned = std::complex(a, b) * std::polar(1.25, -(position - 3.0) * frequencies[pair]);
+          a = turned.real();
+          b = turned.imag();
+        }
+      }
+      const Floats actual = download_rows(rows.rows(position - 507, 1));
+      EXPECT_LT(relative_error(actual, expected), 2e-6);
+      const std::byte* page = cache.base + page_table[kPagesPerSlot + position / kPageTokens] * cache.page_bytes;
+      const auto cached =
+          download(reinterpret_cast<const Bf16*>(page) + position % kPageTokens / 4 * cache.width, cache.width);
+      for (int i = 0; i < cache.width; ++i) ASSERT_EQ(to_float(cached[i]), nearest_bf16(actual[i]));
+    }
+  }
+}
+
+TEST_P(AttentionOps, TrainedRoundingTiesToEvenUnderPowerOfTwoScales) {
+  const Step step = make_step({{0, 0, 1}});
+  const auto rounded = [&](const Floats& x, HeadRounding rounding, int rope_first) {
+    const Rows rows = upload_rows(x, 128);
+    backend->run([&] {
+      backend->transform_heads(step, {.head_dim = 128, .rope = {.first = rope_first}, .rounding = rounding}, rows);
+    });
+    return download_rows(rows);
+  };
+  // The peak of 450 needs a scale of 2. The last 64 are the rotated dimensions, and stay.
+  Floats x{450, 34, 38, -0.003F, 0.0019F};
+  Floats expected{448, 32, 40, -0x1p-8F, 0};
+  x.resize(64);
+  expected.resize(64);
+  x.resize(128, 1.2345F);
+  expected.resize(128, 1.2345F);
+  EXPECT_EQ(rounded(x, HeadRounding::kFp8BeforeRope, 64), expected);
+
+  // The Hadamard transform is its own inverse, so this input transforms to `wanted`.
+  Floats wanted(128);
+  expected.assign(128, 0);
+  for (const auto& [index, before, after] : {std::tuple{0, 5.1F, 6.0F},
+                                             {1, -2.4F, -2.0F},
+                                             {2, 0.3F, 0.5F},
+                                             {3, 0.2F, 0.0F},
+                                             {40, 6.5F, 6.0F},
+                                             {41, 0.4F, 0.0F},
+                                             {127, 0.17F, 0.1875F}}) {
+    wanted[index] = before;
+    expected[index] = after;
+  }
+  x.assign(128, 0);
+  for (unsigned cell = 0; cell < 128 * 128; ++cell) {
+    x[cell / 128] +=
+        wanted[cell % 128] * (std::popcount(cell / 128 & cell % 128) % 2 == 0 ? 1 : -1) / std::sqrt(128.0F);
+  }
+  const Floats actual = rounded(x, HeadRounding::kHadamardFp4, 0);
+  for (int i = 0; i < 128; ++i) EXPECT_NEAR(actual[i], expected[i], 1e-5) << i;
+}
+
+TANDEM_ON_EVERY_BACKEND(AttentionOps);
+
+}  // namespace
+}  // namespace tandem::test

@@ -1,0 +1,81 @@
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <cstring>
+#include <random>
+#include <string>
+#include <vector>
+
+#include "backend/backend.h"
+#include "base/thread_pool.h"
+#include "formats/pack.h"
+
+namespace tandem::test {
+
+using Floats = std::vector<float>;
+
+// A matrix as a checkpoint would hold it, with its values worked out from the formats' definitions.
+struct TestMatrix {
+  Format format;
+  int rows;
+  int columns;
+  std::vector<std::byte> codes;
+  std::vector<std::byte> scales;
+  bool float_scales = false;
+  std::vector<double> values;
+
+  // Multiplies its input's RMS by about 1.
+  static TestMatrix random(Format format, int rows, int columns, std::mt19937& random);
+  [[nodiscard]] std::vector<double> times(const float* x, int first_row, int row_count) const;
+};
+
+float nearest_bf16(double value);
+
+// The norm of the difference over the norm of `expected`; infinite if anything is NaN.
+double relative_error(const Floats& actual, const std::vector<double>& expected);
+double worst_row_error(const Floats& actual, const std::vector<double>& expected, int width);
+
+// Runs one test body on each back end: "reference", "avx2", "avx512" and "cuda".
+class BackendTest : public testing::TestWithParam<std::string> {
+ protected:
+  void SetUp() override;
+
+  [[nodiscard]] static bool on_gpu() { return GetParam() == "cuda"; }
+  Floats normal(size_t count, float deviation = 1);
+  // Values that the GPU's rounding of inputs leaves alone.
+  Floats normal_bf16(size_t count, float deviation = 1);
+
+  template <class T>
+  T* upload(const std::vector<T>& values) {
+    const size_t bytes = values.size() * sizeof(T);
+    std::byte* memory = buffers.emplace_back(backend->allocate(bytes)).get();
+    backend->fill(memory, bytes, [&](std::byte* staged) { std::memcpy(staged, values.data(), bytes); });
+    return reinterpret_cast<T*>(memory);
+  }
+  template <class T>
+  std::vector<T> download(const T* values, size_t count) {
+    std::vector<T> result(count);
+    backend->run([&] { backend->copy(result.data(), values, count * sizeof(T)); });
+    return result;
+  }
+  // Rows have padding between them, filled with NaN.
+  Rows upload_rows(const Floats& values, int width);
+  Rows poisoned_rows(int count, int width) {
+    return upload_rows(Floats(static_cast<size_t>(count) * width, NAN), width);
+  }
+  Floats download_rows(Rows rows);
+  Matrix upload_matrix(const TestMatrix& matrix, int first_row, int rows, int first_column, int columns);
+  Matrix upload_matrix(const TestMatrix& matrix) { return upload_matrix(matrix, 0, matrix.rows, 0, matrix.columns); }
+
+  std::mt19937 random{7};
+  std::unique_ptr<ThreadPool> pool;
+  std::unique_ptr<Backend> backend;
+  std::vector<Buffer> buffers;
+};
+
+#define TANDEM_ON_EVERY_BACKEND(Suite)                                                      \
+  INSTANTIATE_TEST_SUITE_P(, Suite, testing::Values("reference", "avx2", "avx512", "cuda"), \
+                           [](const auto& test) { return test.param; })
+
+}  // namespace tandem::test

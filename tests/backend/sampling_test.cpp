@@ -1,0 +1,90 @@
+#include <algorithm>
+#include <cmath>
+
+#include "backend/fixture.h"
+
+namespace tandem::test {
+namespace {
+
+class Sampling : public BackendTest {
+ protected:
+  static constexpr int kVocabulary = 2051;
+  static constexpr std::array kTokens{2050, 7, 1024, 300, 0};
+  static constexpr std::array kProbabilities{0.4, 0.3, 0.15, 0.1, 0.05};
+
+  static Floats five_likely_tokens() {
+    Floats logits(kVocabulary, -80);
+    for (size_t i = 0; i < kTokens.size(); ++i)
+      logits[kTokens[i]] = static_cast<float>(3 + std::log(kProbabilities[i]));
+    return logits;
+  }
+
+  std::vector<Sample> draw(const Floats& logits, SampleSpec spec, int count, const std::vector<LogitEdit>& edits = {}) {
+    const Buffer shared_edits = backend->allocate_shared(sizeof(LogitEdit) * edits.size());
+    const Buffer shared_specs = backend->allocate_shared(sizeof(SampleSpec) * count);
+    const Buffer shared_samples = backend->allocate_shared(sizeof(Sample) * count);
+    std::ranges::copy(edits, reinterpret_cast<LogitEdit*>(shared_edits.get()));
+    spec.edits = reinterpret_cast<LogitEdit*>(shared_edits.get());
+    spec.edit_count = static_cast<int>(edits.size());
+    auto* specs = reinterpret_cast<SampleSpec*>(shared_specs.get());
+    auto* samples = reinterpret_cast<Sample*>(shared_samples.get());
+    for (int i = 0; i < count; ++i) {
+      spec.seed = uint64_t{random()} << 32 | random();
+      specs[i] = spec;
+    }
+    const Rows rows{upload(logits), count, kVocabulary, 0};
+    backend->run([&] { backend->sample(rows, specs, samples); });
+    return {samples, samples + count};
+  }
+
+  // Each count within 4.5 standard deviations, which for a weight of zero means never.
+  void expect_frequencies(const SampleSpec& spec, std::array<double, 5> weights) {
+    constexpr int kDraws = 2000;
+    const std::vector<Sample> samples = draw(five_likely_tokens(), spec, kDraws);
+    double total = 0;
+    for (const double weight : weights) total += weight;
+    for (size_t i = 0; i < kTokens.size(); ++i) {
+      const double p = weights[i] / total;
+      const auto count = std::ranges::count(samples, kTokens[i], [](const Sample& s) { return s.chosen.token; });
+      EXPECT_NEAR(count, p * kDraws, 4.5 * std::sqrt(kDraws * p * (1 - p))) << "token " << kTokens[i];
+    }
+  }
+};
+
+TEST_P(Sampling, FrequenciesFollowTemperatureAndCuts) {
+  expect_frequencies({.temperature = 1}, kProbabilities);
+  expect_frequencies({.temperature = 0.5}, {0.16, 0.09, 0.0225, 0.01, 0.0025});
+  expect_frequencies({.temperature = 1, .top_k = 2}, {0.4, 0.3, 0, 0, 0});
+  expect_frequencies({.temperature = 1, .top_p = 0.72F}, {0.4, 0.3, 0.15, 0, 0});
+  expect_frequencies({.temperature = 1, .top_p = 1e-12F}, {1, 0, 0, 0, 0});
+  expect_frequencies({.temperature = 1, .min_p = 0.2F}, {0.4, 0.3, 0.15, 0.1, 0});
+  expect_frequencies({.temperature = 1e-30F}, {1, 0, 0, 0, 0});
+}
+
+TEST_P(Sampling, ReportsTheModelsOwnLogProbabilities) {
+  const Sample sample = draw(five_likely_tokens(), {.ranked = 7}, 1, {{2050, 2, 0}, {300, 1, 5}})[0];
+  EXPECT_EQ(sample.chosen.token, 300);
+  EXPECT_NEAR(sample.chosen.logprob, std::log(0.1), 1e-5);
+  for (size_t i = 0; i < kTokens.size(); ++i) {
+    EXPECT_EQ(sample.ranked[i].token, kTokens[i]);
+    EXPECT_NEAR(sample.ranked[i].logprob, std::log(kProbabilities[i]), 1e-5);
+  }
+  EXPECT_EQ(sample.ranked[5].token, 1);
+  EXPECT_EQ(sample.ranked[6].token, 2);
+  EXPECT_NEAR(draw(five_likely_tokens(), {.given_token = 9}, 1)[0].chosen.logprob, -83, 1e-4);
+  EXPECT_EQ(draw(five_likely_tokens(), {}, 1, {{2050, 2, 0}})[0].chosen.token, 7);
+}
+
+TEST_P(Sampling, NeverDrawsFromLogitsThatAreNotFinite) {
+  for (const float bad : {NAN, -NAN, INFINITY, -INFINITY}) {
+    Floats logits = five_likely_tokens();
+    logits[1500] = bad;
+    EXPECT_EQ(draw(logits, {.temperature = 1}, 1)[0].chosen.token, -1);
+    EXPECT_EQ(draw(logits, {.given_token = 7}, 1)[0].chosen.token, -1);
+  }
+}
+
+TANDEM_ON_EVERY_BACKEND(Sampling);
+
+}  // namespace
+}  // namespace tandem::test

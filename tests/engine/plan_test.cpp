@@ -1,0 +1,76 @@
+#include "engine/plan.h"
+
+#include <gtest/gtest.h>
+
+#include "base/error.h"
+
+namespace tandem {
+namespace {
+
+constexpr size_t kGb = 1'000'000'000;
+constexpr size_t kExpert = 13'369'344;
+constexpr int kExperts = 43 * 256;
+
+// DeepSeek-V4-Flash.
+const MemoryNeeds kNeeds{.dense_weights = 8'850'000'000,
+                         .experts = std::vector(kExperts, kExpert),
+                         .expert_layers = 43,
+                         .page = size_t{6880} * 128,
+                         .slot = 18'000'000,
+                         .activations = 2 * kGb,
+                         .max_positions = 1 << 20};
+
+MemoryOnHand machine(size_t ram_gb, size_t gpu_gb) { return {ram_gb * kGb, gpu_gb * kGb, gpu_gb * kGb}; }
+
+size_t weights_and_state(const MemoryPlan& plan) {
+  return kNeeds.dense_weights + plan.gpu_expert_bytes + plan.pages * kNeeds.page + plan.slots * kNeeds.slot;
+}
+
+std::string refusal(const EngineOptions& options, const MemoryOnHand& on_hand) {
+  try {
+    plan_memory(options, kNeeds, on_hand);
+  } catch (const Error& error) {
+    return error.what();
+  }
+  return "";
+}
+
+TEST(Plan, ExpertsOnTheGpuNeedNoRam) {
+  const MemoryPlan plan = plan_memory(
+      {.gpu_experts_per_layer = 120, .gpu_memory_fraction = 0.85, .context_length = 16384, .max_running_requests = 2},
+      kNeeds, machine(125, 150));
+  EXPECT_EQ(plan.gpu_experts, 120 * 43);
+  EXPECT_EQ(plan.ram_expert_bytes, kExpert * 136 * 43);
+  EXPECT_EQ(plan.pages, 2 * 16384 / 128);
+  EXPECT_EQ(plan.context_length, 16384);
+}
+
+TEST(Plan, WithNoFlagsExpertsFillTheGpuBesideALongContext) {
+  const MemoryPlan plan = plan_memory({}, kNeeds, machine(256, 32));
+  EXPECT_GE(plan.context_length, 65536);
+  EXPECT_LE(weights_and_state(plan) + kNeeds.activations, 31 * kGb);
+  EXPECT_GE(weights_and_state(plan) + kNeeds.activations, 30 * kGb);
+}
+
+TEST(Plan, FlagsAreCaps) {
+  const MemoryPlan plan = plan_memory(
+      {.gpu_experts_per_layer = 200, .gpu_memory_fraction = 0.5, .max_total_tokens = 8000}, kNeeds, machine(256, 80));
+  EXPECT_LE(weights_and_state(plan), 40 * kGb);
+  EXPECT_GT(weights_and_state(plan) + kExpert, 40 * kGb);
+  EXPECT_EQ(plan.context_length, 8000);
+  EXPECT_EQ(plan_memory({.gpu_experts_per_layer = 1, .gpu_experts_ratio = 0.25}, kNeeds, machine(256, 80)).gpu_experts,
+            kExperts / 4);
+}
+
+TEST(Plan, RefusesWithTheBytesNeeded) {
+  EXPECT_NE(refusal({}, machine(64, 24)).find("the experts need 147.17 GB"), std::string::npos);
+  EXPECT_NE(refusal({}, machine(256, 8)).find("dense weights (8.85 GB)"), std::string::npos);
+  EXPECT_NE(refusal({}, {.ram = 128 * kGb}).find("of RAM"), std::string::npos);
+  // 147.17 - (125 - 0.54) GB is 39.5 experts in each layer.
+  EXPECT_NE(refusal({.gpu_experts_per_layer = 39}, machine(125, 80)).find("--kt-num-gpu-experts 40"),
+            std::string::npos);
+  EXPECT_EQ(refusal({.gpu_experts_per_layer = 40}, machine(125, 80)), "");
+}
+
+}  // namespace
+}  // namespace tandem
