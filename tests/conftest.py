@@ -7,7 +7,7 @@ import pytest
 from support import hardware
 
 # The server under test needs the other cores.
-os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("OMP_NUM_THREADS", "4" if len(os.sched_getaffinity(0)) >= 12 else "1")
 
 REQUIREMENTS = {
     "gpu": ("needs an NVIDIA GPU and a build with CUDA", hardware.has_gpu),

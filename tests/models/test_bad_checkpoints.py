@@ -116,8 +116,9 @@ def test_config_disagrees_with_stacked_experts(tmp_path):
 
 
 def test_unknown_architecture(tmp_path):
-    checkpoint = gqa_checkpoints.llama(architectures=["MambaForCausalLM"], model_type="mamba")
-    assert "mamba" in complaint(checkpoint.write(tmp_path)).lower()
+    checkpoint = gqa_checkpoints.llama()
+    checkpoint.config |= {"architectures": ["MambaForCausalLM"], "model_type": "mamba"}
+    assert "MambaForCausalLM" in complaint(checkpoint.write(tmp_path))
 
 
 @pytest.mark.parametrize(

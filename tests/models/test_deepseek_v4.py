@@ -2,10 +2,12 @@
 
 import pytest
 
-from support.setups import AVX2, AVX512, REFERENCE, gpu_with
-from support.workloads import CROWD, DECODE, PREFILL, SHORT, check
+from support.checkpoint import Checkpoint
+from support.noise import Rounding
+from support.setups import AVX2, AVX512, CPU, REFERENCE, gpu_with
+from support.workloads import CROWD, DECODE, PREFILL, SHORT, Job, check
 
-PLACES = [REFERENCE, AVX2, AVX512, *map(gpu_with, (0, 1, 120, 256))]
+PLACES = [AVX2, AVX512, *map(gpu_with, (0, 1, 120, 256))]
 
 
 @pytest.mark.parametrize("setup", [setup.param() for setup in PLACES])
@@ -15,9 +17,27 @@ def test_whole_prefill_decode_and_a_crowd(subjects, setup):
         check(server, subject, setup.rounding, PREFILL, DECODE, CROWD)
 
 
+@pytest.mark.parametrize(
+    ("name", "chunk", "job"),
+    [("v4", 1024, Job(250, 40, seed=0)), ("v4-0731", 37, Job(140, 4, seed=0)), ("v4-fp8", 37, Job(40, 4, seed=0))],
+    ids=str,
+)
+def test_reference_kernels(subjects, name, chunk, job):
+    """They are slow, so they get less work."""
+    subject = subjects(name)
+    with REFERENCE.chunked(chunk).serve(subject.folder) as server:
+        check(server, subject, REFERENCE.rounding, [job])
+
+
+def test_a_server_whose_window_is_one_short_is_caught(subjects, tmp_path):
+    subject = subjects("v4")
+    folder = Checkpoint(subject.checkpoint.config | {"sliding_window": 127}, subject.checkpoint.tensors).write(tmp_path)
+    with CPU.serve(folder) as server, pytest.raises(AssertionError, match="stretch / single"):
+        check(server, subject, Rounding.GPU, PREFILL)
+
+
 # 3 is less than a block of 4; 133 and 259 are more than one and two windows.
 CHUNKED = [
-    REFERENCE.chunked(37),
     AVX2.chunked(3),
     AVX2.chunked(133),
     AVX2.chunked(259),
@@ -45,14 +65,11 @@ def test_odd_chunks_slices_and_no_graphs(subjects, setup):
 @pytest.mark.parametrize(
     ("name", "setup"),
     [
-        REFERENCE.chunked(133).param("v4-0731"),
         AVX2.chunked(37).param("v4-0731"),
         gpu_with(120).chunked(133).param("v4-0731"),
-        REFERENCE.param("v4-fp8"),
         AVX2.in_two_slices().param("v4-fp8"),
         AVX512.param("v4-fp8"),
         gpu_with(11).param("v4-fp8"),
-        REFERENCE.param("v4-outliers"),
         AVX2.param("v4-outliers"),
         AVX512.param("v4-outliers"),
         gpu_with(4).param("v4-outliers"),

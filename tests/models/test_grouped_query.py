@@ -9,10 +9,10 @@ from support.workloads import CROWD, PREFILL, SHORT, check
 @pytest.mark.parametrize(
     ("name", "setup"),
     [
-        *(setup.param("qwen3") for setup in (REFERENCE, AVX2.chunked(37), AVX512.chunked(37), gpu_with(11))),
-        *(setup.param("qwen3-fp8") for setup in (REFERENCE, AVX2.in_two_slices(), AVX512, gpu_with(11).chunked(37))),
+        *(setup.param("qwen3") for setup in (AVX2.chunked(37), AVX512.chunked(37), gpu_with(11))),
+        *(setup.param("qwen3-fp8") for setup in (AVX2.in_two_slices(), AVX512, gpu_with(11).chunked(37))),
         *(setup.param("granite") for setup in (CPU.in_two_slices().chunked(133), gpu_with(1).in_two_slices())),
-        *(setup.param("llama") for setup in (REFERENCE.chunked(3), AVX2, AVX512, GPU.chunked(133))),
+        *(setup.param("llama") for setup in (AVX2.chunked(3), AVX512, GPU.chunked(133))),
     ],
 )
 def test_prefill_and_a_crowd(subjects, name, setup):
@@ -25,6 +25,7 @@ def test_prefill_and_a_crowd(subjects, name, setup):
     ("name", "setup"),
     [
         *(CPU.param(name) for name in ("qwen3-dense-layer", "olmoe", "llama-tied", "llama3-rope", "llama-yarn")),
+        REFERENCE.chunked(37).param("llama"),
         gpu_with(0).param("qwen3-dense-layer"),
         GPU.param("olmoe"),
         GPU.param("llama-yarn"),

@@ -11,7 +11,7 @@ from support import real_models
 from support.agreement import assert_agrees, effect_of
 from support.noise import Rounding
 from support.oracle import Oracle
-from support.setups import CPU, gpu_with
+from support.setups import CPU, GPU
 from support.workloads import transcribe
 
 
@@ -33,11 +33,11 @@ def model(request):
     )
 
 
-@pytest.mark.parametrize("setup", [CPU.param(), gpu_with(16).param()])
+@pytest.mark.parametrize("setup", [CPU.param(), GPU.param()])
 def test_chat(model, setup):
     prompt = real_models.chat_prompt(model.tokenizer)
     length = real_models.ANSWER_TOKENS
-    with setup.serve(model.folder) as server:
+    with setup.serve(model.folder, "--kt-gpu-experts-ratio", 0.5) as server:
         [transcript] = transcribe(server, [prompt], [{"temperature": 0, "max_new_tokens": length}])
         request = {"messages": real_models.CHAT, "temperature": 0, "max_tokens": length, "logprobs": True}
         chat = server.post("/v1/chat/completions", request)

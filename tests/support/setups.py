@@ -1,6 +1,8 @@
 """The ways to run a server: where it computes, and so how it rounds."""
 
-from contextlib import AbstractContextManager
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,12 +19,13 @@ class Setup:
     flags: tuple[object, ...]
     rounding: Rounding
     marker: str | None = None
+    evidence: tuple[str, ...] = ()  # patterns in the log: a flag that was ignored would leave the numbers right
 
     def chunked(self, tokens: int) -> "Setup":
         return self._with(f"chunk{tokens}", "--chunked-prefill-size", tokens)
 
     def in_two_slices(self) -> "Setup":
-        return self._with("slices", "--kt-numa-nodes", 0, 0)
+        return replace(self._with("slices", "--kt-numa-nodes", 0, 0), evidence=(*self.evidence, "in 2 slice"))
 
     def without_graphs(self) -> "Setup":
         return self._with("nograph", "--disable-cuda-graph")
@@ -30,9 +33,13 @@ class Setup:
     def _with(self, label: str, *flags: object) -> "Setup":
         return replace(self, name=f"{self.name}-{label}", flags=self.flags + flags)
 
-    def serve(self, model: Path, *flags: object) -> AbstractContextManager[Server]:
+    @contextmanager
+    def serve(self, model: Path, *flags: object) -> Iterator[Server]:
         limits = ("--kt-cpuinfer", 3, "--max-total-tokens", 2048, "--max-running-requests", 4)
-        return serve("--model", model, *limits, *self.flags, *flags)
+        with serve("--model", model, *limits, *self.flags, *flags) as server:
+            for pattern in self.evidence:
+                assert re.search(pattern, server.log), pattern
+            yield server
 
     def param(self, *before: object) -> Any:
         """For `parametrize`: the given values and then this setup, marked with the hardware that it needs."""
@@ -41,11 +48,13 @@ class Setup:
 
 
 CPU = Setup("cpu", ("--device", "cpu"), Rounding.INT8)
-REFERENCE = Setup("reference", (*CPU.flags, "--cpu-isa", "reference"), Rounding.FP32)
-AVX2 = Setup("avx2", (*CPU.flags, "--cpu-isa", "avx2"), Rounding.INT8, "avx2")
-AVX512 = Setup("avx512", (*CPU.flags, "--cpu-isa", "avx512"), Rounding.INT8, "avx512")
-GPU = Setup("gpu", ("--device", "cuda"), Rounding.GPU, "gpu")
+REFERENCE = Setup("reference", (*CPU.flags, "--cpu-isa", "reference"), Rounding.FP32, evidence=(r"CPU \(reference",))
+AVX2 = Setup("avx2", (*CPU.flags, "--cpu-isa", "avx2"), Rounding.INT8, "avx2", (r"CPU \(avx2",))
+AVX512 = Setup("avx512", (*CPU.flags, "--cpu-isa", "avx512"), Rounding.INT8, "avx512", (r"CPU \(avx512",))
+GPU = Setup("gpu", ("--device", "cuda"), Rounding.GPU, "gpu", ("compute capability",))
 
 
 def gpu_with(experts: int) -> Setup:
-    return replace(GPU, name=f"gpu{experts}", flags=(*GPU.flags, "--kt-num-gpu-experts", experts))
+    placed = r"Experts: [1-9]\d* on the GPU" if experts else "Experts: 0 on the GPU"
+    flags = (*GPU.flags, "--kt-num-gpu-experts", experts)
+    return replace(GPU, name=f"gpu{experts}", flags=flags, evidence=(*GPU.evidence, placed))
