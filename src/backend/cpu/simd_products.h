@@ -28,7 +28,7 @@ struct SimdProducts : SimdVectors<Isa> {
   using Vectors::load;
   using Vectors::store;
 
-  static constexpr size_t kPrefetchBytes = 2048;
+  static constexpr size_t kPrefetchBytes = 4096;
 
   static void encode_floats(const float* x, int columns, std::byte* encoded) {
     memcpy(encoded, x, columns * sizeof(float));

@@ -1,0 +1,21 @@
+#!/usr/bin/env bash
+# Runs the CUDA kernels' tests, and a served DeepSeek-V4 checkpoint, under compute-sanitizer. Run ./test.sh first.
+# TANDEM_BUILD names another build folder, and PYTHON another interpreter with the tests' packages.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+build=${TANDEM_BUILD:-build}
+python=${PYTHON:-.deps/venv/bin/python}
+sanitizer="compute-sanitizer --error-exitcode 9"
+
+# Fails where the tests would only skip.
+nvidia-smi -L
+
+jobs=()
+for tool in memcheck racecheck synccheck; do
+  $sanitizer --tool $tool "$build/backend_test" --gtest_brief=1 --gtest_filter='*/cuda:HandOff.AReplayed*' &
+  jobs+=($!)
+done
+TANDEM_WRAPPER=$sanitizer "$python" -m pytest -q tests/models/test_deepseek_v4.py -k '(crowd and gpu120) or (all-heads and gpu)' &
+jobs+=($!)
+for job in "${jobs[@]}"; do wait "$job"; done
+echo "compute-sanitizer found nothing"
