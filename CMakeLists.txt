@@ -21,8 +21,6 @@ include(cmake/targets.cmake)
 include(cmake/cuda.cmake)
 
 # Each folder depends only on those before it.
-foreach(folder base formats checkpoint backend weights experts layers models text engine server cli)
-  if(EXISTS "${PROJECT_SOURCE_DIR}/src/${folder}/CMakeLists.txt")
-    add_subdirectory(src/${folder})
-  endif()
+foreach(folder base formats checkpoint backend weights experts layers models text engine bench server cli)
+  add_subdirectory(src/${folder})
 endforeach()

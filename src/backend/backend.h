@@ -5,6 +5,7 @@
 #include <string>
 
 #include "backend/operations.h"
+#include "backend/uplink.h"
 #include "base/memory.h"
 
 namespace tandem {
@@ -24,7 +25,7 @@ struct StepLimits {
 // Lets the CPU compute its experts in the middle of a GPU step. One exchange is open at a time.
 class HostLink {
  public:
-  // Gets host copies of what was sent, and adds to `out`, which starts as zeros.
+  // Gets host copies of what was sent, and writes all of `out`. Outside a repeatable run it may issue operations.
   using Work = std::function<void(Rows x, const Pick* picks, Rows out)>;
 
   virtual ~HostLink() = default;
@@ -47,8 +48,9 @@ class Backend {
   virtual ~Backend() = default;
 
   [[nodiscard]] virtual std::string description() const = 0;
-  // Null if this back end is the host. Only after reserve().
+  // Both are null if this back end is the host. Only after reserve().
   virtual HostLink* host_link() = 0;
+  virtual Uplink* uplink() = 0;
   virtual Ceilings measure_ceilings(Format format) = 0;
 
   // ---- Memory

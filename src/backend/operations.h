@@ -234,16 +234,27 @@ struct ExpertSlice {
 
   [[nodiscard]] TANDEM_INLINE bool present() const { return gate.data != nullptr; }
   [[nodiscard]] TANDEM_INLINE size_t bytes() const { return gate.bytes() + up.bytes() + down.bytes(); }
+  // This shape, with its three matrices one after the other.
+  [[nodiscard]] TANDEM_INLINE ExpertSlice at(const std::byte* address) const {
+    ExpertSlice placed = *this;
+    placed.gate.data = address;
+    placed.up.data = placed.gate.data + gate.bytes();
+    placed.down.data = placed.up.data + up.bytes();
+    return placed;
+  }
 };
 
 // The experts of one layer, as one back end sees them. Those that it does not compute have null data.
 struct ExpertTable {
   const ExpertSlice* slices = nullptr;  // [experts, slice_count], in the back end's memory
-  const ExpertSlice* shapes = nullptr;  // [slice_count], in host memory: what all the layer's experts share
+  // [slice_count], in host memory: what all the layer's experts share. The CPU also takes narrower ones, and then
+  // computes only the start of each slice's width.
+  const ExpertSlice* shapes = nullptr;
   int experts = 0;
   int slice_count = 0;
   int picks = 0;  // per token
   float swiglu_limit = INFINITY;
+  int most_picks = INT32_MAX;  // how many of a call's picks can be of experts that are present
 };
 
 // ---- Sampling

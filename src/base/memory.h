@@ -12,6 +12,12 @@ namespace tandem {
 // Owns host or GPU memory.
 using Buffer = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
 
+template <class T>
+struct Array {
+  Buffer memory;
+  [[nodiscard]] T* get() const { return reinterpret_cast<T*>(memory.get()); }
+};
+
 // Zeroed, in huge pages where the system grants them. RAM is taken when a page is first written.
 Buffer allocate_host(size_t bytes, std::optional<int> numa_node = {});
 

@@ -92,6 +92,13 @@ int FlagValue::size() const {
   return static_cast<int>(std::lround(count));
 }
 
+std::vector<int> FlagValue::sizes() const {
+  std::vector<int> counts;
+  counts.reserve(words_.size());
+  for (const std::string& word : words_) counts.push_back(FlagValue(flag_, {word}).size());
+  return counts;
+}
+
 void FlagValue::refuse(std::string_view expected) const {
   fail<UsageError>("{} takes {}, not '{}'", flag_, expected, fmt::join(words_, " "));
 }

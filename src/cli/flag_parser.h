@@ -31,6 +31,7 @@ class FlagValue {
   [[nodiscard]] std::vector<int> integers(int min) const;
   // A positive count with an optional suffix: 16k and 1.5M in powers of ten, 16Ki and 1Mi in powers of two.
   [[nodiscard]] int size() const;
+  [[nodiscard]] std::vector<int> sizes() const;
 
   [[noreturn]] void refuse(std::string_view expected) const;
 

@@ -69,6 +69,9 @@ FlagGroup model_flags(Settings& s) {
                [&](Value v) { s.engine.expert_method = v.text(); }},
               {"--quantization FORMAT", "The checkpoint's format, such as fp8; checked against the files",
                [&](Value v) { s.engine.quantization = v.text(); }},
+              {"--enable-deterministic-inference",
+               "A request that runs alone repeats bit for bit; the expert cache stays fixed",
+               [&](Value) { s.engine.deterministic = true; }},
               {"--kv-cache-dtype TYPE", "Any value gives BF16 storage, and the log says so",
                [&](Value v) {
                  s.kv_cache_dtype = v.choice({"auto", "bf16", "bfloat16", "fp8_e4m3", "fp8_e5m2", "fp4_e2m1"});
@@ -80,8 +83,8 @@ FlagGroup cpu_flags(Settings& s) {
   return {"Device and CPU",
           {
               {"--device DEVICE", "auto (default), cpu or cuda", [&](Value v) { s.engine.device = read_device(v); }},
-              {"--cpu-isa ISA", "auto (default), reference, avx2 or avx512",
-               [&](Value v) { s.engine.cpu_isa = v.choice({"auto", "reference", "avx2", "avx512"}); }},
+              {"--cpu-isa ISA", "auto (default), reference, avx2, avx512 or amx",
+               [&](Value v) { s.engine.cpu_isa = v.choice({"auto", "reference", "avx2", "avx512", "amx"}); }},
               {"--kt-cpuinfer N", "CPU worker threads, clamped to what the machine has",
                [&](Value v) { s.engine.threads = v.integer(1); }},
               {"--kt-numa-nodes NODE...", "One pool of workers, and one slice of each expert, on each node listed",
@@ -93,7 +96,7 @@ FlagGroup gpu_flags(Settings& s) {
   return {
       "GPU",
       {
-          {"--kt-num-gpu-experts N", "Routed experts of each layer to keep on the GPU",
+          {"--kt-num-gpu-experts N", "The GPU's room for routed experts, as a count for each layer",
            [&](Value v) { s.engine.gpu_experts_per_layer = v.integer(0); }},
           {"--kt-gpu-experts-ratio SHARE", "The same as a share from 0 to 1; overrides the count",
            [&](Value v) { s.engine.gpu_experts_ratio = v.number(0, 1); }},
@@ -101,6 +104,9 @@ FlagGroup gpu_flags(Settings& s) {
            [&](Value v) { s.engine.gpu_memory_fraction = v.number(0.001, 1); }},
           {"--tensor-parallel-size, --tp-size, --tp N", "GPUs to use; only 1 is supported",
            [&](Value v) { s.gpu_count = v.integer(1); }},
+          {"--pcie-share SHARE",
+           "Of the experts that the GPU lacks, the share that it fetches (default: by live timings)",
+           [&](Value v) { s.engine.pcie_share = v.number(0, 1); }},
           {"--disable-cuda-graph", "Launch decode kernels one by one", [&](Value) { s.engine.cuda_graphs = false; }},
       }};
 }
@@ -147,10 +153,15 @@ FlagGroup server_flags(Settings& s) {
 FlagGroup bench_flags(Settings& s) {
   return {"Benchmark",
           {
-              {"--prompt-tokens TOKENS", "Length of the timed prefill (default 512)",
-               [&](Value v) { s.bench.prompt_tokens = v.size(); }},
-              {"--decode-tokens TOKENS", "Decode steps to time (default 128)",
-               [&](Value v) { s.bench.decode_tokens = v.size(); }},
+              {"--prompt-tokens TOKENS...", "Lengths of the timed prefills (default 512)",
+               [&](Value v) { s.bench.prompt_tokens = v.sizes(); }},
+              {"--decode-tokens N", "Decode steps to time after each (default 128); 0 for none",
+               [&](Value v) { s.bench.decode_tokens = v.integer(0); }},
+              {"--batch-sizes N...", "Sequences that decode together (default 1)",
+               [&](Value v) { s.bench.batch_sizes = v.integers(1); }},
+              {"--routing ROUTING", "uniform (default), or a trace file for decoding to follow",
+               [&](Value v) { s.bench.trace = v.text() == "uniform" ? std::nullopt : std::optional(v.path()); }},
+              {"--json", "Print the results as JSON", [&](Value) { s.bench.json = true; }},
               {"--repeats N", "How often to time both (default 3)", [&](Value v) { s.bench.repeats = v.integer(1); }},
           }};
 }

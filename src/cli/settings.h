@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "base/log.h"
-#include "engine/bench.h"
+#include "bench/bench.h"
 #include "engine/options.h"
 
 namespace tandem {

@@ -1,3 +1,3 @@
 tandem_library(engine
-  SOURCES bench.cpp bench_checks.cpp checkpoint_checks.cpp engine.cpp generator.cpp instance.cpp plan.cpp runner.cpp scheduler.cpp
+  SOURCES checkpoint_checks.cpp engine.cpp generator.cpp instance.cpp plan.cpp runner.cpp scheduler.cpp
   DEPENDS tandem_models)

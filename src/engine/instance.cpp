@@ -31,21 +31,21 @@ std::vector<int32_t> read_eos_ids(const std::filesystem::path& folder, const Con
 
 }  // namespace
 
-Instance::Instance(const EngineOptions& options)
+Instance::Instance(const EngineOptions& options, ForcedRouting routing)
     : kernels_(cpu::choose_kernels(options.cpu_isa)),
       pool_(choose_workers(usable_processors(), options.threads, options.numa_nodes)),
       cpu_(make_cpu_backend(pool_, kernels_)) {
   const Config config = Config::load(options.model_folder / "config.json");
-  declare_model(options, config);
+  declare_model(options, config, std::move(routing));
   if (will_use_gpu(options)) gpu_ = make_gpu_backend({options.cuda_graphs, options.watchdog_seconds});
   if (!gpu_ && options.device == DeviceChoice::kAuto) log::info("No GPU is used: {}", gpu_obstacle().value_or(""));
   make_plan(options, config.integer("max_position_embeddings", 1, INT_MAX));
-  allocate();
+  allocate(options);
   if (gpu_) launch_every_kernel();
   load_weights();
 }
 
-void Instance::declare_model(const EngineOptions& options, const Config& config) {
+void Instance::declare_model(const EngineOptions& options, const Config& config, ForcedRouting routing) {
   const ModelBuilder build = find_family(config);
   checkpoint_ = options.dummy_weights ? make_dummy_checkpoint() : open_safetensors(options.model_folder);
   if (!options.dummy_weights && options.expert_folder && !equivalent(*options.expert_folder, options.model_folder)) {
@@ -53,6 +53,7 @@ void Instance::declare_model(const EngineOptions& options, const Config& config)
   }
   parts_ = std::make_unique<ModelParts>(*checkpoint_, expert_checkpoint_ ? *expert_checkpoint_ : *checkpoint_,
                                         options.numa_nodes);
+  parts_->forced_routing = std::move(routing);
   model_ = build(config, *parts_);
   check_declared_formats(options, *parts_);
   check_leftovers(*checkpoint_, config, *model_, *parts_);
@@ -65,7 +66,12 @@ void Instance::declare_model(const EngineOptions& options, const Config& config)
 
 void Instance::make_plan(const EngineOptions& options, int max_positions) {
   const ExpertStore& experts = parts_->experts;
-  limits_ = {.tokens = choose_step_tokens(options, gpu_ != nullptr),
+  MemoryOnHand on_hand{.ram = cpu_->free_bytes()};
+  if (gpu_) {
+    on_hand.gpu_free = gpu_->free_bytes();
+    on_hand.gpu_total = gpu_->total_bytes();
+  }
+  limits_ = {.tokens = choose_step_tokens(options, on_hand),
              .sampled_rows = kSampledRows,
              .vocabulary = info_.vocab_size,
              .hidden = model_->head().columns,
@@ -75,20 +81,20 @@ void Instance::make_plan(const EngineOptions& options, int max_positions) {
     limits_.picks = std::max(limits_.picks, experts.layer(layer).picks);
     limits_.expert_width = std::max(limits_.expert_width, experts.layer(layer).experts[0].gate.rows);
   }
-  const MemoryNeeds needs{.dense_weights = parts_->weights.bytes(),
-                          .experts = experts.bytes_in_gpu_order(),
-                          .expert_layers = experts.layer_count(),
-                          .page = parts_->state.page_bytes(),
-                          .slot = parts_->state.slot_bytes(),
-                          .activations = parts_->workspace.bytes(limits_.tokens) + device().scratch_bytes(limits_) +
-                                         Runner::device_bytes(limits_),
-                          .host_buffers = gpu_ ? cpu_->scratch_bytes(limits_) : 0,
-                          .max_positions = max_positions};
-  MemoryOnHand on_hand{.ram = cpu_->free_bytes()};
-  if (gpu_) {
-    on_hand.gpu_free = gpu_->free_bytes();
-    on_hand.gpu_total = gpu_->total_bytes();
-  }
+  std::vector<size_t> expert_bytes;
+  for (const ExpertId id : experts.gpu_order()) expert_bytes.push_back(experts.expert_bytes(id.layer));
+  const MemoryNeeds needs{
+      .dense_weights = parts_->weights.bytes(),
+      .experts = std::move(expert_bytes),
+      .expert_layers = experts.layer_count(),
+      .page = parts_->state.page_bytes(),
+      .slot = parts_->state.slot_bytes(),
+      .activations =
+          parts_->workspace.bytes(limits_.tokens) + device().scratch_bytes(limits_) + Runner::device_bytes(limits_),
+      .staging = ExpertDispatch::staging_bytes(experts.largest_expert_bytes()),
+      // The CPU has its own scratch memory, and rows that go to it and come back.
+      .host_buffers = gpu_ ? cpu_->scratch_bytes(limits_) + 2 * sizeof(float) * limits_.tokens * limits_.hidden : 0,
+      .max_positions = max_positions};
   plan_ = plan_memory(options, needs, on_hand);
   info_.context_length = plan_.context_length;
 
@@ -98,18 +104,20 @@ void Instance::make_plan(const EngineOptions& options, int max_positions) {
             log::bytes(needs.page * plan_.pages + needs.slot * plan_.slots), plan_.pages * kPageTokens, plan_.slots,
             plan_.context_length);
   if (needs.experts.empty()) return;
-  log::info("Experts: {} on the GPU ({}), {} in RAM ({}), in {} slice(s) each", plan_.gpu_experts,
-            log::bytes(plan_.gpu_expert_bytes), needs.experts.size() - plan_.gpu_experts,
-            log::bytes(plan_.ram_expert_bytes), experts.ram_table(0).slice_count);
+  log::info("Experts: {} on the GPU ({}; {} of them a cache), {} in RAM ({}), in {} slice(s) each",
+            plan_.gpu_only_experts + plan_.cache_slots, log::bytes(plan_.gpu_expert_bytes), plan_.cache_slots,
+            needs.experts.size() - plan_.gpu_only_experts, log::bytes(plan_.ram_expert_bytes),
+            experts.ram_table(0).slice_count);
 }
 
-void Instance::allocate() {
+void Instance::allocate(const EngineOptions& options) {
   device().reserve(limits_);
   parts_->weights.allocate(device());
   parts_->workspace.allocate(device(), limits_.tokens);
   parts_->state.allocate(device(), plan_.pages, plan_.slots);
-  parts_->experts.place(gpu_.get(), plan_.gpu_experts);
-  dispatch_ = std::make_unique<ExpertDispatch>(parts_->experts, device(), *cpu_);
+  parts_->experts.place(gpu_.get(), plan_.gpu_only_experts);
+  dispatch_ = std::make_unique<ExpertDispatch>(
+      parts_->experts, device(), *cpu_, DispatchOptions{plan_.cache_slots, options.pcie_share, options.deterministic});
   runner_ = std::make_unique<Runner>(device(), *dispatch_, *model_, limits_, plan_);
 }
 
@@ -128,6 +136,7 @@ void Instance::load_weights() {
   parts_->weights.add_load_jobs(device(), jobs);
   parts_->experts.add_load_jobs(jobs);
   run_load_jobs(pool_, jobs);
+  dispatch_->prepare(pool_);
 }
 
 std::span<const Sample> Instance::run(const Batch& batch) {

@@ -12,7 +12,7 @@ namespace tandem {
 class Instance {
  public:
   // Reads headers, plans memory and launches the GPU's kernels once. Only then does it read weights.
-  explicit Instance(const EngineOptions& options);
+  explicit Instance(const EngineOptions& options, ForcedRouting routing = {});
 
   // From one thread at a time, which does worker 0's share.
   std::span<const Sample> run(const Batch& batch);
@@ -22,7 +22,7 @@ class Instance {
   [[nodiscard]] const StepLimits& limits() const { return limits_; }
   [[nodiscard]] const Model& model() const { return *model_; }
   [[nodiscard]] const ModelParts& parts() const { return *parts_; }
-  [[nodiscard]] const ExpertDispatch& dispatch() const { return *dispatch_; }
+  ExpertDispatch& dispatch() { return *dispatch_; }
   [[nodiscard]] const cpu::Kernels& cpu_kernels() const { return kernels_; }
   ThreadPool& pool() { return pool_; }
   Backend& cpu() { return *cpu_; }
@@ -31,9 +31,9 @@ class Instance {
 
  private:
   Backend& device() { return gpu_ ? *gpu_ : *cpu_; }
-  void declare_model(const EngineOptions& options, const Config& config);
+  void declare_model(const EngineOptions& options, const Config& config, ForcedRouting routing);
   void make_plan(const EngineOptions& options, int max_positions);
-  void allocate();
+  void allocate(const EngineOptions& options);
   void launch_every_kernel();
   void load_weights();
 

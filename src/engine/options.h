@@ -19,14 +19,16 @@ struct EngineOptions {
   bool dummy_weights = false;
 
   DeviceChoice device = DeviceChoice::kAuto;
-  std::string cpu_isa = "auto";  // or reference, avx2, avx512
+  std::string cpu_isa = "auto";  // or reference, avx2, avx512, amx
   std::optional<int> threads;
   std::vector<int> numa_nodes;  // one pool of workers, and one slice of each expert, per entry
 
   std::optional<int> gpu_experts_per_layer;
   std::optional<double> gpu_experts_ratio;  // overrides the count
   std::optional<double> gpu_memory_fraction;
+  std::optional<double> pcie_share;  // of the experts that the GPU lacks
   bool cuda_graphs = true;
+  bool deterministic = false;
 
   std::optional<int> context_length;
   std::optional<int> max_total_tokens;

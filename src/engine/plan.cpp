@@ -1,6 +1,7 @@
 #include "engine/plan.h"
 
 #include <algorithm>
+#include <bit>
 #include <numeric>
 
 #include "backend/views.h"
@@ -12,6 +13,7 @@ namespace {
 
 constexpr size_t kGpuHeadroom = size_t{1} << 30;  // graphs, kernels' code, and rounding by the allocator
 constexpr size_t kRamHeadroom = size_t{512} << 20;
+constexpr size_t kRamShareLeftFree = 10;  // a tenth
 constexpr int kDefaultSlots = 32;
 constexpr int kMaxSlots = 256;
 constexpr int kLeastContext = 4096;           // that counts as fitting, when none was asked for
@@ -49,15 +51,31 @@ class Planner {
            "add RAM or a GPU, or lower --context-length, --max-total-tokens or --max-running-requests");
     }
     // Pages take RAM only when they are first used, and other programs may want some by then.
-    return finish(0, std::max(state_bytes(least_tokens_), (ram_ - fixed) / 2));
+    return finish(0, 0, std::max(state_bytes(least_tokens_), (ram_ - fixed) / 2));
   }
 
   [[nodiscard]] MemoryPlan on_gpu() const {
-    size_t budget = less_or_zero(*on_hand_.gpu_free, kGpuHeadroom + needs_.activations);
+    // With every expert on the GPU, nothing is staged.
+    const int count = static_cast<int>(needs_.experts.size());
+    const size_t whole_budget = gpu_budget(0);
+    if (experts_asked_for().value_or(count) == count &&
+        fixed_ + state_before_experts() + all_experts() <= whole_budget) {
+      return finish(count, 0, whole_budget - fixed_ - all_experts());
+    }
+    return with_experts_in_ram(gpu_budget(needs_.staging));
+  }
+
+ private:
+  [[nodiscard]] size_t gpu_budget(size_t staging) const {
+    size_t budget = less_or_zero(*on_hand_.gpu_free, kGpuHeadroom + needs_.activations + staging);
     if (options_.gpu_memory_fraction) {
       budget = std::min(budget,
                         static_cast<size_t>(*options_.gpu_memory_fraction * static_cast<double>(on_hand_.gpu_total)));
     }
+    return budget;
+  }
+
+  [[nodiscard]] MemoryPlan with_experts_in_ram(size_t budget) const {
     const size_t least = fixed_ + state_bytes(least_tokens_);
     if (least > budget) {
       fail("the dense weights ({}) and attention state need {} of GPU memory, but {} is available; {}",
@@ -65,9 +83,7 @@ class Planner {
            "raise --mem-fraction-static, or lower --context-length, --max-total-tokens or --max-running-requests");
     }
     const int most = experts_within(budget - least);
-    const size_t beyond_ram = less_or_zero(all_experts(), ram_);
-    const int fewest =
-        static_cast<int>(std::ranges::lower_bound(experts_before_, beyond_ram) - experts_before_.begin());
+    const int fewest = experts_beyond(ram_);
     if (fewest > most) {
       fail("the experts need {}, but {} of RAM and {} of GPU memory are available for them; add RAM",
            log::bytes(all_experts()), log::bytes(ram_), log::bytes(budget - least));
@@ -83,14 +99,25 @@ class Planner {
       }
       if (experts < *asked) log::warning("{} experts were asked for on the GPU, but only {} fit", *asked, most);
     } else {
-      const bool sized = options_.max_total_tokens || options_.context_length;
-      const size_t state = state_bytes(sized ? least_tokens_ : std::min(context_, kContextBeforeExperts));
-      experts = std::max(fewest, experts_within(less_or_zero(budget - fixed_, state)));
+      experts = std::max(fewest, experts_within(less_or_zero(budget - fixed_, state_before_experts())));
     }
-    return finish(experts, budget - fixed_ - experts_before_[experts]);
+    // Experts in RAM are pinned, so the system cannot take any of that back. Where it can, the plan leaves it room.
+    const int gpu_only = std::min(experts, experts_beyond(ram_ - ram_ / kRamShareLeftFree));
+    const size_t cache_bytes = experts_before_[experts] - experts_before_[gpu_only];
+    return finish(gpu_only, cache_bytes > 0 ? static_cast<int>(cache_bytes / largest_expert()) : 0,
+                  budget - fixed_ - experts_before_[experts]);
   }
 
- private:
+  [[nodiscard]] size_t state_before_experts() const {
+    const bool sized = options_.max_total_tokens || options_.context_length;
+    return state_bytes(sized ? least_tokens_ : std::min(context_, kContextBeforeExperts));
+  }
+  // How many must be on the GPU only for the rest to fit.
+  [[nodiscard]] int experts_beyond(size_t ram) const {
+    return static_cast<int>(std::ranges::lower_bound(experts_before_, less_or_zero(all_experts(), ram)) -
+                            experts_before_.begin());
+  }
+  [[nodiscard]] size_t largest_expert() const { return needs_.experts.empty() ? 0 : std::ranges::max(needs_.experts); }
   [[nodiscard]] size_t all_experts() const { return experts_before_.back(); }
   [[nodiscard]] size_t state_bytes(int tokens) const { return pages_for(tokens) * needs_.page; }
   [[nodiscard]] int experts_within(size_t bytes) const {
@@ -104,14 +131,15 @@ class Planner {
     return static_cast<int>(std::min(count, int64_t{*options_.gpu_experts_per_layer} * needs_.expert_layers));
   }
 
-  [[nodiscard]] MemoryPlan finish(int gpu_experts, size_t room_for_pages) const {
+  [[nodiscard]] MemoryPlan finish(int gpu_only, int cache_slots, size_t room_for_pages) const {
     size_t pages = std::min<size_t>(pages_for(context_) * slots_, INT32_MAX / kPageTokens);
     if (options_.max_total_tokens) pages = std::min(pages, pages_for(*options_.max_total_tokens));
     if (needs_.page > 0) pages = std::min(pages, room_for_pages / needs_.page);
     const int pool_tokens = std::min<int>(pages * kPageTokens, options_.max_total_tokens.value_or(INT32_MAX));
-    return {.gpu_experts = gpu_experts,
-            .gpu_expert_bytes = experts_before_[gpu_experts],
-            .ram_expert_bytes = all_experts() - experts_before_[gpu_experts],
+    return {.gpu_only_experts = gpu_only,
+            .cache_slots = cache_slots,
+            .gpu_expert_bytes = experts_before_[gpu_only] + cache_slots * largest_expert(),
+            .ram_expert_bytes = all_experts() - experts_before_[gpu_only],
             .slots = slots_,
             .pages = static_cast<int>(pages),
             .context_length = std::min(context_, pool_tokens)};
@@ -130,8 +158,12 @@ class Planner {
 
 }  // namespace
 
-int choose_step_tokens(const EngineOptions& options, bool on_gpu) {
-  const int asked = options.step_tokens.value_or(on_gpu ? 2048 : 512);
+// An expert crosses PCIe once for each step that needs it, so steps are as large as the GPU can spare memory for.
+int choose_step_tokens(const EngineOptions& options, const MemoryOnHand& on_hand) {
+  constexpr size_t kGpuBytesPerToken = size_t{6} << 20;  // keeps V4's activations near a tenth of the GPU
+  const int affordable =
+      static_cast<int>(std::bit_floor(std::max<size_t>(on_hand.gpu_free.value_or(0) / kGpuBytesPerToken, 512)));
+  const int asked = options.step_tokens.value_or(affordable);
   return asked > 0 ? std::min(asked, kMaxStepTokens) : kMaxStepTokens;
 }
 

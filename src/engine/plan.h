@@ -16,6 +16,7 @@ struct MemoryNeeds {
   size_t page = 0;
   size_t slot = 0;
   size_t activations = 0;  // on the device that runs the model
+  size_t staging = 0;      // on the GPU, if any expert is in RAM
   size_t host_buffers = 0;
   int max_positions = 0;
 };
@@ -27,8 +28,9 @@ struct MemoryOnHand {
 };
 
 struct MemoryPlan {
-  int gpu_experts = 0;
-  size_t gpu_expert_bytes = 0;
+  int gpu_only_experts = 0;
+  int cache_slots = 0;
+  size_t gpu_expert_bytes = 0;  // both kinds
   size_t ram_expert_bytes = 0;
   int slots = 0;
   int pages = 0;
@@ -36,7 +38,7 @@ struct MemoryPlan {
 };
 
 // Sizes that the needs depend on.
-int choose_step_tokens(const EngineOptions& options, bool on_gpu);
+int choose_step_tokens(const EngineOptions& options, const MemoryOnHand& on_hand);
 
 // Throws, with the bytes needed and available, if the model cannot fit.
 MemoryPlan plan_memory(const EngineOptions& options, const MemoryNeeds& needs, const MemoryOnHand& on_hand);

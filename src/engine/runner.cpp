@@ -41,12 +41,16 @@ std::span<const Sample> Runner::run(const Batch& batch) {
   Step step = stage_tokens(batch);
   stage_draws(batch);
   const int draws = static_cast<int>(batch.draws.size());
-  if (std::ssize(batch.segments) == step.count && draws == step.count && step.count <= kMaxReplayedRows) {
+  const bool decoding =
+      std::ssize(batch.segments) == step.count && draws == step.count && step.count <= kMaxReplayedRows;
+  const int variant = experts_.begin_step(step.count, decoding);
+  if (decoding) {
     step.position_limit = context_length_;
-    backend_.run_repeatable(step.count, [&] { issue(step, draws); });
+    backend_.run_repeatable(step.count * ExpertDispatch::kVariants + variant, [&] { issue(step, draws); });
   } else {
     backend_.run([&] { issue(step, draws); });
   }
+  experts_.end_step();
   return {samples_.get(), batch.draws.size()};
 }
 

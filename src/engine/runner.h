@@ -22,12 +22,6 @@ class Runner {
   static size_t device_bytes(const StepLimits& limits);
 
  private:
-  template <class T>
-  struct Array {
-    Buffer memory;
-    [[nodiscard]] T* get() const { return reinterpret_cast<T*>(memory.get()); }
-  };
-
   Step stage_tokens(const Batch& batch);
   void stage_pages(const Segment& segment);
   void stage_draws(const Batch& batch);

@@ -1,1 +1,3 @@
-tandem_library(experts SOURCES dispatch.cpp store.cpp DEPENDS tandem_weights)
+tandem_library(experts
+  SOURCES cache.cpp cache_policy.cpp dispatch.cpp store.cpp streamer.cpp tail_split.cpp tail_tuner.cpp
+  DEPENDS tandem_weights)

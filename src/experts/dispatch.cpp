@@ -1,27 +1,124 @@
 #include "experts/dispatch.h"
 
+#include <algorithm>
+#include <cmath>
+
 #include "base/clock.h"
+#include "base/log.h"
 
 namespace tandem {
+namespace {
+
+constexpr int kFirstLevel = 2;
+
+}  // namespace
+
+size_t ExpertDispatch::staging_bytes(size_t expert_bytes) {
+  constexpr size_t kWantedBytes = size_t{1} << 30;  // about what the link carries during a large batch's attention
+  const size_t one_in_each_lane = ExpertStreamer::kLanes * expert_bytes;
+  return expert_bytes == 0 ? 0 : std::clamp<size_t>(kWantedBytes / one_in_each_lane, 1, 8) * one_in_each_lane;
+}
+
+ExpertDispatch::ExpertDispatch(ExpertStore& store, Backend& device, Backend& cpu, const DispatchOptions& options)
+    : store_(store), device_(device), cpu_(cpu), options_(options) {
+  // The last layer is the last to be all on the GPU.
+  if (device.uplink() == nullptr || store.layer_count() == 0 || !store.any_in_ram(store.layer_count() - 1)) return;
+  const size_t bytes = staging_bytes(store.largest_expert_bytes());
+  staging_ = device.allocate(bytes);
+  split_.emplace(store, device, std::span(staging_.get(), bytes));
+  streamer_.emplace(store, device, std::span(staging_.get(), bytes),
+                    ExpertStreamer::Options{options.pcie_share, !options.deterministic});
+  if (options.cache_slots > 0) cache_.emplace(store, device, options.cache_slots);
+}
+
+void ExpertDispatch::prepare(ThreadPool& pool) {
+  if (!split_) return;
+  link_usable_ = store_.open_to_gpu(pool);
+  if (!link_usable_) {
+    log::warning(
+        "The experts' RAM cannot be pinned, so the GPU keeps a fixed set and the CPU computes all others; "
+        "raising `ulimit -l` may help");
+  }
+  if (cache_) cache_->fill();
+}
+
+int ExpertDispatch::choose_level(int tokens) {
+  const int highest = split_->highest_level(tokens);
+  if (options_.pcie_share) return std::min<int>(highest, std::lround(*options_.pcie_share * TailSplit::kTopLevel));
+  if (options_.deterministic) return std::min(highest, kFirstLevel);
+  tuner_ = &tuners_.try_emplace(tokens, kFirstLevel, highest).first->second;
+  return tuner_->level();
+}
+
+int ExpertDispatch::begin_step(int tokens, bool decoding) {
+  decoding_ = decoding;
+  level_ = 0;
+  tuner_ = nullptr;
+  started_ = monotonic_seconds();
+  missed_before_ = traffic_.missed_bytes;
+  store_.publish();
+  if (!split_ || !link_usable_) return 0;
+  if (decoding) {
+    level_ = choose_level(tokens);
+  } else {
+    streamer_->begin_step(tokens);
+  }
+  return level_;
+}
+
+void ExpertDispatch::end_step() {
+  const double missed = traffic_.missed_bytes - missed_before_;
+  if (tuner_ != nullptr) tuner_->record(monotonic_seconds() - started_, missed);
+  if (cache_learns()) cache_->end_step();
+}
 
 void ExpertDispatch::start(int layer, Rows x, const Pick* picks) {
-  HostLink* link = device_.host_link();
-  if (link != nullptr && store_.any_in_ram(layer)) link->send(x, picks, store_.layer(layer).picks);
+  if (!split_ || !store_.any_in_ram(layer)) return;
+  device_.host_link()->send(x, picks, store_.layer(layer).picks);
+  split_->start_fetch(layer, level_, picks, x.count);
 }
 
 void ExpertDispatch::finish(int layer, Rows x, const Pick* picks, Rows out) {
-  if (store_.any_on_gpu(layer)) device_.add_experts(store_.gpu_table(layer), x, picks, out);
-  if (!store_.any_in_ram(layer)) return;
-  const auto on_cpu = [this, layer](Rows host_x, const Pick* host_picks, Rows host_out) {
-    const double start = monotonic_seconds();
-    cpu_.add_experts(store_.ram_table(layer), host_x, host_picks, host_out);
-    cpu_seconds_ += monotonic_seconds() - start;
-  };
-  if (HostLink* link = device_.host_link()) {
-    link->receive(on_cpu, out);
-  } else {
-    on_cpu(x, picks, out);
+  const size_t pick_count = static_cast<size_t>(x.count) * store_.layer(layer).picks;
+  HostLink* link = device_.host_link();
+  if (link == nullptr) {
+    count_picks(layer, {picks, pick_count});
+    run_on_cpu(store_.miss_table(layer), x, picks, out);
+    return;
   }
+  if (cache_ || store_.any_on_gpu(layer)) device_.add_experts(store_.gpu_table(layer), x, picks, out);
+  if (!store_.any_in_ram(layer)) return;
+
+  split_->add_tails(layer, level_, x, picks, out);
+  link->receive(
+      [=, this, level = level_](Rows host_x, const Pick* host_picks, Rows host_out) {
+        count_picks(layer, {host_picks, pick_count});
+        if (cache_learns()) cache_->note_picks(layer, {host_picks, pick_count});
+        const bool streams = !decoding_ && link_usable_;
+        const double start = monotonic_seconds();
+        const ExpertTable table =
+            streams ? streamer_->share_out(layer, counts_, x, picks, out) : split_->heads(layer, level);
+        cpu_.clear(host_out);
+        run_on_cpu(table, host_x, host_picks, host_out);
+        if (streams) streamer_->note_cpu_seconds(monotonic_seconds() - start);
+      },
+      out);
+}
+
+void ExpertDispatch::count_picks(int layer, std::span<const Pick> picks) {
+  const auto bytes = static_cast<double>(store_.expert_bytes(layer));
+  counts_.assign(store_.layer(layer).experts.size(), 0);
+  for (const Pick& pick : picks) {
+    if (counts_[pick.expert]++ > 0) continue;
+    traffic_.used_bytes += bytes;
+    if (store_.misses({layer, pick.expert})) traffic_.missed_bytes += bytes;
+  }
+}
+
+void ExpertDispatch::run_on_cpu(const ExpertTable& table, Rows x, const Pick* picks, Rows out) {
+  const double start = monotonic_seconds();
+  cpu_.add_experts(table, x, picks, out);
+  traffic_.cpu_seconds += monotonic_seconds() - start;
 }
 
 }  // namespace tandem

@@ -1,29 +1,81 @@
 #pragma once
 
-#include "backend/backend.h"
-#include "experts/store.h"
+#include <map>
+#include <optional>
+
+#include "experts/cache.h"
+#include "experts/streamer.h"
+#include "experts/tail_split.h"
+#include "experts/tail_tuner.h"
 
 namespace tandem {
 
-// Has each picked expert computed where the store keeps it, with the CPU and the GPU working at the same time.
+struct DispatchOptions {
+  int cache_slots = 0;
+  std::optional<double> pcie_share;  // of the misses; by default live timings decide
+  bool deterministic = false;        // nothing depends on timings or on earlier steps
+};
+
+// Totals since the start, for layers that have experts in RAM. An expert counts once for each step.
+struct ExpertTraffic {
+  double used_bytes = 0;
+  double missed_bytes = 0;
+  double cpu_seconds = 0;
+};
+
+// Has each picked expert computed wherever it finishes soonest. The GPU computes those that it holds. The rest, the
+// misses, are shared between the CPU and the PCIe link, which work at the same time.
 class ExpertDispatch {
  public:
-  // `device` runs the model, and may be `cpu` itself.
-  ExpertDispatch(const ExpertStore& store, Backend& device, Backend& cpu) : store_(store), device_(device), cpu_(cpu) {}
+  static constexpr int kVariants = TailSplit::kTopLevel + 1;
 
-  // Gets the CPU going. Whatever is issued before finish() overlaps with its work.
+  // `device` runs the model, and may be `cpu` itself.
+  ExpertDispatch(ExpertStore& store, Backend& device, Backend& cpu, const DispatchOptions& options);
+
+  // GPU memory that it takes beside the cache, if any expert is in RAM.
+  static size_t staging_bytes(size_t expert_bytes);
+
+  // Once the experts are loaded.
+  void prepare(ThreadPool& pool);
+
+  // A `decoding` step may be recorded and replayed. Returns which variant of its operations will be issued.
+  int begin_step(int tokens, bool decoding);
+  // Gets the CPU and the link going. Whatever is issued before finish() overlaps with their work.
   void start(int layer, Rows x, const Pick* picks);
   // Adds the experts' weighted outputs to `out`.
   void finish(int layer, Rows x, const Pick* picks, Rows out);
+  void end_step();
 
-  // Spent on experts by the CPU so far.
-  [[nodiscard]] double cpu_seconds() const { return cpu_seconds_; }
+  [[nodiscard]] const ExpertTraffic& traffic() const { return traffic_; }
+  // Null without one.
+  ExpertCache* cache() { return cache_ ? &*cache_ : nullptr; }
 
  private:
-  const ExpertStore& store_;
+  [[nodiscard]] bool cache_learns() const { return cache_ && decoding_ && link_usable_ && !options_.deterministic; }
+  int choose_level(int tokens);
+  void count_picks(int layer, std::span<const Pick> picks);
+  void run_on_cpu(const ExpertTable& table, Rows x, const Pick* picks, Rows out);
+
+  ExpertStore& store_;
   Backend& device_;
   Backend& cpu_;
-  double cpu_seconds_ = 0;
+  DispatchOptions options_;
+  Buffer staging_;
+  std::optional<ExpertCache> cache_;
+  // Both exist if there is a GPU and any expert is in RAM.
+  std::optional<TailSplit> split_;
+  std::optional<ExpertStreamer> streamer_;
+  bool link_usable_ = true;
+  std::map<int, TailTuner> tuners_;  // by tokens in the step
+
+  ExpertTraffic traffic_;
+  std::vector<int> counts_;  // tokens by expert, in the current layer
+  // Of the current step.
+  bool decoding_ = false;
+  int level_ = 0;
+  TailTuner* tuner_ = nullptr;
+  double started_ = 0;
+  double missed_before_ = 0;
 };
 
 }  // namespace tandem

@@ -1,27 +1,9 @@
 #include "experts/store.h"
 
 #include <algorithm>
-#include <cstring>
+#include <atomic>
 
 namespace tandem {
-namespace {
-
-constexpr int kSliceUnit = 128;  // no format's scale spans a cut at a multiple of this
-
-ExpertSlice slice_at(ExpertSlice shape, const std::byte* address) {
-  shape.gate.data = address;
-  shape.up.data = shape.gate.data + shape.gate.bytes();
-  shape.down.data = shape.up.data + shape.up.bytes();
-  return shape;
-}
-
-}  // namespace
-
-size_t ExpertStore::Layer::expert_bytes() const {
-  size_t bytes = 0;
-  for (const ExpertSlice& shape : shapes) bytes += shape.bytes();
-  return bytes;
-}
 
 ExpertTable ExpertStore::Layer::table(const ExpertSlice* slices) const {
   return {slices, shapes.data(), count(), static_cast<int>(shapes.size()), description.picks, description.swiglu_limit};
@@ -36,18 +18,34 @@ int ExpertStore::add_layer(ExpertLayer layer) {
   }
   Layer& added = layers_.emplace_back(Layer{std::move(layer)});
   const int hidden = first.gate.columns;
-  const int units = ceil_div(first.gate.rows, kSliceUnit);
+  const int units = ceil_div(first.gate.rows, kCutColumns);
   const int slices = std::clamp(static_cast<int>(numa_nodes_.size()), 1, units);
-  const auto start = [&](int slice) { return std::min(units * slice / slices * kSliceUnit, first.gate.rows); };
+  const auto start = [&](int slice) { return std::min(units * slice / slices * kCutColumns, first.gate.rows); };
   for (int slice = 0; slice < slices; ++slice) {
     const int width = start(slice + 1) - start(slice);
     added.shapes.push_back({Matrix::shaped(first.gate.format, width, hidden),
                             Matrix::shaped(first.up.format, width, hidden),
                             Matrix::shaped(first.down.format, hidden, width)});
+    added.expert_bytes += added.shapes.back().bytes();
   }
-  added.addresses.resize(static_cast<size_t>(added.count()) * slices);
-  added.in_ram.resize(added.addresses.size());
+  added.homes.resize(static_cast<size_t>(added.count()) * slices);
+  added.in_ram.resize(added.homes.size());
+  added.misses.resize(added.homes.size());
+  added.first_entry = entries_;
+  entries_ += added.homes.size();
   return layer_count() - 1;
+}
+
+size_t ExpertStore::largest_expert_bytes() const {
+  size_t largest = 0;
+  for (const Layer& layer : layers_) largest = std::max(largest, layer.expert_bytes);
+  return largest;
+}
+
+size_t ExpertStore::largest_table_entries() const {
+  size_t largest = 0;
+  for (const Layer& layer : layers_) largest = std::max(largest, layer.homes.size());
+  return largest;
 }
 
 std::set<Format> ExpertStore::formats() const {
@@ -62,75 +60,63 @@ bool ExpertStore::owns_tensor(const std::string& name) const {
   return std::ranges::any_of(layers_, [&](const Layer& layer) { return name.starts_with(layer.description.prefix); });
 }
 
-std::vector<int> ExpertStore::layers_in_gpu_order() const {
-  std::vector<int> order;
+std::vector<ExpertId> ExpertStore::gpu_order() const {
+  std::vector<ExpertId> order;
   for (int expert = 0; expert < kMaxExperts; ++expert) {
     for (int layer = 0; layer < layer_count(); ++layer) {
-      if (expert < layers_[layer].count()) order.push_back(layer);
+      if (expert < layers_[layer].count()) order.push_back({layer, expert});
     }
   }
   return order;
 }
 
-std::vector<size_t> ExpertStore::bytes_in_gpu_order() const {
-  std::vector<size_t> bytes;
-  for (const int layer : layers_in_gpu_order()) bytes.push_back(layers_[layer].expert_bytes());
-  return bytes;
-}
-
-void ExpertStore::place(Backend* gpu, int gpu_experts) {
+void ExpertStore::place(Backend* gpu, int gpu_only) {
   gpu_ = gpu;
-  const std::vector<int> order = layers_in_gpu_order();
-  for (int i = 0; i < gpu_experts; ++i) ++layers_[order.at(i)].on_gpu;
-  allocate_in_ram();
-  if (gpu_experts > 0) allocate_on_gpu();
+  const std::vector<ExpertId> order = gpu_order();
+  for (int i = 0; i < gpu_only; ++i) ++layers_[order.at(i).layer].gpu_only;
+  for (Layer& layer : layers_) allocate_in_ram(layer);
+  if (gpu != nullptr) allocate_on_gpu();
 }
 
-void ExpertStore::allocate_in_ram() {
-  for (size_t slice = 0; slice < std::max<size_t>(numa_nodes_.size(), 1); ++slice) {
-    size_t bytes = 0;
-    for (const Layer& layer : layers_) {
-      if (slice < layer.shapes.size()) bytes += (layer.count() - layer.on_gpu) * layer.shapes[slice].bytes();
-    }
-    const auto node = numa_nodes_.empty() ? std::nullopt : std::optional(numa_nodes_[slice]);
-    std::byte* next = memory_.emplace_back(allocate_host(bytes, node)).get();
-    for (Layer& layer : layers_) {
-      for (int expert = layer.on_gpu; expert < layer.count() && slice < layer.shapes.size(); ++expert) {
-        layer.addresses[expert * layer.shapes.size() + slice] = next;
-        next += layer.shapes[slice].bytes();
-      }
+void ExpertStore::allocate_in_ram(Layer& layer) {
+  if (layer.gpu_only == layer.count()) return;
+  for (size_t slice = 0; slice < layer.shapes.size(); ++slice) {
+    const size_t slice_bytes = layer.shapes[slice].bytes();
+    const size_t bytes = (layer.count() - layer.gpu_only) * slice_bytes;
+    ram_.push_back(
+        {allocate_host(bytes, numa_nodes_.empty() ? std::nullopt : std::optional(numa_nodes_[slice])), bytes});
+    for (int expert = layer.gpu_only; expert < layer.count(); ++expert) {
+      layer.homes[expert * layer.shapes.size() + slice] =
+          ram_.back().memory.get() + (expert - layer.gpu_only) * slice_bytes;
     }
   }
 }
 
 void ExpertStore::allocate_on_gpu() {
   size_t bytes = 0;
-  size_t entries = 0;
-  for (const Layer& layer : layers_) {
-    bytes += layer.on_gpu * layer.expert_bytes();
-    entries += layer.addresses.size();
-  }
-  std::byte* next = memory_.emplace_back(gpu_->allocate(bytes)).get();
-  std::byte* table = memory_.emplace_back(gpu_->allocate(entries * sizeof(ExpertSlice))).get();
-  std::vector<ExpertSlice> slices;
+  for (const Layer& layer : layers_) bytes += layer.gpu_only * layer.expert_bytes;
+  gpu_only_memory_ = gpu_->allocate(bytes);
+  staged_gpu_table_ = {gpu_->allocate_shared(entries_ * sizeof(ExpertSlice))};
+  gpu_table_ = {gpu_->allocate(entries_ * sizeof(ExpertSlice))};
+  ram_table_on_gpu_ = {gpu_->allocate(entries_ * sizeof(ExpertSlice))};
+  std::byte* next = gpu_only_memory_.get();
   for (Layer& layer : layers_) {
-    const size_t first = slices.size();
-    layer.gpu_slices = reinterpret_cast<const ExpertSlice*>(table) + first;
-    slices.resize(first + layer.addresses.size());
-    for (size_t i = 0; i < layer.on_gpu * layer.shapes.size(); ++i) {
-      layer.addresses[i] = next;
-      slices[first + i] = slice_at(layer.shapes[i % layer.shapes.size()], next);
-      next += slices[first + i].bytes();
+    for (size_t i = 0; i < layer.gpu_only * layer.shapes.size(); ++i) {
+      const ExpertSlice& shape = layer.shapes[i % layer.shapes.size()];
+      layer.homes[i] = next;
+      staged_gpu_table_.get()[layer.first_entry + i] = shape.at(next);
+      next += shape.bytes();
     }
   }
-  gpu_->fill(table, entries * sizeof(ExpertSlice),
-             [&](std::byte* staged) { std::memcpy(staged, slices.data(), entries * sizeof(ExpertSlice)); });
+  first_changed_ = 0;
+  end_of_changes_ = entries_;
+  publish();
 }
 
 void ExpertStore::add_load_jobs(std::vector<LoadJob>& jobs) {
   for (Layer& layer : layers_) {
     for (int expert = 0; expert < layer.count(); ++expert) {
-      jobs.push_back({layer.expert_bytes(), [this, &layer, expert](auto& buffer) { load(layer, expert, buffer); }});
+      jobs.push_back({layer.expert_bytes, [this, &layer, expert](auto& buffer) { load(layer, expert, buffer); }});
     }
   }
 }
@@ -146,18 +132,78 @@ void ExpertStore::load(Layer& layer, int expert, std::vector<std::byte>& buffer)
       read_packed(source.up, start, 0, shape.up, buffer, destination + shape.gate.bytes());
       read_packed(source.down, 0, start, shape.down, buffer, destination + shape.gate.bytes() + shape.up.bytes());
     };
-    if (expert < layer.on_gpu) {
-      gpu_->fill(layer.addresses[index], shape.bytes(), write);
+    if (expert < layer.gpu_only) {
+      gpu_->fill(layer.homes[index], shape.bytes(), write);
     } else {
-      write(layer.addresses[index]);
-      layer.in_ram[index] = slice_at(shape, layer.addresses[index]);
+      write(layer.homes[index]);
+      layer.in_ram[index] = layer.misses[index] = shape.at(layer.homes[index]);
     }
     start += shape.gate.rows;
   }
 }
 
+bool ExpertStore::open_to_gpu(ThreadPool& pool) {
+  std::atomic<bool> pinned = true;
+  pool.parallel_for(static_cast<int>(ram_.size()), [&](int index, int /*worker*/) {
+    RamRegion& region = ram_[index];
+    region.pin = gpu_->uplink()->pin(region.memory.get(), region.bytes);
+    if (!region.pin) pinned = false;
+  });
+  if (!pinned) return false;
+  gpu_->fill(ram_table_on_gpu_.memory.get(), entries_ * sizeof(ExpertSlice), [&](std::byte* staged) {
+    for (const Layer& layer : layers_) {
+      std::ranges::copy(layer.in_ram, reinterpret_cast<ExpertSlice*>(staged) + layer.first_entry);
+    }
+  });
+  return true;
+}
+
 ExpertTable ExpertStore::ram_table(int layer) const { return layers_[layer].table(layers_[layer].in_ram.data()); }
 
-ExpertTable ExpertStore::gpu_table(int layer) const { return layers_[layer].table(layers_[layer].gpu_slices); }
+ExpertTable ExpertStore::miss_table(int layer) const { return layers_[layer].table(layers_[layer].misses.data()); }
+
+ExpertTable ExpertStore::gpu_table(int layer) const {
+  return layers_[layer].table(gpu_table_.get() + layers_[layer].first_entry);
+}
+
+const ExpertSlice* ExpertStore::ram_slices_on_gpu(int layer) const {
+  return ram_table_on_gpu_.get() + layers_[layer].first_entry;
+}
+
+void ExpertStore::add_copies(ExpertId id, std::byte* destination, std::vector<Copy>& copies) const {
+  const Layer& layer = layers_[id.layer];
+  for (size_t slice = 0; slice < layer.shapes.size(); ++slice) {
+    copies.push_back({destination, layer.homes[id.expert * layer.shapes.size() + slice], layer.shapes[slice].bytes()});
+    destination += copies.back().bytes;
+  }
+}
+
+void ExpertStore::describe_copy(ExpertId id, const std::byte* address, ExpertSlice* table) const {
+  const std::vector<ExpertSlice>& shapes = layers_[id.layer].shapes;
+  size_t offset = 0;
+  for (size_t slice = 0; slice < shapes.size(); ++slice) {
+    table[id.expert * shapes.size() + slice] = address != nullptr ? shapes[slice].at(address + offset) : ExpertSlice{};
+    offset += shapes[slice].bytes();
+  }
+}
+
+void ExpertStore::set_cached(ExpertId id, const std::byte* address) {
+  Layer& layer = layers_[id.layer];
+  const size_t first = id.expert * layer.shapes.size();
+  describe_copy(id, address, staged_gpu_table_.get() + layer.first_entry);
+  for (size_t i = first; i < first + layer.shapes.size(); ++i) {
+    layer.misses[i] = address != nullptr ? ExpertSlice{} : layer.in_ram[i];
+  }
+  first_changed_ = std::min(first_changed_, layer.first_entry + first);
+  end_of_changes_ = std::max(end_of_changes_, layer.first_entry + first + layer.shapes.size());
+}
+
+void ExpertStore::publish() {
+  if (first_changed_ >= end_of_changes_) return;
+  gpu_->copy(gpu_table_.get() + first_changed_, staged_gpu_table_.get() + first_changed_,
+             (end_of_changes_ - first_changed_) * sizeof(ExpertSlice));
+  first_changed_ = SIZE_MAX;
+  end_of_changes_ = 0;
+}
 
 }  // namespace tandem

@@ -23,8 +23,13 @@ struct ExpertLayer {
   float swiglu_limit = INFINITY;
 };
 
-// One copy of each routed expert, and the table of where it is. Kernels learn addresses and extents from that table
-// alone. An expert is either in RAM or on the GPU.
+struct ExpertId {
+  int layer;
+  int expert;
+};
+
+// The routed experts, and the table of where each is. Kernels learn addresses and extents from that table alone.
+// An expert lives in RAM or on the GPU only. One in RAM may also have a cached copy on the GPU.
 class ExpertStore {
  public:
   // Each expert is cut into a slice for each entry of `numa_nodes`, as far as its width allows.
@@ -35,46 +40,84 @@ class ExpertStore {
 
   [[nodiscard]] int layer_count() const { return static_cast<int>(layers_.size()); }
   [[nodiscard]] const ExpertLayer& layer(int index) const { return layers_[index].description; }
+  [[nodiscard]] size_t expert_bytes(int layer) const { return layers_[layer].expert_bytes; }
+  [[nodiscard]] size_t largest_expert_bytes() const;
+  [[nodiscard]] size_t largest_table_entries() const;
   [[nodiscard]] std::set<Format> formats() const;
   [[nodiscard]] bool owns_tensor(const std::string& name) const;
 
-  // The size of every expert, in the order in which they get a place on the GPU: evenly over the layers, lowest ids
-  // first.
-  [[nodiscard]] std::vector<size_t> bytes_in_gpu_order() const;
+  // Every expert, in the order in which they get a place on the GPU: evenly over the layers, lowest ids first.
+  [[nodiscard]] std::vector<ExpertId> gpu_order() const;
 
-  // Allocates for the first `gpu_experts` of that order on `gpu`, which may be null, and for the rest in RAM.
-  void place(Backend* gpu, int gpu_experts);
-  // An expert in RAM appears in its table once its job has run.
+  // ---- Loading
+
+  // Allocates for the first `gpu_only` of that order on `gpu`, which may be null, and for the rest in RAM.
+  void place(Backend* gpu, int gpu_only);
+  // An expert in RAM appears in the tables once its job has run.
   void add_load_jobs(std::vector<LoadJob>& jobs);
+  // After the jobs, lets the GPU read the experts in RAM. Returns false if the system will not pin them.
+  bool open_to_gpu(ThreadPool& pool);
 
-  [[nodiscard]] bool any_in_ram(int layer) const { return layers_[layer].on_gpu < layers_[layer].count(); }
-  [[nodiscard]] bool any_on_gpu(int layer) const { return layers_[layer].on_gpu > 0; }
+  // ---- Placement
+
+  [[nodiscard]] bool any_in_ram(int layer) const { return layers_[layer].gpu_only < layers_[layer].count(); }
+  [[nodiscard]] bool any_on_gpu(int layer) const { return layers_[layer].gpu_only > 0; }
+  // Whether it is in RAM alone.
+  [[nodiscard]] bool misses(ExpertId id) const {
+    return layers_[id.layer].misses[id.expert * layers_[id.layer].shapes.size()].present();
+  }
   [[nodiscard]] ExpertTable ram_table(int layer) const;
+  [[nodiscard]] ExpertTable miss_table(int layer) const;
   [[nodiscard]] ExpertTable gpu_table(int layer) const;
+  // The slices of ram_table(), in GPU memory.
+  [[nodiscard]] const ExpertSlice* ram_slices_on_gpu(int layer) const;
+
+  // Appends what copies an expert from RAM to `destination`.
+  void add_copies(ExpertId id, std::byte* destination, std::vector<Copy>& copies) const;
+  // Writes an expert's entries of a layer's table, for a copy at `address` or, with null, for none.
+  void describe_copy(ExpertId id, const std::byte* address, ExpertSlice* table) const;
+
+  // Only between steps. The GPU learns of changes at publish(), which must come before the next step.
+  void set_cached(ExpertId id, const std::byte* address);
+  void publish();
 
  private:
   struct Layer {
     ExpertLayer description;
-    std::vector<ExpertSlice> shapes;          // of an expert's slices
-    int on_gpu = 0;                           // experts below this id
-    std::vector<std::byte*> addresses;        // [expert, slice], wherever it is
-    std::vector<ExpertSlice> in_ram;          // [expert, slice]
-    const ExpertSlice* gpu_slices = nullptr;  // [expert, slice], in GPU memory
+    std::vector<ExpertSlice> shapes;  // of an expert's slices
+    size_t expert_bytes = 0;
+    size_t first_entry = 0;  // in the tables of all layers
+    int gpu_only = 0;        // experts below this id
+    // Each [expert, slice].
+    std::vector<std::byte*> homes;
+    std::vector<ExpertSlice> in_ram;
+    std::vector<ExpertSlice> misses;
 
     [[nodiscard]] int count() const { return static_cast<int>(description.experts.size()); }
-    [[nodiscard]] size_t expert_bytes() const;
     [[nodiscard]] ExpertTable table(const ExpertSlice* slices) const;
   };
+  // One slice of each of a layer's experts in RAM.
+  struct RamRegion {
+    Buffer memory;
+    size_t bytes;
+    Buffer pin;
+  };
 
-  [[nodiscard]] std::vector<int> layers_in_gpu_order() const;
-  void allocate_in_ram();
+  void allocate_in_ram(Layer& layer);
   void allocate_on_gpu();
   void load(Layer& layer, int expert, std::vector<std::byte>& buffer);
 
   std::vector<int> numa_nodes_;
   std::deque<Layer> layers_;
+  size_t entries_ = 0;
   Backend* gpu_ = nullptr;
-  std::vector<Buffer> memory_;
+  std::vector<RamRegion> ram_;
+  Buffer gpu_only_memory_;
+  Array<ExpertSlice> staged_gpu_table_;
+  Array<ExpertSlice> gpu_table_;
+  Array<ExpertSlice> ram_table_on_gpu_;
+  size_t first_changed_ = SIZE_MAX;
+  size_t end_of_changes_ = 0;
 };
 
 }  // namespace tandem

@@ -6,6 +6,8 @@
 // its scales. A block is a run of 64-byte lines, and line i holds the i-th 4-byte word of each of the 16 rows, exactly
 // as published. One line is thus one AVX-512 register with a row in each lane, and one `mma` thread's share of it is
 // 8 adjacent bytes.
+//
+// In every format, the end of a panel, from any multiple of 128 columns on, is a panel of those columns alone.
 
 #include <cstddef>
 #include <cstdint>
@@ -40,7 +42,7 @@ struct Bf16Format {
   }
 };
 
-// E4M3 with an FP32 scale for each 128 columns of a panel. The scales follow the panel's codes.
+// E4M3 with an FP32 scale for each 128 columns of a panel. The scales follow the panel's codes, last first.
 struct Fp8Format {
   static constexpr const char* kName = "FP8";
   static constexpr int kLines = 8;
@@ -48,10 +50,11 @@ struct Fp8Format {
 
   TANDEM_INLINE static size_t block_offset(int block) { return static_cast<size_t>(block) * kLines * kLineBytes; }
   TANDEM_INLINE static size_t scale_offset(int columns, int block) {
-    return block_offset(columns / kBlockColumns) + (block / kBlocksPerScale) * sizeof(float);
+    const int blocks = columns / kBlockColumns;
+    return block_offset(blocks) + ((blocks - 1) / kBlocksPerScale - block / kBlocksPerScale) * sizeof(float);
   }
   TANDEM_INLINE static size_t panel_bytes(int columns) {
-    return round_up<size_t>(scale_offset(columns, columns / kBlockColumns - 1) + sizeof(float), kLineBytes);
+    return round_up<size_t>(scale_offset(columns, 0) + sizeof(float), kLineBytes);
   }
   using RawScale = float;
   TANDEM_INLINE static float raw_scale(const std::byte* panel, int columns, int /*row*/, int block) {
@@ -102,6 +105,8 @@ inline const char* name_of(Format format) {
   return with_format(format, [](auto type) { return decltype(type)::kName; });
 }
 
+inline constexpr int kCutColumns = 128;  // no scale spans a cut at a multiple of this
+
 // Packed weights, in host or GPU memory. Does not own them.
 struct Matrix {
   const std::byte* data = nullptr;
@@ -113,6 +118,15 @@ struct Matrix {
   static Matrix shaped(Format format, int rows, int columns) {
     const size_t bytes = with_format(format, [&](auto type) { return decltype(type)::panel_bytes(columns); });
     return {nullptr, rows, columns, static_cast<uint32_t>(bytes), format};
+  }
+
+  // The shape of the end of each panel, from column `first` on.
+  [[nodiscard]] Matrix tail_shape(int first) const {
+    const size_t skipped = with_format(format, [&](auto type) {
+      using F = decltype(type);
+      return F::block_offset(first / kBlockColumns) - F::block_offset(0);
+    });
+    return {nullptr, rows, columns - first, first < columns ? static_cast<uint32_t>(panel_bytes - skipped) : 0, format};
   }
 
   [[nodiscard]] TANDEM_INLINE int panels() const { return ceil_div(rows, kPanelRows); }

@@ -59,6 +59,10 @@ Moe::Moe(ModelParts& parts, RouterSpec router, ExpertLayer experts, std::optiona
       picks_(parts.workspace.declare("picks", router_.rule.picks * sizeof(Pick) / sizeof(float))) {
   experts.picks = router_.rule.picks;
   layer_ = parts.experts.add_layer(std::move(experts));
+  if (parts.forced_routing) {
+    router_.picks_by_token =
+        parts.weights.constant(parts.forced_routing(layer_, router_weights_.rows, router_.rule.picks));
+  }
 }
 
 void Moe::forward(const Pass& pass, Rows x, Rows out) const {

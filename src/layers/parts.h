@@ -10,6 +10,9 @@ namespace tandem {
 // Attention averages over tokens. At full strength, dummy weights would make all tokens alike and skew the routing.
 inline constexpr float kDummyAttentionGain = 0.3F;
 
+// For benchmarks: gives a layer's picks as a table of [token id, picks], in place of its router's choice.
+using ForcedRouting = std::function<std::vector<int32_t>(int layer, int experts, int picks)>;
+
 // What layers declare their needs to when they are built. Nothing is allocated yet.
 struct ModelParts {
   ModelParts(Checkpoint& dense, Checkpoint& routed, std::vector<int> numa_nodes)
@@ -20,6 +23,7 @@ struct ModelParts {
   ExpertStore experts;
   Workspace workspace;
   AttentionState state;
+  ForcedRouting forced_routing;  // optional
 };
 
 // What layers run with.

@@ -51,16 +51,6 @@ const Matrix& DenseWeights::matrix(const std::vector<Part>& parts, int columns, 
   return whole;
 }
 
-template <class T, class Produce>
-DeviceArray<const T> DenseWeights::add_array(size_t count, Produce produce) {
-  const size_t offset = layout_.add(count * sizeof(T));
-  pieces_.push_back({offset, count * sizeof(T),
-                     [produce = std::move(produce)](std::vector<std::byte>& buffer, std::byte* destination) {
-                       produce(buffer, reinterpret_cast<T*>(destination));
-                     }});
-  return {memory_, offset};
-}
-
 DeviceArray<const float> DenseWeights::floats(const TensorSpec& published, float factor) {
   const TensorInfo& tensor = find_tensor(checkpoint_, published, {"BF16", "F32"});
   return add_array<float>(element_count(tensor), [this, &tensor, factor](auto& buffer, float* out) {
@@ -99,12 +89,6 @@ DeviceArray<const int32_t> DenseWeights::ids(const std::string& name, int rows, 
       for_each_element<int32_t>(checkpoint_, tensor, buffer, keep);
     }
   });
-}
-
-DeviceArray<const float> DenseWeights::constant(std::vector<float> values) {
-  const size_t count = values.size();
-  return add_array<float>(
-      count, [values = std::move(values)](auto& /*buffer*/, float* out) { std::ranges::copy(values, out); });
 }
 
 void DenseWeights::allocate(Backend& backend) {

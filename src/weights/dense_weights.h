@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <deque>
 #include <string>
 #include <vector>
@@ -43,7 +44,12 @@ class DenseWeights {
   DeviceArray<const float> norm(const std::string& module, int width, float factor = 1);
   // I64 or I32 in the file, each below `bound`.
   DeviceArray<const int32_t> ids(const std::string& name, int rows, int columns, int bound);
-  DeviceArray<const float> constant(std::vector<float> values);
+  template <class T>
+  DeviceArray<const T> constant(std::vector<T> values) {
+    const size_t count = values.size();
+    return add_array<T>(count,
+                        [values = std::move(values)](auto& /*buffer*/, T* out) { std::ranges::copy(values, out); });
+  }
 
   [[nodiscard]] size_t bytes() const { return layout_.bytes(); }
   [[nodiscard]] const std::deque<Matrix>& matrices() const { return matrices_; }
@@ -59,7 +65,14 @@ class DenseWeights {
   };
 
   template <class T, class Produce>
-  DeviceArray<const T> add_array(size_t count, Produce produce);
+  DeviceArray<const T> add_array(size_t count, Produce produce) {
+    const size_t offset = layout_.add(count * sizeof(T));
+    pieces_.push_back({offset, count * sizeof(T),
+                       [produce = std::move(produce)](std::vector<std::byte>& buffer, std::byte* destination) {
+                         produce(buffer, reinterpret_cast<T*>(destination));
+                       }});
+    return {memory_, offset};
+  }
 
   Checkpoint& checkpoint_;
   Layout layout_;

@@ -36,12 +36,14 @@ float nearest_bf16(double value);
 double relative_error(const Floats& actual, const std::vector<double>& expected);
 double worst_row_error(const Floats& actual, const std::vector<double>& expected, int width);
 
-// Runs one test body on each back end: "reference", "avx2", "avx512" and "cuda".
+// Runs one test body on each back end: "reference", "avx2", "avx512", "amx" and "cuda".
 class BackendTest : public testing::TestWithParam<std::string> {
  protected:
   void SetUp() override;
 
   [[nodiscard]] static bool on_gpu() { return GetParam() == "cuda"; }
+  // AMX does so only for a few tokens; for more it rounds to BF16, as the GPU does.
+  [[nodiscard]] static bool rounds_fp4_inputs_to_int8() { return GetParam().starts_with("a"); }
   Floats normal(size_t count, float deviation = 1);
   // Values that the GPU's rounding of inputs leaves alone.
   Floats normal_bf16(size_t count, float deviation = 1);
@@ -74,8 +76,8 @@ class BackendTest : public testing::TestWithParam<std::string> {
   std::vector<Buffer> buffers;
 };
 
-#define TANDEM_ON_EVERY_BACKEND(Suite)                                                      \
-  INSTANTIATE_TEST_SUITE_P(, Suite, testing::Values("reference", "avx2", "avx512", "cuda"), \
+#define TANDEM_ON_EVERY_BACKEND(Suite)                                                             \
+  INSTANTIATE_TEST_SUITE_P(, Suite, testing::Values("reference", "avx2", "avx512", "amx", "cuda"), \
                            [](const auto& test) { return test.param; })
 
 }  // namespace tandem::test

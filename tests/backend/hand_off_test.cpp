@@ -47,7 +47,7 @@ TEST_F(HandOff, AReplayedGraphSeesEveryAnswer) {
   start(20);
   for (int replay = 0; replay < 4; ++replay) {
     step([](Rows x, const Pick* /*picks*/, Rows out) {
-      for (int i = 0; i < kRows * kWidth; ++i) out.data[i] += x.data[i] + 1;
+      for (int i = 0; i < kRows * kWidth; ++i) out.data[i] = x.data[i] + 1;
     });
   }
   std::vector<float> values(size_t{kRows} * kWidth);

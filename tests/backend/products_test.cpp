@@ -14,7 +14,7 @@ class Products : public BackendTest {
   // 8-bit rounding in steps of peak / 127 has an RMS of peak / 440, and the peak of 32 values is at most 5.7 times
   // their RMS. Twice that allows for small samples. Otherwise only FP32 sums round: the inputs are exact in BF16.
   static double tolerance(Format format) {
-    return format == Format::kMxfp4 && GetParam().starts_with("avx") ? 2 * 5.7 / 440 : 1e-5;
+    return format == Format::kMxfp4 && rounds_fp4_inputs_to_int8() ? 2 * 5.7 / 440 : 1e-5;
   }
 
   double linear_error(Format format, int rows, int columns, int tokens, int groups) {
@@ -142,8 +142,8 @@ class Experts : public BackendTest {
 
   // Two 8-bit roundings of about 0.6%, or one to BF16 of about 0.2%.
   static double tolerance(bool any_fp4) {
-    if (on_gpu()) return 0.004;
-    return any_fp4 && GetParam().starts_with("avx") ? 0.025 : 1e-5;
+    if (any_fp4 && rounds_fp4_inputs_to_int8()) return 0.025;
+    return on_gpu() || GetParam() == "amx" ? 0.004 : 1e-5;
   }
 };
 

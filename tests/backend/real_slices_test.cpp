@@ -79,7 +79,7 @@ TEST_P(RealSlices, ExpertActivationAndFp4Product) {
                           read<std::byte>("v4_routed_expert_real/w2-scale-rows0-8.e8m0.bin")};
   const Floats actual = official_product(matrix, expected_hidden);
   const Floats expected = read_bf16("v4_routed_expert_real/expected-out8.bf16.bin");
-  if (GetParam().starts_with("avx")) {
+  if (rounds_fp4_inputs_to_int8()) {
     EXPECT_LT(relative_error(actual, part(expected, 0, 8)), 0.015);  // these round the input again, to int8
   } else {
     EXPECT_EQ(in_bf16(actual), expected);

@@ -136,9 +136,9 @@ TEST(Flags, RefuseLora) {
 }
 
 TEST(Flags, TheBenchmarkTakesALaunchLine) {
-  const Settings settings = parse("--prompt-tokens 4Ki --decode-tokens 8 --repeats 2 --port 1", Command::kBench);
+  const Settings settings = parse("--prompt-tokens 16 4Ki --decode-tokens 8 --repeats 2 --port 1", Command::kBench);
   EXPECT_EQ(std::tuple(settings.bench.prompt_tokens, settings.bench.decode_tokens, settings.bench.repeats),
-            std::tuple(4096, 8, 2));
+            std::tuple(std::vector{16, 4096}, 8, 2));
   EXPECT_EQ(settings.idle_flags, Names{"--port"});
   expect_refusal("--repeats 2", "Unknown flag");
 }

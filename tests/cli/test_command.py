@@ -168,9 +168,3 @@ def test_the_watchdog_fails_the_request_and_ends_the_process(tmp_path: Path) -> 
             assert response.status >= 500
             assert b"watchdog" in response.read()
         assert process.wait(PATIENCE_SECONDS) == 1
-
-
-def test_the_benchmark_runs(dummy: list[object]) -> None:
-    result = run("bench", *dummy, "--device", "cpu", "--prompt-tokens", 16, "--decode-tokens", 4, "--repeats", 1)
-    assert result.returncode == 0, result.stderr
-    assert "decode" in result.stdout.lower()

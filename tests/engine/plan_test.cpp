@@ -39,8 +39,9 @@ TEST(Plan, ExpertsOnTheGpuNeedNoRam) {
   const MemoryPlan plan = plan_memory(
       {.gpu_experts_per_layer = 120, .gpu_memory_fraction = 0.85, .context_length = 16384, .max_running_requests = 2},
       kNeeds, machine(125, 150));
-  EXPECT_EQ(plan.gpu_experts, 120 * 43);
-  EXPECT_EQ(plan.ram_expert_bytes, kExpert * 136 * 43);
+  EXPECT_EQ(plan.gpu_only_experts + plan.cache_slots, 120 * 43);
+  EXPECT_EQ(plan.ram_expert_bytes, kExpert * (kExperts - plan.gpu_only_experts));
+  EXPECT_NEAR(plan.ram_expert_bytes, 0.9 * 125 * kGb, kGb);
   EXPECT_EQ(plan.pages, 2 * 16384 / 128);
   EXPECT_EQ(plan.context_length, 16384);
 }
@@ -52,13 +53,20 @@ TEST(Plan, WithNoFlagsExpertsFillTheGpuBesideALongContext) {
   EXPECT_GE(weights_and_state(plan) + kNeeds.activations, 30 * kGb);
 }
 
+TEST(Plan, AModelThatFitsTheGpuHasNoCacheAndNoCopyInRam) {
+  const MemoryPlan plan = plan_memory({}, kNeeds, machine(16, 192));
+  EXPECT_EQ(plan.gpu_only_experts, kExperts);
+  EXPECT_EQ(plan.cache_slots, 0);
+  EXPECT_EQ(plan.ram_expert_bytes, 0);
+}
+
 TEST(Plan, FlagsAreCaps) {
   const MemoryPlan plan = plan_memory(
       {.gpu_experts_per_layer = 200, .gpu_memory_fraction = 0.5, .max_total_tokens = 8000}, kNeeds, machine(256, 80));
   EXPECT_LE(weights_and_state(plan), 40 * kGb);
   EXPECT_GT(weights_and_state(plan) + kExpert, 40 * kGb);
   EXPECT_EQ(plan.context_length, 8000);
-  EXPECT_EQ(plan_memory({.gpu_experts_per_layer = 1, .gpu_experts_ratio = 0.25}, kNeeds, machine(256, 80)).gpu_experts,
+  EXPECT_EQ(plan_memory({.gpu_experts_per_layer = 1, .gpu_experts_ratio = 0.25}, kNeeds, machine(256, 80)).cache_slots,
             kExperts / 4);
 }
 

@@ -81,7 +81,8 @@ void expect_v4_table(const std::string& name, size_t tensor_count) {
             }));
   for (const std::string& tensor : unused) ASSERT_EQ(model->judge_leftover(tensor), Leftover::kDraft) << tensor;
   // The published sizes: packing adds nothing to an expert.
-  EXPECT_EQ(parts.experts.bytes_in_gpu_order(), std::vector<size_t>(size_t{43} * 256, 13'369'344));
+  EXPECT_EQ(parts.experts.gpu_order().size(), 43 * 256);
+  EXPECT_EQ(parts.experts.largest_expert_bytes(), 13'369'344);
   EXPECT_NEAR(parts.weights.bytes(), 8.85e9, 0.02e9);
   EXPECT_EQ(parts.state.page_bytes(), 6880 * kPageTokens);
 }

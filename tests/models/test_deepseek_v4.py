@@ -4,10 +4,10 @@ import pytest
 
 from support.checkpoint import Checkpoint
 from support.noise import Rounding
-from support.setups import AVX2, AVX512, CPU, REFERENCE, gpu_with
+from support.setups import AMX, AVX2, AVX512, CPU, REFERENCE, gpu_with
 from support.workloads import CROWD, DECODE, PREFILL, SHORT, Job, check
 
-PLACES = [AVX2, AVX512, *map(gpu_with, (0, 1, 120, 256))]
+PLACES = [AVX2, AVX512, AMX, *map(gpu_with, (0, 1, 120, 256))]
 
 
 @pytest.mark.parametrize("setup", [setup.param() for setup in PLACES])
@@ -52,6 +52,9 @@ OTHER_PATHS = [
     AVX512.in_two_slices(),
     gpu_with(120).in_two_slices(),
     gpu_with(120).without_graphs(),
+    gpu_with(0).fetching(0),
+    gpu_with(1).fetching(0.5).chunked(133),
+    gpu_with(0).fetching(1),
 ]
 
 
@@ -69,6 +72,7 @@ def test_odd_chunks_slices_and_no_graphs(subjects, setup):
         gpu_with(120).chunked(133).param("v4-0731"),
         AVX2.in_two_slices().param("v4-fp8"),
         AVX512.param("v4-fp8"),
+        AMX.in_two_slices().param("v4-fp8"),
         gpu_with(11).param("v4-fp8"),
         AVX2.param("v4-outliers"),
         AVX512.param("v4-outliers"),

@@ -9,6 +9,7 @@ from typing import Any
 
 import pytest
 
+from support.hardware import has_amx
 from support.noise import Rounding
 from support.server import Server, serve
 
@@ -26,6 +27,9 @@ class Setup:
 
     def in_two_slices(self) -> "Setup":
         return replace(self._with("slices", "--kt-numa-nodes", 0, 0), evidence=(*self.evidence, "in 2 slice"))
+
+    def fetching(self, share: float) -> "Setup":
+        return self._with(f"pcie{share}", "--pcie-share", share)
 
     def without_graphs(self) -> "Setup":
         return self._with("nograph", "--disable-cuda-graph")
@@ -47,10 +51,11 @@ class Setup:
         return pytest.param(*before, self, id="-".join([*map(str, before), self.name]), marks=marks)
 
 
-CPU = Setup("cpu", ("--device", "cpu"), Rounding.INT8)
+CPU = Setup("cpu", ("--device", "cpu"), Rounding.GPU if has_amx() else Rounding.INT8)
 REFERENCE = Setup("reference", (*CPU.flags, "--cpu-isa", "reference"), Rounding.FP32, evidence=(r"CPU \(reference",))
 AVX2 = Setup("avx2", (*CPU.flags, "--cpu-isa", "avx2"), Rounding.INT8, "avx2", (r"CPU \(avx2",))
 AVX512 = Setup("avx512", (*CPU.flags, "--cpu-isa", "avx512"), Rounding.INT8, "avx512", (r"CPU \(avx512",))
+AMX = Setup("amx", (*CPU.flags, "--cpu-isa", "amx"), Rounding.GPU, "amx", (r"CPU \(amx",))
 GPU = Setup("gpu", ("--device", "cuda"), Rounding.GPU, "gpu", ("compute capability",))
 
 

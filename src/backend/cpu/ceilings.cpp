@@ -40,7 +40,7 @@ double RamProbe::read_rate() const {
 }
 
 Ceilings measure_ceilings(const Context& context, Format format) {
-  const FormatKernels& kernels = context.kernels.of(format);
+  const FormatKernels& kernels = context.kernels.of(format, kTileTokens);
   const int bursts = 32 * context.pool.size();
   const double seconds = median_seconds(
       kRuns, [&] { context.pool.parallel_for(bursts, [&](int /*task*/, int /*worker*/) { kernels.burst(); }); });

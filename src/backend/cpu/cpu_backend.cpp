@@ -67,6 +67,7 @@ class CpuBackend final : public Backend {
     return fmt::format("CPU ({}, {} threads)", context_.kernels.name, context_.pool.size());
   }
   HostLink* host_link() override { return nullptr; }
+  Uplink* uplink() override { return nullptr; }
   Ceilings measure_ceilings(Format format) override { return cpu::measure_ceilings(context_, format); }
 
   [[nodiscard]] size_t free_bytes() const override { return available_ram(); }

@@ -18,6 +18,7 @@ size_t ExpertRunner::scratch_bytes(int tokens, int hidden, int width) {
 void ExpertRunner::add_experts(const ExpertTable& table, Rows x, const Pick* picks, Rows out) {
   group_by_expert(table, x.count, picks);
   if (groups_.empty()) return;
+  usual_tokens_ = static_cast<int>(assignments_.size() / groups_.size());
   encode_inputs(table.shapes[0], x);
   slice_starts_.assign(1, 0);
   for (int slice = 0; slice < table.slice_count; ++slice) {
@@ -64,7 +65,7 @@ void ExpertRunner::group_by_expert(const ExpertTable& table, int tokens, const P
 
 void ExpertRunner::encode_inputs(const ExpertSlice& shape, Rows x) {
   const auto encode = [&](Format format, EncodedRows& encoded) {
-    encoded.reset(context_.kernels.of(format), x.count, x.width);
+    encoded.reset(kernels_for(format), x.count, x.width);
     context_.for_each(x.count, x.width, [&](int row) { encoded.encode(row, 0, x.row(row), x.width); });
   };
   encode(shape.gate.format, gate_inputs_);
@@ -75,7 +76,7 @@ void ExpertRunner::encode_inputs(const ExpertSlice& shape, Rows x) {
 void ExpertRunner::gate_and_up(const ExpertTable& table, const Wave& wave) {
   const Kernels& kernels = context_.kernels;
   const int groups = static_cast<int>(wave.groups.size());
-  activations_.reset(kernels.of(table.shapes[0].down.format), wave.count, slice_starts_.back());
+  activations_.reset(kernels_for(table.shapes[0].down.format), wave.count, slice_starts_.back());
   context_.pool.parallel_for(groups * slice_starts_.back() / kBlockColumns, [&](int task, int /*worker*/) {
     int slice = 0;
     while (task * kBlockColumns >= groups * slice_starts_[slice + 1]) ++slice;
@@ -96,7 +97,7 @@ void ExpertRunner::gate_and_up(const ExpertTable& table, const Wave& wave) {
       const auto multiply = [&](Format format, Tile& panels, EncodedRows& inputs, TileSums& result) {
         panels.tokens = std::min(kTileTokens, group.first + group.count - first);
         for (int i = 0; i < panels.tokens; ++i) panels.inputs[i] = inputs.at(assignments_[first + i].token);
-        kernels.of(format).multiply(panels, result);
+        kernels_for(format).multiply(panels, result);
       };
       multiply(weights.gate.format, tile, gate_inputs_, sums);
       if (!one_format) multiply(weights.up.format, up_tile, up_inputs_, up_sums);
@@ -123,12 +124,13 @@ void ExpertRunner::down(const ExpertTable& table, const Wave& wave) {
 
     Tile tile;
     add_panels(tile, weights, first_row / kPanelRows, kTilePanels);
+    tile.blocks = table.shapes[slice].down.columns / kBlockColumns;
     TileSums sums;
     for (int done = 0; done < group.count; done += kTileTokens) {
       const int first = group.first + done - wave.first;
       tile.tokens = std::min(kTileTokens, group.count - done);
       for (int i = 0; i < tile.tokens; ++i) tile.inputs[i] = activations_.at(first + i, slice_starts_[slice]);
-      context_.kernels.of(weights.format).multiply(tile, sums);
+      kernels_for(weights.format).multiply(tile, sums);
       for (int i = 0; i < tile.tokens; ++i) {
         std::copy_n(sums.of[i], tile.panel_count * kPanelRows,
                     &outputs_[(slice * wave.count + first + i) * hidden + first_row]);

@@ -39,6 +39,9 @@ class ExpertRunner {
     int count;
   };
 
+  [[nodiscard]] const FormatKernels& kernels_for(Format format) const {
+    return context_.kernels.of(format, usual_tokens_);
+  }
   void group_by_expert(const ExpertTable& table, int tokens, const Pick* picks);
   void encode_inputs(const ExpertSlice& shape, Rows x);
   void gate_and_up(const ExpertTable& table, const Wave& wave);
@@ -47,6 +50,7 @@ class ExpertRunner {
 
   Context context_;
   uint64_t bytes_used_ = 0;
+  int usual_tokens_ = 0;  // of an expert, in this call
   std::vector<int> cursors_;
   std::vector<Assignment> assignments_;
   std::vector<Group> groups_;

@@ -1,27 +1,56 @@
 #include "backend/cpu/kernels.h"
 
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include "base/error.h"
 
 namespace tandem::cpu {
+namespace {
 
-bool processor_runs(const Kernels& kernels) {
-  if (&kernels == &kAvx512Kernels) {
-    return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
-           __builtin_cpu_supports("avx512vnni");
-  }
-  if (&kernels == &kAvx2Kernels) {
-    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  }
-  return true;
+bool runs_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
+
+bool runs_avx512() {
+  return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+         __builtin_cpu_supports("avx512vnni");
 }
 
+// Linux lets a process use tiles only after it has asked.
+bool runs_amx() {
+  constexpr int kRequestPermission = 0x1023;
+  constexpr int kTileData = 18;
+  constexpr unsigned kAmxBf16 = 1U << 22;
+  unsigned unused = 0;
+  unsigned features = 0;
+  return runs_avx512() && __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("avx512bf16") &&
+         __get_cpuid_count(7, 0, &unused, &unused, &unused, &features) != 0 && (features & kAmxBf16) != 0 &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+
+const Kernels& amx_kernels() {
+  static const Kernels kernels = [] {
+    Kernels extended = kAvx512Kernels;
+    extended.name = "amx";
+    extended.batch_formats = kAmxFormats;
+    return extended;
+  }();
+  return kernels;
+}
+
+}  // namespace
+
 const Kernels& choose_kernels(std::string_view name) {
-  for (const Kernels* kernels : {&kAvx512Kernels, &kAvx2Kernels, &kReferenceKernels}) {
+  const std::pair<const Kernels*, bool (*)()> fastest_first[]{{&amx_kernels(), runs_amx},
+                                                              {&kAvx512Kernels, runs_avx512},
+                                                              {&kAvx2Kernels, runs_avx2},
+                                                              {&kReferenceKernels, [] { return true; }}};
+  for (const auto& [kernels, runs] : fastest_first) {
     if (name != "auto" && name != kernels->name) continue;
-    if (processor_runs(*kernels)) return *kernels;
+    if (runs()) return *kernels;
     if (name != "auto") fail("this processor cannot run --cpu-isa {}; leave the flag out", name);
   }
-  fail("--cpu-isa {} is unknown; use auto, avx512, avx2 or reference", name);
+  fail("--cpu-isa {} is unknown; use auto, amx, avx512, avx2 or reference", name);
 }
 
 }  // namespace tandem::cpu

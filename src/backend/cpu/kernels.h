@@ -18,7 +18,8 @@ struct Tile {
   const std::byte* panels[kTilePanels] = {};
   int panel_count = 0;
   int columns = 0;
-  size_t skip_to_next = 0;  // from the end of each panel to the one likely read after it, for prefetching
+  int blocks = 0;                             // of those columns, how many to use
+  size_t next_panel_offset = 0;               // from each panel to the one likely read after it, for prefetching
   const std::byte* inputs[kTileTokens] = {};  // encoded
   int tokens = 0;
 };
@@ -53,14 +54,18 @@ struct Kernels {
   // Reads `streams` runs of `length` bytes, `spacing` apart, and returns a checksum.
   float (*read_memory)(const std::byte* memory, int streams, size_t spacing, size_t length, size_t prefetch);
 
-  [[nodiscard]] const FormatKernels& of(Format format) const { return formats[static_cast<int>(format)]; }
+  const FormatKernels* batch_formats = nullptr;  // optional: faster from a few tokens on
+
+  [[nodiscard]] const FormatKernels& of(Format format, int tokens) const {
+    constexpr int kLeastBatch = 4;
+    return (batch_formats != nullptr && tokens >= kLeastBatch ? batch_formats : formats)[static_cast<int>(format)];
+  }
 };
 
 extern const Kernels kReferenceKernels;
 extern const Kernels kAvx2Kernels;
 extern const Kernels kAvx512Kernels;
-
-bool processor_runs(const Kernels& kernels);
+extern const FormatKernels kAmxFormats[kFormatCount];
 
 // "auto" is the fastest that this processor runs. Throws for an unknown name, or one that it cannot run.
 const Kernels& choose_kernels(std::string_view name);

@@ -13,14 +13,15 @@ void EncodedRows::reset(const FormatKernels& kernels, int rows, int columns) {
 
 void add_panels(Tile& tile, const Matrix& matrix, int first, int count) {
   tile.columns = matrix.columns;
-  tile.skip_to_next = static_cast<size_t>(count - 1) * matrix.panel_bytes;
+  tile.blocks = matrix.columns / kBlockColumns;
+  tile.next_panel_offset = static_cast<size_t>(count) * matrix.panel_bytes;
   for (int index = first; index < std::min(first + count, matrix.panels()); ++index) {
     tile.panels[tile.panel_count++] = matrix.panel(index);
   }
 }
 
 void linear(const Context& context, EncodedRows& scratch, const Matrix& matrix, Rows x, Rows out) {
-  const FormatKernels& kernels = context.kernels.of(matrix.format);
+  const FormatKernels& kernels = context.kernels.of(matrix.format, x.count);
   scratch.reset(kernels, x.count, x.width);
   context.for_each(x.count, x.width, [&](int row) { scratch.encode(row, 0, x.row(row), x.width); });
 

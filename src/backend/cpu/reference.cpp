@@ -20,7 +20,7 @@ template <class F>
 void multiply(const Tile& tile, TileSums& sums) {
   for (int row = 0; row < tile.panel_count * kPanelRows; ++row) {
     double totals[kTileTokens] = {};
-    for (int column = 0; column < tile.columns; ++column) {
+    for (int column = 0; column < tile.blocks * kBlockColumns; ++column) {
       const double weight = weight_at<F>(tile.panels[row / kPanelRows], tile.columns, row % kPanelRows, column);
       for (int token = 0; token < tile.tokens; ++token) {
         totals[token] += weight * reinterpret_cast<const float*>(tile.inputs[token])[column];

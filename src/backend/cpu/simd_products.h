@@ -5,6 +5,7 @@
 
 #include <immintrin.h>
 
+#include "backend/cpu/prefetch.h"
 #include "backend/cpu/simd_vectors.h"
 
 namespace tandem::cpu {
@@ -27,8 +28,6 @@ struct SimdProducts : SimdVectors<Isa> {
   using Vectors::kLanes;
   using Vectors::load;
   using Vectors::store;
-
-  static constexpr size_t kPrefetchBytes = 4096;
 
   static void encode_floats(const float* x, int columns, std::byte* encoded) {
     memcpy(encoded, x, columns * sizeof(float));
@@ -140,17 +139,11 @@ struct SimdProducts : SimdVectors<Isa> {
   template <class F>
   static void multiply(const Tile& tile, TileSums& sums) {
     memset(&sums, 0, tile.tokens * sizeof sums.of[0]);
-    const size_t panel_bytes = F::panel_bytes(tile.columns);
-    const int blocks = tile.columns / kBlockColumns;
-    for (int block = 0; block < blocks; ++block) {
-      size_t ahead = F::block_offset(block) + kPrefetchBytes;
-      if (ahead >= panel_bytes) ahead += tile.skip_to_next;
-      const bool scales_follow = F::block_offset(block + 1) - F::block_offset(block) > F::kLines * kLineBytes;
+    for (int block = 0; block < tile.blocks; ++block) {
+      const Prefetch<F> prefetch(tile, block);
       for (int index = 0; index < tile.panel_count; ++index) {
         const std::byte* panel = tile.panels[index];
-#pragma GCC unroll 16
-        for (int line = 0; line < F::kLines; ++line) _mm_prefetch(panel + ahead + line * kLineBytes, _MM_HINT_T1);
-        if (scales_follow) _mm_prefetch(panel + ahead + F::kLines * kLineBytes, _MM_HINT_T1);
+        prefetch(panel);
         for (int row = 0; row < kPanelRows; row += kLanes) {
           add_block(F{}, panel, block, row, tile, &sums.of[0][index * kPanelRows + row]);
         }

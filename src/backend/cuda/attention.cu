@@ -49,6 +49,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   constexpr int kOctets = Dim / kWarps / 8;
   extern __shared__ uint4 shared[];
   __shared__ __align__(8) float scores[kHeadTile][kKeyTile + kPadding];
+  await_earlier_kernels();
   Bf16* query_tile = reinterpret_cast<Bf16*>(shared);
   Bf16* key_tile = query_tile + kHeadTile * kStride;
   Bf16* value_tile = attention.value_column != 0 ? key_tile + kKeyTile * kStride : key_tile;
@@ -183,6 +184,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
 
 // A block for each head of each token, and a thread for each dimension. The splits that had keys come first.
 __global__ void merge_kernel(Partials partials, int splits, int dim, Rows out) {
+  await_earlier_kernels();
   const size_t first = (static_cast<size_t>(blockIdx.x) * gridDim.y + blockIdx.y) * splits;
   const float2 mine = lane_index() < splits ? partials.peak_and_total[first + lane_index()] : float2{-INFINITY, 0};
   const int used = __popc(__ballot_sync(kAllLanes, mine.y != 0));

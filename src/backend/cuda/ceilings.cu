@@ -8,6 +8,7 @@ constexpr int kBurstChains = 8;
 
 // Both kernels store a result in an unlikely case, so that their work cannot be optimised away.
 __global__ void read_kernel(const uint4* memory, size_t count, uint32_t* sink) {
+  await_earlier_kernels();
   uint32_t sum = 0;
 #pragma unroll 4
   for (size_t i = blockIdx.x * size_t{blockDim.x} + threadIdx.x; i < count; i += size_t{gridDim.x} * blockDim.x) {
@@ -18,6 +19,7 @@ __global__ void read_kernel(const uint4* memory, size_t count, uint32_t* sink) {
 }
 
 __global__ void burst_kernel(float* sink) {
+  await_earlier_kernels();
   float sums[kBurstChains][4];
   for (int i = 0; i < kBurstChains * 4; ++i) sums[i / 4][i % 4] = i;
   const uint32_t operand = pack_bf16(sinf(threadIdx.x), cosf(threadIdx.x));
@@ -31,6 +33,12 @@ __global__ void burst_kernel(float* sink) {
 }
 
 }  // namespace
+
+bool kernels_can_overlap() {
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, read_kernel), "loading kernels");
+  return attributes.ptxVersion == 90 && attributes.binaryVersion == 90;
+}
 
 void read_memory(Queue queue, const std::byte* memory, size_t bytes) {
   auto* sink = queue.take<uint32_t>(1);

@@ -3,10 +3,10 @@
 #include <future>
 #include <map>
 #include <mutex>
-#include <type_traits>
 
 #include "backend/cuda/flag_link.h"
-#include "backend/cuda/launchers.h"
+#include "backend/cuda/handles.h"
+#include "backend/cuda/pcie_uplink.h"
 #include "backend/gpu.h"
 #include "base/clock.h"
 #include "base/error.h"
@@ -15,9 +15,9 @@ namespace tandem {
 namespace {
 
 using cuda::check;
+using cuda::Owned;
 
-template <class Handle>
-using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, cudaError_t (*)(Handle)>;
+constexpr size_t kMaxRecordings = 64;
 
 struct Recording {
   Owned<cudaGraphExec_t> graph{nullptr, cudaGraphExecDestroy};
@@ -33,8 +33,8 @@ class CudaBackend final : public Backend {
  public:
   explicit CudaBackend(const GpuOptions& options) : options_(options) {
     check(cudaGetDeviceProperties(&properties_, 0), "start-up");
-    check(cudaStreamCreateWithFlags(&queue_.stream, cudaStreamNonBlocking), "start-up");
-    stream_.reset(queue_.stream);
+    queue_.stream = stream_.get();
+    queue_.overlap_launches = cuda::kernels_can_overlap();
     queue_.multiprocessors = properties_.multiProcessorCount;
   }
 
@@ -42,6 +42,7 @@ class CudaBackend final : public Backend {
     return fmt::format("{} (compute capability {}.{})", properties_.name, properties_.major, properties_.minor);
   }
   HostLink* host_link() override { return link_.get(); }
+  Uplink* uplink() override { return uplink_.get(); }
 
   Ceilings measure_ceilings(Format /*format*/) override {
     const auto seconds = [&](const std::function<void()>& issue) { return median_seconds(7, [&] { run(issue); }); };
@@ -80,6 +81,7 @@ class CudaBackend final : public Backend {
     expert_bytes_ = allocate(sizeof(uint64_t));
     launches_block_ = options_.graphs && probe_blocking_launches();
     link_ = std::make_unique<cuda::FlagLink>(*this, queue_, limits, options_.wait_seconds);
+    uplink_ = cuda::make_uplink(queue_);
   }
 
   Buffer allocate(size_t bytes) override {
@@ -134,7 +136,10 @@ class CudaBackend final : public Backend {
   void run_repeatable(int key, const std::function<void()>& issue) override {
     if (!options_.graphs) return run(issue);
     auto found = recordings_.find(key);
-    if (found == recordings_.end()) found = recordings_.emplace(key, record(*link_, issue)).first;
+    if (found == recordings_.end()) {
+      if (recordings_.size() == kMaxRecordings) recordings_.clear();
+      found = recordings_.emplace(key, record(*link_, issue)).first;
+    }
     const Recording& recording = found->second;
     const auto launch = [&] { check(cudaGraphLaunch(recording.graph.get(), queue_.stream), "launching a graph"); };
     std::future<void> launcher;
@@ -231,11 +236,12 @@ class CudaBackend final : public Backend {
 
   GpuOptions options_;
   cudaDeviceProp properties_{};
-  Owned<cudaStream_t> stream_{nullptr, cudaStreamDestroy};
+  Owned<cudaStream_t> stream_ = cuda::make_stream();
   cuda::Queue queue_;
   Buffer scratch_;
   Buffer expert_bytes_;
   std::unique_ptr<cuda::FlagLink> link_;
+  std::unique_ptr<Uplink> uplink_;
   std::map<int, Recording> recordings_;
   bool launches_block_ = false;
   std::mutex staging_mutex_;

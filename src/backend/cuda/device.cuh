@@ -18,8 +18,25 @@ void launch(const char* name, void (*kernel)(Params...), const Queue& queue, dim
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(shared_bytes)),
           name);
   }
-  kernel<<<grid, threads, shared_bytes, queue.stream>>>(args...);
-  check(cudaGetLastError(), name);
+  cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{grid, dim3(threads), shared_bytes, queue.stream, &overlap, queue.overlap_launches};
+  check(cudaLaunchKernelEx(&config, kernel, args...), name);
+}
+
+// On Hopper a kernel starts while the one before it is still running, which hides its launch. So every thread of every
+// kernel on the main queue calls this before it touches anything but constant weights.
+__device__ __forceinline__ void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// Starts bringing a multiple of 16 bytes into the L2 cache, where the GPU has an instruction for it.
+__device__ __forceinline__ void prefetch(const void* memory, uint32_t bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(memory), "r"(bytes));
+#endif
 }
 
 // Whether rows can be read and written 16 bytes at a time.

@@ -9,6 +9,7 @@ constexpr int kColumnsPerThread = 4;
 // out[row, column] = cell(row, column)
 template <class Cell>
 __global__ void map_kernel(Rows out, Cell cell) {
+  await_earlier_kernels();
   const int first = blockIdx.y * kThreads * kColumnsPerThread + threadIdx.x;
   float values[kColumnsPerThread];
 #pragma unroll
@@ -64,6 +65,7 @@ struct Gathered {
 };
 
 __global__ void rms_norm_kernel(Rows x, const float* weight, float epsilon, Rows out) {
+  await_earlier_kernels();
   const float* row = x.row(blockIdx.x);
   float squares = 0;
   for (int i = threadIdx.x; i < x.width; i += blockDim.x) squares += row[i] * row[i];

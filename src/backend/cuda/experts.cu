@@ -10,6 +10,7 @@ namespace {
 __global__ void route_kernel(Step step, Router router, Rows logits, Pick* picks) {
   __shared__ float scores[kMaxExperts];
   __shared__ Rank ranks[kMaxExperts];
+  await_earlier_kernels();
   const int lane = lane_index();
   const float* row = logits.row(blockIdx.x);
   float peak = -INFINITY;
@@ -61,6 +62,7 @@ __global__ void group_kernel(ExpertTable table, const Pick* picks, Grouping grou
                              unsigned long long* bytes_used) {
   __shared__ int cursors[kMaxExperts];
   __shared__ bool here[kMaxExperts];
+  await_earlier_kernels();
   const int expert = threadIdx.x;
   const ExpertSlice* slices = table.slices + expert * table.slice_count;
   cursors[expert] = 0;
@@ -90,15 +92,26 @@ __global__ void group_kernel(ExpertTable table, const Pick* picks, Grouping grou
   }
 }
 
+// A thread for each four columns. Tokens with no pick here are left alone.
 __global__ void weighted_sum_kernel(const Pick* picks, int picks_per_token, const int* rows, Rows outputs, Rows out) {
-  const int column = blockIdx.y * blockDim.x + threadIdx.x;
-  if (column >= out.width) return;
-  float sum = out.row(blockIdx.x)[column];
+  await_earlier_kernels();
+  const int first = blockIdx.x * picks_per_token;
+  const bool has_pick = lane_index() < picks_per_token;
+  const int my_row = has_pick ? rows[first + lane_index()] : -1;
+  const float my_weight = has_pick ? picks[first + lane_index()].weight : 0;
+  if (__all_sync(kAllLanes, my_row < 0)) return;
+  const int vector = blockIdx.y * blockDim.x + threadIdx.x;
+  const bool inside = vector < out.width / 4;
+  auto* target = reinterpret_cast<float4*>(out.row(blockIdx.x)) + vector;
+  float4 sum = inside ? *target : float4{};
 #pragma unroll 8
-  for (int i = blockIdx.x * picks_per_token; i < (blockIdx.x + 1) * picks_per_token; ++i) {
-    if (rows[i] >= 0) sum += picks[i].weight * outputs.row(rows[i])[column];
+  for (int i = 0; i < picks_per_token; ++i) {
+    const int row = __shfl_sync(kAllLanes, my_row, i);
+    const float weight = __shfl_sync(kAllLanes, my_weight, i);
+    const float4 x = inside && row >= 0 ? reinterpret_cast<const float4*>(outputs.row(row))[vector] : float4{};
+    sum = {sum.x + weight * x.x, sum.y + weight * x.y, sum.z + weight * x.z, sum.w + weight * x.w};
   }
-  out.row(blockIdx.x)[column] = sum;
+  if (inside) *target = sum;
 }
 
 }  // namespace
@@ -116,12 +129,14 @@ size_t expert_scratch_bytes(const StepLimits& limits) {
 
 void add_experts(Queue queue, const ExpertTable& table, Rows x, const Pick* picks, Rows out,
                  unsigned long long* bytes_used) {
+  require(vectorizable(out), "rows of experts' sums are aligned");
   Grouping grouping{};
   grouping.picks = x.count * table.picks;
+  const int rows = lesser(grouping.picks, table.most_picks);
   grouping.tile_tokens = grouping.picks <= table.experts * kNarrowTile / 2 ? kNarrowTile : kWideTile;
-  grouping.tile_count = lesser(grouping.picks, grouping.picks / grouping.tile_tokens + table.experts);
+  grouping.tile_count = lesser(rows, rows / grouping.tile_tokens + table.experts);
   grouping.tiles = queue.take<ExpertTile>(grouping.tile_count);
-  grouping.tokens = queue.take<int>(grouping.picks);
+  grouping.tokens = queue.take<int>(rows);
   grouping.rows = queue.take<int>(grouping.picks);
   unsigned long long expert_bytes = 0;
   for (int slice = 0; slice < table.slice_count; ++slice) expert_bytes += table.shapes[slice].bytes();
@@ -131,9 +146,10 @@ void add_experts(Queue queue, const ExpertTable& table, Rows x, const Pick* pick
   for (int slice = 0; slice < table.slice_count; ++slice) {
     const ExpertSlice& shape = table.shapes[slice];
     const int width = shape.gate.rows;
+    if (width == 0) continue;
     Queue rest = queue;
-    const Rows gate_up = rest.take_rows(grouping.picks, 2 * width);
-    const Rows outputs = rest.take_rows(grouping.picks, out.width);
+    const Rows gate_up = rest.take_rows(rows, 2 * width);
+    const Rows outputs = rest.take_rows(rows, out.width);
     const auto product = [&](const int* input_rows, Projection first, int projections) {
       return ExpertProduct{grouping.tiles, grouping.tile_count, grouping.tile_tokens, input_rows, slice,
                            first,          projections};
@@ -148,7 +164,7 @@ void add_experts(Queue queue, const ExpertTable& table, Rows x, const Pick* pick
     const Rows activations = gate_up.columns(0, width);
     swiglu(rest, gate_up, table.swiglu_limit, activations);
     multiply_experts(rest, product(nullptr, kDown, 1), shape.down, activations, outputs);
-    launch("summing experts", weighted_sum_kernel, rest, dim3(x.count, ceil_div(out.width, 256)), 256, 0, picks,
+    launch("summing experts", weighted_sum_kernel, rest, dim3(x.count, ceil_div(out.width, 4 * 256)), 256, 0, picks,
            table.picks, grouping.rows, outputs, out);
   }
 }

@@ -2,7 +2,6 @@
 
 #include <immintrin.h>
 
-#include <algorithm>
 #include <atomic>
 #include <utility>
 
@@ -57,7 +56,6 @@ void FlagLink::answer(const Exchange& exchange, bool watch_stream) {
       fail("the GPU sent the CPU no work for {} s; check `nvidia-smi`, or raise --watchdog-timeout", wait_seconds_);
     }
   }
-  std::fill_n(mailbox_.result, static_cast<size_t>(exchange.rows) * exchange.width, 0);
   exchange.work({mailbox_.x, exchange.rows, exchange.width, exchange.width}, mailbox_.picks,
                 {mailbox_.result, exchange.rows, exchange.width, exchange.width});
   std::atomic_ref(mailbox_.doorbell->answered).store(exchange_, std::memory_order_release);

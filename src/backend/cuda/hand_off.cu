@@ -27,6 +27,7 @@ __device__ uint64_t nanoseconds() {
 }
 
 __global__ void __launch_bounds__(kThreads) request_kernel(Mailbox mailbox, Rows x, const Pick* picks, int pick_count) {
+  await_earlier_kernels();
   for_each_vector(x, [&](size_t i, const float4& value) { reinterpret_cast<float4*>(mailbox.x)[i] = value; });
   for (int i = blockIdx.x * kThreads + threadIdx.x; i < pick_count; i += gridDim.x * kThreads)
     mailbox.picks[i] = picks[i];
@@ -42,6 +43,7 @@ __global__ void __launch_bounds__(kThreads) request_kernel(Mailbox mailbox, Rows
 }
 
 __global__ void __launch_bounds__(kThreads) answer_kernel(Mailbox mailbox, uint64_t patience, Rows out) {
+  await_earlier_kernels();
   if (threadIdx.x == 0 && mailbox.counter->given_up == 0) {
     const uint64_t exchange = mailbox.counter->exchange;
     const uint64_t start = nanoseconds();

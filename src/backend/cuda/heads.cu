@@ -34,6 +34,7 @@ __device__ void hadamard(float* values, int count) {
 // A warp for each head of each token.
 __global__ void transform_kernel(Step step, HeadTransform transform, Rows x) {
   __shared__ float heads[kHeadsPerBlock][kMaxHeadDim];
+  await_earlier_kernels();
   const int dim = transform.head_dim;
   const int column = (blockIdx.y * kHeadsPerBlock + warp_index()) * dim;
   const StepToken token = step.tokens[blockIdx.x];
@@ -82,6 +83,7 @@ __global__ void transform_kernel(Step step, HeadTransform transform, Rows x) {
 }
 
 __global__ void compress_kernel(Step step, Compression compression, Rows out) {
+  await_earlier_kernels();
   const StepToken token = step.tokens[blockIdx.x];
   const int channel = blockIdx.y * blockDim.x + threadIdx.x;
   if (channel >= out.width || (token.position + 1) % compression.ratio != 0) return;
@@ -89,6 +91,7 @@ __global__ void compress_kernel(Step step, Compression compression, Rows out) {
 }
 
 __global__ void remember_kernel(Step step, RecentRows rows) {
+  await_earlier_kernels();
   const StepToken token = step.tokens[blockIdx.x];
   if (token.rows_after >= rows.capacity) return;
   auto* target = reinterpret_cast<uint4*>(rows.in_ring(token, token.position));

@@ -14,6 +14,7 @@ struct Queue {
   int multiprocessors = 0;
   std::byte* scratch = nullptr;
   size_t scratch_bytes = 0;
+  bool overlap_launches = false;  // see await_earlier_kernels()
 
   template <class T>
   T* take(size_t count) {
@@ -52,8 +53,12 @@ void route(Queue queue, const Step& step, const Router& router, Rows logits, Pic
 void add_experts(Queue queue, const ExpertTable& table, Rows x, const Pick* picks, Rows out,
                  unsigned long long* bytes_used);
 size_t expert_scratch_bytes(const StepLimits& limits);
+void fetch_tails(Queue queue, const TailFetch& fetch);
 
 void sample(Queue queue, Rows logits, const SampleSpec* specs, Sample* samples);
+
+// Whether the kernels that this GPU runs were compiled with the instructions that Queue::overlap_launches needs.
+bool kernels_can_overlap();
 
 // For measuring ceilings. burst() returns how many operations it queued.
 void read_memory(Queue queue, const std::byte* memory, size_t bytes);

@@ -10,6 +10,7 @@ namespace {
 constexpr int kChunkBlocks = 4;  // loaded together
 constexpr int kChunkColumns = kChunkBlocks * kBlockColumns;
 constexpr int kMaxNarrowWarps = 16;
+constexpr uint32_t kWarpPrefetchBytes = 4096;
 constexpr int kWideWarps = 4;
 constexpr int kWarpPanels = 2;
 constexpr int kWidePanels = kWideWarps * kWarpPanels;
@@ -65,6 +66,8 @@ struct Work {
 template <class F>
 __global__ void __launch_bounds__(kMaxNarrowWarps* kWarp) narrow_kernel(const __grid_constant__ Product product) {
   __shared__ float partial[kMaxNarrowWarps][kNarrowTile * kPanelRows];
+  const bool constant_weights = product.experts.tiles == nullptr;
+  if (!constant_weights) await_earlier_kernels();
   const Work work(product, kNarrowTile, 1);
   if (work.count == 0) return;
   const int g = lane_index() / 4;
@@ -72,11 +75,20 @@ __global__ void __launch_bounds__(kMaxNarrowWarps* kWarp) narrow_kernel(const __
   const int warps = blockDim.x / kWarp;
   const int blocks = work.matrix.columns / kBlockColumns;
   const std::byte* panel = work.matrix.panel(work.first_panel);
+  // The warps keep the cache a fixed distance ahead of them.
+  const auto prefetch_panel = [&](uint32_t offset, uint32_t bytes) {
+    if (lane_index() == 0 && offset < work.matrix.panel_bytes)
+      prefetch(panel + offset, min(bytes, work.matrix.panel_bytes - offset));
+  };
+  const uint32_t chunk_bytes = F::block_offset(kChunkBlocks) - F::block_offset(0);
+  prefetch_panel(warp_index() * kWarpPrefetchBytes, kWarpPrefetchBytes);
+  if (constant_weights) await_earlier_kernels();
   // Lanes beyond the last token repeat it, and their sums are dropped.
   const float* x = product.x.row(work.input_row(product, min(g, work.count - 1))) + work.x_column + 8 * t;
 
   float sums[4] = {};
   for (int first = warp_index() * kChunkBlocks; first < blocks; first += warps * kChunkBlocks) {
+    prefetch_panel(warps * kWarpPrefetchBytes + first / kChunkBlocks * chunk_bytes, chunk_bytes);
     Fragment<F> fragments[kChunkBlocks];
 #pragma unroll
     for (int i = 0; i < kChunkBlocks; ++i) fragments[i].load(panel, work.matrix.columns, min(first + i, blocks - 1));
@@ -108,6 +120,7 @@ __global__ void __launch_bounds__(kWideWarps* kWarp) wide_kernel(const __grid_co
   constexpr int kPieces = kChunkColumns / 8;  // of 16 bytes, in a token's chunk
   constexpr int kTokensPerPass = kWideWarps * kWarp / kPieces;
   __shared__ uint4 inputs[2][kWideTile][kPieces + 4];  // padded against bank conflicts
+  await_earlier_kernels();
   const Work work(product, kWideTile, kWidePanels);
   if (work.count == 0) return;
   const int g = lane_index() / 4;
@@ -187,6 +200,7 @@ __global__ void __launch_bounds__(kWideWarps* kWarp) wide_kernel(const __grid_co
 }
 
 __global__ void round_kernel(Rows x, Bf16* rounded) {
+  await_earlier_kernels();
   Bf16* target = rounded + static_cast<size_t>(blockIdx.x) * x.width;
   for (int i = threadIdx.x * 8; i < x.width; i += blockDim.x * 8) {
     *reinterpret_cast<uint4*>(target + i) = load_as_bf16(x.row(blockIdx.x) + i);

@@ -46,6 +46,7 @@ __device__ int draw(const float* logits, int count, const SampleSpec& spec, floa
 __global__ void __launch_bounds__(kThreads)
     sample_kernel(Rows all_logits, const SampleSpec* specs, Rows scratch, Sample* samples) {
   __shared__ uint32_t spec_words[sizeof(SampleSpec) / 4];  // read from the host once
+  await_earlier_kernels();
   if (threadIdx.x < sizeof(SampleSpec) / 4) {
     spec_words[threadIdx.x] = reinterpret_cast<const uint32_t*>(specs + blockIdx.x)[threadIdx.x];
   }

@@ -14,6 +14,7 @@ __global__ void __launch_bounds__(kScoreWarps* kWarp)
     score_kernel(Step step, Selection selection, int first_token, Rows scores) {
   __shared__ uint4 queries[kMaxIndexHeads][kPieces + 4];  // padded against bank conflicts
   __shared__ float weights[kMaxIndexHeads];
+  await_earlier_kernels();
   const int index = first_token + blockIdx.x;
   const StepToken token = step.tokens[index];
   const int entries = selection.keys.entries_at(token.position);
@@ -60,6 +61,7 @@ __global__ void __launch_bounds__(kScoreWarps* kWarp)
 }
 
 __global__ void keep_best_kernel(Step step, Selection selection, int first_token, Rows scores) {
+  await_earlier_kernels();
   const int index = first_token + blockIdx.x;
   const int entries = selection.keys.entries_at(step.tokens[index].position);
   if (entries <= selection.keep) return;

@@ -18,6 +18,7 @@ __device__ __forceinline__ float dot(float4 a, float4 b) { return a.x * b.x + a.
 // `partials` is [token, kSums, chunk].
 __global__ void __launch_bounds__(kWarps* kWarp)
     project_kernel(HyperConnection connection, Rows streams, float* partials) {
+  await_earlier_kernels();
   const auto load = [&](const float* row, int i) {
     const int column = blockIdx.y * kChunkColumns + (i * kWarp + lane_index()) * 4;
     return column < streams.width ? *reinterpret_cast<const float4*>(row + column) : float4{};
@@ -68,6 +69,7 @@ __global__ void __launch_bounds__(1024)
     collapse_kernel(HyperConnection connection, Rows streams, const float* partials, int chunks, Rows mixes, Rows out) {
   __shared__ float sums[kSums];
   __shared__ float mix[kHyperMixes];
+  await_earlier_kernels();
   for (int output = warp_index(); output < kSums; output += blockDim.x / kWarp) {
     float sum = 0;
     for (int chunk = lane_index(); chunk < chunks; chunk += kWarp) {
@@ -109,6 +111,7 @@ __global__ void __launch_bounds__(1024)
 }
 
 __global__ void expand_kernel(Rows streams, Rows mixes, Rows block_output) {
+  await_earlier_kernels();
   const int channel = blockIdx.y * blockDim.x + threadIdx.x;
   if (channel >= block_output.width) return;
   float mix[kHyperMixes];

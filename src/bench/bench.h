@@ -1,13 +1,20 @@
 #pragma once
 
+#include <filesystem>
+#include <optional>
+#include <vector>
+
 #include "engine/options.h"
 
 namespace tandem {
 
 struct BenchOptions {
-  int prompt_tokens = 512;
-  int decode_tokens = 128;
+  std::vector<int> prompt_tokens{512};
+  int decode_tokens = 128;  // with a trace, any but 0 means its second half
+  std::vector<int> batch_sizes{1};
+  std::optional<std::filesystem::path> trace;
   int repeats = 3;
+  bool json = false;
 };
 
 // Measures the machine's ceilings, then prefill and decode, and prints them to standard output beside the floor.

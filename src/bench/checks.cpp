@@ -1,4 +1,4 @@
-#include "engine/bench_checks.h"
+#include "bench/checks.h"
 
 #include <algorithm>
 #include <random>

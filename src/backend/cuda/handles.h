@@ -1,0 +1,25 @@
+#pragma once
+
+#include <memory>
+#include <type_traits>
+
+#include "backend/cuda/check.h"
+
+namespace tandem::cuda {
+
+template <class Handle>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, cudaError_t (*)(Handle)>;
+
+inline Owned<cudaStream_t> make_stream() {
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "making a stream");
+  return {stream, cudaStreamDestroy};
+}
+
+inline Owned<cudaEvent_t> make_event(unsigned flags = cudaEventDisableTiming) {
+  cudaEvent_t event = nullptr;
+  check(cudaEventCreateWithFlags(&event, flags), "making an event");
+  return {event, cudaEventDestroy};
+}
+
+}  // namespace tandem::cuda

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <span>
+
+#include "backend/operations.h"
+#include "base/memory.h"
+
+namespace tandem {
+
+struct Copy {
+  void* destination;
+  const void* source;
+  size_t bytes;
+};
+
+struct UploadProgress {
+  double finished_bytes = 0;  // since the last report
+  double seconds = 0;         // that those took
+  double pending_bytes = 0;
+};
+
+// The last part of the width of each picked expert that is in RAM but not on the GPU.
+struct TailFetch {
+  ExpertTable on_gpu;
+  const ExpertSlice* in_ram = nullptr;  // [experts, slices], in GPU memory; its addresses are in pinned RAM
+  std::span<const ExpertSlice> tails;   // the shape of each slice's tail, in host memory
+  const Pick* picks = nullptr;
+  int pick_count = 0;              // at most kMaxFetchedPicks
+  std::byte* staging = nullptr;    // room for a tail of every expert that can be picked
+  ExpertSlice* fetched = nullptr;  // [experts, slices]: becomes the table of what is in `staging`
+};
+
+inline constexpr int kMaxFetchedPicks = 512;
+
+// A GPU's ways of getting experts out of RAM. They run beside its operations.
+class Uplink {
+ public:
+  static constexpr int kLanes = 9;
+
+  virtual ~Uplink() = default;
+
+  // The memory stays pinned while the result lives. Null if the system refuses. Safe from many threads at once.
+  virtual Buffer pin(std::byte* memory, size_t bytes) = 0;
+
+  // By the copy engine, in order of call, and not in a repeatable run. A lane stands for one destination: an upload
+  // starts once the operations before the lane's last release() are done, and those after acquire() wait for it.
+  virtual void upload(int lane, std::span<const Copy> copies) = 0;
+  virtual void acquire(int lane) = 0;
+  virtual void release(int lane) = 0;
+  [[nodiscard]] virtual bool has_arrived(int lane) const = 0;
+  virtual UploadProgress progress() = 0;
+
+  // By a kernel, which needs no help from the host and so can be replayed. Operations after join_fetch() wait for it.
+  virtual void start_fetch(const TailFetch& fetch) = 0;
+  virtual void join_fetch() = 0;
+};
+
+}  // namespace tandem

@@ -1,0 +1,86 @@
+#pragma once
+
+#include <array>
+#include <deque>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "experts/store.h"
+
+namespace tandem {
+
+// Seconds for each byte of an expert.
+struct PipeCosts {
+  double link = 1 / 40e9;
+  double cpu = 1 / 100e9;  // times cpu_work()
+};
+
+// What an expert with this many tokens costs the CPU, where reading it costs 1.
+inline double cpu_work(int tokens) { return 1 + tokens / 16.0; }
+
+// How many of the first experts to stream so that link and CPU finish together. `tokens` is in descending order, and
+// the link has `backlog` experts to carry first.
+int balance_pipes(std::span<const int> tokens, double backlog, const PipeCosts& costs);
+
+// How a batch of many tokens shares its misses: experts with many tokens are uploaded, a few at a time, and computed
+// on the GPU as they arrive, while the CPU computes those with few. Both pipes are timed as they work.
+class ExpertStreamer {
+ public:
+  static constexpr int kLanes = Uplink::kLanes - 1;
+
+  struct Options {
+    std::optional<double> share;  // of the missed experts to stream, whatever the timings
+    bool learn = true;            // without it, the same batch is always split in the same way
+  };
+
+  // `staging` is GPU memory that is free during such steps, for at least kLanes experts.
+  ExpertStreamer(const ExpertStore& store, Backend& gpu, std::span<std::byte> staging, Options options);
+
+  void begin_step(int tokens);
+
+  // Issues the GPU's share of a layer's misses, and returns the table of the CPU's. `counts` is tokens by expert.
+  ExpertTable share_out(int layer, const std::vector<int>& counts, Rows x, const Pick* picks, Rows out);
+  // How long the CPU took over that table.
+  void note_cpu_seconds(double seconds);
+
+ private:
+  struct Shipment {
+    int lane;
+    std::vector<int> experts;
+  };
+  // Kept apart for each doubling of the batch's size.
+  struct Experience {
+    PipeCosts costs;
+    int streamed = 0;  // in the latest layer
+  };
+
+  [[nodiscard]] std::vector<int> misses_by_count(int layer, const std::vector<int>& counts) const;
+  int choose_count(int layer, const std::vector<int>& experts, const std::vector<int>& counts);
+  Shipment ship(int layer, std::span<const int> experts);
+  void compute(int layer, const Shipment& shipment, const std::vector<int>& counts, Rows x, const Pick* picks,
+               Rows out);
+  void ship_ahead(int layer);
+
+  const ExpertStore& store_;
+  Backend& gpu_;
+  std::span<std::byte> staging_;
+  Options options_;
+  size_t slot_bytes_;
+  size_t lane_experts_;
+  size_t table_entries_;
+  Array<ExpertSlice> lane_tables_;
+  size_t staged_table_count_;  // more than can be waiting for upload at once
+  Array<ExpertSlice> staged_tables_;
+  size_t shipments_ = 0;
+
+  int tokens_ = 0;
+  std::array<Experience, 32> by_size_;
+  Experience* experience_ = nullptr;
+  std::vector<std::vector<int>> latest_counts_;  // by layer
+  std::deque<Shipment> shipped_;                 // and not yet computed
+  std::vector<ExpertSlice> cpu_slices_;
+  double cpu_work_bytes_ = 0;
+};
+
+}  // namespace tandem

@@ -1,0 +1,194 @@
+// Wherever the experts run, the sums are those of the reference kernels over the same weights in RAM.
+
+#include "experts/dispatch.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <random>
+#include <utility>
+
+#include "backend/cpu/cpu_backend.h"
+#include "backend/gpu.h"
+#include "base/topology.h"
+#include "checkpoint/dummy.h"
+
+namespace tandem {
+namespace {
+
+constexpr int kLayers = 2;
+constexpr int kExperts = 100;
+constexpr int kPicks = 3;
+constexpr int kHidden = 256;
+constexpr int kWidth = 1056;  // ends in a part of a scale's span
+constexpr int kMostTokens = 150;
+
+struct Placement {
+  Format format = Format::kMxfp4;
+  std::vector<int> nodes;
+  int gpu_only = 0;
+  DispatchOptions options;
+};
+
+class Rig {
+ public:
+  explicit Rig(const Placement& placement)
+      : pool_(choose_workers(usable_processors(), std::min<int>(4, usable_processors().size()), {})),
+        store_(placement.nodes),
+        plain_store_({}) {
+    for (int index = 0; index < kLayers; ++index) {
+      ExpertLayer layer{.picks = kPicks};
+      for (int expert = 0; expert < kExperts; ++expert) {
+        const auto find = [&](const char* name, int rows, int columns) {
+          return find_matrix(*checkpoint_, std::to_string(index * kExperts + expert) + name, rows, columns,
+                             {placement.format});
+        };
+        layer.experts.push_back({find("g", kWidth, kHidden), find("u", kWidth, kHidden), find("d", kHidden, kWidth)});
+      }
+      store_.add_layer(layer);
+      plain_store_.add_layer(layer);
+    }
+    gpu_->reserve({.tokens = kMostTokens, .hidden = kHidden, .picks = kPicks, .expert_width = kWidth});
+    store_.place(gpu_.get(), placement.gpu_only);
+    plain_store_.place(nullptr, 0);
+    dispatch.emplace(store_, *gpu_, *cpu_, placement.options);
+    std::vector<LoadJob> jobs;
+    store_.add_load_jobs(jobs);
+    plain_store_.add_load_jobs(jobs);
+    run_load_jobs(pool_, jobs);
+    dispatch->prepare(pool_);
+  }
+
+  // Picks among `spread` experts from `first` on.
+  void step(int tokens, bool decoding, int first = 0, int spread = kExperts) {
+    const size_t values = static_cast<size_t>(tokens) * kHidden;
+    const Rows x{x_.get(), tokens, kHidden, kHidden};
+    std::generate_n(x.data, values, [&] { return std::normal_distribution<float>()(random_); });
+    std::generate_n(picks_.get(), tokens * kPicks,
+                    [&] { return Pick{static_cast<int>((first + random_() % spread) % kExperts), 1}; });
+    const int variant = dispatch->begin_step(tokens, decoding);
+    const auto issue = [&] {
+      for (int layer = 0; layer < kLayers; ++layer) {
+        const Rows out{out_.get() + layer * values, tokens, kHidden, kHidden};
+        dispatch->start(layer, x, picks_.get());
+        gpu_->clear(out);
+        dispatch->finish(layer, x, picks_.get(), out);
+      }
+    };
+    decoding ? gpu_->run_repeatable(tokens * ExpertDispatch::kVariants + variant, issue) : gpu_->run(issue);
+    dispatch->end_step();
+    // The next step follows at once, while the cache's uploads are under way. The sums are checked later.
+    unchecked_.push_back({{x.data, x.data + values},
+                          {picks_.get(), picks_.get() + tokens * kPicks},
+                          {out_.get(), out_.get() + kLayers * values}});
+  }
+
+  // The worst relative error of any token in any layer, over the steps since the last call.
+  double error() {
+    double worst = 0;
+    for (Record& record : std::exchange(unchecked_, {})) {
+      const int tokens = static_cast<int>(record.x.size()) / kHidden;
+      std::vector<float> expected(record.out.size());
+      for (int layer = 0; layer < kLayers; ++layer) {
+        reference_->add_experts(plain_store_.ram_table(layer), {record.x.data(), tokens, kHidden, kHidden},
+                                record.picks.data(), {&expected[layer * record.x.size()], tokens, kHidden, kHidden});
+      }
+      for (size_t row = 0; row < expected.size(); row += kHidden) {
+        double error = 0;
+        double size = 0;
+        for (size_t i = row; i < row + kHidden; ++i) {
+          error += std::pow(record.out[i] - expected[i], 2);
+          size += std::pow(expected[i], 2);
+        }
+        worst = std::isnan(error) ? INFINITY : std::max(worst, std::sqrt(error / size));
+      }
+    }
+    return worst;
+  }
+
+  [[nodiscard]] double share_by_pcie() const {
+    return 1 - static_cast<double>(cpu_->expert_bytes_used()) / dispatch->traffic().missed_bytes;
+  }
+
+ private:
+  struct Record {
+    std::vector<float> x;
+    std::vector<Pick> picks;
+    std::vector<float> out;
+  };
+
+  ThreadPool pool_;
+  std::unique_ptr<Backend> cpu_ = make_cpu_backend(pool_, cpu::choose_kernels("auto"));
+  std::unique_ptr<Backend> reference_ = make_cpu_backend(pool_, cpu::kReferenceKernels);
+  std::unique_ptr<Backend> gpu_ = make_gpu_backend({.wait_seconds = 60});
+  std::unique_ptr<Checkpoint> checkpoint_ = make_dummy_checkpoint();
+  ExpertStore store_;
+  ExpertStore plain_store_;
+  Array<float> x_{gpu_->allocate_shared(sizeof(float) * kMostTokens * kHidden)};
+  Array<float> out_{gpu_->allocate_shared(sizeof(float) * kLayers * kMostTokens * kHidden)};
+  Array<Pick> picks_{gpu_->allocate_shared(sizeof(Pick) * kMostTokens * kPicks)};
+  std::mt19937 random_{11};
+  std::vector<Record> unchecked_;
+
+ public:
+  std::optional<ExpertDispatch> dispatch;  // goes first, as it refers to the rest
+};
+
+// Twice the error of two roundings to 8 bits. A lost or wrong eighth of one expert in three is 20%.
+constexpr double kTolerance = 0.025;
+
+class Dispatch : public testing::Test {
+ protected:
+  void SetUp() override {
+    if (const auto obstacle = gpu_obstacle()) GTEST_SKIP() << *obstacle;
+  }
+};
+
+TEST_F(Dispatch, EverySplitOfEveryFormatAgrees) {
+  for (int level = 0; level <= TailSplit::kTopLevel; ++level) {
+    const double share = 1.0 * level / TailSplit::kTopLevel;
+    Rig rig({static_cast<Format>(level % kFormatCount),
+             std::vector<int>(1 + level % 2),
+             20,
+             {.cache_slots = 10, .pcie_share = share}});
+    for (const int tokens : {1, 1, 5, 1}) rig.step(tokens, true);
+    EXPECT_NEAR(rig.share_by_pcie(), share, 0.125);
+    for (const int tokens : {2, 33}) rig.step(tokens, false);
+    EXPECT_NEAR(rig.share_by_pcie(), share, 0.125);
+    EXPECT_LT(rig.error(), kTolerance) << "level " << level;
+  }
+}
+
+TEST_F(Dispatch, LargeBatchesReuseLanesAndShipAhead) {
+  for (const auto share : {std::optional<double>(), std::optional(1.0)}) {
+    Rig rig({.options = {.pcie_share = share}});
+    for (const int tokens : {kMostTokens, kMostTokens, 133, 134}) rig.step(tokens, false);
+    rig.step(kMostTokens, false, 50, 5);  // what was shipped ahead is not needed
+    rig.step(1, true);
+    EXPECT_LT(rig.error(), kTolerance);
+  }
+}
+
+TEST_F(Dispatch, AThrashingCacheNeverServesAWrongSlot) {
+  Rig rig({.gpu_only = 3, .options = {.cache_slots = 3}});
+  for (int step = 0; step < 1500; ++step) {
+    rig.step(1, true, step / 60 * 7, 4);
+    if (step % 200 == 0) rig.step(9, false);
+    if (step % 45 == 0) rig.dispatch->cache()->clear();
+  }
+  EXPECT_GT(rig.dispatch->cache()->admissions(), 120);
+  EXPECT_LT(rig.error(), kTolerance);
+}
+
+TEST_F(Dispatch, APrefillLeavesTheCacheAsDecodingMadeIt) {
+  Rig rig({.options = {.cache_slots = kLayers * 4}});
+  for (int step = 0; step < 100; ++step) rig.step(1, true, 60, 4);
+  for (int step = 0; step < 10; ++step) rig.step(kMostTokens, false, 10, 8);
+  const double missed = rig.dispatch->traffic().missed_bytes;
+  for (int step = 0; step < 10; ++step) rig.step(1, true, 60, 4);
+  EXPECT_EQ(rig.dispatch->traffic().missed_bytes, missed);
+}
+
+}  // namespace
+}  // namespace tandem

@@ -1,0 +1,88 @@
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <random>
+
+#include "experts/cache_policy.h"
+#include "experts/streamer.h"
+#include "experts/tail_tuner.h"
+
+namespace tandem {
+namespace {
+
+// Follows a policy's admissions, as the cache does.
+struct Slots {
+  CachePolicy policy{256, 16};
+  std::vector<int> held = std::vector(16, -1);
+  int admissions = 0;
+
+  void step(const std::vector<int>& picks) {
+    for (const int expert : picks) policy.note_pick(expert);
+    for (const auto& [expert, slot, evicted] : policy.end_step(true)) {
+      EXPECT_EQ(held[slot], evicted);
+      EXPECT_FALSE(holds(expert));
+      held[slot] = expert;
+      ++admissions;
+    }
+  }
+  [[nodiscard]] bool holds(int expert) const { return std::ranges::count(held, expert) > 0; }
+};
+
+TEST(CachePolicy, KeepsTheFavouritesAndFollowsAChangeOfTopic) {
+  Slots slots;
+  std::mt19937 random(1);
+  for (const int first_favourite : {0, 100, 200}) {
+    for (int step = 0; step < 700; ++step) {
+      const auto favourite = [&] { return first_favourite + static_cast<int>(random() % 12); };
+      slots.step({favourite(), favourite(), favourite(), static_cast<int>(random() % 256)});
+      if (step < 150) continue;
+      for (int i = 0; i < 12; ++i) ASSERT_TRUE(slots.holds(first_favourite + i)) << "step " << step;
+    }
+  }
+}
+
+TEST(CachePolicy, RandomRoutingCausesFewUploads) {
+  Slots slots;
+  std::mt19937 random(2);
+  for (int step = 0; step < 2000; ++step) {
+    std::vector<int> picks(6);
+    std::ranges::generate(picks, [&] { return random() % 256; });
+    slots.step(picks);
+  }
+  EXPECT_LT(slots.admissions, 2000 * 6 / 20);
+}
+
+// The mean level over the last steps of a machine whose pipes carry this many bytes a second.
+double settled_level(TailTuner& tuner, double cpu_rate, double link_rate) {
+  std::mt19937 random(3);
+  double sum = 0;
+  for (int step = 0; step < 2500; ++step) {
+    const double missed = std::uniform_real_distribution(1e8, 6e8)(random);
+    const double share = tuner.level() / 8.0;
+    const double noise = step % 37 == 0 ? 3 : std::normal_distribution(1.0, 0.02)(random);
+    if (step >= 1500) sum += tuner.level();
+    tuner.record(noise * (0.002 + missed * std::max((1 - share) / cpu_rate, share / link_rate)), missed);
+  }
+  return sum / 1000;
+}
+
+TEST(TailTuner, FindsTheBalanceAndAUselessPipe) {
+  TailTuner tuner(2, 8);
+  EXPECT_NEAR(settled_level(tuner, 50e9, 50e9), 4, 0.2);
+  EXPECT_NEAR(settled_level(tuner, 100e9, 2e9), 0, 0.2);
+  EXPECT_NEAR(settled_level(tuner, 1e9, 50e9), 8, 0.2);
+  TailTuner capped(2, 1);
+  EXPECT_NEAR(settled_level(capped, 1e9, 50e9), 1, 0.2);
+}
+
+TEST(BalancePipes, StreamsTheBusiestExpertsUntilBothPipesEndTogether) {
+  const std::vector<int> even(12, 16);  // each costs the CPU two reads
+  EXPECT_EQ(balance_pipes(even, 0, {.link = 2, .cpu = 1}), 6);
+  EXPECT_EQ(balance_pipes(even, 4, {.link = 2, .cpu = 1}), 4);
+  EXPECT_EQ(balance_pipes(even, 0, {.link = 1000, .cpu = 1}), 0);
+  EXPECT_EQ(balance_pipes(even, 0, {.link = 1, .cpu = 1000}), 12);
+  EXPECT_EQ(balance_pipes(std::vector{1600, 1, 1}, 0, {.link = 2, .cpu = 1}), 1);
+}
+
+}  // namespace
+}  // namespace tandem

@@ -1,0 +1,54 @@
+"""`tandem bench` does the work that it reports."""
+
+import json
+import subprocess
+
+import pytest
+
+from support.server import BINARY
+
+# One layer's worth is enough: the others reuse it with shifted ids.
+SAME_SIX = json.dumps({"layers": [[3, 9, 27, 81, 100, 243]]}) + "\n"
+
+
+def bench(subjects, *flags):
+    command = [BINARY, "bench", "--model", subjects("v4").folder, "--repeats", 1, "--kt-cpuinfer", 2, *flags]
+    return subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
+
+
+def test_every_length_and_batch_gets_a_row_that_is_no_faster_than_its_floor(subjects):
+    result = bench(subjects, "--device", "cpu", "--prompt-tokens", 16, 130, "--batch-sizes", 1, 3, "--json")
+    assert result.returncode == 0, result.stderr
+    rows = json.loads(result.stdout)["rows"]
+    assert [(row["work"], row["prompt_tokens"], row["tokens"]) for row in rows] == [
+        (work, prompt, tokens)
+        for prompt in (16, 130)
+        for work, tokens in (("prefill", prompt), ("decode", 128), ("decode", 3 * 128))
+    ]
+    assert all(0 < row["tokens_per_s"] < row["floor_tokens_per_s"] for row in rows if row["work"] == "prefill")
+
+
+def test_the_table_names_the_trace(subjects, tmp_path):
+    (tmp_path / "six.jsonl").write_text(SAME_SIX * 8)
+    result = bench(subjects, "--device", "cpu", "--prompt-tokens", 8, "--routing", tmp_path / "six.jsonl")
+    assert "replays six.jsonl" in result.stdout, result.stderr
+    assert "Decode x1 after 8" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [(SAME_SIX + "{}\n", "line 2"), (SAME_SIX.replace("243", "256") * 2, "6 of 256"), ("", "fewer than two")],
+)
+def test_a_bad_trace_is_refused(subjects, tmp_path, text, complaint):
+    (tmp_path / "bad.jsonl").write_text(text)
+    result = bench(subjects, "--device", "cpu", "--routing", tmp_path / "bad.jsonl")
+    assert result.returncode == 1
+    assert complaint in result.stderr.splitlines()[-1]
+
+
+@pytest.mark.gpu
+def test_the_cache_learns_a_trace_that_repeats(subjects, tmp_path):
+    (tmp_path / "six.jsonl").write_text(SAME_SIX * 100)
+    result = bench(subjects, "--kt-num-gpu-experts", 6, "--routing", tmp_path / "six.jsonl", "--json")
+    assert result.returncode == 0, result.stderr
+    assert json.loads(result.stdout)["rows"][1]["hit_share"] == 1
