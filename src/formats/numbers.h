@@ -32,7 +32,7 @@ TANDEM_INLINE Bf16 to_bf16(float value) {
 }
 
 // The three decoders leave out the NaN codes, which packing refuses.
-TANDEM_INLINE float decode_e8m0(uint32_t code) { return float_of(code == 0 ? 0x00400000 : code << 23); }
+TANDEM_INLINE float decode_e8m0(uint32_t code) { return float_of(greater(code << 23, 0x00400000U)); }
 
 TANDEM_INLINE float decode_e4m3(uint32_t code) {
   const uint32_t magnitude = code & 0x7f;

@@ -51,7 +51,9 @@ void pack_scales(Mxfp4Format /*format*/, const PublishedRows& source, int row, i
       std::memcpy(panel + Mxfp4Format::scale_line_offset(block) + 4 * r, scales + block, 4);
     }
     if (block < blocks) {
-      std::memcpy(panel + Mxfp4Format::scale_line_offset(block) + 4 * r, scales + block, blocks - block);
+      uint32_t word = 0;  // the GPU multiplies by the scales of absent blocks too, so they must be finite
+      std::memcpy(&word, scales + block, blocks - block);
+      std::memcpy(panel + Mxfp4Format::scale_line_offset(block) + 4 * r, &word, sizeof word);
     }
   }
 }

@@ -24,7 +24,8 @@ enum class Format : uint8_t { kBf16, kFp8, kMxfp4 };
 inline constexpr int kFormatCount = 3;
 
 // Each format gives: kLines per block, the size of a panel, where a block starts in it, the scale of a row in a
-// block (as loaded, then decoded), and the unscaled value of the i-th code in a word.
+// block (one load serves each run of four blocks, and is then decoded), and the unscaled value of the i-th code in a
+// word.
 
 struct Bf16Format {
   static constexpr const char* kName = "BF16";
@@ -36,7 +37,7 @@ struct Bf16Format {
   TANDEM_INLINE static float raw_scale(const std::byte* /*panel*/, int /*columns*/, int /*row*/, int /*block*/) {
     return 1;
   }
-  TANDEM_INLINE static float scale(float raw) { return raw; }
+  TANDEM_INLINE static float scale(float raw, int /*block*/) { return raw; }
   TANDEM_INLINE static float code(uint32_t word, int index) {
     return to_float(static_cast<Bf16>(word >> (16 * index)));
   }
@@ -60,7 +61,7 @@ struct Fp8Format {
   TANDEM_INLINE static float raw_scale(const std::byte* panel, int columns, int /*row*/, int block) {
     return *reinterpret_cast<const float*>(panel + scale_offset(columns, block));
   }
-  TANDEM_INLINE static float scale(float raw) { return raw; }
+  TANDEM_INLINE static float scale(float raw, int /*block*/) { return raw; }
   TANDEM_INLINE static float code(uint32_t word, int index) { return decode_e4m3((word >> (8 * index)) & 0xff); }
 };
 
@@ -81,9 +82,9 @@ struct Mxfp4Format {
   }
   using RawScale = uint32_t;
   TANDEM_INLINE static uint32_t raw_scale(const std::byte* panel, int /*columns*/, int row, int block) {
-    return static_cast<uint32_t>(panel[scale_line_offset(block) + 4 * row + block % 4]);
+    return reinterpret_cast<const uint32_t*>(panel + scale_line_offset(block))[row];
   }
-  TANDEM_INLINE static float scale(uint32_t raw) { return decode_e8m0(raw); }
+  TANDEM_INLINE static float scale(uint32_t raw, int block) { return decode_e8m0((raw >> (8 * (block % 4))) & 0xff); }
   TANDEM_INLINE static float code(uint32_t word, int index) { return decode_e2m1((word >> (4 * index)) & 0xf); }
 };
 
@@ -143,7 +144,7 @@ TANDEM_INLINE float weight_at(const std::byte* panel, int columns, int row, int 
   const int block = column / kBlockColumns;
   const int line = column % kBlockColumns / kCodesPerWord;
   const auto* words = reinterpret_cast<const uint32_t*>(panel + F::block_offset(block) + line * kLineBytes);
-  return F::code(words[row], column % kCodesPerWord) * F::scale(F::raw_scale(panel, columns, row, block));
+  return F::code(words[row], column % kCodesPerWord) * F::scale(F::raw_scale(panel, columns, row, block), block);
 }
 
 }  // namespace tandem

@@ -32,11 +32,11 @@ __device__ __forceinline__ void await_earlier_kernels() {
 #endif
 }
 
-// Starts bringing a multiple of 16 bytes into the L2 cache, where the GPU has an instruction for it.
-__device__ __forceinline__ void prefetch(const void* memory, uint32_t bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(memory), "r"(bytes));
-#endif
+// Has a block bring constant weights towards it, so that they are near when the kernel before has finished.
+__device__ __forceinline__ void prefetch(const float* values, int count) {
+  for (int i = threadIdx.x * 8; values != nullptr && i < count; i += blockDim.x * 8) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(values + i));
+  }
 }
 
 // Whether rows can be read and written 16 bytes at a time.
@@ -166,10 +166,10 @@ __device__ __forceinline__ uint32_t pack_bf16(float low, float high) {
   return *reinterpret_cast<const uint32_t*>(&pair);
 }
 
-// Eight floats at an aligned address.
-__device__ __forceinline__ uint4 load_as_bf16(const float* values) {
-  const float4 a = reinterpret_cast<const float4*>(values)[0];
-  const float4 b = reinterpret_cast<const float4*>(values)[1];
+// Eight floats at an aligned address, or zeros if not `valid`.
+__device__ __forceinline__ uint4 load_as_bf16(const float* values, bool valid = true) {
+  const float4 a = valid ? reinterpret_cast<const float4*>(values)[0] : float4{};
+  const float4 b = valid ? reinterpret_cast<const float4*>(values)[1] : float4{};
   return {pack_bf16(a.x, a.y), pack_bf16(a.z, a.w), pack_bf16(b.x, b.y), pack_bf16(b.z, b.w)};
 }
 

@@ -65,6 +65,7 @@ struct Gathered {
 };
 
 __global__ void rms_norm_kernel(Rows x, const float* weight, float epsilon, Rows out) {
+  if (blockIdx.x == 0) prefetch(weight, x.width);
   await_earlier_kernels();
   const float* row = x.row(blockIdx.x);
   float squares = 0;

@@ -6,44 +6,41 @@
 namespace tandem::cuda {
 namespace {
 
-// A warp for each token.
-__global__ void route_kernel(Step step, Router router, Rows logits, Pick* picks) {
+// A block for each token, with a thread for each expert. An expert's place among the picks is the number of experts
+// that beat it.
+__global__ void __launch_bounds__(kMaxExperts) route_kernel(Step step, Router router, Rows logits, Pick* picks) {
   __shared__ float scores[kMaxExperts];
   __shared__ Rank ranks[kMaxExperts];
+  __shared__ int chosen[kMaxPicks];
+  const int expert = threadIdx.x;
+  const bool real = expert < logits.width;
+  const float bias = real && router.bias != nullptr ? router.bias[expert] : 0;
   await_earlier_kernels();
-  const int lane = lane_index();
+  if (router.picks_by_token != nullptr && expert < router.picks) {
+    chosen[expert] = router.picks_by_token[static_cast<size_t>(step.tokens[blockIdx.x].id) * router.picks + expert];
+  }
   const float* row = logits.row(blockIdx.x);
-  float peak = -INFINITY;
-  for (int expert = lane; expert < logits.width; expert += kWarp) peak = fmaxf(peak, row[expert]);
-  peak = warp_reduce(peak, Max{});
-  float total = 0;
-#pragma unroll 4
-  for (int expert = lane; expert < logits.width; expert += kWarp) {
-    const float score = router.score_of(row[expert], peak);
-    scores[expert] = score;
-    ranks[expert] = rank_of(score + (router.bias != nullptr ? router.bias[expert] : 0), expert);
-    total += score;
+  const float logit = real ? row[expert] : 0;
+  const bool softmax = router.score == RouterScore::kSoftmax;
+  const float peak = softmax ? row[index_of(block_reduce(real ? rank_of(logit, expert) : Rank{0}, Max{}))] : 0;
+  const float score = real ? router.score_of(logit, peak) : 0;
+  const float total = softmax ? block_reduce(score, Sum{}) : 0;
+  const Rank rank = real ? rank_of(score + bias, expert) : 0;
+  scores[expert] = score;
+  ranks[expert] = rank;
+  __syncthreads();
+  if (router.picks_by_token == nullptr && real) {
+    int place = 0;
+#pragma unroll 16
+    for (int other = 0; other < blockDim.x; ++other) place += ranks[other] > rank;
+    if (place < router.picks) chosen[place] = expert;
   }
-  total = warp_reduce(total, Sum{});
-  __syncwarp();
-
-  int mine = 0;
-  if (router.picks_by_token == nullptr) {
-    Rank previous = ~Rank{0};
-    for (int pick = 0; pick < router.picks; ++pick) {
-      Rank best = 0;
-      for (int expert = lane; expert < logits.width; expert += kWarp) {
-        if (ranks[expert] < previous) best = max(best, ranks[expert]);
-      }
-      previous = warp_reduce(best, Max{});
-      if (lane == pick) mine = index_of(previous);
-    }
-  } else if (lane < router.picks) {
-    mine = router.picks_by_token[static_cast<size_t>(step.tokens[blockIdx.x].id) * router.picks + lane];
-  }
-  const float score = lane < router.picks ? scores[mine] : 0;
-  const float factor = router.weight_factor(total, warp_reduce(score, Sum{}));
-  if (lane < router.picks) picks[blockIdx.x * router.picks + lane] = {mine, score * factor};
+  __syncthreads();
+  if (warp_index() > 0) return;
+  const bool has_pick = threadIdx.x < router.picks;
+  const float picked = has_pick ? scores[chosen[threadIdx.x]] : 0;
+  const float factor = router.weight_factor(total, warp_reduce(picked, Sum{}));
+  if (has_pick) picks[blockIdx.x * router.picks + threadIdx.x] = {chosen[threadIdx.x], picked * factor};
 }
 
 // Picks of experts that are here, sorted by expert. Their order within an expert varies from run to run, which no
@@ -58,8 +55,9 @@ struct Grouping {
 };
 
 // One block, with a thread for each expert.
-__global__ void group_kernel(ExpertTable table, const Pick* picks, Grouping grouping, unsigned long long expert_bytes,
-                             unsigned long long* bytes_used) {
+__global__ void __launch_bounds__(kMaxExperts)
+    group_kernel(ExpertTable table, const Pick* picks, Grouping grouping, unsigned long long expert_bytes,
+                 unsigned long long* bytes_used) {
   __shared__ int cursors[kMaxExperts];
   __shared__ bool here[kMaxExperts];
   await_earlier_kernels();
@@ -117,7 +115,7 @@ __global__ void weighted_sum_kernel(const Pick* picks, int picks_per_token, cons
 }  // namespace
 
 void route(Queue queue, const Step& step, const Router& router, Rows logits, Pick* picks) {
-  launch("routing", route_kernel, queue, logits.count, kWarp, 0, step, router, logits, picks);
+  launch("routing", route_kernel, queue, logits.count, round_up(logits.width, kWarp), 0, step, router, logits, picks);
 }
 
 size_t expert_scratch_bytes(const StepLimits& limits) {
@@ -133,7 +131,9 @@ void add_experts(Queue queue, const ExpertTable& table, Rows x, const Pick* pick
   Grouping grouping{};
   grouping.picks = x.count * table.picks;
   const int rows = lesser(grouping.picks, table.most_picks);
-  grouping.tile_tokens = grouping.picks <= table.experts * kNarrowTile / 2 ? kNarrowTile : kWideTile;
+  grouping.tile_tokens = x.count <= kPairTile                                ? kPairTile
+                         : grouping.picks <= table.experts * kNarrowTile / 2 ? kNarrowTile
+                                                                             : kWideTile;
   grouping.tile_count = lesser(rows, rows / grouping.tile_tokens + table.experts);
   grouping.tiles = queue.take<ExpertTile>(grouping.tile_count);
   grouping.tokens = queue.take<int>(rows);

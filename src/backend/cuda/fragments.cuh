@@ -55,30 +55,53 @@ struct Operand {
   }
 };
 
-// A lane's share of a block as loaded. Loading and widening are apart so that several loads can be in flight.
+inline constexpr int kChunkBlocks = 4;
+inline constexpr int kChunkColumns = kChunkBlocks * kBlockColumns;
+
+// A lane's share of four blocks, as loaded. Loading and widening are apart so that several loads can be in flight.
 template <class F>
-struct Fragment {
-  static constexpr int kWords = F::kLines / 4;
-  uint32_t words[2][kWords];
-  typename F::RawScale scales[2];
+class Chunk {
+ public:
+  __device__ static uint32_t bytes() { return F::block_offset(kChunkBlocks) - F::block_offset(0); }
 
-  __device__ __forceinline__ void load(const std::byte* panel, int columns, int block) {
-    __builtin_assume(__isGlobal(panel));
-    const int row = lane_index() / 4 * 2;
-    const std::byte* lines = panel + F::block_offset(block) + lane_index() % 4 * kWords * kLineBytes + 4 * row;
+  // A block beyond the panel's end is not loaded. It keeps finite values, and its inputs are zeros.
+  __device__ __forceinline__ void load_block(const std::byte* panel, int columns, int chunk, int i) {
+    const std::byte* lines = panel + (chunk * bytes() + lane_index() % 4 * kWords * kLineBytes + 4 * first_row());
+    if (i * kBlockColumns >= columns - chunk * kChunkColumns) return;
 #pragma unroll
-    for (int i = 0; i < kWords; ++i) {
-      const uint2 both = __ldg(reinterpret_cast<const uint2*>(lines + i * kLineBytes));
-      words[0][i] = both.x;
-      words[1][i] = both.y;
+    for (int word = 0; word < kWords; ++word) {
+      const uint2 both = __ldg(reinterpret_cast<const uint2*>(lines + F::block_offset(i) + word * kLineBytes));
+      words_[i][0][word] = both.x;
+      words_[i][1][word] = both.y;
     }
-    scales[0] = F::raw_scale(panel, columns, row, block);
-    scales[1] = F::raw_scale(panel, columns, row + 1, block);
   }
 
-  __device__ __forceinline__ Operand operand() const {
-    return {{widen(F{}, words[0]), widen(F{}, words[1])}, {F::scale(scales[0]), F::scale(scales[1])}};
+  __device__ __forceinline__ void load_scales(const std::byte* panel, int columns, int chunk) {
+    __builtin_assume(__isGlobal(panel) && chunk >= 0 && columns > 0);
+    if (chunk * kChunkColumns >= columns) return;
+    scales_[0] = F::raw_scale(panel, columns, first_row(), chunk * kChunkBlocks);
+    scales_[1] = F::raw_scale(panel, columns, first_row() + 1, chunk * kChunkBlocks);
   }
+
+  __device__ __forceinline__ void load(const std::byte* panel, int columns, int chunk) {
+    load_scales(panel, columns, chunk);
+#pragma unroll
+    for (int i = 0; i < kChunkBlocks; ++i) load_block(panel, columns, chunk, i);
+  }
+
+  // Of the lane's first or second row.
+  __device__ __forceinline__ float scale(int row, int i) const { return F::scale(scales_[row], i); }
+
+  __device__ __forceinline__ Operand operand(int i) const {
+    return {{widen(F{}, words_[i][0]), widen(F{}, words_[i][1])}, {scale(0, i), scale(1, i)}};
+  }
+
+ private:
+  static constexpr int kWords = F::kLines / 4;
+  __device__ static int first_row() { return lane_index() / 4 * 2; }
+
+  uint32_t words_[kChunkBlocks][2][kWords] = {};
+  typename F::RawScale scales_[2] = {};
 };
 
 }  // namespace tandem::cuda

@@ -34,6 +34,10 @@ __device__ void hadamard(float* values, int count) {
 // A warp for each head of each token.
 __global__ void transform_kernel(Step step, HeadTransform transform, Rows x) {
   __shared__ float heads[kHeadsPerBlock][kMaxHeadDim];
+  if (blockIdx.x == 0) {
+    prefetch(transform.norm_weight, transform.head_dim);
+    prefetch(transform.rope.frequencies, transform.rope.pairs);
+  }
   await_earlier_kernels();
   const int dim = transform.head_dim;
   const int column = (blockIdx.y * kHeadsPerBlock + warp_index()) * dim;

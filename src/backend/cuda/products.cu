@@ -7,10 +7,8 @@
 namespace tandem::cuda {
 namespace {
 
-constexpr int kChunkBlocks = 4;  // loaded together
-constexpr int kChunkColumns = kChunkBlocks * kBlockColumns;
 constexpr int kMaxNarrowWarps = 16;
-constexpr uint32_t kWarpPrefetchBytes = 4096;
+constexpr int kNarrowWarpsPerMultiprocessor = 12;  // with more, the blocks of a product no longer all fit at once
 constexpr int kWideWarps = 4;
 constexpr int kWarpPanels = 2;
 constexpr int kWidePanels = kWideWarps * kWarpPanels;
@@ -62,8 +60,40 @@ struct Work {
   }
 };
 
-// A block takes one panel, and its warps share out the columns.
+// The tensor core's eight columns are eight tokens.
 template <class F>
+__device__ __forceinline__ void add_chunk(const Chunk<F>& weights, const float* x, int columns_left, float (&sums)[4]) {
+  uint4 inputs[kChunkBlocks];
+#pragma unroll
+  for (int i = 0; i < kChunkBlocks; ++i)
+    inputs[i] = load_as_bf16(x + i * kBlockColumns, i * kBlockColumns < columns_left);
+#pragma unroll
+  for (int i = 0; i < kChunkBlocks; ++i) weights.operand(i).multiply_add(sums, inputs[i]);
+}
+
+// With two tokens at most, column 2i + j holds block i of token j, so one load brings a whole chunk's inputs. Lane
+// (g, t) holds columns 2t and 2t + 1 of the result, and keeps them from block t's product alone.
+template <class F>
+__device__ __forceinline__ void add_chunk_of_pair(const Chunk<F>& weights, const float* x, int columns_left,
+                                                  float (&sums)[4]) {
+  const int input_column = lane_index() / 8 * kBlockColumns;
+  const uint4 input = load_as_bf16(x + input_column, input_column < columns_left);
+  const int t = lane_index() % 4;
+  const float scales[2] = {weights.scale(0, t), weights.scale(1, t)};
+#pragma unroll
+  for (int i = 0; i < kChunkBlocks; ++i) {
+    const Operand operand = weights.operand(i);
+    float block[4] = {};
+    mma32(block, operand.rows[0], operand.rows[1], input);
+#pragma unroll
+    for (int cell = 0; cell < 4; ++cell) {
+      if (t == i) sums[cell] += block[cell] * scales[cell / 2];
+    }
+  }
+}
+
+// A block takes one panel, and its warps share out the chunks. Each loads its next while it works on one.
+template <class F, bool Pair>
 __global__ void __launch_bounds__(kMaxNarrowWarps* kWarp) narrow_kernel(const __grid_constant__ Product product) {
   __shared__ float partial[kMaxNarrowWarps][kNarrowTile * kPanelRows];
   const bool constant_weights = product.experts.tiles == nullptr;
@@ -73,37 +103,32 @@ __global__ void __launch_bounds__(kMaxNarrowWarps* kWarp) narrow_kernel(const __
   const int g = lane_index() / 4;
   const int t = lane_index() % 4;
   const int warps = blockDim.x / kWarp;
-  const int blocks = work.matrix.columns / kBlockColumns;
+  const int columns = work.matrix.columns;
   const std::byte* panel = work.matrix.panel(work.first_panel);
-  // The warps keep the cache a fixed distance ahead of them.
-  const auto prefetch_panel = [&](uint32_t offset, uint32_t bytes) {
-    if (lane_index() == 0 && offset < work.matrix.panel_bytes)
-      prefetch(panel + offset, min(bytes, work.matrix.panel_bytes - offset));
-  };
-  const uint32_t chunk_bytes = F::block_offset(kChunkBlocks) - F::block_offset(0);
-  prefetch_panel(warp_index() * kWarpPrefetchBytes, kWarpPrefetchBytes);
+  Chunk<F> even;
+  Chunk<F> odd;
+  even.load(panel, columns, warp_index());
+  odd.load(panel, columns, warp_index() + warps);
   if (constant_weights) await_earlier_kernels();
+
   // Lanes beyond the last token repeat it, and their sums are dropped.
-  const float* x = product.x.row(work.input_row(product, min(g, work.count - 1))) + work.x_column + 8 * t;
-
+  const float* x =
+      product.x.row(work.input_row(product, min(Pair ? g % 2 : g, work.count - 1))) + work.x_column + 8 * t;
   float sums[4] = {};
-  for (int first = warp_index() * kChunkBlocks; first < blocks; first += warps * kChunkBlocks) {
-    prefetch_panel(warps * kWarpPrefetchBytes + first / kChunkBlocks * chunk_bytes, chunk_bytes);
-    Fragment<F> fragments[kChunkBlocks];
-#pragma unroll
-    for (int i = 0; i < kChunkBlocks; ++i) fragments[i].load(panel, work.matrix.columns, min(first + i, blocks - 1));
-    uint4 inputs[kChunkBlocks];
-#pragma unroll
-    for (int i = 0; i < kChunkBlocks; ++i) {
-      const uint4 input = load_as_bf16(x + min(first + i, blocks - 1) * kBlockColumns);
-      inputs[i] = first + i < blocks ? input : uint4{};
-    }
-#pragma unroll
-    for (int i = 0; i < kChunkBlocks; ++i) fragments[i].operand().multiply_add(sums, inputs[i]);
-  }
+  const auto take_turn = [&](Chunk<F>& weights, int chunk) {
+    const int column = chunk * kChunkColumns;
+    if (column >= columns) return false;
+    (Pair ? add_chunk_of_pair<F> : add_chunk<F>)(weights, x + column, columns - column, sums);
+    weights.load(panel, columns, chunk + 2 * warps);
+    return true;
+  };
+  for (int chunk = warp_index(); take_turn(even, chunk) && take_turn(odd, chunk + warps);) chunk += 2 * warps;
 
 #pragma unroll
-  for (int i = 0; i < 4; ++i) partial[warp_index()][(2 * t + i % 2) * kPanelRows + 2 * g + i / 2] = sums[i];
+  for (int i = 0; i < 4; ++i) {
+    partial[warp_index()][(2 * t + i % 2) * kPanelRows + 2 * g + i / 2] =
+        Pair ? warp_reduce<4>(sums[i], Sum{}) : sums[i];
+  }
   __syncthreads();
   for (int cell = threadIdx.x; cell < work.count * kPanelRows; cell += blockDim.x) {
     float sum = 0;
@@ -126,7 +151,6 @@ __global__ void __launch_bounds__(kWideWarps* kWarp) wide_kernel(const __grid_co
   const int g = lane_index() / 4;
   const int t = lane_index() % 4;
   const int columns = work.matrix.columns;
-  const int blocks = columns / kBlockColumns;
   const int first_panel = work.first_panel + warp_index() * kWarpPanels;
 
   const int piece = threadIdx.x % kPieces;
@@ -145,28 +169,26 @@ __global__ void __launch_bounds__(kWideWarps* kWarp) wide_kernel(const __grid_co
                  source + static_cast<size_t>(input_rows[pass]) * product.x.width, column < columns);
     }
   };
-  Fragment<F> fragments[kChunkBlocks][kWarpPanels];
-  const auto fetch_weights = [&](int chunk, int i) {
-#pragma unroll
-    for (int p = 0; p < kWarpPanels; ++p) {
-      fragments[i][p].load(work.matrix.panel(min(first_panel + p, work.end_panel - 1)), columns,
-                           min(chunk * kChunkBlocks + i, blocks - 1));
-    }
-  };
+  const auto panel = [&](int p) { return work.matrix.panel(min(first_panel + p, work.end_panel - 1)); };
 
   fetch_inputs(0);
+  Chunk<F> weights[kWarpPanels];
 #pragma unroll
-  for (int i = 0; i < kChunkBlocks; ++i) fetch_weights(0, i);
+  for (int p = 0; p < kWarpPanels; ++p) weights[p].load(panel(p), columns, 0);
   float sums[kWarpPanels][kWideTile / 8][4] = {};
-  const int chunks = ceil_div(blocks, kChunkBlocks);
+  const int chunks = ceil_div(columns, kChunkColumns);
   for (int chunk = 0; chunk < chunks; ++chunk) {
     await_copies();
     __syncthreads();
     if (chunk + 1 < chunks) fetch_inputs(chunk + 1);
 #pragma unroll
     for (int i = 0; i < kChunkBlocks; ++i) {
-      const Operand operands[kWarpPanels] = {fragments[i][0].operand(), fragments[i][1].operand()};
-      fetch_weights(chunk + 1, i);
+      const Operand operands[kWarpPanels] = {weights[0].operand(i), weights[1].operand(i)};
+#pragma unroll
+      for (int p = 0; p < kWarpPanels; ++p) {
+        weights[p].load_block(panel(p), columns, chunk + 1, i);
+        if (i == kChunkBlocks - 1) weights[p].load_scales(panel(p), columns, chunk + 1);
+      }
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         if (half * kWideTile / 2 >= work.count) break;
@@ -214,14 +236,15 @@ void multiply(Queue queue, Product product, int tile_tokens, int tiles) {
   const int group_panels = ceil_div(product.group_rows, kPanelRows);
   with_format(matrix.format, [&](auto type) {
     using F = decltype(type);
-    if (tile_tokens == kNarrowTile) {
+    if (tile_tokens != kWideTile) {
       const dim3 grid(groups * group_panels, tiles, product.experts.projections);
       // Enough warps to fill the GPU, with as few to a panel as that allows.
-      const int wanted = ceil_div<int>(queue.multiprocessors * 48, grid.x * grid.y * grid.z);
-      int warps = 4;
+      const int wanted = ceil_div<int>(queue.multiprocessors * kNarrowWarpsPerMultiprocessor, grid.x * grid.y * grid.z);
+      int warps = 2;
       while (warps < lesser(wanted, kMaxNarrowWarps)) warps *= 2;
       warps = lesser(warps, ceil_div(matrix.columns, kChunkColumns));
-      launch("a narrow product", narrow_kernel<F>, queue, grid, warps * kWarp, 0, product);
+      launch("a narrow product", tile_tokens == kPairTile ? narrow_kernel<F, true> : narrow_kernel<F, false>, queue,
+             grid, warps * kWarp, 0, product);
       return;
     }
     auto* rounded = queue.take<Bf16>(static_cast<size_t>(product.x.count) * product.x.width);
@@ -235,7 +258,7 @@ void multiply(Queue queue, Product product, int tile_tokens, int tiles) {
 }  // namespace
 
 void linear(Queue queue, const Matrix& matrix, Rows x, Rows out) {
-  const int tile_tokens = x.count <= 3 * kNarrowTile ? kNarrowTile : kWideTile;
+  const int tile_tokens = x.count <= kPairTile ? kPairTile : x.count <= 3 * kNarrowTile ? kNarrowTile : kWideTile;
   multiply(queue, {matrix, matrix.rows / (x.width / matrix.columns), x, nullptr, out, {}}, tile_tokens,
            ceil_div(x.count, tile_tokens));
 }

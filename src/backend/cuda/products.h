@@ -4,7 +4,8 @@
 
 namespace tandem::cuda {
 
-// Tokens in a tile of each of the two kernels. The narrow one is bound by reading weights, the wide one by arithmetic.
+// Tokens in a tile of each kernel. The first two are bound by reading weights, the wide one by arithmetic.
+inline constexpr int kPairTile = 2;
 inline constexpr int kNarrowTile = 8;
 inline constexpr int kWideTile = 64;
 

@@ -18,7 +18,6 @@ __device__ __forceinline__ float dot(float4 a, float4 b) { return a.x * b.x + a.
 // `partials` is [token, kSums, chunk].
 __global__ void __launch_bounds__(kWarps* kWarp)
     project_kernel(HyperConnection connection, Rows streams, float* partials) {
-  await_earlier_kernels();
   const auto load = [&](const float* row, int i) {
     const int column = blockIdx.y * kChunkColumns + (i * kWarp + lane_index()) * 4;
     return column < streams.width ? *reinterpret_cast<const float4*>(row + column) : float4{};
@@ -30,6 +29,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
 #pragma unroll
     for (int i = 0; i < kLaneVectors; ++i) weights[o][i] = load(connection.projection + output * streams.width, i);
   }
+  await_earlier_kernels();
   const int end = min((blockIdx.x + 1) * kTileTokens, streams.count);
   for (int token = blockIdx.x * kTileTokens; token < end; ++token) {
     float sums[kWarpOutputs] = {};
@@ -69,6 +69,11 @@ __global__ void __launch_bounds__(1024)
     collapse_kernel(HyperConnection connection, Rows streams, const float* partials, int chunks, Rows mixes, Rows out) {
   __shared__ float sums[kSums];
   __shared__ float mix[kHyperMixes];
+  if (blockIdx.x == 0) {
+    prefetch(connection.base, connection.outputs);
+    prefetch(connection.scale, 1);
+    prefetch(connection.norm_weight, out.width);
+  }
   await_earlier_kernels();
   for (int output = warp_index(); output < kSums; output += blockDim.x / kWarp) {
     float sum = 0;
