@@ -1,9 +1,13 @@
 #include "bench/bench.h"
 
+#include <sys/resource.h>
+
 #include <algorithm>
 #include <climits>
+#include <future>
 #include <random>
 
+#include "base/clock.h"
 #include "base/error.h"
 #include "bench/checks.h"
 #include "bench/report.h"
@@ -13,6 +17,12 @@ namespace tandem {
 namespace {
 
 constexpr int kCheckedSteps = 32;
+
+size_t peak_ram() {
+  rusage usage{};
+  getrusage(RUSAGE_SELF, &usage);
+  return static_cast<size_t>(usage.ru_maxrss) * 1024;
+}
 
 class Bench {
  public:
@@ -36,13 +46,19 @@ class Bench {
                .routing = trace_
                               ? "decoding replays " + options.trace->filename().string() + ", and prompts are uniform"
                               : "uniform (random tokens are fed)",
-               .repeats = options.repeats};
+               .repeats = options.repeats,
+               .ready_seconds = monotonic_seconds() - started_};
   }
 
   void run() {
-    check();
+    // Pinned, like the server's engine. The probes' threads would inherit that from this one.
+    std::async(std::launch::async, [&] {
+      instance_.pool().pin_caller();
+      check();
+      for (const int prompt : options_.prompt_tokens) measure(prompt);
+    }).get();
+    report_.peak_ram_bytes = peak_ram();
     report_.rates = measure_machine(instance_);
-    for (const int prompt : options_.prompt_tokens) measure(prompt);
     (options_.json ? print_json : print_table)(instance_, report_);
   }
 
@@ -121,6 +137,7 @@ class Bench {
     return runs[runs.size() / 2];
   }
 
+  double started_ = monotonic_seconds();
   const BenchOptions& options_;
   std::optional<RoutingTrace> trace_;
   int decode_steps_;

@@ -17,7 +17,7 @@ struct BenchOptions {
   bool json = false;
 };
 
-// Measures the machine's ceilings, then prefill and decode, and prints them to standard output beside the floor.
+// Measures prefill, decode and the machine's ceilings, and prints them to standard output beside the floor.
 // Throws Error if the answers do not check out.
 void run_bench(const EngineOptions& engine, const BenchOptions& bench);
 

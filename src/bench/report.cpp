@@ -34,6 +34,8 @@ void print_table(Instance& instance, const BenchReport& report) {
   fmt::print("{}, {} weights; experts: {} on the GPU, {} in RAM\n", instance.info().architecture,
              report.dummy_weights ? "random" : "the checkpoint's", log::bytes(instance.plan().gpu_expert_bytes),
              log::bytes(instance.plan().ram_expert_bytes));
+  fmt::print("Ready in {:.1f} s. Peak RAM {}, planned {}.\n", report.ready_seconds, log::bytes(report.peak_ram_bytes),
+             log::bytes(instance.plan().ram_bytes));
   fmt::print("Routing: {}. Medians of {} runs.\n", report.routing, report.repeats);
   fmt::print("Checked: decode is within {:.4f} of prefill in median log-probability", report.decode_difference);
   if (report.cpu_expert_error)
@@ -100,6 +102,9 @@ void print_json(Instance& instance, const BenchReport& report) {
                   {"gpu", instance.gpu() != nullptr ? Json(instance.gpu()->description()) : Json()},
                   {"gpu_expert_bytes", instance.plan().gpu_expert_bytes},
                   {"ram_expert_bytes", instance.plan().ram_expert_bytes},
+                  {"planned_ram_bytes", instance.plan().ram_bytes},
+                  {"peak_ram_bytes", report.peak_ram_bytes},
+                  {"ready_seconds", report.ready_seconds},
                   {"ceilings", ceilings},
                   {"rows", rows}};
   fmt::print("{}\n", json.dump(2, ' ', false, Json::error_handler_t::replace));

@@ -17,6 +17,8 @@ struct BenchReport {
   bool dummy_weights = false;
   std::string routing;
   int repeats = 0;
+  double ready_seconds = 0;
+  size_t peak_ram_bytes = 0;  // before the ceilings' probes took theirs
   double decode_difference = 0;
   std::optional<double> cpu_expert_error;
   MachineRates rates;

@@ -136,10 +136,13 @@ class Planner {
     if (options_.max_total_tokens) pages = std::min(pages, pages_for(*options_.max_total_tokens));
     if (needs_.page > 0) pages = std::min(pages, room_for_pages / needs_.page);
     const int pool_tokens = std::min<int>(pages * kPageTokens, options_.max_total_tokens.value_or(INT32_MAX));
+    const size_t ram_experts = all_experts() - experts_before_[gpu_only];
+    const size_t without_gpu = on_hand_.gpu_free ? 0 : fixed_ + needs_.activations + pages * needs_.page;
     return {.gpu_only_experts = gpu_only,
             .cache_slots = cache_slots,
             .gpu_expert_bytes = experts_before_[gpu_only] + cache_slots * largest_expert(),
-            .ram_expert_bytes = all_experts() - experts_before_[gpu_only],
+            .ram_expert_bytes = ram_experts,
+            .ram_bytes = ram_experts + needs_.host_buffers + without_gpu + kRamHeadroom,
             .slots = slots_,
             .pages = static_cast<int>(pages),
             .context_length = std::min(context_, pool_tokens)};

@@ -32,6 +32,7 @@ struct MemoryPlan {
   int cache_slots = 0;
   size_t gpu_expert_bytes = 0;  // both kinds
   size_t ram_expert_bytes = 0;
+  size_t ram_bytes = 0;  // those, and all else that is in RAM
   int slots = 0;
   int pages = 0;
   int context_length = 0;

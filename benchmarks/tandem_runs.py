@@ -1,0 +1,59 @@
+"""Runs `tandem bench` on random weights of a model's shapes."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+Json = dict[str, Any]
+
+ROOT = Path(__file__).resolve().parent.parent
+DATA = Path(os.environ.get("TANDEM_TEST_DATA", ROOT.parent / "shared" / "data"))
+
+
+def add_tandem_arguments(parser: argparse.ArgumentParser) -> None:
+    binary = Path(os.environ.get("TANDEM_BUILD", ROOT / "build")) / "tandem"
+    config = DATA / "deepseek-v4-flash" / "config.json"
+    parser.add_argument("--tandem", type=Path, default=binary, help="Tandem's binary")
+    parser.add_argument("--config", type=Path, default=config, help="DeepSeek-V4-Flash's config.json")
+    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)), help="of the peer")
+    parser.add_argument("--repeats", type=int, default=3)
+
+
+def read_config(path: Path) -> Json:
+    try:
+        config: Json = json.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        sys.exit(f"cannot read {path} ({error}); give DeepSeek-V4-Flash's config.json as --config")
+    return config
+
+
+def output_of(command: Sequence[object], environment: Mapping[str, str] | None = None) -> str:
+    """Shows the command, and its log only if it fails."""
+    words = [str(word) for word in command]
+    print("+", *words, file=sys.stderr, flush=True)
+    try:
+        result = subprocess.run(words, capture_output=True, text=True, errors="replace", env=environment, check=False)
+    except OSError as error:
+        sys.exit(f"cannot run {words[0]}: {error.strerror}")
+    if result.returncode != 0:
+        sys.exit(f"{result.stderr[-2000:]}\n{words[0]} ended with status {result.returncode}")
+    return result.stdout
+
+
+def bench(binary: Path, config: Json, *flags: object) -> Json:
+    with tempfile.TemporaryDirectory() as folder:
+        (Path(folder) / "config.json").write_text(json.dumps(config))
+        command = [binary, "bench", "--model", folder, "--load-format", "dummy", "--json", *flags]
+        report: Json = json.loads(output_of(command))
+    return report
+
+
+def row_of(report: Json, work: str, prompt_tokens: int) -> Json:
+    rows: list[Json] = report["rows"]
+    return next(row for row in rows if (row["work"], row["prompt_tokens"]) == (work, prompt_tokens))
