@@ -15,6 +15,8 @@ for tool in memcheck racecheck synccheck; do
   $sanitizer --tool $tool "$build/backend_test" --gtest_brief=1 --gtest_filter='*/cuda:HandOff.AReplayed*' &
   jobs+=($!)
 done
+$sanitizer "$build/experts_test" --gtest_brief=1 --gtest_filter='Dispatch.EverySplit*:Dispatch.LargeBatches*' &
+jobs+=($!)
 TANDEM_WRAPPER=$sanitizer "$python" -m pytest -q tests/models/test_deepseek_v4.py -k '(crowd and gpu120) or (all-heads and gpu)' &
 jobs+=($!)
 for job in "${jobs[@]}"; do wait "$job"; done
