@@ -37,7 +37,7 @@ class Products : public BackendTest {
 
 TEST_P(Products, MatchTheFormulaAtRaggedShapesWithOutliers) {
   for (const Format format : kFormats) {
-    for (const int tokens : {1, 2, 8, 9, 24, 25, 64, 97}) {
+    for (const int tokens : {1, 2, 3, 4, 5, 7, 8, 9, 24, 25, 64, 97}) {
       for (const auto& [rows, columns] : {std::pair{3, 32}, {147, 160}, {272, 384}, {32, 4192}}) {
         EXPECT_LT(linear_error(format, rows, columns, tokens, 1), tolerance(format))
             << name_of(format) << " " << rows << " x " << columns << ", " << tokens << " tokens";

@@ -165,14 +165,13 @@ __attribute__((flatten)) void multiply_16_tokens(const Tile& tile, int first_tok
   for (int p = 0; p < kTilePanels; ++p) weights[p] = widen(F{}, panels[p], 0, rooms[0][p]);
 
   for (int block = 0; block < tile.blocks; ++block) {
-    const Prefetch<F> prefetch(tile, block);
     const int next = lesser(block + 1, tile.blocks - 1);
     load_tile<4>(&inputs[block % 2]);
     if (next != block) gather_inputs(next);
     for_each_panel([&](auto p) {
       load_tile<5 + p % 3>(weights[p]);
       multiply_tiles<p, 5 + p % 3>();
-      if (first_token == 0) prefetch(panels[p]);
+      if (first_token == 0) Prefetch<F>(tile, panels[p], block).all_lines();
       weights[p] = widen(F{}, panels[p], next, rooms[(block + 1) % 2][p]);
     });
     if (kScalesApart && ((block + 1) % Fp8Format::kBlocksPerScale == 0 || next == block)) {

@@ -5,6 +5,7 @@ namespace {
 
 struct Avx2 {
   static constexpr int kLanes = 8;
+  static constexpr int kGridStrips = 2;  // whose sums for six tokens fit in the registers
   using Floats = float __attribute__((vector_size(32)));
   using Ints = int32_t __attribute__((vector_size(32)));
   using Shorts = int16_t __attribute__((vector_size(32)));
@@ -24,16 +25,19 @@ struct Avx2 {
     return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load_as<__m128i>(values)), 16));
   }
 
-  // The low 16 bits of every lane, then the high ones.
-  TANDEM_INLINE static Shorts low_halves_first(Ints words) {
-    const __m256i order =
-        _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
-    return reinterpret_cast<Shorts>(_mm256_permute4x64_epi64(_mm256_shuffle_epi8(raw(words), order), 0xd8));
-  }
-
-  TANDEM_INLINE static void widen_fp16(Shorts halves, Floats& first, Floats& second) {
-    first = _mm256_cvtph_ps(_mm256_castsi256_si128(raw(halves)));
-    second = _mm256_cvtph_ps(_mm256_extracti128_si256(raw(halves), 1));
+  // Each lane's four codes, too small by the product of the two gains, which inputs and sums make up for. Here the bits
+  // are just moved into place, which is twice as fast as going through FP16. E4M3's subnormals stay subnormal, and
+  // cost Intel's cores a stall each; they are about one in 10,000 of DeepSeek-V4's weights.
+  static constexpr float kE4m3InputGain = 0x1p80F;
+  static constexpr float kE4m3SumGain = 0x1p40F;
+  TANDEM_INLINE static void widen_e4m3(Ints words, Floats (&codes)[4]) {
+    constexpr auto kSignAndMagnitude = static_cast<int32_t>(0x87f00000);
+    const auto even = reinterpret_cast<Ints>((reinterpret_cast<Shorts>(words) << 8) >> 4);
+    const auto odd = reinterpret_cast<Ints>(reinterpret_cast<Shorts>(words) >> 4);
+    codes[0] = reinterpret_cast<Floats>((even << 16) & kSignAndMagnitude);
+    codes[1] = reinterpret_cast<Floats>((odd << 16) & kSignAndMagnitude);
+    codes[2] = reinterpret_cast<Floats>(even & kSignAndMagnitude);
+    codes[3] = reinterpret_cast<Floats>(odd & kSignAndMagnitude);
   }
 
   TANDEM_INLINE static Ints look_up(__m128i table, Ints indices) {

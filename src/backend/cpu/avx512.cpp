@@ -12,6 +12,7 @@ namespace {
 // The members mean what they do in avx2.cpp.
 struct Avx512 {
   static constexpr int kLanes = 16;
+  static constexpr int kGridStrips = 4;
   using Floats = float __attribute__((vector_size(64)));
   using Ints = int32_t __attribute__((vector_size(64)));
   using Shorts = int16_t __attribute__((vector_size(64)));
@@ -27,15 +28,20 @@ struct Avx512 {
     return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(load_as<__m256i>(values)), 16));
   }
 
-  TANDEM_INLINE static Shorts low_halves_first(Ints words) {
-    const Shorts order{0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30,
-                       1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31};
-    return reinterpret_cast<Shorts>(_mm512_permutexvar_epi16(raw(order), raw(words)));
-  }
-
-  TANDEM_INLINE static void widen_fp16(Shorts halves, Floats& first, Floats& second) {
-    first = _mm512_cvtph_ps(_mm512_castsi512_si256(raw(halves)));
-    second = _mm512_cvtph_ps(_mm512_extracti64x4_epi64(raw(halves), 1));
+  // Through FP16, which keeps up with RAM at this width and leaves no subnormals.
+  static constexpr float kE4m3InputGain = 1;
+  static constexpr float kE4m3SumGain = 256;
+  TANDEM_INLINE static void widen_e4m3(Ints words, Floats (&codes)[4]) {
+    constexpr auto kSignAndMagnitude = static_cast<int16_t>(0xbf80);
+    const Shorts low_halves_first{0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30,
+                                  1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31};
+    const auto pairs = reinterpret_cast<Shorts>(_mm512_permutexvar_epi16(raw(low_halves_first), raw(words)));
+    const Shorts halves[2] = {((pairs << 8) >> 1) & kSignAndMagnitude, (pairs >> 1) & kSignAndMagnitude};
+#pragma GCC unroll 2
+    for (int i = 0; i < 2; ++i) {
+      codes[i] = _mm512_cvtph_ps(_mm512_castsi512_si256(raw(halves[i])));
+      codes[i + 2] = _mm512_cvtph_ps(_mm512_extracti64x4_epi64(raw(halves[i]), 1));
+    }
   }
 
   TANDEM_INLINE static Ints look_up(__m128i table, Ints indices) {

@@ -1,153 +1,219 @@
 #pragma once
 
-// Matrix products, written once for any `Isa`. A vector holds one row of a panel in each lane, so sums never cross
-// lanes. A strip is as many of a panel's rows as a vector has lanes.
+// Matrix products, written once for any `Isa`. Weights go from memory straight into the sums, except where many tokens
+// meet FP32 weights: then a few blocks are widened into the first-level cache, for a grid of strips by tokens.
 
-#include <immintrin.h>
+#include <array>
+#include <type_traits>
 
 #include "backend/cpu/prefetch.h"
+#include "backend/cpu/simd_formats.h"
 #include "backend/cpu/simd_vectors.h"
 
 namespace tandem::cpu {
 
-// 32 activations in 8 bits.
-struct ByteBlock {
-  // Of each 8 columns the even ones, then the odd ones: the low and the high nibbles of an MXFP4 word.
-  int8_t codes[kBlockColumns];
-  float scale;
-  int32_t start;  // initial value of the integer sums; cancels the offset that makes the weights unsigned
-};
-
-inline constexpr int kFp4Offset = 12;  // 2 * E2M1 + 12 lies in 0..24
-
 template <class Isa>
-struct SimdProducts : SimdVectors<Isa> {
+struct SimdProducts {
   using Vectors = SimdVectors<Isa>;
-  using typename Vectors::Floats;
-  using typename Vectors::Ints;
-  using Vectors::kLanes;
-  using Vectors::load;
-  using Vectors::store;
+  using Formats = SimdFormats<Isa>;
+  using Floats = typename Isa::Floats;
+  using Ints = typename Isa::Ints;
+  using ByteStrip = typename Formats::ByteStrip;
+  static constexpr int kLanes = Isa::kLanes;
+  static constexpr int kPanelStrips = kPanelRows / kLanes;
+  static constexpr int kAnyTokens = 0;
 
-  static void encode_floats(const float* x, int columns, std::byte* encoded) {
-    memcpy(encoded, x, columns * sizeof(float));
+  TANDEM_INLINE static void add_to(float* sums, Floats value) { Vectors::store(sums, Vectors::load(sums) + value); }
+
+  // Or g++ reorders the additions, and runs out of registers.
+  template <class Vector>
+  TANDEM_INLINE static void keep_in_register(Vector& sum) {
+    asm volatile("" : "+v"(sum));
   }
 
-  static void encode_bytes(const float* x, int columns, std::byte* encoded) {
-    auto* block = reinterpret_cast<ByteBlock*>(encoded);
-    for (const float* end = x + columns; x < end; x += kBlockColumns, ++block) {
-      __m256 parts[4];
-      __m256 peaks = _mm256_setzero_ps();
-#pragma GCC unroll 4
-      for (int i = 0; i < 4; ++i) {
-        parts[i] = _mm256_loadu_ps(x + 8 * i);
-        peaks = _mm256_max_ps(peaks, _mm256_andnot_ps(_mm256_set1_ps(-0.0F), parts[i]));
-      }
-      peaks = _mm256_max_ps(peaks, _mm256_permute2f128_ps(peaks, peaks, 1));
-      peaks = _mm256_max_ps(peaks, _mm256_permute_ps(peaks, 0x4e));
-      const float peak = greater(greater(peaks[0], peaks[1]), 1e-30F);
-      const __m256 inverse = _mm256_set1_ps(127 / peak);
-      const auto rounded = [&](int i) { return _mm256_cvtps_epi32(_mm256_mul_ps(parts[i], inverse)); };
-      __m256i codes =
-          _mm256_packs_epi16(_mm256_packs_epi32(rounded(0), rounded(1)), _mm256_packs_epi32(rounded(2), rounded(3)));
-      codes = _mm256_permutevar8x32_epi32(codes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
-      codes = _mm256_shuffle_epi8(
-          codes, _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15)));
-      memcpy(block->codes, &codes, sizeof codes);
-      block->scale = peak / (127 * 2);  // the weights' codes are doubled
-
-      // The offset's share in the sums over the first two and the last two bytes of all words.
-      const __m256i shares = _mm256_maddubs_epi16(_mm256_set1_epi8(kFp4Offset), codes);
-      __m128i halves = _mm_add_epi16(_mm256_castsi256_si128(shares), _mm256_extracti128_si256(shares, 1));
-      halves = _mm_add_epi16(halves, _mm_shuffle_epi32(halves, 0x4e));
-      halves = _mm_add_epi16(halves, _mm_shuffle_epi32(halves, 0xb1));
-      block->start = Isa::start_of_sums(_mm_cvtsi128_si32(_mm_sub_epi16(_mm_setzero_si128(), halves)));
-    }
-  }
-
-  // Eight columns of a strip, widened to FP32, times every token.
-  TANDEM_INLINE static void add_columns(const Floats (&weights)[8], float scale, const Tile& tile, int column,
-                                        float* sums) {
-    for (int token = 0; token < tile.tokens; ++token, sums += kTileRows) {
-      const float* x = reinterpret_cast<const float*>(tile.inputs[token]) + column;
-      Floats sum = weights[0] * x[0];
+  template <class T, int Tokens>
+  TANDEM_INLINE static std::array<const T*, Tokens> inputs_at(const std::byte* const* inputs, int offset) {
+    std::array<const T*, Tokens> x;
 #pragma GCC unroll 8
-      for (int i = 1; i < 8; ++i) sum += weights[i] * x[i];
-      store(sums, load(sums) + sum * scale);
-    }
+    for (int token = 0; token < Tokens; ++token) x[token] = opaque(reinterpret_cast<const T*>(inputs[token]) + offset);
+    return x;
   }
 
-  TANDEM_INLINE static void add_block(Bf16Format /*format*/, const std::byte* panel, int block, int first_row,
-                                      const Tile& tile, float* sums) {
-    const std::byte* lines = panel + Bf16Format::block_offset(block) + 4 * first_row;
-    for (int column = 0; column < kBlockColumns; column += 8, lines += 4 * kLineBytes) {
-      Floats weights[8];
+  // ---- Straight from memory
+
+  // For the tokens from `first` to `end`: `Tokens` at a time, and the rest in smaller groups.
+  template <int Tokens>
+  TANDEM_INLINE static void add_bytes(const ByteStrip& strip, const Tile& tile, int first, int end, int block,
+                                      float* sums) {
+    for (; first + Tokens <= end; first += Tokens) {
+      const std::array x = inputs_at<ByteBlock, Tokens>(tile.inputs + first, block);
+      Ints totals[Tokens];
 #pragma GCC unroll 4
-      for (int line = 0; line < 4; ++line) {
-        const auto pairs = load_as<Ints>(lines + line * kLineBytes);
-        weights[2 * line] = reinterpret_cast<Floats>(pairs << 16);
-        weights[2 * line + 1] = reinterpret_cast<Floats>(pairs & ~0xffff);
+      for (int token = 0; token < Tokens; ++token) totals[token] = x[token]->start + Ints{};
+#pragma GCC unroll 8
+      for (int i = 0; i < 8; ++i) {
+#pragma GCC unroll 4
+        for (int token = 0; token < Tokens; ++token) {
+          const Ints codes = load_as<int32_t>(x[token]->codes + 4 * i) + Ints{};
+          totals[token] = Isa::add_products(totals[token], strip.words[i], codes);
+          keep_in_register(totals[token]);
+        }
       }
-      add_columns(weights, 1, tile, block * kBlockColumns + column, sums);
+#pragma GCC unroll 4
+      for (int token = 0; token < Tokens; ++token) {
+        add_to(sums + (first + token) * kTileRows, Isa::finish_sums(totals[token]) * (strip.scales * x[token]->scale));
+      }
     }
+    if constexpr (Tokens > 1) add_bytes<Tokens / 2>(strip, tile, first, end, block, sums);
   }
 
-  // E4M3 goes through FP16, which divides it by 256. Shifting it straight into FP32 would make subnormals, which
-  // are slow.
-  TANDEM_INLINE static void add_block(Fp8Format /*format*/, const std::byte* panel, int block, int first_row,
-                                      const Tile& tile, float* sums) {
-    using Shorts = typename Isa::Shorts;
-    constexpr auto kSignAndMagnitude = static_cast<int16_t>(0xbf80);
-    const float scale = Fp8Format::raw_scale(panel, tile.columns, 0, block) * 256;
-    const std::byte* lines = panel + Fp8Format::block_offset(block) + 4 * first_row;
-    for (int column = 0; column < kBlockColumns; column += 8, lines += 2 * kLineBytes) {
-      Floats weights[8];
+  template <int Tokens>
+  TANDEM_INLINE static void add_block(Mxfp4Format /*format*/, const Tile& tile, const std::byte* panel, int block,
+                                      float* sums) {
+    Prefetch<Mxfp4Format>(tile, panel, block).all_lines();
 #pragma GCC unroll 2
-      for (int line = 0; line < 2; ++line) {
-        const Shorts pairs = Isa::low_halves_first(load_as<Ints>(lines + line * kLineBytes));
-        Isa::widen_fp16(((pairs << 8) >> 1) & kSignAndMagnitude, weights[4 * line], weights[4 * line + 2]);
-        Isa::widen_fp16((pairs >> 1) & kSignAndMagnitude, weights[4 * line + 1], weights[4 * line + 3]);
-      }
-      add_columns(weights, scale, tile, block * kBlockColumns + column, sums);
+    for (int row = 0; row < kPanelRows; row += kLanes) {
+      add_bytes<4>(Formats::unpack_fp4(panel, block, row), tile, 0, Tokens == kAnyTokens ? tile.tokens : Tokens, block,
+                   sums + row);
     }
   }
 
-  TANDEM_INLINE static void add_block(Mxfp4Format /*format*/, const std::byte* panel, int block, int first_row,
-                                      const Tile& tile, float* sums) {
-    const __m128i unsigned_values =
-        _mm_add_epi8(_mm_setr_epi8(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12), _mm_set1_epi8(kFp4Offset));
-    const std::byte* lines = panel + Mxfp4Format::block_offset(block) + 4 * first_row;
-    Ints weights[8];
+  template <int Tokens, class F>
+  TANDEM_INLINE static void add_block(F format, const Tile& tile, const std::byte* panel, int block, float* sums) {
+    constexpr int kCells = Tokens * kPanelStrips;
+    constexpr int kChains = ceil_div(4, kCells);  // parts of a sum that need not wait for each other
+    const Prefetch<F> prefetch(tile, panel, block);
+    const std::byte* lines = opaque(panel + F::block_offset(block));
+    const std::array x = inputs_at<float, Tokens>(tile.inputs, block * kBlockColumns);
+    Floats grid[kCells][kChains] = {};
+#pragma GCC unroll 16
+    for (int line = 0; line < F::kLines; ++line) {
+      prefetch.line(line);
+      Formats::widen_line(format, lines, line, [&](int column, int strip, Floats weights) {
 #pragma GCC unroll 4
-    for (int line = 0; line < 4; ++line) {
-      const auto words = load_as<Ints>(lines + line * kLineBytes);
-      weights[2 * line] = Isa::look_up(unsigned_values, words & 0x0f0f0f0f);
-      weights[2 * line + 1] = Isa::look_up(unsigned_values, (words >> 4) & 0x0f0f0f0f);
+        for (int token = 0; token < Tokens; ++token) {
+          Floats& sum = grid[token * kPanelStrips + strip][column % kChains];
+          sum += weights * x[token][column];
+          keep_in_register(sum);
+        }
+      });
     }
-    // Scale code 0, which is 2^-127, becomes zero.
-    const auto exponents = load_as<Ints>(panel + Mxfp4Format::scale_line_offset(block) + 4 * first_row);
-    const auto scales = reinterpret_cast<Floats>(((exponents >> (8 * (block % 4))) & 0xff) << 23);
-    for (int token = 0; token < tile.tokens; ++token, sums += kTileRows) {
-      const ByteBlock& x = reinterpret_cast<const ByteBlock*>(tile.inputs[token])[block];
-      Ints sum = x.start + Ints{};
+    const float scale = Formats::scale(format, panel, tile.columns, block);
 #pragma GCC unroll 8
-      for (int i = 0; i < 8; ++i) sum = Isa::add_products(sum, weights[i], load_as<int32_t>(x.codes + 4 * i) + Ints{});
-      store(sums, load(sums) + Isa::finish_sums(sum) * (scales * x.scale));
+    for (int cell = 0; cell < kCells; ++cell) {
+#pragma GCC unroll 4
+      for (int chain = 1; chain < kChains; ++chain) grid[cell][0] += grid[cell][chain];
+      add_to(sums + cell / kPanelStrips * kTileRows + cell % kPanelStrips * kLanes, grid[cell][0] * scale);
     }
   }
+
+  // The tile is a copy, which the compiler knows that no store changes.
+  template <class F, int Tokens>
+  __attribute__((flatten, noinline)) static void multiply_straight(const Tile& original, TileSums& sums) {
+    const Tile tile = original;
+    for (int block = 0; block < tile.blocks; ++block) {
+      for (int index = 0; index < tile.panel_count; ++index) {
+        add_block<Tokens>(F{}, tile, tile.panels[index], block, &sums.of[0][index * kPanelRows]);
+      }
+    }
+  }
+
+  // ---- Through the first-level cache
+
+  static constexpr int kGridStrips = Isa::kGridStrips;
+  static constexpr int kGridPanels = kGridStrips / kPanelStrips;
+  static constexpr int kGridTokens = 6;
+  static constexpr int kChunkBlocks = 4;
+
+  struct Chunk {
+    int first_block;
+    int end_block;
+    const std::byte* panels[kGridPanels];
+    Floats weights[kChunkBlocks][kBlockColumns][kGridStrips];
+  };
+
+  template <class F>
+  TANDEM_INLINE static void widen_chunk(const Tile& tile, Chunk& chunk) {
+    for (int block = chunk.first_block; block < chunk.end_block; ++block) {
+      for (int index = 0; index < kGridPanels; ++index) {
+        const std::byte* lines = opaque(chunk.panels[index] + F::block_offset(block));
+        const float scale = Formats::scale(F{}, chunk.panels[index], tile.columns, block);
+#pragma GCC unroll 4
+        for (int line = 0; line < F::kLines; ++line) {
+          Formats::widen_line(F{}, lines, line, [&](int column, int strip, Floats weights) {
+            chunk.weights[block - chunk.first_block][column][index * kPanelStrips + strip] = weights * scale;
+          });
+        }
+      }
+    }
+  }
+
+  // For three to `Tokens` tokens. Calls between(block) on the way.
+  template <int Tokens, class Between>
+  TANDEM_INLINE static void add_grid(const Chunk& chunk, const std::byte* const* inputs, int tokens, float* sums,
+                                     Between between) {
+    if constexpr (Tokens > 3) {
+      if (tokens < Tokens) return add_grid<Tokens - 1>(chunk, inputs, tokens, sums, between);
+    }
+    Floats grid[kGridStrips * Tokens] = {};
+    for (int block = chunk.first_block; block < chunk.end_block; ++block) {
+      between(block);
+      const std::array x = inputs_at<float, Tokens>(inputs, block * kBlockColumns);
+      const Floats(*weights)[kGridStrips] = chunk.weights[block - chunk.first_block];
+#pragma GCC unroll 8
+      for (size_t column = 0; column < kBlockColumns; ++column) {
+#pragma GCC unroll 32
+        for (int cell = 0; cell < kGridStrips * Tokens; ++cell) {
+          grid[cell] += weights[column][cell % kGridStrips] * x[cell / kGridStrips][column];
+        }
+      }
+    }
+#pragma GCC unroll 32
+    for (int cell = 0; cell < kGridStrips * Tokens; ++cell) {
+      add_to(sums + cell / kGridStrips * kTileRows + cell % kGridStrips * kLanes, grid[cell]);
+    }
+  }
+
+  // Tokens are shared evenly between the grids, as a small one would wait on its own additions.
+  template <class F>
+  __attribute__((flatten, noinline)) static void multiply_widened(const Tile& tile, TileSums& sums) {
+    const int grids = ceil_div(tile.tokens, kGridTokens);
+    const int least_tokens = tile.tokens / grids;
+    const int larger_grids = tile.tokens % grids;
+    Chunk chunk;
+    for (int first_block = 0; first_block < tile.blocks; first_block += kChunkBlocks) {
+      chunk.first_block = first_block;
+      chunk.end_block = lesser(first_block + kChunkBlocks, tile.blocks);
+      for (int first_panel = 0; first_panel < tile.panel_count; first_panel += kGridPanels) {
+        for (int i = 0; i < kGridPanels; ++i)
+          chunk.panels[i] = tile.panels[lesser(first_panel + i, tile.panel_count - 1)];
+        widen_chunk<F>(tile, chunk);
+        for (int grid = 0, token = 0; grid < grids; ++grid) {
+          const int tokens = least_tokens + (grid < larger_grids ? 1 : 0);
+          add_grid<kGridTokens>(chunk, tile.inputs + token, tokens, &sums.of[token][first_panel * kPanelRows],
+                                [&](int block) {
+                                  for (int i = grid; i < kGridPanels; i += grids)
+                                    Prefetch<F>(tile, chunk.panels[i], block).all_lines();
+                                });
+          token += tokens;
+        }
+      }
+    }
+  }
+
+  // ---- The table
 
   template <class F>
   static void multiply(const Tile& tile, TileSums& sums) {
     memset(&sums, 0, tile.tokens * sizeof sums.of[0]);
-    for (int block = 0; block < tile.blocks; ++block) {
-      const Prefetch<F> prefetch(tile, block);
-      for (int index = 0; index < tile.panel_count; ++index) {
-        const std::byte* panel = tile.panels[index];
-        prefetch(panel);
-        for (int row = 0; row < kPanelRows; row += kLanes) {
-          add_block(F{}, panel, block, row, tile, &sums.of[0][index * kPanelRows + row]);
-        }
-      }
+    if (tile.tokens == 1) return multiply_straight<F, 1>(tile, sums);
+    if (tile.tokens == 2) return multiply_straight<F, 2>(tile, sums);
+    if (tile.tokens == 3) return multiply_straight<F, 3>(tile, sums);
+    if constexpr (std::is_same_v<F, Mxfp4Format>) {
+      multiply_straight<F, kAnyTokens>(tile, sums);
+    } else {
+      if (tile.tokens == 4) return multiply_straight<F, 4>(tile, sums);
+      multiply_widened<F>(tile, sums);
     }
   }
 
@@ -177,9 +243,9 @@ struct SimdProducts : SimdVectors<Isa> {
   static constexpr Kernels table(const char* name) {
     constexpr int kFloatBlock = kBlockColumns * sizeof(float);
     return {name,
-            {{kFloatBlock, encode_floats, multiply<Bf16Format>, burst_floats},
-             {kFloatBlock, encode_floats, multiply<Fp8Format>, burst_floats},
-             {sizeof(ByteBlock), encode_bytes, multiply<Mxfp4Format>, burst_bytes}},
+            {{kFloatBlock, Formats::encode_floats, multiply<Bf16Format>, burst_floats},
+             {kFloatBlock, Formats::encode_for_fp8, multiply<Fp8Format>, burst_floats},
+             {sizeof(ByteBlock), Formats::encode_bytes, multiply<Mxfp4Format>, burst_bytes}},
             Vectors::dot,
             Vectors::swiglu,
             Vectors::add_scaled,
