@@ -8,6 +8,7 @@ weights always come from RAM. Both sides' times include preparing the activation
 import argparse
 import importlib
 import multiprocessing
+import os
 import statistics
 import sys
 import time
@@ -19,7 +20,7 @@ from numpy.typing import NDArray
 
 from tandem_runs import Json, add_tandem_arguments, bench, read_config, row_of
 
-LAYERS = 16
+LAYERS = 8
 EXPERTS = 8
 TOKENS = (1, 8, 64)
 FORMATS = {"MXFP4": "fp4", "FP8": "fp8"}
@@ -59,6 +60,7 @@ def load_peer_layer(kernels: Any, pool: Any, name: str, config: Json, matrices: 
 
 def time_peer(name: str, config: Json, threads: int, repeats: int) -> list[float]:
     """Seconds for an expert, at each of TOKENS."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # it logs there
     kernels = importlib.import_module("kt_kernel").kt_kernel_ext
     workers = kernels.WorkerPoolConfig()
     workers.subpool_count, workers.subpool_numa_map, workers.subpool_thread_count = 1, [0], [threads]
@@ -88,6 +90,17 @@ def time_peer(name: str, config: Json, threads: int, repeats: int) -> list[float
     return [statistics.median([time_batch(tokens) for _ in range(repeats + 1)][1:]) for tokens in TOKENS]
 
 
+def time_peer_at_its_best(name: str, config: Json, options: argparse.Namespace) -> list[float]:
+    """A further thread of kt-kernel's spins beside its workers, so it is also tried with a core left for that."""
+    runs = []
+    for threads in sorted({options.threads, max(1, options.threads - 1)}):
+        # In a process of its own, so that no thread outlasts the run.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            runs.append(process.submit(time_peer, name, config, threads, options.repeats).result())
+        print(f"kt-kernel, {name}, {threads} threads:", *(f"{1e6 * s:.0f}" for s in runs[-1]), file=sys.stderr)
+    return [min(cell) for cell in zip(*runs, strict=True)]
+
+
 def time_tandem(name: str, config: Json, options: argparse.Namespace) -> list[float]:
     layer = {"n_routed_experts": EXPERTS, "num_experts_per_tok": EXPERTS, "expert_dtype": FORMATS[name]}
     small_rest = {"num_hidden_layers": LAYERS, "num_attention_heads": 8, "o_lora_rank": 128, "vocab_size": 1024}
@@ -106,19 +119,13 @@ def main() -> int:
     options = parser.parse_args()
     config = read_config(options.config)
 
-    lines = [
-        "| Format | Tokens an expert | Tandem, µs an expert | kt-kernel | Times as fast |",
-        "|---|---|---|---|---|",
-    ]
+    print("| Format | Tokens an expert | Tandem, µs an expert | kt-kernel | Times as fast |\n|---|---|---|---|---|")
     slower = False
     for name in FORMATS:
-        # In a process of its own, as its workers go on spinning.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            peer = process.submit(time_peer, name, config, options.threads, options.repeats).result()
+        peer = time_peer_at_its_best(name, config, options)
         for tokens, ours, theirs in zip(TOKENS, time_tandem(name, config, options), peer, strict=True):
-            lines.append(f"| {name} | {tokens} | {1e6 * ours:.0f} | {1e6 * theirs:.0f} | {theirs / ours:.2f} |")
+            print(f"| {name} | {tokens} | {1e6 * ours:.0f} | {1e6 * theirs:.0f} | {theirs / ours:.2f} |", flush=True)
             slower |= ours > theirs
-    print("\n".join(lines))
     return int(slower)
 
 
