@@ -58,7 +58,7 @@ class Runs:
         if not model.exists():
             write_gguf(self.config | {"num_hidden_layers": layers}, model)
         command = [self.options.peer, "-m", model, "-o", "json", "-r", self.options.repeats, "-t", self.options.threads]
-        command += ["-fa", 1, "-fmoe", 1, "-b", 4096, "-ub", 4096, *flags]
+        command += ["-fa", 1, "-fmoe", 1, *(() if "-b" in flags else ("-b", 4096, "-ub", 4096)), *flags]
         output = output_of(command, os.environ | {"GGML_CUDA_HOST_MALLOC_THP": "1"})
         (result,), _ = json.JSONDecoder().raw_decode(output[output.index("[\n") :])
         self._keep({"layers": layers, "flags": list(map(str, flags)), "peer": result})
@@ -154,6 +154,15 @@ def long_context(runs: Runs) -> Iterator[Result]:
     yield Result("Decode after 32,768, 25%, trace", speed_of(long), share, 0.85, "of the speed after 512")
 
 
+def sixteen_streams(runs: Runs) -> Iterator[Result]:
+    row = row_of(runs.cut(0.25, "--batch-sizes", 16, "--prompt-tokens", 64, "--decode-tokens", 48), "decode", 64)
+    # The peer's own benchmark of streams feeds them all the same token, so that they share their experts. Steps of
+    # 16 random tokens read the experts that 16 streams would, and spare it some attention and logits.
+    peer = runs.peer_cut(0.25, "-rtr", 1, "-b", 16, "-ub", 16, "-p", 192, "-n", 0)
+    yield beside_peer("Decode, 16 streams, 25%, uniform", row, peer, 1)
+    yield beside_floor("Decode, 16 streams, 25%, uniform", row, 0.7)
+
+
 def whole_model(runs: Runs) -> Iterator[Result]:
     report = runs.tandem(runs.config["num_hidden_layers"], "--device", "cuda", "--routing", runs.options.trace)
     ready, peak, planned = report["ready_seconds"], report["peak_ram_bytes"], report["planned_ram_bytes"]
@@ -182,6 +191,7 @@ GPU_ROWS: list[Row] = [
     prefill_4096,
     first_token,
     long_context,
+    sixteen_streams,
     whole_model,
 ]
 ROWS = {row.__name__: row for row in [*GPU_ROWS, cpu_only]}
