@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(tandem VERSION 0.1.0 LANGUAGES CXX)
 
 option(TANDEM_TESTS "Build the C++ tests" OFF)
+option(TANDEM_FUZZ "Link the fuzz targets, with clang's libFuzzer" OFF)
 set(TANDEM_DEPS_DIR "${PROJECT_SOURCE_DIR}/.deps" CACHE PATH "Where scripts/setup.sh put the pinned archives")
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -21,6 +22,9 @@ include(cmake/targets.cmake)
 include(cmake/cuda.cmake)
 
 # Each folder depends only on those before it.
-foreach(folder base formats checkpoint backend weights experts layers models text engine bench server cli)
+foreach(folder base formats checkpoint backend weights experts layers models text engine bench eval server cli)
   add_subdirectory(src/${folder})
 endforeach()
+if(TANDEM_TESTS OR TANDEM_FUZZ)
+  add_subdirectory(tests/fuzz)
+endif()

@@ -34,12 +34,20 @@ struct StepToken {
   int32_t rows_after;
 };
 
+// Where the rings go, as they are after one row of a step.
+struct SnapshotTarget {
+  int row;
+  std::byte* snapshot;  // in shared memory, and laid out like the start of a slot
+};
+
 struct Step {
   const StepToken* tokens = nullptr;
   int count = 0;
   int position_limit = 0;               // above every position of this step, and of its replays
   const int32_t* page_table = nullptr;  // [slot, pages_per_slot]
   int pages_per_slot = 0;
+  const SnapshotTarget* snapshots = nullptr;  // in shared memory
+  int snapshot_count = 0;
 };
 
 // State that grows with a sequence: a BF16 entry for every `ratio` tokens.
@@ -59,21 +67,26 @@ struct PagedCache {
 };
 
 // Rows of a sequence's latest tokens. Those of this step are in `fresh`. Earlier ones are in a ring, which
-// Backend::remember() brings up to date once the step has read it.
+// Backend::remember() brings up to date once the step has read it, and copies to the step's snapshots.
 struct RecentRows {
   std::byte* ring = nullptr;  // slot 0's
   size_t slot_bytes = 0;
   int capacity = 0;   // rows in a ring; 0 where there is none
   int row_bytes = 0;  // a multiple of 16
   std::byte* fresh = nullptr;
-  size_t fresh_stride = 0;  // bytes
+  size_t fresh_stride = 0;       // bytes
+  int64_t snapshot_offset = -1;  // of the ring; -1 if a new page needs none of its rows
 
   template <class T>
   [[nodiscard]] RecentRows with_fresh(T* rows, size_t stride) const {
-    return {ring, slot_bytes, capacity, row_bytes, reinterpret_cast<std::byte*>(rows), stride * sizeof(T)};
+    return {ring,           slot_bytes, capacity, row_bytes, reinterpret_cast<std::byte*>(rows), stride * sizeof(T),
+            snapshot_offset};
   }
   [[nodiscard]] TANDEM_INLINE std::byte* in_ring(const StepToken& token, int position) const {
     return ring + token.slot * slot_bytes + static_cast<size_t>(position % capacity) * row_bytes;
+  }
+  [[nodiscard]] TANDEM_INLINE std::byte* in_snapshot(const SnapshotTarget& target, int position) const {
+    return target.snapshot + snapshot_offset + static_cast<size_t>(position % capacity) * row_bytes;
   }
   // The row `back` tokens before row `index` of the step, which is `token`.
   template <class T>

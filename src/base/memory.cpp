@@ -53,6 +53,9 @@ Buffer allocate_host(size_t bytes, std::optional<int> numa_node) {
   return {static_cast<std::byte*>(start), [mapping, mapped](std::byte* /*start*/) { munmap(mapping, mapped); }};
 }
 
+// Not getrusage(), whose figure starts at the parent's.
+size_t peak_ram() { return read_number("/proc/self/status", "VmHWM:").value_or(0) * 1024; }
+
 size_t available_ram() {
   const auto kibibytes = read_number("/proc/meminfo", "MemAvailable:");
   if (!kibibytes) fail("cannot read /proc/meminfo; check that /proc is mounted");

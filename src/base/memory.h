@@ -23,6 +23,8 @@ Buffer allocate_host(size_t bytes, std::optional<int> numa_node = {});
 
 // What this process can still take without swapping, within its container's limit.
 size_t available_ram();
+// The most that this program has had at once.
+size_t peak_ram();
 
 // Lays out parts of one allocation before it exists.
 class Layout {

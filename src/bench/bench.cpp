@@ -1,7 +1,5 @@
 #include "bench/bench.h"
 
-#include <sys/resource.h>
-
 #include <algorithm>
 #include <climits>
 #include <future>
@@ -17,12 +15,6 @@ namespace tandem {
 namespace {
 
 constexpr int kCheckedSteps = 32;
-
-size_t peak_ram() {
-  rusage usage{};
-  getrusage(RUSAGE_SELF, &usage);
-  return static_cast<size_t>(usage.ru_maxrss) * 1024;
-}
 
 class Bench {
  public:
@@ -68,6 +60,7 @@ class Bench {
   [[nodiscard]] EngineOptions sized(EngineOptions engine) const {
     if (!engine.max_total_tokens) engine.max_total_tokens = std::min<int64_t>(pool_tokens(), INT_MAX);
     if (!engine.max_running_requests) engine.max_running_requests = sequences_;
+    engine.prefix_cache = false;
     return engine;
   }
 

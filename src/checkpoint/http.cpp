@@ -15,6 +15,7 @@ namespace {
 
 constexpr long kConnectSeconds = 10;
 constexpr long kStallSeconds = 60;
+constexpr size_t kErrorBodyBytes = 1000;
 
 class Curl {
  public:
@@ -32,13 +33,15 @@ class Curl {
 
  private:
   Curl() : library_(dlopen("libcurl.so.4", RTLD_NOW | RTLD_LOCAL)) {
-    if (library_ == nullptr) fail("downloads need libcurl ({}); install it, or pass a model's folder", dlerror());
+    if (library_ == nullptr)
+      fail("downloads and `tandem eval` need libcurl ({}); install it, or pass a model's folder", dlerror());
     load(init, "curl_easy_init");
     load(cleanup, "curl_easy_cleanup");
     load(set, "curl_easy_setopt");
     load(perform, "curl_easy_perform");
     load(info, "curl_easy_getinfo");
     load(describe, "curl_easy_strerror");
+    cleanup(init());  // the first call sets the library up, and must be alone
   }
 
   template <class Function>
@@ -72,7 +75,11 @@ size_t on_body(char* data, size_t /*one*/, size_t size, void* context) {
   Exchange& exchange = *static_cast<Exchange*>(context);
   Curl::get().info(exchange.handle, CURLINFO_RESPONSE_CODE, &exchange.response.status);
   try {
-    if (exchange.response.status / 100 == 2) exchange.request.sink(exchange.response, {data, size});
+    if (exchange.response.status / 100 == 2) {
+      exchange.request.sink(exchange.response, {data, size});
+    } else {
+      exchange.response.error_body.append(data, std::min(size, kErrorBodyBytes - exchange.response.error_body.size()));
+    }
   } catch (...) {
     exchange.thrown = std::current_exception();
     return 0;
@@ -87,10 +94,17 @@ void configure(const Curl& curl, Exchange& exchange) {
   set(CURLOPT_USERAGENT, "tandem");
   set(CURLOPT_NOSIGNAL, 1L);
   set(CURLOPT_NOBODY, request.sink ? 0L : 1L);
-  set(CURLOPT_BUFFERSIZE, 512L * 1024);
-  set(CURLOPT_CONNECTTIMEOUT, kConnectSeconds);
-  set(CURLOPT_LOW_SPEED_LIMIT, 1L);
-  set(CURLOPT_LOW_SPEED_TIME, kStallSeconds);
+  if (request.json_body.empty()) {
+    set(CURLOPT_BUFFERSIZE, 512L * 1024);
+    set(CURLOPT_CONNECTTIMEOUT, kConnectSeconds);
+    set(CURLOPT_LOW_SPEED_LIMIT, 1L);
+    set(CURLOPT_LOW_SPEED_TIME, kStallSeconds);
+  } else {
+    static std::string content_type = "Content-Type: application/json";
+    static curl_slist headers{content_type.data(), nullptr};
+    set(CURLOPT_HTTPHEADER, &headers);
+    set(CURLOPT_POSTFIELDS, request.json_body.c_str());
+  }
   set(CURLOPT_HEADERFUNCTION, &on_header);
   set(CURLOPT_HEADERDATA, &exchange);
   set(CURLOPT_WRITEFUNCTION, &on_body);

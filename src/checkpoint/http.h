@@ -13,6 +13,7 @@ struct HttpResponse {
   long status = 0;
   std::map<std::string, std::string> headers;  // names in lower case
   std::string redirect;                        // an absolute URL, or empty
+  std::string error_body;                      // the start of it, if the status is not 2xx
 
   [[nodiscard]] std::string header(const std::string& name) const {
     const auto found = headers.find(name);
@@ -27,7 +28,8 @@ struct HttpRequest {
   std::string url;
   std::string bearer_token;
   uint64_t first_byte = 0;
-  BodySink sink;  // none makes it a HEAD request
+  BodySink sink;          // none makes it a HEAD request
+  std::string json_body;  // makes it a POST, whose answer may take any time
 };
 
 // One HTTP or HTTPS request, following no redirect. Loads libcurl on first use, so that a machine that never

@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "cli/eval.h"
 #include "cli/flag_parser.h"
 #include "cli/serve.h"
 #include "cli/startup.h"
@@ -16,6 +17,7 @@ constexpr std::string_view kOverview = R"(Tandem serves mixture-of-experts model
 Usage:
   tandem serve [flags]    Serve a model over HTTP
   tandem bench [flags]    Time prefill and decode, beside what this machine allows
+  tandem eval gsm8k ...   Score a running server on grade-school maths
   tandem --version
 
 Add --help to a command for its flags.
@@ -35,7 +37,7 @@ void run_command(Command command, std::string_view name, std::span<const std::st
 }
 
 void run(std::span<const std::string> arguments) {
-  if (arguments.empty()) fail<UsageError>("Give a command: serve or bench. tandem --help says more");
+  if (arguments.empty()) fail<UsageError>("Give a command: serve, bench or eval. tandem --help says more");
   const std::string& first = arguments.front();
   if (first == "--help" || first == "-h") {
     fmt::print("{}", kOverview);
@@ -43,8 +45,10 @@ void run(std::span<const std::string> arguments) {
     fmt::print("tandem {}\n", TANDEM_VERSION);
   } else if (first == "serve" || first == "bench") {
     run_command(first == "serve" ? Command::kServe : Command::kBench, first, arguments.subspan(1));
+  } else if (first == "eval") {
+    eval(arguments.subspan(1));
   } else {
-    fail<UsageError>("'{}' is not a command. Start with serve or bench", first);
+    fail<UsageError>("'{}' is not a command. Start with serve, bench or eval", first);
   }
 }
 

@@ -1,7 +1,6 @@
 #include "cli/serve.h"
 
-#include <sys/resource.h>
-
+#include <csignal>
 #include <cstdlib>
 
 #include "cli/shutdown.h"
@@ -11,14 +10,6 @@
 
 namespace tandem {
 namespace {
-
-// Every client holds a descriptor, and a benchmark opens more than the usual soft limit of 1,024.
-void raise_open_file_limit() {
-  rlimit limit{};
-  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
-  limit.rlim_cur = limit.rlim_max;
-  setrlimit(RLIMIT_NOFILE, &limit);
-}
 
 void load_text_side(const Settings& settings, const ResolvedModel& source, server::ServedModel& model) {
   const ResolvedModel text = settings.tokenizer ? resolve_model(*settings.tokenizer, ModelFiles::kTokenizer) : source;
@@ -40,6 +31,7 @@ void load(const Settings& settings, server::ServedModel& model) {
   model.model_path = source.name;
   model.auto_truncate = settings.auto_truncate;
   model.report_cache = settings.report_cache;
+  if (settings.max_queued) model.max_queued = *settings.max_queued;
   load_text_side(settings, source, model);
   model.generator = start_engine(engine_options(settings, source), shutdown::report_fault);
 }
@@ -68,13 +60,19 @@ void serve(const Settings& settings) {
   log::info("Listening on {} port {}; requests get 503 until the model is loaded", settings.host, api.http().port());
   load(settings, model);
 
-  const std::optional<std::string> fault = shutdown::wait([&] {
+  shutdown::Cause cause = shutdown::wait([&] {
     api.open(model);
     log::info("The server is fired up and ready to roll!");
     log::info("Try: {}", request_to_try(api.http().local_url(), model, settings.api_key.has_value()));
   });
-  if (fault) {
-    api.http().stop("The engine cannot go on: " + *fault);
+  if (cause.signal == SIGTERM) {
+    cause = shutdown::wait([&] {
+      api.http().drain(shutdown::end_wait);
+      log::info("Finishing the open requests; another signal stops at once");
+    });
+  }
+  if (cause.fault) {
+    api.http().stop("The engine cannot go on: " + *cause.fault);
     std::_Exit(EXIT_FAILURE);  // its thread may be stuck, and its destructor would wait for that
   }
   log::info("Stopping");

@@ -112,19 +112,23 @@ FlagGroup gpu_flags(Settings& s) {
 }
 
 FlagGroup limit_flags(Settings& s) {
-  return {"Limits",
-          {
-              {"--context-length TOKENS", "The most that a prompt and its output may hold together",
-               [&](Value v) { s.engine.context_length = v.size(); }},
-              {"--max-total-tokens TOKENS", "Attention state for all running requests together",
-               [&](Value v) { s.engine.max_total_tokens = v.size(); }},
-              {"--max-running-requests N", "Sequences that run at once; the others wait",
-               [&](Value v) { s.engine.max_running_requests = v.integer(1); }},
-              {"--chunked-prefill-size TOKENS", "Tokens in one step; -1 leaves the choice to Tandem",
-               [&](Value v) { s.engine.step_tokens = read_chunk_size(v); }},
-              {"--watchdog-timeout SECONDS", "Exit if one step takes longer (default 300)",
-               [&](Value v) { s.engine.watchdog_seconds = v.number(0.001, 1e9); }},
-          }};
+  return {
+      "Limits",
+      {
+          {"--context-length TOKENS", "The most that a prompt and its output may hold together",
+           [&](Value v) { s.engine.context_length = v.size(); }},
+          {"--max-total-tokens TOKENS", "Attention state for all running requests together",
+           [&](Value v) { s.engine.max_total_tokens = v.size(); }},
+          {"--max-running-requests N", "Sequences that run at once; the others wait",
+           [&](Value v) { s.engine.max_running_requests = v.integer(1); }},
+          {"--chunked-prefill-size TOKENS", "Tokens in one step; -1 leaves the choice to Tandem",
+           [&](Value v) { s.engine.step_tokens = read_chunk_size(v); }},
+          {"--disable-radix-cache", "Reuse nothing of earlier prompts", [&](Value) { s.engine.prefix_cache = false; }},
+          {"--hicache-size GB", "RAM for the prefix cache (default: up to 8)",
+           [&](Value v) { s.engine.prefix_ram_bytes = static_cast<size_t>(1e9 * v.number(0, 1e6)); }},
+          {"--watchdog-timeout SECONDS", "Exit if one step takes longer (default 300)",
+           [&](Value v) { s.engine.watchdog_seconds = v.number(0.001, 1e9); }},
+      }};
 }
 
 FlagGroup server_flags(Settings& s) {
@@ -134,8 +138,10 @@ FlagGroup server_flags(Settings& s) {
                [&](Value v) { s.host = v.text(); }},
               {"--port PORT", "Default 30000; 0 picks a free one",
                [&](Value v) { s.port = static_cast<uint16_t>(v.integer(0, UINT16_MAX)); }},
-              {"--api-key KEY", "Demand this bearer token on every route but /health",
+              {"--api-key KEY", "Demand this bearer token on every route but /health* and /metrics",
                [&](Value v) { s.api_key = read_api_key(v); }},
+              {"--max-queued-requests N", "Sequences that may wait; more get a 503 (default 16384)",
+               [&](Value v) { s.max_queued = v.integer(0); }},
               {"--served-model-name NAME", "The model's id in replies (default: as given to --model)",
                [&](Value v) { s.served_name = read_served_name(v); }},
               {"--tokenizer-path MODEL", "Where the tokenizer and chat template come from (default: the model)",
@@ -182,7 +188,6 @@ FlagGroup idle_flags(Settings& s) {
               {"--expert-distribution-recorder-mode MODE"},
               {"--max-prefill-tokens TOKENS", "", [](Value v) { std::ignore = v.size(); }},
               {"--enable-mixed-chunk"},
-              {"--disable-radix-cache"},
               {"--disable-chunked-prefix-cache"},
               {"--attention-backend NAME"},
               {"--fp8-gemm-backend NAME"},
@@ -197,6 +202,7 @@ FlagGroup idle_flags(Settings& s) {
               {"--model-loader-extra-config JSON"},
               {"--skip-server-warmup"},
               {"--enable-metrics"},
+              {"--enable-hierarchical-cache"},
               {"--reasoning-parser NAME"},
               {"--tool-call-parser NAME"},
               {"--speculative-algorithm NAME"},

@@ -35,6 +35,7 @@ struct Settings {
   std::optional<std::string> served_name;
   std::optional<std::string> api_key;
   std::optional<std::string> chat_template;
+  std::optional<int> max_queued;
   bool model_sampling_defaults = true;
   bool auto_truncate = false;
   bool report_cache = false;

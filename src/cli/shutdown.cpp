@@ -14,15 +14,18 @@ namespace {
 sem_t requested;  // POSIX's, since a signal handler may post to it
 std::atomic<bool> waiting{false};
 std::atomic<int> exit_status{EXIT_SUCCESS};
-std::optional<std::string> fault;  // written by whoever ends the wait, before it does
+// Written by whoever ends the wait, before it does.
+std::atomic<int> last_signal{0};
+std::optional<std::string> fault;
 
 // Loading has nothing to tidy up, and an unfinished download resumes.
 void claim_wait_or_exit() {
   if (!waiting.exchange(false)) std::_Exit(exit_status);
 }
 
-void on_signal(int /*number*/) {
+void on_signal(int number) {
   claim_wait_or_exit();
+  last_signal = number;
   sem_post(&requested);
 }
 
@@ -43,11 +46,15 @@ void report_fault(const std::string& reason) {
   sem_post(&requested);
 }
 
-std::optional<std::string> wait(const std::function<void()>& announce) {
+void end_wait() {
+  if (waiting.exchange(false)) sem_post(&requested);
+}
+
+Cause wait(const std::function<void()>& begin) {
   waiting = true;
-  announce();
+  begin();
   while (sem_wait(&requested) != 0) continue;
-  return fault;
+  return {last_signal.exchange(0), fault};
 }
 
 }  // namespace tandem::shutdown

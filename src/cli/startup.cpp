@@ -1,11 +1,19 @@
 #include "cli/startup.h"
 
 #include <fmt/format.h>
+#include <sys/resource.h>
 
 #include "base/error.h"
 #include "engine/engine.h"
 
 namespace tandem {
+
+void raise_open_file_limit() {
+  rlimit limit{};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
+}
 
 void review_flags(const Settings& settings) {
   if (will_use_gpu(settings.engine)) {

@@ -6,6 +6,9 @@
 // The steps that both commands take before they start an engine.
 namespace tandem {
 
+// Every connection holds a descriptor, and a benchmark opens more than the usual soft limit of 1,024.
+void raise_open_file_limit();
+
 // Holds the flags against the hardware, and logs those that will not do what they say. Throws Error.
 void review_flags(const Settings& settings);
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -8,12 +9,27 @@
 
 namespace tandem {
 
+// Asks for a copy of what a sequence's slot holds after its first `tokens`, which fill whole pages.
+struct SnapshotOrder {
+  int tokens = 0;
+  int snapshot = 0;
+};
+
+// A copy between the attention state and the prefix cache's RAM.
+struct StateMove {
+  enum Kind : uint8_t { kPageToRam, kPageFromRam, kSnapshotToSlot };
+  Kind kind;
+  int from;
+  int to;
+};
+
 // The new tokens of one sequence.
 struct Segment {
   std::span<const int32_t> tokens;
   int position = 0;  // of the first
   int slot = 0;
   std::span<const int32_t> pages;  // all of the sequence's, from its start
+  std::span<const SnapshotOrder> snapshots;
 };
 
 // A row of the batch whose logits are wanted.
@@ -27,6 +43,9 @@ struct Draw {
 struct Batch {
   std::vector<Segment> segments;
   std::vector<Draw> draws;
+  std::vector<StateMove> moves;  // made in order, before the step
+  // Once this is set, the step may stop between two layers, and its samples and state mean nothing.
+  const std::atomic<bool>* unwanted = nullptr;
 };
 
 }  // namespace tandem

@@ -18,7 +18,7 @@ class Engine final : public Generator {
  public:
   Engine(const EngineOptions& options, FatalHandler on_fatal)
       : instance_(options),
-        scheduler_(instance_.plan().slots, instance_.plan().pages, instance_.limits().tokens),
+        scheduler_(instance_.plan(), instance_.limits().tokens),
         on_fatal_(std::move(on_fatal)),
         watchdog_([this, limit = options.watchdog_seconds](const std::stop_token& stop) { watch(stop, limit); }),
         thread_([this](const std::stop_token& stop) { serve(stop); }) {}
@@ -33,6 +33,20 @@ class Engine final : public Generator {
     return cancel;
   }
 
+  [[nodiscard]] EngineStats stats() const override {
+    const std::lock_guard lock(mutex_);
+    EngineStats stats = stats_;
+    stats.waiting += static_cast<int>(arrivals_.size());
+    stats.seconds_in_step = std::max(0.0, monotonic_seconds() - step_started_);
+    return stats;
+  }
+
+  void flush_cache() override {
+    const std::lock_guard lock(mutex_);
+    flush_wanted_ = true;
+    arrived_.notify_one();
+  }
+
  private:
   struct Arrival {
     Request request;
@@ -43,7 +57,8 @@ class Engine final : public Generator {
   // Sleeps while there is nothing to do.
   void take_arrivals(const std::stop_token& stop) {
     std::unique_lock lock(mutex_);
-    if (scheduler_.idle()) arrived_.wait(lock, stop, [&] { return !arrivals_.empty(); });
+    if (scheduler_.idle()) arrived_.wait(lock, stop, [&] { return !arrivals_.empty() || flush_wanted_; });
+    if (std::exchange(flush_wanted_, false)) scheduler_.flush_cache();
     std::vector<Arrival> arrivals = std::exchange(arrivals_, {});
     lock.unlock();
     for (Arrival& arrival : arrivals) {
@@ -53,11 +68,31 @@ class Engine final : public Generator {
 
   void step() {
     const Batch batch = scheduler_.next_batch();
+    update_stats();
     if (batch.segments.empty()) return;
     step_started_ = monotonic_seconds();
     const std::span<const Sample> samples = instance_.run(batch);
-    step_started_ = INFINITY;
-    scheduler_.complete(samples);
+    scheduler_.complete(samples, monotonic_seconds() - step_started_.exchange(INFINITY));
+    update_stats();
+  }
+
+  void update_stats() {
+    const ExpertTraffic& traffic = instance_.dispatch().traffic();
+    const ExpertCache* experts = instance_.dispatch().cache();
+    const PrefixCache& prefixes = scheduler_.cache();
+    const auto cpu_bytes = static_cast<double>(instance_.cpu().expert_bytes_used());
+    const uint64_t admitted = experts != nullptr ? experts->admissions() : 0;
+    const std::lock_guard lock(mutex_);
+    stats_ = {
+        .running = scheduler_.running(),
+        .waiting = scheduler_.waiting(),
+        .used_tokens = info().pool_tokens - prefixes.available_pages() * kPageTokens,
+        .idle_prefix_tokens = prefixes.idle_pages() * kPageTokens,
+        .ram_prefix_tokens = prefixes.pages_in_ram() * kPageTokens,
+        .expert_hit_bytes = traffic.used_bytes - traffic.missed_bytes,
+        .expert_cpu_bytes = cpu_bytes,
+        .expert_pcie_bytes = traffic.missed_bytes - cpu_bytes,
+        .expert_admitted_bytes = static_cast<double>(admitted * instance_.parts().experts.largest_expert_bytes())};
   }
 
   void serve(const std::stop_token& stop) {
@@ -102,9 +137,11 @@ class Engine final : public Generator {
   FatalHandler on_fatal_;
   std::atomic<bool> reported_{false};
   std::atomic<double> step_started_{INFINITY};
-  std::mutex mutex_;
+  mutable std::mutex mutex_;
   std::condition_variable_any arrived_;
   std::vector<Arrival> arrivals_;
+  bool flush_wanted_ = false;
+  EngineStats stats_;
   std::jthread watchdog_;
   std::jthread thread_;
 };

@@ -34,6 +34,7 @@ struct Request {
   SamplingParams sampling;
   std::optional<int> score_prompt_from;  // first position to score; at least 1, as nothing predicts position 0
   int top_logprobs = 0;
+  int place_in_batch = 0;  // of those that one client sent together
 };
 
 // Log-probabilities are the model's own: before temperature, penalties and bias.
@@ -49,13 +50,14 @@ struct Event {
   std::vector<TokenScore> prompt_scores;  // all of them, in the first event
   std::optional<TokenScore> token;        // absent only when max_new_tokens is 0, or on failure
   Finish finish = Finish::kNotYet;
-  std::string error;  // with kFailed
+  std::string error;      // with kFailed
+  int cached_tokens = 0;  // of the prompt, which were not computed again
 };
 
 // Runs on the engine's thread, so it must be quick and must not throw. Returning false ends the request at once.
 using EventSink = std::function<bool(Event)>;
 
-// Set it, from any thread, to drop the request before its next step. No event announces that.
+// Set it, from any thread, to drop the request. No event announces that.
 using CancelFlag = std::shared_ptr<std::atomic<bool>>;
 
 struct ModelInfo {
@@ -64,6 +66,24 @@ struct ModelInfo {
   int vocab_size = 0;
   int context_length = 0;              // the most that a prompt and its output may hold together
   std::vector<int32_t> eos_token_ids;  // from config.json and generation_config.json
+  int pool_tokens = 0;                 // of attention state, for all sequences together
+  int slots = 0;                       // sequences that run at once
+  int step_tokens = 0;
+  bool reuses_prefixes = false;
+};
+
+struct EngineStats {
+  int running = 0;
+  int waiting = 0;
+  int used_tokens = 0;  // in the pages of running sequences
+  int idle_prefix_tokens = 0;
+  int ram_prefix_tokens = 0;
+  double seconds_in_step = 0;  // the one under way
+  // Totals of the experts that steps have needed, by where their bytes came from.
+  double expert_hit_bytes = 0;
+  double expert_cpu_bytes = 0;
+  double expert_pcie_bytes = 0;
+  double expert_admitted_bytes = 0;  // into the GPU's cache
 };
 
 // Turns token ids into token ids.
@@ -75,6 +95,11 @@ class Generator {
 
   // Queues a request that passed validate(). Safe from any thread.
   virtual CancelFlag submit(Request request, EventSink sink) = 0;
+
+  // These too are safe from any thread, and quick.
+  [[nodiscard]] virtual EngineStats stats() const = 0;
+  // Requests submitted afterwards reuse nothing of those that have ended.
+  virtual void flush_cache() = 0;
 };
 
 // Throws BadRequest for an empty prompt, an id or option out of range, or a prompt and max_new_tokens that together

@@ -89,6 +89,7 @@ void Instance::make_plan(const EngineOptions& options, int max_positions) {
       .expert_layers = experts.layer_count(),
       .page = parts_->state.page_bytes(),
       .slot = parts_->state.slot_bytes(),
+      .snapshot = parts_->state.snapshot_bytes(),
       .activations =
           parts_->workspace.bytes(limits_.tokens) + device().scratch_bytes(limits_) + Runner::device_bytes(limits_),
       .staging = ExpertDispatch::staging_bytes(experts.largest_expert_bytes()),
@@ -97,12 +98,23 @@ void Instance::make_plan(const EngineOptions& options, int max_positions) {
       .max_positions = max_positions};
   plan_ = plan_memory(options, needs, on_hand);
   info_.context_length = plan_.context_length;
+  info_.pool_tokens = plan_.pages * kPageTokens;
+  info_.slots = plan_.slots;
+  info_.step_tokens = limits_.tokens;
+  info_.reuses_prefixes = plan_.prefixes.enabled;
 
   log::info("{} on {}{}", info_.architecture, device().description(), gpu_ ? " and " + cpu_->description() : "");
   log::info("Dense weights {}, activations {}, attention state {} for {} tokens and {} requests; context length {}",
             log::bytes(needs.dense_weights), log::bytes(needs.activations),
             log::bytes(needs.page * plan_.pages + needs.slot * plan_.slots), plan_.pages * kPageTokens, plan_.slots,
             plan_.context_length);
+  if (plan_.prefixes.enabled) {
+    log::info("Prefix cache: the idle pages, and {} of RAM for {} more tokens", log::bytes(plan_.prefixes.bytes),
+              plan_.prefixes.ram_pages * kPageTokens);
+  } else if (options.prefix_cache) {
+    log::info("No prefix is reused, {}",
+              options.deterministic ? "so that results repeat" : "as no RAM is there for snapshots");
+  }
   if (needs.experts.empty()) return;
   log::info("Experts: {} on the GPU ({}; {} of them a cache), {} in RAM ({}), in {} slice(s) each",
             plan_.gpu_only_experts + plan_.cache_slots, log::bytes(plan_.gpu_expert_bytes), plan_.cache_slots,
@@ -118,7 +130,7 @@ void Instance::allocate(const EngineOptions& options) {
   parts_->experts.place(gpu_.get(), plan_.gpu_only_experts);
   dispatch_ = std::make_unique<ExpertDispatch>(
       parts_->experts, device(), *cpu_, DispatchOptions{plan_.cache_slots, options.pcie_share, options.deterministic});
-  runner_ = std::make_unique<Runner>(device(), *dispatch_, *model_, limits_, plan_);
+  runner_ = std::make_unique<Runner>(device(), *dispatch_, *model_, parts_->state, limits_, plan_);
 }
 
 // The largest prefill, a short one and a decode step, over weights that are still zeros. It also captures the graph.
@@ -126,8 +138,12 @@ void Instance::launch_every_kernel() {
   const std::vector<int32_t> tokens(std::min(limits_.tokens, plan_.context_length));
   std::vector<int32_t> pages(ceil_div<int>(tokens.size(), kPageTokens));
   std::iota(pages.begin(), pages.end(), 0);
+  // The first also takes a snapshot, if it is long enough.
+  const std::vector<SnapshotOrder> snapshots(plan_.prefixes.snapshots > 0 ? 1 : 0, {kPageTokens, 0});
   for (const int count : {static_cast<int>(tokens.size()), std::min<int>(tokens.size(), 2), 1}) {
-    run({{{std::span(tokens).first(count), 0, 0, pages}}, {{count - 1}}});
+    run({{{std::span(tokens).first(count), 0, 0, pages,
+           std::span(snapshots).first(count > kPageTokens ? snapshots.size() : 0)}},
+         {{count - 1}}});
   }
 }
 

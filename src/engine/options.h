@@ -34,6 +34,8 @@ struct EngineOptions {
   std::optional<int> max_total_tokens;
   std::optional<int> max_running_requests;
   std::optional<int> step_tokens;  // --chunked-prefill-size
+  bool prefix_cache = true;
+  std::optional<size_t> prefix_ram_bytes;  // --hicache-size
   double watchdog_seconds = 300;
 };
 

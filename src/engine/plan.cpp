@@ -19,6 +19,8 @@ constexpr int kMaxSlots = 256;
 constexpr int kLeastContext = 4096;           // that counts as fitting, when none was asked for
 constexpr int kContextBeforeExperts = 65536;  // gets GPU memory before experts do, when none was asked for
 constexpr int kMaxStepTokens = 8192;
+constexpr size_t kDefaultPrefixBytes = 8'000'000'000;
+constexpr size_t kDefaultRamPagesPerPage = 8;
 
 size_t less_or_zero(size_t amount, size_t taken) { return amount - std::min(amount, taken); }
 
@@ -131,6 +133,24 @@ class Planner {
     return static_cast<int>(std::min(count, int64_t{*options_.gpu_experts_per_layer} * needs_.expert_layers));
   }
 
+  // Where a prompt is cut changes its rounding, so a deterministic server reuses nothing.
+  [[nodiscard]] PrefixPlan plan_prefixes(size_t spare_ram, size_t pages) const {
+    if (!options_.prefix_cache || options_.deterministic) return {};
+    if (options_.prefix_ram_bytes > spare_ram) {
+      fail("--hicache-size asks for {} of RAM, but the model leaves {}; lower it",
+           log::bytes(*options_.prefix_ram_bytes), log::bytes(spare_ram));
+    }
+    constexpr int kSpanPages = kSnapshotTokens / kPageTokens;
+    const size_t span_bytes = std::max<size_t>(kSpanPages * needs_.page + needs_.snapshot, 1);
+    const size_t budget = options_.prefix_ram_bytes.value_or(
+        std::min({kDefaultPrefixBytes, spare_ram / 2, pages * kDefaultRamPagesPerPage / kSpanPages * span_bytes}));
+    const int spans = static_cast<int>(std::min<size_t>(budget / span_bytes, INT32_MAX / kSnapshotTokens));
+    return {.enabled = needs_.snapshot == 0 || spans > 0,
+            .ram_pages = spans * kSpanPages,
+            .snapshots = needs_.snapshot > 0 ? spans : 0,
+            .bytes = spans * span_bytes};
+  }
+
   [[nodiscard]] MemoryPlan finish(int gpu_only, int cache_slots, size_t room_for_pages) const {
     size_t pages = std::min<size_t>(pages_for(context_) * slots_, INT32_MAX / kPageTokens);
     if (options_.max_total_tokens) pages = std::min(pages, pages_for(*options_.max_total_tokens));
@@ -138,14 +158,16 @@ class Planner {
     const int pool_tokens = std::min<int>(pages * kPageTokens, options_.max_total_tokens.value_or(INT32_MAX));
     const size_t ram_experts = all_experts() - experts_before_[gpu_only];
     const size_t without_gpu = on_hand_.gpu_free ? 0 : fixed_ + needs_.activations + pages * needs_.page;
+    const PrefixPlan prefixes = plan_prefixes(less_or_zero(ram_, ram_experts + without_gpu), pages);
     return {.gpu_only_experts = gpu_only,
             .cache_slots = cache_slots,
             .gpu_expert_bytes = experts_before_[gpu_only] + cache_slots * largest_expert(),
             .ram_expert_bytes = ram_experts,
-            .ram_bytes = ram_experts + needs_.host_buffers + without_gpu + kRamHeadroom,
+            .ram_bytes = ram_experts + needs_.host_buffers + without_gpu + prefixes.bytes + kRamHeadroom,
             .slots = slots_,
             .pages = static_cast<int>(pages),
-            .context_length = std::min(context_, pool_tokens)};
+            .context_length = std::min(context_, pool_tokens),
+            .prefixes = prefixes};
   }
 
   const EngineOptions& options_;

@@ -15,6 +15,7 @@ struct MemoryNeeds {
   int expert_layers = 0;
   size_t page = 0;
   size_t slot = 0;
+  size_t snapshot = 0;     // 0 if pages are all that a sequence needs to resume
   size_t activations = 0;  // on the device that runs the model
   size_t staging = 0;      // on the GPU, if any expert is in RAM
   size_t host_buffers = 0;
@@ -27,6 +28,15 @@ struct MemoryOnHand {
   size_t gpu_total = 0;
 };
 
+inline constexpr int kSnapshotTokens = 256;  // from one to the next
+
+struct PrefixPlan {
+  bool enabled = false;
+  int ram_pages = 0;
+  int snapshots = 0;  // 0 only if the model needs none, or nothing is reused
+  size_t bytes = 0;
+};
+
 struct MemoryPlan {
   int gpu_only_experts = 0;
   int cache_slots = 0;
@@ -36,6 +46,7 @@ struct MemoryPlan {
   int slots = 0;
   int pages = 0;
   int context_length = 0;
+  PrefixPlan prefixes;
 };
 
 // Sizes that the needs depend on.

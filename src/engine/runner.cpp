@@ -13,14 +13,15 @@ int logits_stride(const StepLimits& limits) { return round_up(limits.vocabulary,
 
 }  // namespace
 
-Runner::Runner(Backend& backend, ExpertDispatch& experts, const Model& model, const StepLimits& limits,
-               const MemoryPlan& plan)
+Runner::Runner(Backend& backend, ExpertDispatch& experts, const Model& model, const AttentionState& state,
+               const StepLimits& limits, const MemoryPlan& plan)
     : backend_(backend),
       experts_(experts),
       model_(model),
       limits_(limits),
       context_length_(plan.context_length),
       pages_per_slot_(ceil_div(plan.context_length, kPageTokens)),
+      prefixes_(backend, state, plan.prefixes),
       staged_tokens_{backend.allocate_shared(sizeof(StepToken) * limits.tokens)},
       staged_page_table_{backend.allocate_shared(sizeof(int32_t) * pages_per_slot_ * plan.slots)},
       staged_draw_rows_{backend.allocate_shared(sizeof(int32_t) * limits.tokens)},
@@ -40,17 +41,20 @@ size_t Runner::device_bytes(const StepLimits& limits) {
 std::span<const Sample> Runner::run(const Batch& batch) {
   Step step = stage_tokens(batch);
   stage_draws(batch);
+  prefixes_.begin_step(batch, step);
   const int draws = static_cast<int>(batch.draws.size());
   const bool decoding =
       std::ssize(batch.segments) == step.count && draws == step.count && step.count <= kMaxReplayedRows;
   const int variant = experts_.begin_step(step.count, decoding);
   if (decoding) {
     step.position_limit = context_length_;
-    backend_.run_repeatable(step.count * ExpertDispatch::kVariants + variant, [&] { issue(step, draws); });
+    backend_.run_repeatable(step.count * ExpertDispatch::kVariants + variant,
+                            [&] { issue({backend_, experts_, step}, draws); });
   } else {
-    backend_.run([&] { issue(step, draws); });
+    backend_.run([&] { issue({backend_, experts_, step, batch.unwanted}, draws); });
   }
   experts_.end_step();
+  prefixes_.end_step(batch);
   return {samples_.get(), batch.draws.size()};
 }
 
@@ -97,12 +101,13 @@ void Runner::stage_draws(const Batch& batch) {
   }
 }
 
-void Runner::issue(const Step& step, int draws) {
+void Runner::issue(const Pass& pass, int draws) {
+  const Step& step = pass.step;
   backend_.copy(tokens_.get(), staged_tokens_.get(), sizeof(StepToken) * step.count);
-  const Rows states = model_.forward({backend_, experts_, step});
+  const Rows states = model_.forward(pass);
   const bool every_row = draws == step.count;
   if (!every_row && draws > 0) backend_.copy(draw_rows_.get(), staged_draw_rows_.get(), sizeof(int32_t) * draws);
-  for (int first = 0; first < draws; first += limits_.sampled_rows) {
+  for (int first = 0; first < draws && !pass.abandoned(); first += limits_.sampled_rows) {
     const int count = std::min(limits_.sampled_rows, draws - first);
     const Rows drawn =
         every_row ? states.rows(first, count) : Rows{drawn_states_.get(), count, states.width, states.width};

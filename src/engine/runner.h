@@ -5,6 +5,7 @@
 
 #include "engine/batch.h"
 #include "engine/plan.h"
+#include "engine/prefix_store.h"
 #include "models/model.h"
 
 namespace tandem {
@@ -12,8 +13,8 @@ namespace tandem {
 // Runs batches through a model.
 class Runner {
  public:
-  Runner(Backend& backend, ExpertDispatch& experts, const Model& model, const StepLimits& limits,
-         const MemoryPlan& plan);
+  Runner(Backend& backend, ExpertDispatch& experts, const Model& model, const AttentionState& state,
+         const StepLimits& limits, const MemoryPlan& plan);
 
   // A sample for each draw, valid until the next call.
   std::span<const Sample> run(const Batch& batch);
@@ -25,7 +26,7 @@ class Runner {
   Step stage_tokens(const Batch& batch);
   void stage_pages(const Segment& segment);
   void stage_draws(const Batch& batch);
-  void issue(const Step& step, int draws);
+  void issue(const Pass& pass, int draws);
 
   Backend& backend_;
   ExpertDispatch& experts_;
@@ -33,6 +34,7 @@ class Runner {
   StepLimits limits_;
   int context_length_;
   int pages_per_slot_;
+  PrefixStore prefixes_;
 
   // The host writes these, and the step reads or copies them. Their addresses are fixed, so a step can be replayed.
   Array<StepToken> staged_tokens_;

@@ -1,73 +1,52 @@
 #pragma once
 
-#include <deque>
 #include <map>
 #include <memory>
-#include <random>
-#include <span>
 #include <vector>
 
-#include "engine/batch.h"
-#include "engine/generator.h"
+#include "engine/sequence.h"
+#include "engine/step_pace.h"
 
 namespace tandem {
 
-// Decides what each step holds, first come first served, and tells requests their results. It is plain bookkeeping.
-// When pages run out, the newest running request gives its own up, and is computed again later.
+// Decides what each step holds. It is plain bookkeeping.
+// When pages run out, the newest running sequence gives its own up, and resumes later from what the cache has kept.
 class Scheduler {
  public:
-  // The pages must hold any one request.
-  Scheduler(int slots, int pages, int step_tokens);
+  // The plan's pages must hold any one request.
+  Scheduler(const MemoryPlan& plan, int step_tokens);
 
   void add(Request request, EventSink sink, CancelFlag cancel);
   [[nodiscard]] bool idle() const { return running_.empty() && waiting_.empty(); }
 
   // Has no segments only if the scheduler is then idle. It is valid until complete().
   Batch next_batch();
-  void complete(std::span<const Sample> samples);
+  void complete(std::span<const Sample> samples, double seconds);
 
   void fail_all(const std::string& reason);
+  void flush_cache();
 
-  [[nodiscard]] int free_pages() const { return static_cast<int>(free_pages_.size()); }
+  [[nodiscard]] int running() const { return static_cast<int>(running_.size()); }
+  [[nodiscard]] int waiting() const { return static_cast<int>(waiting_.size()); }
+  [[nodiscard]] const PrefixCache& cache() const { return cache_; }
 
  private:
-  struct Sequence {
-    Request request;  // its prompt grows by each generated token
-    EventSink sink;
-    CancelFlag cancel;
-    int prompt_tokens = 0;
-    std::mt19937_64 seeds;
-    std::map<int32_t, int> generated_counts;
-    int next_to_score = 0;
-    std::vector<TokenScore> prompt_scores;
-
-    int computed = 0;  // tokens whose attention state is stored
-    int slot = -1;
-    std::vector<int32_t> pages;
-    int in_step = 0;  // tokens
-    int scored_in_step = 0;
-    bool finished = false;
-
-    [[nodiscard]] int length() const { return static_cast<int>(request.prompt.size()); }
-    [[nodiscard]] int generated() const { return length() - prompt_tokens; }
-    [[nodiscard]] bool draws_in_step() const {
-      return computed + in_step == length() && request.sampling.max_new_tokens > 0;
-    }
-  };
-
-  bool take_pages(Sequence& sequence);
   void release(Sequence& sequence);
   void drop_finished();
-  void grow_running();
-  bool admit_one();
-  static void add_to_batch(Sequence& sequence, int first_row, Batch& batch);
-  static std::vector<LogitEdit> edits_for(const Sequence& sequence);
-  static void advance(Sequence& sequence, std::span<const Sample> samples);
+  void grow_running(Batch& batch);
+  void admit_waiting(Batch& batch);
+  [[nodiscard]] bool is_being_computed(std::span<const int32_t> prefix) const;
+  void share_out_tokens();
+  void order_snapshots(Sequence& sequence);
+  void publish(Sequence& sequence);
 
   int step_tokens_;
+  StepPace pace_;
+  PrefixCache cache_;
   std::vector<int> free_slots_;
-  std::vector<int32_t> free_pages_;
-  std::deque<std::unique_ptr<Sequence>> waiting_;
+  // By turn. The n-th sequence of a batch is n turns behind the one admitted last, so a large batch holds up no one.
+  std::multimap<int64_t, std::unique_ptr<Sequence>> waiting_;
+  int64_t turn_ = 0;
   std::vector<std::unique_ptr<Sequence>> running_;  // oldest first
 };
 

@@ -69,6 +69,7 @@ int ExpertDispatch::begin_step(int tokens, bool decoding) {
 void ExpertDispatch::end_step() {
   const double missed = traffic_.missed_bytes - missed_before_;
   if (tuner_ != nullptr) tuner_->record(monotonic_seconds() - started_, missed);
+  if (streamer_) streamer_->end_step();
   if (cache_learns()) cache_->end_step();
 }
 

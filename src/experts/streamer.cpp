@@ -49,6 +49,13 @@ void ExpertStreamer::begin_step(int tokens) {
   ship_ahead(0);
 }
 
+void ExpertStreamer::end_step() {
+  for (; !shipped_.empty(); shipped_.pop_front()) {
+    gpu_.uplink()->acquire(shipped_.front().lane);
+    gpu_.uplink()->release(shipped_.front().lane);
+  }
+}
+
 std::vector<int> ExpertStreamer::misses_by_count(int layer, const std::vector<int>& counts) const {
   std::vector<int> experts;
   for (int expert = 0; expert < std::ssize(counts); ++expert) {

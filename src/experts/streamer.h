@@ -38,6 +38,8 @@ class ExpertStreamer {
   ExpertStreamer(const ExpertStore& store, Backend& gpu, std::span<std::byte> staging, Options options);
 
   void begin_step(int tokens);
+  // An abandoned step may leave uploads under way, which later operations must then wait for.
+  void end_step();
 
   // Issues the GPU's share of a layer's misses, and returns the table of the CPU's. `counts` is tokens by expert.
   ExpertTable share_out(int layer, const std::vector<int>& counts, Rows x, const Pick* picks, Rows out);

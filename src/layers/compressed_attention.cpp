@@ -15,7 +15,7 @@ Compressor::Compressor(ModelParts& parts, const std::string& prefix, const Compr
       position_bias_(
           parts.weights.floats({prefix + "ape", "F32", {spec.ratio, shape_.channels()}, Fill::kCentred, 0.1F})),
       norm_(parts.weights.norm(prefix + "norm", width)),
-      pending_(parts.state.declare_ring(shape_.members(), input_width() * sizeof(float))),
+      pending_(parts.state.declare_ring(shape_.members(), input_width() * sizeof(float), shape_.overlap)),
       cache_(parts.state.declare_cache(width, spec.ratio)),
       pooled_(parts.workspace.declare("pooled", width)) {}
 
@@ -55,7 +55,7 @@ CompressedAttention::CompressedAttention(ModelParts& parts, const std::string& p
       query_norm_(parts.weights.norm(prefix + "q_norm", spec.query_rank)),
       key_norm_(parts.weights.norm(prefix + "kv_norm", spec.head_dim)),
       sinks_(parts.weights.floats({prefix + "attn_sink", "F32", {spec.heads}})),
-      window_(parts.state.declare_ring(spec.window, spec.head_dim * sizeof(Bf16))),
+      window_(parts.state.declare_ring(spec.window, spec.head_dim * sizeof(Bf16), /*spans_pages=*/true)),
       latents_(parts.workspace.declare("latents", down_.rows)),
       queries_(parts.workspace.declare("projected", query_up_.rows)),
       fresh_keys_(parts.workspace.declare("fresh keys", spec.head_dim / 2)),

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <atomic>
+
 #include "experts/dispatch.h"
 #include "layers/state.h"
 #include "layers/workspace.h"
@@ -31,6 +33,10 @@ struct Pass {
   Backend& backend;
   ExpertDispatch& experts;
   Step step;
+  const std::atomic<bool>* unwanted = nullptr;
+
+  // Models ask between layers, and then skip the rest.
+  [[nodiscard]] bool abandoned() const { return unwanted != nullptr && *unwanted; }
 };
 
 }  // namespace tandem

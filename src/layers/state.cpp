@@ -9,9 +9,11 @@ const PagedCache& AttentionState::declare_cache(int width, int ratio) {
   return caches_.emplace_back(PagedCache{.width = width, .ratio = ratio}, offset).first;
 }
 
-const RecentRows& AttentionState::declare_ring(int capacity, int row_bytes) {
-  const size_t offset = slot_.add(static_cast<size_t>(capacity) * row_bytes);
-  return rings_.emplace_back(RecentRows{.capacity = capacity, .row_bytes = row_bytes}, offset).first;
+const RecentRows& AttentionState::declare_ring(int capacity, int row_bytes, bool spans_pages) {
+  const size_t offset = (spans_pages ? snapshot_ : rest_of_slot_).add(static_cast<size_t>(capacity) * row_bytes);
+  RecentRows ring{.capacity = capacity, .row_bytes = row_bytes};
+  if (spans_pages) ring.snapshot_offset = static_cast<int64_t>(offset);
+  return rings_.emplace_back(ring, offset).first;
 }
 
 int AttentionState::most_entries(int tokens) const {
@@ -28,7 +30,7 @@ void AttentionState::allocate(Backend& backend, int pages, int slots) {
     cache.page_bytes = page_bytes();
   }
   for (auto& [ring, offset] : rings_) {
-    ring.ring = slots_.get() + offset;
+    ring.ring = slots_.get() + offset + (ring.snapshot_offset < 0 ? snapshot_bytes() : 0);
     ring.slot_bytes = slot_bytes();
   }
 }

@@ -142,6 +142,7 @@ class DeepseekV4 final : public Model {
     const Rows y = block_output_(pass.step);
     pass.backend.embed(pass.step, embedding_, 1, streams);
     for (const Layer& layer : layers_) {
+      if (pass.abandoned()) break;
       layer.around_attention.collapse(pass, streams, x);
       layer.attention.forward(pass, x, y);
       layer.around_attention.expand(pass, streams, y);

@@ -116,6 +116,7 @@ class GroupedQueryModel final : public Model {
     const Rows y = block_output_(pass.step);
     backend.embed(pass.step, *embedding_, embedding_factor_, state);
     for (const Layer& layer : layers_) {
+      if (pass.abandoned()) break;
       backend.rms_norm(state, layer.attention_norm.get(), epsilon_, x);
       layer.attention.forward(pass, x, y);
       backend.add_scaled(y, residual_factor_, state);

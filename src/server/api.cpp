@@ -9,48 +9,74 @@
 #include "base/log.h"
 #include "server/native.h"
 #include "server/openai.h"
-#include "server/reply.h"
+#include "server/operations.h"
 
 namespace tandem::server {
 namespace {
 
-constexpr std::string_view kHealthPath = "/health";
+constexpr std::string_view kGet = "GET, HEAD";
+constexpr std::string_view kPost = "POST, PUT";
+constexpr std::string_view kGetOrPost = "GET, HEAD, POST";
+constexpr std::string_view kModelCards = "/v1/models/";
 
-// Either answers a GET at once, or generates for a POST.
 struct Route {
   std::string_view path;  // one that ends in a slash takes everything below it
-  HttpPiece (*get)(const ServedModel& model, std::string_view below) = nullptr;
-  RequestReader read = nullptr;
+  std::string_view methods;
+  std::unique_ptr<HttpReply> (*answer)(const Call& call);
+  bool needs_key = true;
 
   [[nodiscard]] bool matches(std::string_view asked) const {
     return path.ends_with('/') ? asked.starts_with(path) : asked == path;
   }
+  [[nodiscard]] bool allows(std::string_view method) const {
+    return fmt::format(" {},", methods).find(fmt::format(" {},", method)) != std::string::npos;
+  }
 };
 
-HttpPiece health(const ServedModel& /*model*/, std::string_view /*below*/) { return {.content_type = "text/plain"}; }
-
-HttpPiece model_info(const ServedModel& model, std::string_view /*below*/) {
-  return {.body = dump_json(native::model_info(model))};
+template <HttpPiece (*Answer)(const Call&)>
+std::unique_ptr<HttpReply> at_once(const Call& call) {
+  return ready_reply(Answer(call));
 }
 
-HttpPiece model_list(const ServedModel& model, std::string_view /*below*/) {
-  return {.body = dump_json(openai::model_list(model))};
+template <Json (*Describe)(const ServedModel&)>
+std::unique_ptr<HttpReply> describing(const Call& call) {
+  return ready_reply({.body = dump_json(Describe(call.model))});
 }
 
-HttpPiece model_card(const ServedModel& model, std::string_view id) {
-  if (id != model.name) return error_piece(openai::error, 404, fmt::format("The only model here is {}", model.name));
-  return {.body = dump_json(openai::model_card(model))};
+template <RequestReader Read>
+std::unique_ptr<HttpReply> generating(const Call& call) {
+  return generate_reply(call, Read);
+}
+
+HttpPiece health(const Call& /*call*/) { return {.content_type = "text/plain"}; }
+
+HttpPiece model_card(const Call& call) {
+  if (call.request.path.substr(kModelCards.size()) != call.model.name) {
+    return error_piece(call.write_error, 404, fmt::format("The only model here is {}", call.model.name));
+  }
+  return {.body = dump_json(openai::model_card(call.model))};
 }
 
 constexpr std::array kRoutes{
-    Route{.path = kHealthPath, .get = health},
-    Route{.path = "/get_model_info", .get = model_info},
-    Route{.path = "/model_info", .get = model_info},
-    Route{.path = "/generate", .read = native::read_generate},
-    Route{.path = "/v1/models", .get = model_list},
-    Route{.path = "/v1/models/", .get = model_card},
-    Route{.path = "/v1/completions", .read = openai::read_completion},
-    Route{.path = "/v1/chat/completions", .read = openai::read_chat},
+    Route{"/generate", kPost, generating<native::read_generate>},
+    Route{"/v1/completions", kPost, generating<openai::read_completion>},
+    Route{"/v1/chat/completions", kPost, generating<openai::read_chat>},
+    Route{"/v1/models", kGet, describing<openai::model_list>},
+    Route{kModelCards, kGet, at_once<model_card>},
+    Route{"/get_model_info", kGet, describing<native::model_info>},
+    Route{"/model_info", kGet, describing<native::model_info>},
+    Route{"/get_server_info", kGet, at_once<operations::server_info>},
+    Route{"/server_info", kGet, at_once<operations::server_info>},
+    Route{"/tokenize", kPost, at_once<operations::tokenize>},
+    Route{"/v1/tokenize", kPost, at_once<operations::tokenize>},
+    Route{"/detokenize", kPost, at_once<operations::detokenize>},
+    Route{"/v1/detokenize", kPost, at_once<operations::detokenize>},
+    Route{"/abort_request", kPost, at_once<operations::abort_request>},
+    Route{"/flush_cache", kGetOrPost, at_once<operations::flush_cache>},
+    Route{"/health", kGet, at_once<health>, /*needs_key=*/false},
+    Route{"/health_generate", kGet, operations::health_generate, /*needs_key=*/false},
+    Route{"/metrics", kGet, at_once<operations::metrics>, /*needs_key=*/false},
+    Route{"/metrics/", kGet, at_once<operations::metrics>, /*needs_key=*/false},
 };
 
 // Takes as long wherever the first wrong byte is.
@@ -82,22 +108,22 @@ std::unique_ptr<HttpReply> Api::answer(const HttpRequest& request, Waker wake) c
     return ready_reply(std::move(piece));
   };
 
-  if (key_ && path != kHealthPath && !carries_key(request.authorization, *key_)) {
+  const auto* route = std::ranges::find_if(kRoutes, [&](const Route& known) { return known.matches(path); });
+  if (key_ && (route == kRoutes.end() || route->needs_key) && !carries_key(request.authorization, *key_)) {
     return refuse(401, "Send the server's API key in the header Authorization: Bearer KEY",
                   {"WWW-Authenticate: Bearer"});
   }
-  const auto* route = std::ranges::find_if(kRoutes, [&](const Route& known) { return known.matches(path); });
   if (route == kRoutes.end()) return refuse(404, fmt::format("There is no route {}", path.substr(0, 200)));
-  if (route->get != nullptr && request.method != "GET") return refuse(405, "Use GET", {"Allow: GET, HEAD"});
-  if (route->read != nullptr && request.method != "POST" && request.method != "PUT") {
-    return refuse(405, "Use POST", {"Allow: POST, PUT"});
+  if (!route->allows(request.method)) {
+    return refuse(405, fmt::format("Use one of {}", route->methods), {fmt::format("Allow: {}", route->methods)});
   }
   const ServedModel* model = model_;
   if (model == nullptr) return refuse(503, "The model is still loading", {"Retry-After: 5"});
 
   try {
-    if (route->get != nullptr) return ready_reply(route->get(*model, path.substr(route->path.size())));
-    return generate_reply(request, route->read, write_error, *model, std::move(wake));
+    return route->answer({request, *model, write_error, std::move(wake)});
+  } catch (const Overloaded& error) {
+    return refuse(503, error.what(), {"Retry-After: 5"});
   } catch (const BadRequest& error) {
     return refuse(400, error.what());
   } catch (const std::exception& error) {

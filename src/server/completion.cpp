@@ -66,6 +66,12 @@ void read_sampling(const Field& options, Completion& completion) {
   output.skip_special_tokens = options["skip_special_tokens"].flag(output.skip_special_tokens);
 }
 
+std::optional<std::string> read_request_id(const Field& id) {
+  constexpr size_t kMaxBytes = 256;
+  if (id.text().size() > kMaxBytes) id.refuse(fmt::format("passes {} bytes", kMaxBytes));
+  return id ? std::optional<std::string>(id.text()) : std::nullopt;
+}
+
 void refuse_unsupported(const Field& object) {
   for (const char* key : kUnsupportedFields) {
     if (const Field field = object[key]; !field.is_unset()) field.refuse("is not supported. Leave it out");

@@ -22,10 +22,14 @@ struct Completion {
   bool ignore_eos = false;
   int samples = 1;
   OutputOptions output;
+  std::string id;  // by which it can be aborted
 };
 
 // Overrides what `options` sets of the sampling and stop fields that all protocols spell alike.
 void read_sampling(const Field& options, Completion& completion);
+
+// The id that a client gave its request, if it did.
+std::optional<std::string> read_request_id(const Field& id);
 
 // Throws BadRequest if `object` asks for a feature that Tandem lacks, and without which the answer would differ.
 void refuse_unsupported(const Field& object);

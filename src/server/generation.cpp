@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <mutex>
 
+#include "base/clock.h"
 #include "base/error.h"
 
 namespace tandem::server {
@@ -78,11 +79,13 @@ class Generation::Mailbox {
 // Runs between decode steps, so that a stop string ends its sequence before another token is computed.
 class Generation::Sink {
  public:
-  Sink(std::shared_ptr<Mailbox> mailbox, size_t sequence, std::optional<OutputStream> stream, bool keep_stop_token)
+  Sink(std::shared_ptr<Mailbox> mailbox, size_t sequence, Metrics& metrics, Waiting& waiting)
       : mailbox_(std::move(mailbox)),
         sequence_(sequence),
-        stream_(std::move(stream)),
-        keep_stop_token_(keep_stop_token) {}
+        metrics_(&metrics),
+        prompt_tokens_(waiting.request.prompt.size()),
+        stream_(std::move(waiting.stream)),
+        keep_stop_token_(waiting.keep_stop_token) {}
 
   bool operator()(Event event) {
     Update update{.sequence = sequence_};
@@ -95,19 +98,33 @@ class Generation::Sink {
       if (stream_->matched_stop()) update.ending = *stream_->matched_stop();
     }
     const bool go_on = !update.ending && event.finish == Finish::kNotYet;
+    if (event.finish != Finish::kFailed) count(event, !go_on);
     update.event = std::move(event);
     mailbox_->post(std::move(update));
     return go_on;
   }
 
  private:
+  void count(const Event& event, bool last) {
+    const double now = monotonic_seconds();
+    if (!last_event_) metrics_->count_prompt(prompt_tokens_, event.cached_tokens, now - arrived_);
+    if (event.token) metrics_->count_token(last_event_ ? std::optional(now - *last_event_) : std::nullopt);
+    if (last) metrics_->count_finished(now - arrived_);
+    last_event_ = now;
+  }
+
   std::shared_ptr<Mailbox> mailbox_;
   size_t sequence_;
+  Metrics* metrics_;
+  size_t prompt_tokens_;
+  double arrived_ = monotonic_seconds();
+  std::optional<double> last_event_;
   std::optional<OutputStream> stream_;
   bool keep_stop_token_;
 };
 
 Generation::~Generation() {
+  ticket_.reset();
   if (mailbox_) mailbox_->close();
   for (const CancelFlag& flag : cancel_flags_) *flag = true;
 }
@@ -130,7 +147,8 @@ void Generation::add(Completion completion) {
   if (model_.tokenizer || !completion.output.stop.empty())
     stream.emplace(model_.require_tokenizer(), completion.output);
   for (int sample = 0; sample < completion.samples; ++sample) {
-    sequences_.push_back({.prompt_index = prompts_, .prompt = request.prompt});
+    request.place_in_batch = static_cast<int>(sequences_.size());
+    sequences_.push_back({.prompt_index = prompts_, .id = completion.id, .prompt = request.prompt});
     waiting_.push_back({request, stream, completion.output.no_stop_trim});
     // A wide odd stride, so that the samples of seed 1 do not repeat those of seed 0.
     if (request.sampling.seed) *request.sampling.seed += 0x9e3779b97f4a7c15;
@@ -140,9 +158,21 @@ void Generation::add(Completion completion) {
 
 void Generation::start(std::function<void()> wake, bool every_token) {
   mailbox_ = std::make_shared<Mailbox>(std::move(wake), every_token);
-  for (Waiting& waiting : std::exchange(waiting_, {})) {
-    Sink sink(mailbox_, cancel_flags_.size(), std::move(waiting.stream), waiting.keep_stop_token);
-    cancel_flags_.push_back(model_.generator->submit(std::move(waiting.request), std::move(sink)));
+  const size_t most_sequences = model_.generator->info().slots + model_.max_queued;
+  ticket_ =
+      model_.open_requests->open({sequences_.size(), items_, [this](auto id) { abort(id); }}, most_sequences, [&] {
+        for (Waiting& waiting : std::exchange(waiting_, {})) {
+          Sink sink(mailbox_, cancel_flags_.size(), *model_.metrics, waiting);
+          cancel_flags_.push_back(model_.generator->submit(std::move(waiting.request), std::move(sink)));
+        }
+      });
+}
+
+// From any thread, so it reads only what start() has settled.
+void Generation::abort(std::optional<std::string_view> id) {
+  for (size_t index = 0; index < sequences_.size(); ++index) {
+    if (id && *id != sequences_[index].id) continue;
+    if (!cancel_flags_[index]->exchange(true)) mailbox_->post({.sequence = index, .ending = Aborted{}});
   }
 }
 
@@ -151,6 +181,8 @@ std::vector<size_t> Generation::collect() {
   for (Update& update : mailbox_->take()) {
     Event& event = update.event;
     Sequence& sequence = sequences_[update.sequence];
+    if (sequence.ending) continue;  // an abort and the engine's last words may cross
+    sequence.cached_tokens = std::max(sequence.cached_tokens, event.cached_tokens);
     if (event.finish == Finish::kFailed) failure_ = std::move(event.error);
     if (!event.prompt_scores.empty()) sequence.prompt_scores = std::move(event.prompt_scores);
     if (event.token) sequence.tokens.push_back(std::move(*event.token));
@@ -159,6 +191,7 @@ std::vector<size_t> Generation::collect() {
     if (sequence.ending) ++ended_;
     changed.push_back(update.sequence);
   }
+  if (finished() || failure_) ticket_.reset();
   std::ranges::sort(changed);
   changed.erase(std::unique(changed.begin(), changed.end()), changed.end());
   return changed;

@@ -17,13 +17,16 @@ namespace tandem::server {
 inline constexpr size_t kMaxRequestItems = size_t{1} << 24;
 
 struct ReachedLength {};
-// Why a sequence ended: its length, a stop token or a stop string.
-using Ending = std::variant<ReachedLength, int32_t, std::string>;
+struct Aborted {};
+// Why a sequence ended. The last two are a stop token and a stop string.
+using Ending = std::variant<ReachedLength, Aborted, int32_t, std::string>;
 
 // One sample of one prompt, as far as it has come.
 struct Sequence {
   size_t prompt_index = 0;
+  std::string id;
   std::vector<int32_t> prompt;
+  int cached_tokens = 0;
   std::vector<TokenScore> prompt_scores;
   std::vector<TokenScore> tokens;  // with the one that stopped it
   std::string text;                // without
@@ -43,7 +46,7 @@ class Generation {
   void add(Completion completion);
 
   // Submits them all. `wake` is called from the engine's thread when a sequence ends, or with `every_token` whenever
-  // one grows, but only once for each collect() and never after the destructor.
+  // one grows, but only once for each collect() and never after the destructor. Throws Overloaded.
   void start(std::function<void()> wake, bool every_token);
 
   // Brings sequences() and failure() up to date. Returns the indices of those that changed, in order.
@@ -62,11 +65,14 @@ class Generation {
     bool keep_stop_token = false;
   };
 
+  void abort(std::optional<std::string_view> id);
+
   const ServedModel& model_;
   std::vector<Sequence> sequences_;
   std::vector<Waiting> waiting_;
   std::vector<CancelFlag> cancel_flags_;
   std::shared_ptr<Mailbox> mailbox_;
+  OpenRequests::Ticket ticket_;
   size_t prompts_ = 0;
   size_t items_ = 0;
   size_t ended_ = 0;

@@ -20,6 +20,7 @@
 #include <unordered_set>
 #include <utility>
 
+#include "base/clock.h"
 #include "base/error.h"
 #include "base/log.h"
 
@@ -37,6 +38,7 @@ constexpr auto kAwait = asio::as_tuple(asio::use_awaitable);
 constexpr std::chrono::seconds kClientPatience{300};  // to send one request, or to read one piece of a reply
 constexpr std::chrono::seconds kLinger{5};
 constexpr std::chrono::seconds kStopGrace{2};
+constexpr double kRestSeconds = 1;
 constexpr size_t kWorkerThreads = 4;
 constexpr size_t kReadBytes = size_t{16} << 10;
 
@@ -103,7 +105,8 @@ struct Shared {
   HttpHandler handler;
   HttpRefusal refusal;
   std::unordered_set<Connection*> connections;
-  std::optional<std::string> stop_reason;
+  bool closing = false;                    // no more requests are read
+  std::optional<std::string> stop_reason;  // and the open ones are interrupted
   asio::io_context io{1};
   asio::thread_pool workers{kWorkerThreads};
 };
@@ -120,7 +123,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   static asio::awaitable<void> serve(std::shared_ptr<Connection> self) {
     try {
-      for (bool again = true; again && !self->shared_.stop_reason;) again = co_await self->exchange();
+      for (bool again = true; again && !self->shared_.closing;) again = co_await self->exchange();
     } catch (const std::exception& error) {
       log::error("Dropped a connection: {}", error.what());
     }
@@ -129,7 +132,16 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   void close() { stream_.close(); }
 
-  void stop() {
+  // If it has been answered, and has begun no further request for a while.
+  void close_if_resting() {
+    ErrorCode ignored;
+    if (resting_since_ && monotonic_seconds() - *resting_since_ > kRestSeconds && buffer_.size() == 0 &&
+        stream_.socket().available(ignored) == 0) {
+      close();
+    }
+  }
+
+  void wind_up() {
     if (replying_) {
       wake();
     } else {
@@ -165,6 +177,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     }
     const bool delivered = co_await deliver(*reply, framing);
     replying_ = false;
+    resting_since_ = monotonic_seconds();
     co_return (delivered && framing.keep_alive);
   }
 
@@ -177,6 +190,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     parser.body_limit(kMaxBodyBytes);
     stream_.expires_after(kClientPatience);
     ErrorCode error = std::get<0>(co_await http::async_read_header(stream_, buffer_, parser, kAwait));
+    resting_since_.reset();
     if (error || parser.is_done()) co_return error;
     if (beast::iequals(parser.get()[http::field::expect], "100-continue")) {
       co_await write("HTTP/1.1 100 Continue\r\n\r\n");
@@ -212,6 +226,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
         co_await news_.async_wait(kAwait);
         continue;
       }
+      if (shared_.closing) framing.keep_alive = false;
       const std::string bytes = framing.frame(*piece);
       const bool written = co_await write(bytes);
       if (!written || piece->last) co_return written;
@@ -251,6 +266,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   beast::flat_buffer buffer_;
   asio::steady_timer news_;  // never expires: cancelling it is the signal
   char peeked_ = 0;
+  std::optional<double> resting_since_;
   bool replying_ = false;
   bool hung_up_ = false;
 };
@@ -295,17 +311,26 @@ class HttpServer::Impl {
     }
     endpoint_ = acceptor_.local_endpoint();
     asio::co_spawn(shared_.io, accept(), asio::detached);
-    io_thread_ = std::async(std::launch::async, [this] { shared_.io.run(); });
+    io_thread_ = std::async(std::launch::async, [this] {
+      shared_.io.run();
+      if (drained_) drained_();
+    });
   }
 
   [[nodiscard]] const tcp::endpoint& endpoint() const { return endpoint_; }
+
+  void drain(std::function<void()> done) {
+    asio::post(shared_.io, [this, done = std::move(done)] {
+      drained_ = done;
+      wind_up();
+    });
+  }
 
   void stop(const std::string& reason) {
     if (!io_thread_.valid()) return;
     asio::post(shared_.io, [this, reason] {
       shared_.stop_reason = reason;
-      acceptor_.close();
-      for (Connection* connection : shared_.connections) connection->stop();
+      wind_up();
     });
     // The thread ends by itself with the last connection.
     if (io_thread_.wait_for(kStopGrace) == std::future_status::timeout) {
@@ -318,15 +343,22 @@ class HttpServer::Impl {
   }
 
  private:
+  void wind_up() {
+    shared_.closing = true;
+    acceptor_.close();
+    for (Connection* connection : shared_.connections) connection->wind_up();
+  }
+
   asio::awaitable<void> accept() {
     asio::steady_timer pause(shared_.io);
-    while (!shared_.stop_reason) {
+    while (!shared_.closing) {
       auto [error, socket] = co_await acceptor_.async_accept(kAwait);
       if (!error) {
         asio::co_spawn(shared_.io, Connection::serve(std::make_shared<Connection>(shared_, std::move(socket))),
                        asio::detached);
-      } else if (!shared_.stop_reason) {
+      } else if (!shared_.closing) {
         // Out of descriptors, most likely. New clients wait in the backlog until others leave.
+        for (Connection* connection : shared_.connections) connection->close_if_resting();
         log::debug("Cannot accept a connection: {}", error.message());
         pause.expires_after(std::chrono::milliseconds(50));
         co_await pause.async_wait(kAwait);
@@ -337,6 +369,7 @@ class HttpServer::Impl {
   Shared shared_;
   tcp::acceptor acceptor_;
   tcp::endpoint endpoint_;
+  std::function<void()> drained_;
   std::future<void> io_thread_;
 };
 
@@ -359,6 +392,8 @@ std::string HttpServer::local_url() const {
 }
 
 uint16_t HttpServer::port() const { return impl_->endpoint().port(); }
+
+void HttpServer::drain(std::function<void()> done) { impl_->drain(std::move(done)); }
 
 void HttpServer::stop(const std::string& reason) { impl_->stop(reason); }
 

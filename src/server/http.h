@@ -65,6 +65,9 @@ class HttpServer {
   [[nodiscard]] std::string local_url() const;
   [[nodiscard]] uint16_t port() const;
 
+  // Takes no more requests, and calls `done` on another thread once the open ones are answered.
+  void drain(std::function<void()> done);
+
   // Interrupts the open replies and gives their clients a moment to read why. No handler runs after it returns.
   void stop(const std::string& reason);
 

@@ -87,6 +87,12 @@ Json parse_json(std::string_view text) {
   return builder.take();
 }
 
+Json parse_object(std::string_view body) {
+  Json json = parse_json(body);
+  if (!json.is_object()) fail<BadRequest>("The body must be a JSON object");
+  return json;
+}
+
 std::string dump_json(const Json& value) { return value.dump(-1, ' ', false, Json::error_handler_t::replace); }
 
 }  // namespace tandem::server

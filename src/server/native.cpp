@@ -10,11 +10,9 @@ namespace tandem::server::native {
 namespace {
 
 constexpr std::string_view kWeightVersion = "default";
-constexpr size_t kMaxRequestIdBytes = 256;
 
 // What the client wants to hear about one prompt.
 struct Report {
-  std::string id;
   std::optional<size_t> logprobs_from;  // position of the first input row, if logprobs are wanted at all
   bool top_logprobs = false;
 };
@@ -23,6 +21,9 @@ Json finish_reason(const Sequence& sequence) {
   if (!sequence.ending) return nullptr;
   if (const auto* token = std::get_if<int32_t>(&*sequence.ending)) return {{"type", "stop"}, {"matched", *token}};
   if (const auto* text = std::get_if<std::string>(&*sequence.ending)) return {{"type", "stop"}, {"matched", *text}};
+  if (std::holds_alternative<Aborted>(*sequence.ending)) {
+    return {{"type", "abort"}, {"message", "Aborted"}, {"status_code", nullptr}, {"err_type", nullptr}};
+  }
   return {{"type", "length"}, {"length", sequence.tokens.size()}};
 }
 
@@ -83,8 +84,9 @@ class Generate final : public Translation {
     request.sampling.min_new_tokens = params["min_new_tokens"].integer(0, 0);
     request.prompt = read_prompt(prompts[index], model_);
 
-    Report report{.id = option("rid") ? std::string(option("rid").text()) : new_request_id()};
-    if (report.id.size() > kMaxRequestIdBytes) option("rid").refuse(fmt::format("passes {} bytes", kMaxRequestIdBytes));
+    completion.id = read_request_id(option("rid")).value_or(new_request_id());
+
+    Report report;
     if (option("return_logprob").flag(false)) {
       const auto length = static_cast<int>(request.prompt.size());
       const int start = option("logprob_start_len").integer(-1, -1, length);
@@ -94,17 +96,17 @@ class Generate final : public Translation {
       request.top_logprobs = option("top_logprobs_num").integer(0, 0, kMaxTopLogprobs);
       report.top_logprobs = request.top_logprobs > 0;
     }
-    reports_.push_back(std::move(report));
+    reports_.push_back(report);
     generation.add(std::move(completion));
   }
 
   [[nodiscard]] Json result(const Sequence& sequence) const {
     const Report& report = reports_[sequence.prompt_index];
-    Json meta{{"id", report.id},
+    Json meta{{"id", sequence.id},
               {"finish_reason", finish_reason(sequence)},
               {"prompt_tokens", sequence.prompt.size()},
               {"completion_tokens", sequence.tokens.size()},
-              {"cached_tokens", 0},
+              {"cached_tokens", sequence.cached_tokens},
               {"weight_version", kWeightVersion}};
     if (sequence.ending) {
       meta["e2e_latency"] = std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();

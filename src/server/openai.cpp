@@ -31,7 +31,7 @@ Json error(int status, std::string_view message, bool in_stream) {
 ChoiceTranslation::ChoiceTranslation(const Field& body, const ServedModel& model, std::string_view id_prefix,
                                      std::string_view object)
     : model_(model),
-      id_(std::string(id_prefix) + new_request_id()),
+      id_(read_request_id(body["rid"]).value_or(std::string(id_prefix) + new_request_id())),
       object_(object),
       streamed_(body["stream"].flag(false)),
       closing_usage_(body["stream_options"]["include_usage"].flag(false)),
@@ -45,7 +45,8 @@ ChoiceTranslation::ChoiceTranslation(const Field& body, const ServedModel& model
   }
 }
 
-void ChoiceTranslation::read_options(const Field& body, Completion& completion) {
+void ChoiceTranslation::read_options(const Field& body, Completion& completion) const {
+  completion.id = id_;
   read_sampling(body, completion);
   for (const char* key : {"max_tokens", "max_completion_tokens"}) {
     if (body[key]) completion.max_new_tokens = body[key].integer(0, 0);
@@ -98,16 +99,20 @@ Json ChoiceTranslation::envelope(Json choices) const {
 
 Json ChoiceTranslation::usage(std::span<const Sequence> sequences) const {
   size_t prompt_tokens = 0;
+  size_t cached_tokens = 0;
   size_t completion_tokens = 0;
   for (size_t i = 0; i < sequences.size(); ++i) {
     const bool repeats_prompt = i > 0 && sequences[i].prompt_index == sequences[i - 1].prompt_index;
-    if (!repeats_prompt) prompt_tokens += sequences[i].prompt.size();
+    if (!repeats_prompt) {
+      prompt_tokens += sequences[i].prompt.size();
+      cached_tokens += sequences[i].cached_tokens;
+    }
     completion_tokens += sequences[i].tokens.size();
   }
   Json usage{{"prompt_tokens", prompt_tokens},
              {"completion_tokens", completion_tokens},
              {"total_tokens", prompt_tokens + completion_tokens}};
-  if (model_.report_cache) usage["prompt_tokens_details"] = {{"cached_tokens", 0}};
+  if (model_.report_cache) usage["prompt_tokens_details"] = {{"cached_tokens", cached_tokens}};
   return usage;
 }
 
@@ -115,6 +120,7 @@ Json ChoiceTranslation::full_choice(size_t index, const Sequence& sequence, cons
   Json full{{"index", index}, {"finish_reason", nullptr}, {"matched_stop", nullptr}};
   if (sequence.ending) {
     full["finish_reason"] = std::holds_alternative<ReachedLength>(*sequence.ending) ? "length" : "stop";
+    if (std::holds_alternative<Aborted>(*sequence.ending)) full["finish_reason"] = "abort";
     if (const auto* token = std::get_if<int32_t>(&*sequence.ending)) full["matched_stop"] = *token;
     if (const auto* text = std::get_if<std::string>(&*sequence.ending)) full["matched_stop"] = *text;
   }

@@ -73,7 +73,8 @@ class Completions final : public ChoiceTranslation {
     size_t offset = 0;
     for (size_t i = 0; i < sequence.prompt.size(); ++i) {
       const int32_t token = sequence.prompt[i];
-      add_row(columns, token, i == 0 ? nullptr : &sequence.prompt_scores.at(i - 1), offset);
+      const bool scored = i > 0 && i <= sequence.prompt_scores.size();  // none is after an early abort
+      add_row(columns, token, scored ? &sequence.prompt_scores[i - 1] : nullptr, offset);
       // The echo holds the special tokens that the client typed, but not those that the tokenizer added.
       const std::string_view bytes = model().token_bytes(token);
       if (is_special(token) && !rest.starts_with(bytes)) continue;

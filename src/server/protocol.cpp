@@ -1,14 +1,9 @@
 #include "server/protocol.h"
 
-#include <fmt/core.h>
-
-#include <random>
+#include "base/entropy.h"
 
 namespace tandem::server {
 
-std::string new_request_id() {
-  thread_local std::random_device source;
-  return fmt::format("{:08x}{:08x}{:08x}{:08x}", source(), source(), source(), source());
-}
+std::string new_request_id() { return fmt::format("{:016x}{:016x}", random_bits(), random_bits()); }
 
 }  // namespace tandem::server

@@ -19,14 +19,12 @@ std::string server_sent(const std::vector<Json>& events) {
 
 class GenerationReply final : public HttpReply {
  public:
-  GenerationReply(const HttpRequest& request, RequestReader read, ErrorWriter write_error, const ServedModel& model,
-                  Waker wake)
-      : path_(request.path), write_error_(write_error), generation_(model) {
-    Json body = parse_json(request.body);
-    if (!body.is_object()) fail<BadRequest>("The body must be a JSON object");
-    translation_ = read(body, model, generation_);
+  GenerationReply(const Call& call, RequestReader read)
+      : path_(call.request.path), write_error_(call.write_error), generation_(call.model) {
+    Json body = parse_object(call.request.body);
+    translation_ = read(body, call.model, generation_);
     sent_.resize(generation_.sequences().size());
-    generation_.start(std::move(wake), translation_->streamed());
+    generation_.start(call.wake, translation_->streamed());
   }
 
   std::optional<HttpPiece> poll() override {
@@ -71,13 +69,16 @@ class GenerationReply final : public HttpReply {
 
   void log_summary() const {
     size_t prompt_tokens = 0;
+    size_t cached_tokens = 0;
     size_t new_tokens = 0;
     for (const Sequence& sequence : generation_.sequences()) {
       prompt_tokens += sequence.prompt.size();
+      cached_tokens += sequence.cached_tokens;
       new_tokens += sequence.tokens.size();
     }
     const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start_;
-    log::info("{}: {} prompt and {} new tokens in {:.2f} s", path_, prompt_tokens, new_tokens, elapsed.count());
+    log::info("{}: {} prompt tokens, {} of them cached, and {} new ones in {:.2f} s", path_, prompt_tokens,
+              cached_tokens, new_tokens, elapsed.count());
   }
 
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
@@ -95,9 +96,8 @@ HttpPiece error_piece(ErrorWriter write_error, int status, std::string_view mess
   return {.status = status, .body = dump_json(write_error(status, message, /*in_stream=*/false))};
 }
 
-std::unique_ptr<HttpReply> generate_reply(const HttpRequest& request, RequestReader read, ErrorWriter write_error,
-                                          const ServedModel& model, Waker wake) {
-  return std::make_unique<GenerationReply>(request, read, write_error, model, std::move(wake));
+std::unique_ptr<HttpReply> generate_reply(const Call& call, RequestReader read) {
+  return std::make_unique<GenerationReply>(call, read);
 }
 
 }  // namespace tandem::server

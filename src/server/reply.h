@@ -8,11 +8,18 @@
 
 namespace tandem::server {
 
+// What a route is given.
+struct Call {
+  const HttpRequest& request;
+  const ServedModel& model;
+  ErrorWriter write_error;
+  Waker wake;
+};
+
 HttpPiece error_piece(ErrorWriter write_error, int status, std::string_view message);
 
 // Reads a request and starts its generation. The reply is one JSON value, or server-sent events.
-// Throws BadRequest, in which case nothing has reached the engine.
-std::unique_ptr<HttpReply> generate_reply(const HttpRequest& request, RequestReader read, ErrorWriter write_error,
-                                          const ServedModel& model, Waker wake);
+// Throws BadRequest or Overloaded, in which case nothing has reached the engine.
+std::unique_ptr<HttpReply> generate_reply(const Call& call, RequestReader read);
 
 }  // namespace tandem::server

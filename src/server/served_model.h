@@ -7,6 +7,8 @@
 #include <string>
 
 #include "engine/generator.h"
+#include "server/metrics.h"
+#include "server/open_requests.h"
 #include "text/chat_format.h"
 #include "text/tokenizer.h"
 
@@ -24,8 +26,11 @@ struct ServedModel {
   SamplingParams chat_defaults;
   bool auto_truncate = false;
   bool report_cache = false;
+  size_t max_queued = kDefaultQueuedSequences;
 
-  std::unique_ptr<Generator> generator;
+  std::unique_ptr<Metrics> metrics = std::make_unique<Metrics>();
+  std::unique_ptr<OpenRequests> open_requests = std::make_unique<OpenRequests>();
+  std::unique_ptr<Generator> generator;  // goes first, as its thread uses the above
 
   // Throws BadRequest if there is none.
   [[nodiscard]] const Tokenizer& require_tokenizer() const;

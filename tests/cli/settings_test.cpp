@@ -53,11 +53,11 @@ TEST(LaunchLine, DeepSeekV4OnOneGpu) {
   EXPECT_EQ(engine.max_running_requests, 2);
   EXPECT_EQ(engine.watchdog_seconds, 1200);
   EXPECT_EQ(settings.gpu_flags, (Names{"--kt-num-gpu-experts", "--tensor-parallel-size", "--mem-fraction-static"}));
-  EXPECT_EQ(
-      settings.idle_flags,
-      (Names{"--kt-threadpool-count", "--kt-gpu-prefill-token-threshold", "--kt-enable-dynamic-expert-update",
-             "--attention-backend", "--max-prefill-tokens", "--disable-shared-experts-fusion", "--trust-remote-code",
-             "--cuda-graph-bs", "--cuda-graph-max-bs", "--disable-radix-cache", "--skip-server-warmup"}));
+  EXPECT_EQ(settings.idle_flags,
+            (Names{"--kt-threadpool-count", "--kt-gpu-prefill-token-threshold", "--kt-enable-dynamic-expert-update",
+                   "--attention-backend", "--max-prefill-tokens", "--disable-shared-experts-fusion",
+                   "--trust-remote-code", "--cuda-graph-bs", "--cuda-graph-max-bs", "--skip-server-warmup"}));
+  EXPECT_FALSE(engine.prefix_cache);
 }
 
 TEST(LaunchLine, DeepSeekV32WithConvertedExperts) {

@@ -15,19 +15,11 @@ import pytest
 
 from support import gqa_checkpoints, v4_checkpoints
 from support.checkpoint import add_to_hub_cache, write_config
+from support.launch_lines import LAUNCH_LINE
 from support.server import BINARY, PATIENCE_SECONDS, refused_start, serve
 
 READY = "The server is fired up and ready to roll!"
 SHORT = {"input_ids": [5, 6], "sampling_params": {"max_new_tokens": 2, "ignore_eos": True}}
-LAUNCH_LINE = """
-    --host ::0 --port 30000 --model deepseek-ai/DeepSeek-V4-Flash
-    --kt-weight-path ~/.cache/huggingface/hub/models--deepseek-ai--DeepSeek-V4-Flash --kt-method MXFP4
-    --kt-num-gpu-experts 120 --kt-cpuinfer 24 --kt-threadpool-count 1 --kt-gpu-prefill-token-threshold 4096
-    --kt-enable-dynamic-expert-update --tensor-parallel-size 1 --context-length 16384 --attention-backend flashinfer
-    --mem-fraction-static 0.85 --chunked-prefill-size 2048 --max-prefill-tokens 2048 --max-running-requests 2
-    --watchdog-timeout 1200 --disable-shared-experts-fusion --trust-remote-code --cuda-graph-bs 1 --cuda-graph-max-bs 1
-    --disable-radix-cache --skip-server-warmup
-"""
 
 
 @pytest.fixture
@@ -132,15 +124,17 @@ def test_the_suggested_request_works_over_both_address_families(dummy: list[obje
         assert process.wait(PATIENCE_SECONDS) == 0
 
 
-def test_more_clients_than_the_usual_limit_on_open_files(dummy: list[object]) -> None:
+@pytest.mark.parametrize("limit", ["-Sn", "-n"], ids=["soft", "hard"])
+def test_more_clients_than_the_usual_limit_on_open_files(dummy: list[object], limit: str) -> None:
     clients = 1319
     hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     if hard_limit < 2 * clients:
         pytest.skip("the hard limit on open files is too low")
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
-    limited = ["sh", "-c", 'ulimit -Sn 1024 && exec "$@"', "sh", BINARY]
+    limited = ["sh", "-c", f'ulimit {limit} 1024 && exec "$@"', "sh", BINARY]
     with serve_until_ready(*limited, "serve", *dummy, "--port", 0) as (_, suggestion), ExitStack() as stack:
         address = suggestion.split("/")[2]
+        # None closes its connection, so under a hard limit the server has to close those that it has answered.
         connections = [http.client.HTTPConnection(address, timeout=PATIENCE_SECONDS) for _ in range(clients)]
         for connection in connections:
             stack.callback(connection.close)
@@ -148,12 +142,12 @@ def test_more_clients_than_the_usual_limit_on_open_files(dummy: list[object]) ->
         assert [len(json.load(connection.getresponse())["output_ids"]) for connection in connections] == [2] * clients
 
 
-def test_sigterm_tells_an_open_stream(dummy: list[object]) -> None:
+def test_sigint_tells_an_open_stream(dummy: list[object]) -> None:
     endless = {"input_ids": [5], "sampling_params": {"max_new_tokens": 4000, "ignore_eos": True, "n": 100}}
     with serve(*dummy) as server:
         events = server.stream("/generate", endless)
         next(events)
-        server.process.send_signal(signal.SIGTERM)
+        server.process.send_signal(signal.SIGINT)
         assert "stopping" in list(events)[-1]["error"]["message"]
         assert server.process.wait(PATIENCE_SECONDS) == 0
 

@@ -17,6 +17,7 @@ const MemoryNeeds kNeeds{.dense_weights = 8'850'000'000,
                          .expert_layers = 43,
                          .page = size_t{6880} * 128,
                          .slot = 18'000'000,
+                         .snapshot = 7'196'000,
                          .activations = 2 * kGb,
                          .max_positions = 1 << 20};
 
@@ -68,6 +69,14 @@ TEST(Plan, FlagsAreCaps) {
   EXPECT_EQ(plan.context_length, 8000);
   EXPECT_EQ(plan_memory({.gpu_experts_per_layer = 1, .gpu_experts_ratio = 0.25}, kNeeds, machine(256, 80)).cache_slots,
             kExperts / 4);
+}
+
+TEST(Plan, ThePrefixCacheTakesOnlyRamThatIsLeft) {
+  EXPECT_NEAR(plan_memory({}, kNeeds, machine(256, 80)).prefixes.bytes, 8 * kGb, kGb / 100);
+  EXPECT_LT(plan_memory({}, kNeeds, machine(125, 80)).ram_bytes, 120 * kGb);
+  EXPECT_NEAR(plan_memory({.prefix_ram_bytes = 50 * kGb}, kNeeds, machine(256, 80)).prefixes.snapshots, 5581, 1);
+  EXPECT_NE(refusal({.prefix_ram_bytes = 50 * kGb}, machine(125, 80)).find("--hicache-size"), std::string::npos);
+  EXPECT_FALSE(plan_memory({.prefix_ram_bytes = 0}, kNeeds, machine(256, 80)).prefixes.enabled);
 }
 
 TEST(Plan, RefusesWithTheBytesNeeded) {

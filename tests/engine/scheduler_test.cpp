@@ -1,130 +1,217 @@
-#include "engine/scheduler.h"
-
-#include <gtest/gtest.h>
-
 #include <algorithm>
+#include <deque>
 
-namespace tandem {
+#include "engine/scripted_model.h"
+
+namespace tandem::test {
 namespace {
 
-constexpr int kVocabulary = 1000;
+constexpr double kInstant = 1e-4;
 
-int32_t successor(std::span<const int32_t> history) {
-  uint32_t hash = 1;
-  for (const int32_t token : history) hash = hash * 31 + token;
-  return static_cast<int32_t>(hash % kVocabulary);
+struct Rig {
+  Rig(const MemoryPlan& memory, int step_tokens) : plan(memory), scheduler(plan, step_tokens), model(plan) {}
+
+  std::vector<int32_t> extend(std::span<const int32_t> start, size_t more) {
+    std::vector<int32_t> tokens(start.begin(), start.end());
+    std::generate_n(std::back_inserter(tokens), more, [&] { return random() % kVocabulary; });
+    return tokens;
+  }
+  Client& send(Request request) {
+    clients.push_back({std::move(request)});
+    clients.back().join(scheduler);
+    return clients.back();
+  }
+  Client& send(std::vector<int32_t> prompt, int new_tokens) {
+    return send({std::move(prompt), {.max_new_tokens = new_tokens}});
+  }
+  // Returns how long it took.
+  double step(double seconds_each = 0, double seconds_more = kInstant) {
+    const size_t before = model.rows_computed;
+    const std::vector<Sample> samples = model.run(scheduler.next_batch());
+    const double seconds = seconds_more + seconds_each * static_cast<double>(model.rows_computed - before);
+    scheduler.complete(samples, seconds);
+    return seconds;
+  }
+  void finish() {
+    while (!scheduler.idle()) step();
+  }
+  int cached_tokens_of(std::vector<int32_t> prompt, int new_tokens = 1) {
+    const Client& client = send(std::move(prompt), new_tokens);
+    finish();
+    client.expect_right_answers();
+    return client.events.at(0).cached_tokens;
+  }
+  void expect_nothing_lost() {
+    EXPECT_EQ(scheduler.cache().available_pages(), plan.pages);
+    scheduler.flush_cache();
+    const std::array<size_t, 3> all{size_t(plan.pages), size_t(plan.prefixes.ram_pages),
+                                    size_t(plan.prefixes.snapshots)};
+    EXPECT_EQ(scheduler.cache().free_pages_ram_pages_and_snapshots(), all);
+  }
+
+  MemoryPlan plan;
+  Scheduler scheduler;
+  ScriptedModel model;
+  std::mt19937 random{5};
+  std::deque<Client> clients;
+};
+
+MemoryPlan plan_of(int slots, int pages, PrefixPlan prefixes = {}) {
+  return {.slots = slots, .pages = pages, .prefixes = prefixes};
 }
 
-// A model whose whole memory is the tokens in its pages, so a page that is shared, lost or stale changes its output.
-class PagedModel {
- public:
-  explicit PagedModel(int pages) : memory_(static_cast<size_t>(pages) * kPageTokens) {}
-
-  std::vector<Sample> run(const Batch& batch) {
-    std::vector<int32_t> predictions;
-    for (const Segment& segment : batch.segments) {
-      std::vector<int32_t> history;
-      for (int position = 0; position < segment.position + std::ssize(segment.tokens); ++position) {
-        int32_t& cell = memory_.at(segment.pages[position / kPageTokens] * kPageTokens + position % kPageTokens);
-        if (position >= segment.position) cell = segment.tokens[position - segment.position];
-        history.push_back(cell);
-        if (position >= segment.position) predictions.push_back(successor(history));
-      }
-    }
-    rows_computed += predictions.size();
-    widest_step = std::max(widest_step, predictions.size());
-    std::vector<Sample> samples;
-    for (const Draw& draw : batch.draws) {
-      const int32_t predicted = predictions.at(draw.row);
-      samples.push_back(
-          {{draw.spec.given_token >= 0 ? draw.spec.given_token : predicted, static_cast<float>(predicted)}});
-    }
-    return samples;
+// What a batch writes is no other segment's, and what it holds is counted as in use.
+void expect_pages_apart(const Batch& batch, const Rig& rig) {
+  std::multiset<int32_t> held;
+  for (const Segment& segment : batch.segments) held.insert(segment.pages.begin(), segment.pages.end());
+  for (const Segment& segment : batch.segments) {
+    for (const int32_t page : segment.pages.subspan(segment.position / kPageTokens)) EXPECT_EQ(held.count(page), 1);
   }
+  const int distinct = static_cast<int>(std::set(held.begin(), held.end()).size());
+  const int in_use = rig.plan.pages - rig.scheduler.cache().available_pages();
+  EXPECT_TRUE(std::ssize(batch.segments) == rig.scheduler.running() ? distinct == in_use : distinct <= in_use);
+}
 
-  size_t rows_computed = 0;
-  size_t widest_step = 0;
-
- private:
-  std::vector<int32_t> memory_;
-};
-
-struct Client {
-  Request request;
-  CancelFlag cancel = std::make_shared<std::atomic<bool>>(false);
-  std::vector<Event> events;
-
-  void join(Scheduler& scheduler) {
-    scheduler.add(request, [this](Event event) { return events.push_back(std::move(event)), true; }, cancel);
+void send_at_random(Rig& rig) {
+  std::mt19937& random = rig.random;
+  std::span<const int32_t> start;
+  if (!rig.clients.empty() && random() % 4 != 0) {
+    start = rig.clients[rig.clients.size() - 1 - random() % std::min<size_t>(rig.clients.size(), 6)].request.prompt;
+    start = start.first(std::min<size_t>(start.size(), random() % 2 == 0 ? 600 : random() % 600));
   }
-};
+  Request request{rig.extend(start, start.empty() || random() % 3 != 0 ? 1 + random() % 300 : 0)};
+  request.sampling.max_new_tokens = random() % 5 == 0 ? 0 : static_cast<int>(random() % 120);
+  if (random() % 4 == 0) request.score_prompt_from = 1 + random() % request.prompt.size();
+  rig.send(std::move(request));
+}
 
-TEST(Scheduler, RequestsGetTheirOwnAnswersThroughChunksAndPreemption) {
-  constexpr int kPages = 5;
-  constexpr int kStepTokens = 37;
-  std::mt19937 random(5);
-  Scheduler scheduler(4, kPages, kStepTokens);
-  PagedModel model(kPages);
-  std::vector<Client> clients(30);
-  size_t rows_without_preemption = 0;
-  for (Client& client : clients) {
-    client.request.prompt.resize(1 + random() % 200);
-    std::ranges::generate(client.request.prompt, [&] { return random() % kVocabulary; });
-    client.request.sampling.max_new_tokens = random() % 5 == 0 ? 0 : static_cast<int>(random() % 300);
-    client.request.score_prompt_from = 1 + random() % client.request.prompt.size();
-    rows_without_preemption += client.request.prompt.size() + client.request.sampling.max_new_tokens;
-    client.join(scheduler);
-  }
-  while (!scheduler.idle()) scheduler.complete(model.run(scheduler.next_batch()));
-
-  EXPECT_GT(model.rows_computed, rows_without_preemption);
-  EXPECT_EQ(model.widest_step, kStepTokens);
-  EXPECT_EQ(scheduler.free_pages(), kPages);
-  for (const auto& [request, cancel, events] : clients) {
-    ASSERT_EQ(events.size(), std::max(request.sampling.max_new_tokens, 1));
-    EXPECT_EQ(events.back().finish, Finish::kLength);
-    size_t position = *request.score_prompt_from;
-    for (const TokenScore& score : events[0].prompt_scores) {
-      EXPECT_EQ(score.token, request.prompt.at(position));
-      EXPECT_EQ(score.logprob, successor(std::span(request.prompt).first(position++)));
+TEST(Scheduler, RandomArrivalsAbortsAndPressureLoseNoPageAndSpoilNoAnswer) {
+  const std::array<PrefixPlan, 6> kinds{{{}, {true}, {true, 1}, {true, 12}, {true, 2, 1}, {true, 16, 8}}};
+  std::array<int, 3> moves{};
+  for (int seed = 0; seed < 96; ++seed) {
+    SCOPED_TRACE(seed);
+    const int step_tokens = std::array{3, 37, 300, 2048}[seed / 6 % 4];
+    Rig rig(plan_of(1 + seed % 5, 8 + seed % 7, kinds[seed % kinds.size()]), step_tokens);
+    rig.random.seed(seed);
+    while (rig.clients.size() < 60 || !rig.scheduler.idle()) {
+      while (rig.clients.size() < 60 && (rig.scheduler.idle() || rig.random() % 40 == 0)) send_at_random(rig);
+      if (rig.random() % 2000 == 0) rig.scheduler.flush_cache();
+      const Batch batch = rig.scheduler.next_batch();
+      ASSERT_EQ(batch.segments.empty(), rig.scheduler.idle());
+      expect_pages_apart(batch, rig);
+      if (rig.random() % 30 == 0) *rig.clients[rig.random() % rig.clients.size()].cancel = true;
+      rig.scheduler.complete(rig.model.run(batch), rig.random() % 50 == 0 ? 3 : 0.01);
     }
-    EXPECT_EQ(position, request.prompt.size());
-    std::vector<int32_t> history = request.prompt;
-    for (int i = 0; i < request.sampling.max_new_tokens; ++i) {
-      history.push_back(successor(history));
-      ASSERT_EQ(events[i].token->token, history.back());
+    for (const Client& client : rig.clients) client.expect_right_answers();
+    EXPECT_LE(rig.model.widest_step, step_tokens);
+    rig.expect_nothing_lost();
+    std::ranges::transform(moves, rig.model.moves, moves.begin(), std::plus{});
+  }
+  EXPECT_GT(std::ranges::min(moves), 50);
+}
+
+TEST(Scheduler, SequencesThatOutgrowThePagesArePreemptedAndResume) {
+  std::vector<size_t> rows;
+  for (const PrefixPlan& prefixes : {PrefixPlan{}, PrefixPlan{true, 16, 8}}) {
+    Rig rig(plan_of(2, 7, prefixes), 64);
+    for (int i = 0; i < 2; ++i) rig.send(rig.extend({}, 300), 400);
+    rig.finish();
+    for (const Client& client : rig.clients) client.expect_right_answers();
+    rows.push_back(rig.model.rows_computed);
+  }
+  // The newer one gives way at about 384 tokens. With the cache, it resumes from 256.
+  EXPECT_GT(rows[0], 2 * 699 + 256);
+  EXPECT_EQ(rows[1], rows[0] - 256);
+}
+
+TEST(Scheduler, ARetryAnEditAndAlternatingChatsLoseAtMost256Tokens) {
+  Rig rig(plan_of(2, 24, {true, 80, 40}), 2048);  // the pages hold one chat at a time
+  std::vector<std::vector<int32_t>> chats;
+  for (int i = 0; i < 3; ++i) EXPECT_EQ(rig.cached_tokens_of(chats.emplace_back(rig.extend({}, 2000 + 24 * i))), 0);
+  for (const std::vector<int32_t>& chat : chats) {
+    for (const int common : {static_cast<int>(chat.size()), 1900, 1023, 300}) {
+      const auto prompt = rig.extend(std::span(chat).first(common), common == std::ssize(chat) ? 0 : 50);
+      EXPECT_NEAR(rig.cached_tokens_of(prompt), common - 128, 128);
     }
   }
+  EXPECT_GT(rig.model.moves[StateMove::kPageFromRam], 0);
+  rig.scheduler.flush_cache();
+  EXPECT_EQ(rig.cached_tokens_of(chats[2]), 0);
+}
+
+TEST(Scheduler, TheNextTurnReusesWhatWasGenerated) {
+  Rig rig(plan_of(1, 8, {true, 0, 4}), 512);
+  std::vector<int32_t> chat = rig.extend({}, 100);
+  rig.cached_tokens_of(chat, 450);
+  for (const Event& event : rig.clients.back().events) chat.push_back(event.token->token);
+  EXPECT_EQ(rig.cached_tokens_of(rig.extend(chat, 10)), 512);
+}
+
+TEST(Scheduler, RequestsThatArriveTogetherComputeTheirPrefixOnce) {
+  Rig rig(plan_of(8, 64, {true, 0, 16}), 300);
+  const std::vector<int32_t> shared = rig.extend({}, 1024);
+  for (int i = 0; i < 100; ++i) rig.send(rig.extend(shared, 10), 1);
+  rig.finish();
+  EXPECT_EQ(rig.model.rows_computed, 1024 + 100 * 10);
+}
+
+TEST(Scheduler, ALongPromptStallsStreamsBrieflyAndShortPromptsPassIt) {
+  Rig rig(plan_of(3, 400), 8192);
+  const Client& stream = rig.send({1}, 1000);
+  rig.step(0.002, 0.02);
+  const Client& long_prompt = rig.send(rig.extend({}, 30'000), 1);
+  size_t steps = 1;
+  for (; long_prompt.events.empty(); ++steps) {
+    const Client* const short_prompt = steps == 30 ? &rig.send(rig.extend({}, 100), 1) : nullptr;
+    EXPECT_LT(rig.step(0.002, 0.4), 2);
+    EXPECT_TRUE(short_prompt == nullptr || !short_prompt->events.empty());
+  }
+  EXPECT_EQ(stream.events.size(), steps);
+  EXPECT_LT(steps, 75);  // 550 tokens fit into 1.5 s
+}
+
+TEST(Scheduler, APromptThatRunsAloneTakesWholeStepsThatItCanAbandon) {
+  Rig rig(plan_of(2, 100), 8192);
+  const Client& client = rig.send(rig.extend({}, 10'000), 1);
+  const Batch batch = rig.scheduler.next_batch();
+  EXPECT_EQ(batch.segments.at(0).tokens.size(), 8192);
+  EXPECT_EQ(batch.unwanted, client.cancel.get());
+}
+
+TEST(Scheduler, ALargeBatchTakesTurnsWithLaterRequests) {
+  Rig rig(plan_of(1, 1), 64);
+  for (int place = 0; place < 100; ++place) rig.send({.prompt = {1}, .sampling = {1}, .place_in_batch = place});
+  for (int i = 0; i < 10; ++i) rig.step();
+  const Client& later = rig.send({2}, 1);
+  rig.step();
+  EXPECT_TRUE(later.events.empty());
+  rig.step();
+  EXPECT_FALSE(later.events.empty());
 }
 
 TEST(Scheduler, ACancelledOrFailedRequestFreesItsPagesAndSparesTheRest) {
-  Scheduler scheduler(3, 3, 64);
-  std::vector<Client> clients(3, {{.prompt = {1, 2}}});
-  for (Client& client : clients) {
-    client.cancel = std::make_shared<std::atomic<bool>>(false);
-    client.join(scheduler);
-  }
-  scheduler.next_batch();
-  *clients[0].cancel = true;
-  scheduler.complete(std::vector<Sample>{{{5, 0}}, {{-1, 0}}, {{6, 0}}});
-  EXPECT_EQ(clients[1].events.at(0).finish, Finish::kFailed);
-  EXPECT_EQ(scheduler.free_pages(), 2);
-  const Batch batch = scheduler.next_batch();
+  Rig rig(plan_of(3, 3), 64);
+  for (int i = 0; i < 3; ++i) rig.send({1, 2}, 10);
+  rig.scheduler.next_batch();
+  *rig.clients[0].cancel = true;
+  rig.scheduler.complete(std::vector<Sample>{{{5, 0}}, {{-1, 0}}, {{6, 0}}}, kInstant);
+  EXPECT_EQ(rig.clients[1].events.at(0).finish, Finish::kFailed);
+  EXPECT_EQ(rig.scheduler.cache().available_pages(), 2);
+  const Batch batch = rig.scheduler.next_batch();
   ASSERT_EQ(batch.segments.size(), 1);
   EXPECT_EQ(batch.segments[0].tokens[0], 6);
 }
 
 TEST(Scheduler, StopTokensAreBarredUntilTheLeastLength) {
-  Scheduler scheduler(1, 1, 64);
-  Client client{{.prompt = {1}, .sampling = {.min_new_tokens = 1, .stop_token_ids = {9}}}};
-  client.join(scheduler);
-  EXPECT_EQ(scheduler.next_batch().draws.at(0).edits.at(0).apply(3), -INFINITY);
-  scheduler.complete(std::vector<Sample>{{{4, 0}}});
-  EXPECT_TRUE(scheduler.next_batch().draws.at(0).edits.empty());
-  scheduler.complete(std::vector<Sample>{{{9, 0}}});
+  Rig rig(plan_of(1, 1), 64);
+  const Client& client = rig.send({.prompt = {1}, .sampling = {.min_new_tokens = 1, .stop_token_ids = {9}}});
+  EXPECT_EQ(rig.scheduler.next_batch().draws.at(0).edits.at(0).apply(3), -INFINITY);
+  rig.scheduler.complete(std::vector<Sample>{{{4, 0}}}, kInstant);
+  EXPECT_TRUE(rig.scheduler.next_batch().draws.at(0).edits.empty());
+  rig.scheduler.complete(std::vector<Sample>{{{9, 0}}}, kInstant);
   EXPECT_EQ(client.events.back().finish, Finish::kStopToken);
-  EXPECT_TRUE(scheduler.idle());
+  EXPECT_TRUE(rig.scheduler.idle());
 }
 
 }  // namespace
-}  // namespace tandem
+}  // namespace tandem::test

@@ -108,11 +108,14 @@ TEST_F(Http, AnswersUnavailableUntilTheModelIsLoaded) {
   EXPECT_EQ(early.get("/health").status, 200);
 }
 
-TEST_F(Http, TheKeyGuardsEverythingButHealth) {
+TEST_F(Http, TheKeyGuardsEverythingButHealthAndMetrics) {
   server::Api guarded("127.0.0.1", 0, "sesame");
   guarded.open(model);
   HttpClient visitor(guarded.http().port());
-  EXPECT_EQ(visitor.get("/health").status, 200);
+  for (const char* path : {"/health", "/metrics"}) EXPECT_EQ(visitor.get(path).status, 200);
+  for (const char* path : {"/flush_cache", "/get_server_info", "/abort_request", "/tokenize", "/health/../v1/models"}) {
+    EXPECT_EQ(visitor.get(path).status, 401) << path;
+  }
   EXPECT_EQ(visitor.get("/v1/models", "authorization: bearer sesame\r\n").status, 200);
   for (const char* wrong : {"", "sesame", "Bearer sesam", "Bearer sesamE", "Bearer sesame2", "Basics sesame"}) {
     EXPECT_EQ(visitor.get("/v1/models", fmt::format("Authorization: {}\r\n", wrong)).status, 401) << wrong;

@@ -1,44 +1,14 @@
 #include "scripted_server.h"
 
-#include <filesystem>
-#include <fstream>
 #include <thread>
 
 #include "base/log.h"
+#include "support/toy_text.h"
 
 namespace tandem::test {
 namespace {
 
 constexpr std::chrono::seconds kPatience{20};
-
-// GPT-2's spelling of bytes: printable Latin-1 as itself, and the others from U+0100 on.
-Json byte_vocabulary() {
-  Json vocabulary;
-  int next_stand_in = 0x100;
-  for (int byte = 0; byte < 256; ++byte) {
-    const bool printable = (byte > 0x20 && byte < 0x7f) || (byte > 0xa0 && byte != 0xad);
-    vocabulary[Json::parse(fmt::format(R"("\u{:04x}")", printable ? byte : next_stand_in++)).get<std::string>()] = byte;
-  }
-  return vocabulary;
-}
-
-void load_text_side(server::ServedModel& model) {
-  const auto folder = std::filesystem::temp_directory_path() / fmt::format("tandem-server-test-{}", getpid());
-  std::filesystem::create_directories(folder);
-  Json tokenizer = Json::parse(R"({
-    "model": {"type": "BPE", "merges": []},
-    "pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": false},
-    "decoder": {"type": "ByteLevel"},
-    "added_tokens": [{"id": 256, "content": "<eos>", "special": true}, {"id": 257, "content": "<tool>", "special": true}]
-  })");
-  tokenizer["model"]["vocab"] = byte_vocabulary();
-  std::ofstream(folder / "tokenizer.json") << tokenizer;
-  std::ofstream(folder / "chat_template.jinja")
-      << "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}{% if tools %}[tools]{% endif %}[bot]";
-  model.tokenizer = Tokenizer::load(folder);
-  model.chat_format = load_chat_format(folder);
-  std::filesystem::remove_all(folder);
-}
 
 }  // namespace
 
@@ -84,7 +54,7 @@ ScriptedServer::ScriptedServer()
     : model{.name = "org/toy", .model_path = "/models/toy", .generator = std::make_unique<ScriptedGenerator>()},
       engine(static_cast<ScriptedGenerator&>(*model.generator)) {
   log::set_level(log::Level::kWarning);
-  load_text_side(model);
+  load_toy_text(model);
   api.open(model);
 }
 

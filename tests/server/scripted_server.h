@@ -37,13 +37,17 @@ class ScriptedGenerator final : public Generator {
  public:
   [[nodiscard]] const ModelInfo& info() const override { return info_; }
   CancelFlag submit(Request request, EventSink sink) override;
+  [[nodiscard]] EngineStats stats() const override { return {}; }
+  void flush_cache() override { ++flushes; }
 
   // Waits for the next one.
   Job take();
   [[nodiscard]] bool is_idle();
 
+  std::atomic<int> flushes = 0;
+
  private:
-  ModelInfo info_{"ToyForCausalLM", "toy", 260, kContext, {kEos}};
+  ModelInfo info_{"ToyForCausalLM", "toy", 260, kContext, {kEos}, kContext, 1};
   std::mutex mutex_;
   std::condition_variable submitted_;
   std::deque<Job> jobs_;

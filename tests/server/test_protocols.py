@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import pytest
-from tokenizers import ByteLevelBPETokenizer
 from transformers import PreTrainedTokenizerFast
 
 from support import gqa_checkpoints
 from support.server import Server, serve
+from support.toy_tokenizer import toy_tokenizer
 
 CONTEXT = 4096
 PROMPT = "The café is open"
@@ -22,13 +22,7 @@ GREEDY = {"temperature": 0, "ignore_eos": True}
 
 @pytest.fixture(scope="module")
 def tokenizer() -> PreTrainedTokenizerFast:
-    trained = ByteLevelBPETokenizer()
-    trained.train_from_iterator([json.__doc__], vocab_size=500, special_tokens=["<s>", "</s>"], show_progress=False)
-    return PreTrainedTokenizerFast(
-        tokenizer_object=trained._tokenizer,
-        eos_token="</s>",
-        chat_template="{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}<s>assistant:",
-    )
+    return toy_tokenizer()
 
 
 @pytest.fixture(scope="module")

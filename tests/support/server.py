@@ -7,6 +7,7 @@ TANDEM_BUILD names the build folder. TANDEM_WRAPPER is a command to put before t
 import http.client
 import json
 import os
+import re
 import shlex
 import signal
 import socket
@@ -85,6 +86,17 @@ class Server:
     def post(self, path: str, body: Any) -> Any:
         """The JSON of a reply that must be 200."""
         return self._json_of_success(self.request("POST", path, body))
+
+    def hang_up_after(self, seconds: float, path: str, body: Any) -> None:
+        with closing(self.connect()) as connection:
+            connection.request("POST", path, json.dumps(body))
+            time.sleep(seconds)
+
+    def metrics(self) -> dict[str, float]:
+        """By name, with any label but the model's: `name` or `name,le="1"`."""
+        lines = self.request("GET", "/metrics").body.decode().splitlines()
+        samples = [re.fullmatch(r'([\w:]+)\{model_name="[^"]*"(.*)\} (\S+)', line) for line in lines if line[0] != "#"]
+        return {sample[1] + sample[2]: float(sample[3]) for sample in samples}
 
     def stream(self, path: str, body: Mapping[str, Any]) -> Iterator[Any]:
         """The JSON of each server-sent event. The stream must end with [DONE]."""

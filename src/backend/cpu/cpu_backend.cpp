@@ -140,6 +140,13 @@ class CpuBackend final : public Backend {
   }
 
   void remember(const Step& step, const RecentRows& rows) override {
+    for (const SnapshotTarget& target : std::span(step.snapshots, rows.snapshot_offset < 0 ? 0 : step.snapshot_count)) {
+      const StepToken& token = step.tokens[target.row];
+      for (int back = 0; back < std::min(rows.capacity, token.position + 1); ++back) {
+        std::memcpy(rows.in_snapshot(target, token.position - back), rows.row<std::byte>(token, target.row, back),
+                    rows.row_bytes);
+      }
+    }
     for (int index = 0; index < step.count; ++index) {
       const StepToken& token = step.tokens[index];
       if (token.rows_after >= rows.capacity) continue;

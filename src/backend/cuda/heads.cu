@@ -94,13 +94,26 @@ __global__ void compress_kernel(Step step, Compression compression, Rows out) {
   out.row(blockIdx.x)[channel] = compression.pool(token, blockIdx.x, channel);
 }
 
+__device__ void copy_row(std::byte* target, const uint4* source, int bytes) {
+  for (int i = threadIdx.x; i < bytes / 16; i += blockDim.x) reinterpret_cast<uint4*>(target)[i] = source[i];
+}
+
 __global__ void remember_kernel(Step step, RecentRows rows) {
   await_earlier_kernels();
   const StepToken token = step.tokens[blockIdx.x];
   if (token.rows_after >= rows.capacity) return;
-  auto* target = reinterpret_cast<uint4*>(rows.in_ring(token, token.position));
-  const uint4* source = rows.row<const uint4>(token, blockIdx.x, 0);
-  for (int i = threadIdx.x; i < rows.row_bytes / 16; i += blockDim.x) target[i] = source[i];
+  copy_row(rows.in_ring(token, token.position), rows.row<const uint4>(token, blockIdx.x, 0), rows.row_bytes);
+}
+
+// A block for each row of each snapshot.
+__global__ void snapshot_kernel(Step step, RecentRows rows) {
+  await_earlier_kernels();
+  const SnapshotTarget target = step.snapshots[blockIdx.y];
+  const StepToken token = step.tokens[target.row];
+  const int back = blockIdx.x;
+  if (back > token.position) return;
+  copy_row(rows.in_snapshot(target, token.position - back), rows.row<const uint4>(token, target.row, back),
+           rows.row_bytes);
 }
 
 }  // namespace
@@ -116,6 +129,9 @@ void compress(Queue queue, const Step& step, const Compression& compression, Row
 }
 
 void remember(Queue queue, const Step& step, const RecentRows& rows) {
+  if (step.snapshot_count > 0 && rows.snapshot_offset >= 0) {
+    launch("taking snapshots", snapshot_kernel, queue, dim3(rows.capacity, step.snapshot_count), 64, 0, step, rows);
+  }
   launch("updating a ring", remember_kernel, queue, step.count, 256, 0, step, rows);
 }
 

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <map>
+#include <random>
+
+#include "engine/generator.h"
+#include "engine/prefix_cache.h"
+
+namespace tandem {
+
+// A request on its way through the engine: which logits it wants of a step, and what it makes of the samples.
+class Sequence {
+ public:
+  Sequence(Request request, EventSink sink, CancelFlag cancel);
+
+  // The prompt, and what has been generated.
+  [[nodiscard]] std::span<const int32_t> tokens() const { return request_.prompt; }
+  [[nodiscard]] int length() const { return static_cast<int>(request_.prompt.size()); }
+  // Those whose logits it does not need.
+  [[nodiscard]] std::span<const int32_t> skippable_tokens() const;
+  [[nodiscard]] int tokens_left() const { return length() - computed - in_step; }
+  [[nodiscard]] const std::atomic<bool>& cancelled() const { return *cancel_; }
+  [[nodiscard]] bool is_over() const { return finished_ || cancelled(); }
+
+  void start_at(int position);
+  // Appends its `in_step` tokens, which become the rows from `first_row` on.
+  void add_to_batch(int first_row, Batch& batch);
+  [[nodiscard]] int draws_in_step() const { return scored_in_step_ + (generates_in_step() ? 1 : 0); }
+  // Takes its samples of the step, and tells the request.
+  void advance(std::span<const Sample> samples);
+  void fail(const std::string& reason);
+
+  // The scheduler's.
+  int slot = -1;
+  PrefixCache::Lease lease;
+  int computed = 0;  // tokens whose attention state is stored
+  int in_step = 0;
+  std::vector<SnapshotOrder> snapshots;  // that the step takes
+
+ private:
+  [[nodiscard]] int generated() const { return length() - prompt_tokens_; }
+  [[nodiscard]] bool generates_in_step() const { return tokens_left() == 0 && request_.sampling.max_new_tokens > 0; }
+  [[nodiscard]] std::vector<LogitEdit> logit_edits() const;
+
+  Request request_;
+  EventSink sink_;
+  CancelFlag cancel_;
+  int prompt_tokens_;
+  std::optional<int> cached_tokens_;
+  std::mt19937_64 seeds_;
+  std::map<int32_t, int> generated_counts_;
+  int next_to_score_;
+  std::vector<TokenScore> prompt_scores_;
+  int scored_in_step_ = 0;
+  bool finished_ = false;
+};
+
+}  // namespace tandem

@@ -1,0 +1,12 @@
+# Without TANDEM_FUZZ they are only compiled, so that they keep up with the code.
+foreach(name config request safetensors tokenizer)
+  if(TANDEM_FUZZ)
+    add_executable(fuzz_${name} ${name}.cpp)
+    target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
+  else()
+    add_library(fuzz_${name} OBJECT ${name}.cpp)
+    target_compile_options(fuzz_${name} PRIVATE -O0)
+  endif()
+  target_include_directories(fuzz_${name} PRIVATE "${PROJECT_SOURCE_DIR}/tests")
+  target_link_libraries(fuzz_${name} PRIVATE tandem_server)
+endforeach()

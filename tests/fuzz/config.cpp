@@ -1,0 +1,15 @@
+// A config.json, as far as declaring the model's layers.
+
+#include "base/error.h"
+#include "checkpoint/dummy.h"
+#include "fuzz/target.h"
+#include "models/model.h"
+
+void fuzz(std::string_view input) try {
+  const auto config = tandem::Config::parse(input, "config.json");
+  const auto checkpoint = tandem::make_dummy_checkpoint();
+  tandem::ModelParts parts(*checkpoint, *checkpoint, {});
+  tandem::find_family(config)(config, parts);
+} catch (const tandem::Error&) {
+  return;
+}

@@ -1,0 +1,83 @@
+"""Scores that build on a cached prefix agree with transformers, which computes everything afresh."""
+
+import pytest
+
+from support.agreement import TOP_LOGPROBS, Transcript, assert_agrees
+from support.oracle import Prediction
+from support.setups import CPU, GPU, gpu_with
+from support.subject import random_tokens
+from support.workloads import SEED_DECIDES
+
+# The second takes snapshots at the ends of steps, and the others inside them too.
+PLACES = [
+    CPU.chunked(1024).param("v4"),
+    CPU.chunked(128).param("v4-0731"),
+    CPU.chunked(37).param("v4"),
+    CPU.param("llama"),
+    gpu_with(40).param("v4"),
+    gpu_with(256).chunked(37).param("v4"),
+    GPU.param("llama"),
+]
+
+
+def ask(server, subject, setup, prompts, start, new_tokens=40):
+    """Checks every score from `start` on. Returns the whole sequences, and how much of each prompt was cached."""
+    sampling = {"max_new_tokens": new_tokens, "sampling_seed": 1, **SEED_DECIDES}
+    scoring = {"return_logprob": True, "logprob_start_len": start, "top_logprobs_num": TOP_LOGPROBS}
+    replies = server.post("/generate", {"input_ids": prompts, "sampling_params": sampling, **scoring})
+    sequences = [prompt + reply["output_ids"] for prompt, reply in zip(prompts, replies, strict=True)]
+    for prompt, reply, tokens in zip(prompts, replies, sequences, strict=True):
+        whole = subject.oracle.predict(tokens)
+        expected = Prediction(whole.logits[start:], whole.steady[start:])
+        tolerance = subject.case.tolerances[setup.rounding]
+        assert_agrees(Transcript.of_reply(prompt[start:], reply), expected, tolerance, subject.name)
+    return sequences, [reply["meta_info"]["cached_tokens"] for reply in replies]
+
+
+@pytest.mark.parametrize(("name", "setup"), PLACES)
+def test_a_retry_an_edit_a_next_turn_and_a_return_from_ram(subjects, name, setup):
+    subject = subjects(name)
+    document = random_tokens(300, seed=20)
+    with setup.serve(subject.folder, "--max-total-tokens", 512) as server:
+
+        def cached(prompt, start=256):
+            return ask(server, subject, setup, [prompt], start)[1][0]
+
+        assert cached(document) == 0
+        assert cached(document) == 256
+        assert cached(document[:270] + random_tokens(20, seed=21)) == 256
+        assert cached(document, start=100) == 0, "scores need those tokens computed"
+
+        # This chat passes 256 while it decodes, and pushes the document's pages out.
+        [chat], _ = ask(server, subject, setup, [random_tokens(230, seed=22)], 229, new_tokens=170)
+        assert cached(chat[:300] + random_tokens(100, seed=23)) == 256
+        assert server.metrics()['tandem:prefix_cache_tokens,tier="ram"'] >= 256
+        assert cached(document) == 256
+
+        assert server.request("POST", "/flush_cache").status == 200
+        assert cached(document) == 0
+
+
+@pytest.mark.parametrize(("name", "setup"), [CPU.param("v4"), gpu_with(40).param("v4")])
+def test_requests_that_arrive_together(subjects, name, setup):
+    subject = subjects(name)
+    prompts = [random_tokens(260, seed=24) + random_tokens(10 + seed, seed) for seed in range(5)]
+    with setup.serve(subject.folder) as server:
+        assert ask(server, subject, setup, prompts, 256)[1] == [0, 256, 256, 256, 256]
+
+
+@pytest.mark.parametrize("setup", [CPU.param(), gpu_with(1).param()])
+def test_prompts_that_are_abandoned_leave_nothing_wrong_behind(subjects, setup):
+    subject = subjects("v4")
+    document = random_tokens(300, seed=20)
+    with setup.serve(subject.folder, "--chunked-prefill-size", 2048) as server:
+        for seed, seconds in enumerate([0.001, 0.002, 0.004, 0.008, 0.016, 0.032, 0.064]):
+            server.request("POST", "/flush_cache")
+            server.hang_up_after(seconds, "/generate", {"input_ids": document + random_tokens(1500, seed)})
+            ask(server, subject, setup, [document], 256)
+
+
+def test_the_cache_can_be_turned_off(subjects):
+    subject = subjects("llama")
+    with CPU.serve(subject.folder, "--disable-radix-cache") as server:
+        assert [ask(server, subject, CPU, [random_tokens(300, seed=20)], 256)[1] for _ in range(2)] == [[0], [0]]
