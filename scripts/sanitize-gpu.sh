@@ -17,7 +17,9 @@ for tool in memcheck racecheck synccheck; do
 done
 $sanitizer "$build/experts_test" --gtest_brief=1 --gtest_filter='Dispatch.EverySplit*:Dispatch.LargeBatches*' &
 jobs+=($!)
-TANDEM_WRAPPER=$sanitizer "$python" -m pytest -q tests/models/test_deepseek_v4.py -k '(crowd and gpu120) or (all-heads and gpu)' &
-jobs+=($!)
+for tests in 'crowd and gpu120' 'all-heads and gpu' 'return_from_ram and gpu40'; do
+  TANDEM_WRAPPER=$sanitizer "$python" -m pytest -q tests/models -k "$tests" &
+  jobs+=($!)
+done
 for job in "${jobs[@]}"; do wait "$job"; done
 echo "compute-sanitizer found nothing"
