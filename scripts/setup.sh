@@ -4,10 +4,11 @@ set -euo pipefail
 
 usage() {
   cat <<'END'
-Usage: scripts/setup.sh [--tests] [--lint] [--cuda]
+Usage: scripts/setup.sh [--tests] [--lint] [--sanitize] [--cuda]
   (nothing)  what building and serving need
   --tests    also GoogleTest, pytest, torch and transformers (5 GB)
   --lint     also clang-format, clang-tidy, ruff and mypy
+  --sanitize also clang, with its sanitizers and libFuzzer
   --cuda     also NVIDIA's CUDA 13 compiler, under NVIDIA's licence, for a machine with no toolkit
 END
 }
@@ -37,6 +38,7 @@ for option in "$@"; do
   case $option in
     --tests) packages+=(libgtest-dev) python_sets+=(test) ;;
     --lint) packages+=(git clang-format-19 clang-tidy-19) python_sets+=(lint) ;;
+    --sanitize) packages+=(clang-19 libclang-rt-19-dev llvm-19) ;;
     --cuda) with_cuda=true ;;
     -h | --help) usage && exit 0 ;;
     *) usage >&2 && exit 2 ;;

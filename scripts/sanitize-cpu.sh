@@ -1,0 +1,18 @@
+#!/usr/bin/env bash
+# Usage: scripts/sanitize-cpu.sh [address] [thread]
+# Runs the C++ tests, a served model's and a short soak under ASan with UBSan, and under TSan. By default both.
+set -euo pipefail
+cd "$(dirname "$(realpath "$0")")/.."
+(($#)) || set -- address thread
+
+# A finding ends the server with a failing status, which fails its test.
+export TSAN_OPTIONS=halt_on_error=1 UBSAN_OPTIONS=print_stacktrace=1
+for kind in "$@"; do
+  scripts/build-sanitized.sh "$kind" all
+  export TANDEM_BUILD=build/$kind
+  ctest --test-dir "$TANDEM_BUILD" --output-on-failure --no-tests=error
+  .deps/venv/bin/python -m pytest -q -r f tests/cli tests/eval tests/server/test_protocols.py \
+    tests/models/test_{bad_checkpoints,preemption,prefix_cache}.py
+  .deps/venv/bin/python tests/soak.py --minutes 0.5 --ignore-memory
+done
+echo "The sanitizers found nothing"

@@ -1,0 +1,72 @@
+"""Writes a first corpus for each fuzz target, and a dictionary, into the folder given."""
+
+import json
+import re
+import sys
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+from support import gqa_checkpoints as gqa
+from support import v4_checkpoints
+
+ROOT = Path(__file__).parents[2]
+TEXT = "@@<s>The café's 12345 ab  abc\n\t漢字</s>".encode()
+SAMPLING = {"temperature": 0.5, "top_k": 3, "n": 2, "stop": ["b", "cd"], "logit_bias": {"7": 1}, "seed": 4}
+CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"a": [1, "b"]}'}}
+MESSAGES = [
+    {"role": "system", "content": "a"},
+    {"role": "user", "content": [{"type": "text", "text": "é"}]},
+    {"role": "assistant", "content": None, "reasoning_content": "c", "tool_calls": [CALL]},
+    {"role": "tool", "tool_call_id": "1", "content": "d"},
+]
+TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
+REQUESTS = [
+    {"text": ["abc", "d"], "rid": ["x", "y"], "sampling_params": SAMPLING, "stream": True},
+    {"input_ids": [1, 200, 256], "return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 2},
+    {"prompt": "abcé", "echo": True, "logprobs": 1, "max_tokens": 2, **SAMPLING},
+    {"messages": MESSAGES, "tools": TOOLS, "logprobs": True, "chat_template_kwargs": {"thinking": True}},
+    {"tokens": [[1, 195], [257]], "abort_all": True},
+]
+
+
+def tokenizer_file() -> bytes:
+    symbols = ["ab", "abc", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(models.BPE({s: i for i, s in enumerate(symbols)}, [("a", "b"), ("ab", "c")]))
+    tokenizer.add_special_tokens(["<s>", "</s>"])
+    tokenizer.normalizer = normalizers.NFC()
+    split = pre_tokenizers.Split(Regex(r"\p{N}{1,3}| ?\p{L}+|\s+(?!\S)"), "isolated")
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(False, use_regex=False)])
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 258)])
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer.to_str().encode()
+
+
+def corpora() -> dict[str, list[bytes]]:
+    configs = [v4_checkpoints.FLASH_CONFIG | {"n_routed_experts": 8}]
+    configs += [make().config for make in (gqa.llama, gqa.qwen3_moe, gqa.granite_moe, gqa.olmoe)]
+    weights = safetensors.torch.save({"a": torch.ones(2, 3).bfloat16(), "b": torch.ones(1)}, {"format": "pt"})
+    index = json.dumps({"weight_map": {"a": "a.safetensors", "b": "a.safetensors"}}).encode()
+    return {
+        "config": [json.dumps(config).encode() for config in configs],
+        "request": [json.dumps(request).encode() for request in REQUESTS],
+        "safetensors": [weights, weights + b"@@" + index],
+        "tokenizer": [tokenizer_file() + TEXT],
+    }
+
+
+def main(folder: Path) -> None:
+    for target, inputs in corpora().items():
+        (folder / target).mkdir(parents=True, exist_ok=True)
+        for number, content in enumerate(inputs):
+            (folder / target / f"seed{number}").write_bytes(content)
+    # Every key that the sources look for, and awkward values.
+    keys = {key for file in (ROOT / "src").rglob("*.cpp") for key in re.findall(r'"(\w{3,40})"', file.read_text())}
+    words = [f'\\"{key}\\"' for key in sorted(keys)] + ["null", "true", "-1", "1e39", "2147483647", "[]", "{}"]
+    (folder / "words").write_text("".join(f'"{word}"\n' for word in words))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
