@@ -178,7 +178,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     const bool delivered = co_await deliver(*reply, framing);
     replying_ = false;
     resting_since_ = monotonic_seconds();
-    co_return (delivered && framing.keep_alive);
+    co_return (delivered && framing.keep_alive && !hung_up_);
   }
 
   asio::awaitable<std::unique_ptr<HttpReply>> handle(const HttpRequest& request, Waker wake) const {
@@ -240,13 +240,14 @@ class Connection : public std::enable_shared_from_this<Connection> {
     co_return !error;
   }
 
-  // A peek leaves the next request where it is, so the watch may outlast this one.
+  // A peek leaves the next request where it is, so the watch may outlast this one. It then uses up the only notice
+  // of a hang-up, which the waiting read would never get.
   void watch_for_hang_up() {
     stream_.socket().async_receive(asio::buffer(&peeked_, 1), tcp::socket::message_peek,
                                    [self = shared_from_this()](ErrorCode error, size_t /*count*/) {
                                      if (!error) return;
                                      self->hung_up_ = true;
-                                     self->wake();
+                                     self->wind_up();
                                    });
   }
 

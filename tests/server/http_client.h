@@ -35,6 +35,8 @@ class HttpClient {
 
   void send(std::string_view bytes) const { ::send(socket_, bytes.data(), bytes.size(), MSG_NOSIGNAL); }
 
+  void finish_sending() const { shutdown(socket_, SHUT_WR); }
+
   void post(std::string_view path, std::string_view body, std::string_view headers = "") const {
     send(fmt::format("POST {} HTTP/1.1\r\n{}Content-Length: {}\r\n\r\n{}", path, headers, body.size(), body));
   }

@@ -1,4 +1,5 @@
 #include <future>
+#include <thread>
 
 #include "base/error.h"
 #include "scripted_server.h"
@@ -66,6 +67,16 @@ TEST_F(Http, ADisconnectCancelsEverySequence) {
     other.reset();
     EXPECT_TRUE(first.gets_cancelled());
     EXPECT_TRUE(second.gets_cancelled());
+  }
+}
+
+TEST_F(Http, AConnectionThatItsClientHasEndedIsClosed) {
+  for (int requests = 0; requests < 30; ++requests) {
+    HttpClient other(port());
+    for (int i = 0; i < requests % 3; ++i) other.get("/health");
+    std::this_thread::sleep_for(std::chrono::milliseconds(requests % 2));
+    other.finish_sending();
+    EXPECT_EQ(other.read_until_closed(), "");
   }
 }
 
