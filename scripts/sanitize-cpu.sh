@@ -7,6 +7,7 @@ cd "$(dirname "$(realpath "$0")")/.."
 
 # A finding ends the server with a failing status, which fails its test.
 export TSAN_OPTIONS=halt_on_error=1 UBSAN_OPTIONS=print_stacktrace=1
+export GTEST_FILTER='-*Quickly'  # its limit is for plain builds
 for kind in "$@"; do
   scripts/build-sanitized.sh "$kind" all
   export TANDEM_BUILD=build/$kind
