@@ -72,6 +72,12 @@ struct Tokenizer::Parts {
     AddedTokens added = collect_added_tokens(file, config);
     entries = list_entries(file.model, added);
     eos = find_eos(config, added);
+    for (const auto* ids : {&prefix, &suffix}) {
+      for (const size_t id : *ids) {
+        if (id >= entries.size() || entries[id].bytes.empty())
+          fail("the post-processor adds {}, which is no token's id", id);
+      }
+    }
     for (auto& [content, token] : added) {
       if (token.normalized && nfc) token.content = utf8::nfc(content);
       (token.normalized ? added_after_normalizing : added_before_normalizing).add(token);

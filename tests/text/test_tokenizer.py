@@ -302,6 +302,16 @@ def bpe(**changes: object) -> dict[str, Any]:
         (split_by("(?m:.)"), r"\(\?m"),
         (split_by("a*"), "empty"),
         (split_by("(a"), "parenthesis"),
+        (
+            {
+                "post_processor": {
+                    "type": "TemplateProcessing",
+                    "single": [{"SpecialToken": {"id": "<s>"}}, {"Sequence": {"id": "A"}}],
+                    "special_tokens": {"<s>": {"ids": [9999]}},
+                }
+            },
+            "adds 9999",
+        ),
     ],
 )
 def test_what_is_not_supported_is_refused_by_name(
