@@ -66,8 +66,8 @@ Attempt ask(const Gsm8kOptions& options, const std::string& prompt) {
                     .bearer_token = options.api_key,
                     .sink =
                         [&](const HttpResponse& /*head*/, std::string_view piece) {
-                          if ((body += piece).size() > kMaxReplyBytes)
-                            fail("{} sent over 16 MiB for one question", options.url);
+                          body += piece;
+                          if (body.size() > kMaxReplyBytes) fail("{} sent over 16 MiB for one question", options.url);
                         },
                     .json_body = Json{{"text", prompt}, {"sampling_params", sampling}}.dump()});
   if (!response.failure.empty()) fail("no answer from {}: {}. Check --host and --port", options.url, response.failure);

@@ -117,7 +117,8 @@ HttpPiece detokenize(const Call& call) {
   const auto decode = [&](const Field& list) {
     if (!list.is_list()) list.refuse("must be a list of token ids");
     const std::vector<int32_t> ids = list.integers();
-    if ((total += ids.size() + 1) > kMaxTokens) given.refuse(fmt::format("must hold under {} ids", kMaxTokens));
+    total += ids.size() + 1;
+    if (total > kMaxTokens) given.refuse(fmt::format("must hold under {} ids", kMaxTokens));
     for (const int32_t id : ids) {
       if (id < 0 || id >= vocabulary) list.refuse(fmt::format("holds {}, outside 0 to {}", id, vocabulary - 1));
     }

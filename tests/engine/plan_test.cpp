@@ -72,7 +72,7 @@ TEST(Plan, FlagsAreCaps) {
 }
 
 TEST(Plan, ThePrefixCacheTakesOnlyRamThatIsLeft) {
-  EXPECT_NEAR(plan_memory({}, kNeeds, machine(256, 80)).prefixes.bytes, 8 * kGb, kGb / 100);
+  EXPECT_NEAR(plan_memory({}, kNeeds, machine(256, 80)).prefixes.bytes, 8 * kGb, 0.01 * kGb);
   EXPECT_LT(plan_memory({}, kNeeds, machine(125, 80)).ram_bytes, 120 * kGb);
   EXPECT_NEAR(plan_memory({.prefix_ram_bytes = 50 * kGb}, kNeeds, machine(256, 80)).prefixes.snapshots, 5581, 1);
   EXPECT_NE(refusal({.prefix_ram_bytes = 50 * kGb}, machine(125, 80)).find("--hicache-size"), std::string::npos);
