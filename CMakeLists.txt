@@ -20,6 +20,7 @@ find_package(fmt REQUIRED)
 find_package(nlohmann_json REQUIRED)
 include(cmake/targets.cmake)
 include(cmake/cuda.cmake)
+include(cmake/llama_cpp.cmake)
 
 # Each folder depends only on those before it.
 foreach(folder base formats checkpoint backend weights experts layers models text engine bench eval server cli)

@@ -1,16 +1,14 @@
 # Builds llama.cpp's Jinja engine (MIT) as the object library jinja_engine, from the pinned source archive.
 
-set(jinja_release llama_cpp_python-0.3.36)
-set(jinja_archive "${TANDEM_DEPS_DIR}/${jinja_release}.tar.gz")
 set(jinja_root "${PROJECT_BINARY_DIR}/jinja")
-set(jinja_subfolder "${jinja_release}/vendor/llama.cpp/common")
+set(jinja_subfolder "${TANDEM_LLAMA_CPP}/common")
 set(jinja_dir "${jinja_root}/${jinja_subfolder}")
 
 function(jinja_patch file old new)
   file(READ "${jinja_dir}/jinja/${file}" source)
   string(FIND "${source}" "${old}" found)
   if(found EQUAL -1)
-    message(FATAL_ERROR "cmake/jinja.cmake patches '${old}', which ${file} in ${jinja_archive} does not contain.")
+    message(FATAL_ERROR "cmake/jinja.cmake patches '${old}', which ${file} in ${TANDEM_LLAMA_CPP_ARCHIVE} does not contain.")
   endif()
   string(REPLACE "${old}" "${new}" source "${source}")
   file(WRITE "${jinja_dir}/jinja/${file}" "${source}")
@@ -53,12 +51,7 @@ function(jinja_speed_up)
 endfunction()
 
 if("${CMAKE_CURRENT_LIST_FILE}" IS_NEWER_THAN "${jinja_root}/ready")
-  if(NOT EXISTS "${jinja_archive}")
-    message(FATAL_ERROR "${jinja_archive} is missing. Run scripts/setup.sh to fetch it.")
-  endif()
-  file(REMOVE_RECURSE "${jinja_root}")
-  file(ARCHIVE_EXTRACT INPUT "${jinja_archive}" DESTINATION "${jinja_root}" TOUCH
-    PATTERNS "${jinja_subfolder}/jinja/*" "${jinja_subfolder}/unicode.*")
+  tandem_extract_llama_cpp("${jinja_root}" "${jinja_subfolder}/jinja/*" "${jinja_subfolder}/unicode.*")
   # The engine's own JSON wrapper would bring in ggml.
   file(WRITE "${jinja_dir}/json.h" "#include <nlohmann/json.hpp>\nusing common_json = nlohmann::ordered_json;\n")
   jinja_match_jinja2()

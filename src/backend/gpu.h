@@ -14,6 +14,7 @@ std::optional<std::string> gpu_obstacle();
 struct GpuOptions {
   bool graphs = true;
   double wait_seconds = 300;  // how long the GPU and the CPU wait for each other
+  bool portable = false;      // only the kernels that every supported GPU runs
 };
 
 // On the first visible GPU.

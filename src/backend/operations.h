@@ -11,11 +11,24 @@
 namespace tandem {
 
 inline constexpr int kMaxHeadDim = 512;
+inline constexpr int kMaxPositionalDim = 64;
 inline constexpr int kMaxExperts = 1024;
 inline constexpr int kMaxPicks = 32;
 inline constexpr int kIndexHeadDim = 128;
 inline constexpr int kMaxIndexHeads = 128;
 inline constexpr int kMaxRankedTokens = 64;
+
+// The largest arguments that operations will get, from which a back end sizes its scratch memory.
+struct StepLimits {
+  int tokens = 0;
+  int sampled_rows = 0;
+  int vocabulary = 0;
+  int hidden = 0;
+  int widest_input = 0;  // of linear()
+  int picks = 0;
+  int expert_width = 0;
+  int index_entries = 0;  // that one token can choose from
+};
 
 TANDEM_INLINE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
 
@@ -53,9 +66,10 @@ enum class HeadRounding : uint8_t {
   kNone,
   kFp8BeforeRope,  // E4M3 in runs of 64, on the dimensions before the rotated ones
   kHadamardFp4,    // a Hadamard transform, then E2M1 in runs of 32
+  kHadamardFp8,    // a Hadamard transform, then E4M3 in runs of 128
 };
 
-// For each head of each row, in place and in this order: RMS norm, RoPE, rounding, and BF16 copies.
+// For each head of each row, in place and in this order: bias, norm, RoPE, rounding, and copies.
 // With a cache of ratio r, only a token that completes an entry takes part, at the position of that entry's first.
 struct HeadTransform {
   int head_dim = 0;
@@ -66,11 +80,17 @@ struct HeadTransform {
   HeadRounding rounding = HeadRounding::kNone;
   PagedCache cache;  // optional
   int cache_column = 0;
-  Bf16* copy = nullptr;  // optional, [tokens, width of the rows]
+  Bf16* copy = nullptr;              // optional, [tokens, width of the rows]
+  const float* bias = nullptr;       // optional, [width of the rows]
+  const float* norm_bias = nullptr;  // optional, [head_dim]; makes the RMS norm a layer norm
+
+  [[nodiscard]] TANDEM_INLINE bool starts_rounding_with_hadamard() const {
+    return rounding == HeadRounding::kHadamardFp4 || rounding == HeadRounding::kHadamardFp8;
+  }
 };
 
 // Softmax attention over a window of recent keys and over cached entries. A key row holds `kv_heads` heads, and its
-// values start `value_column` later: 0 where keys are their own values.
+// values start `value_column` later: 0 where keys are their own values. The output may replace the queries.
 struct Attention {
   int heads = 0;
   int kv_heads = 0;
@@ -83,6 +103,13 @@ struct Attention {
   // Optional, [tokens, max_selected]. Read only for a token that has more entries than that.
   const int32_t* selected = nullptr;
   int max_selected = 0;
+  // Dimensions that follow a key's head, and count in the scores alone. Only with one head of keys.
+  int positional_dim = 0;
+  Rows positional_queries;  // [tokens, heads * positional_dim]
+
+  [[nodiscard]] TANDEM_INLINE const float* positional_query(int index, int head) const {
+    return positional_queries.row(index) + head * positional_dim;
+  }
 };
 
 // The keys that one token attends to.
@@ -102,8 +129,10 @@ class VisibleKeys {
   }
 
   [[nodiscard]] TANDEM_INLINE int count() const { return in_window_ + entries_; }
-  [[nodiscard]] TANDEM_INLINE const Bf16* row(int key) const {
-    if (key < in_window_) return attention_.window.row<const Bf16>(token_, index_, key);
+  // Its row is then all BF16. Otherwise it is an entry.
+  [[nodiscard]] TANDEM_INLINE bool in_window(int key) const { return key < in_window_; }
+  [[nodiscard]] TANDEM_INLINE std::byte* row(int key) const {
+    if (in_window(key)) return attention_.window.row<std::byte>(token_, index_, key);
     key -= in_window_;
     return attention_.entries.entry(step_, token_.slot, selected_ != nullptr ? selected_[key] : key);
   }
@@ -155,7 +184,7 @@ struct Compression {
 // Picks each token's `keep` best entries by sum over heads of weight * relu(query . key), in order of index.
 // Of equal scores the earlier entry wins. A token with no more than `keep` entries is skipped.
 struct Selection {
-  Rows queries;       // [tokens, heads * kIndexHeadDim], exact in BF16
+  Rows queries;       // [tokens, heads * kIndexHeadDim]
   Rows head_weights;  // [tokens, heads]
   PagedCache keys;
   int keep = 0;
@@ -199,7 +228,17 @@ TANDEM_INLINE void expand_channel(float* streams, int hidden, const float* mixes
 
 // ---- Experts
 
-enum class RouterScore : uint8_t { kSoftmax, kSqrtSoftplus };
+enum class RouterScore : uint8_t { kSoftmax, kSqrtSoftplus, kSigmoid };
+
+TANDEM_INLINE float sum_of_two_best(const float* values, int count) {
+  float best = -INFINITY;
+  float second = -INFINITY;
+  for (int i = 0; i < count; ++i) {
+    second = fmaxf(second, fminf(best, values[i]));
+    best = fmaxf(best, values[i]);
+  }
+  return best + second;
+}
 
 struct Router {
   RouterScore score = RouterScore::kSoftmax;
@@ -208,10 +247,22 @@ struct Router {
   float scale = 1;
   const float* bias = nullptr;              // optional; sways the choice but not the weights
   const int32_t* picks_by_token = nullptr;  // optional, [vocabulary, picks]; replaces the choice
+  // Equal runs of experts. Picks come only from those whose two best experts, biased, score highest together.
+  int groups = 1;
+  int kept_groups = 1;
 
+  [[nodiscard]] TANDEM_INLINE bool keeps_group(const float* group_scores, int group) const {
+    int better = 0;
+    for (int other = 0; other < groups; ++other) {
+      const bool wins_tie = other < group && group_scores[other] == group_scores[group];
+      better += group_scores[other] > group_scores[group] || wins_tie ? 1 : 0;
+    }
+    return better < kept_groups;
+  }
   // Softmax scores still need dividing by their sum.
   [[nodiscard]] TANDEM_INLINE float score_of(float logit, float peak_logit) const {
     if (score == RouterScore::kSoftmax) return expf(logit - peak_logit);
+    if (score == RouterScore::kSigmoid) return sigmoid(logit);
     return sqrtf(logit > 20 ? logit : log1pf(expf(logit)));
   }
   // Turns a picked expert's score into its weight.
@@ -256,6 +307,19 @@ struct ExpertTable {
   float swiglu_limit = INFINITY;
   int most_picks = INT32_MAX;  // how many of a call's picks can be of experts that are present
 };
+
+// The last part of the width of each picked expert that is in RAM but not on the GPU.
+struct TailFetch {
+  ExpertTable on_gpu;
+  const ExpertSlice* in_ram = nullptr;  // [experts, slices], in GPU memory; its addresses are in pinned RAM
+  const ExpertSlice* tails = nullptr;   // [slices], in host memory: their shapes
+  const Pick* picks = nullptr;
+  int pick_count = 0;              // at most kMaxFetchedPicks
+  std::byte* staging = nullptr;    // room for a tail of every expert that can be picked
+  ExpertSlice* fetched = nullptr;  // [experts, slices]: becomes the table of what is in `staging`
+};
+
+inline constexpr int kMaxFetchedPicks = 512;
 
 // ---- Sampling
 

@@ -19,19 +19,6 @@ struct UploadProgress {
   double pending_bytes = 0;
 };
 
-// The last part of the width of each picked expert that is in RAM but not on the GPU.
-struct TailFetch {
-  ExpertTable on_gpu;
-  const ExpertSlice* in_ram = nullptr;  // [experts, slices], in GPU memory; its addresses are in pinned RAM
-  std::span<const ExpertSlice> tails;   // the shape of each slice's tail, in host memory
-  const Pick* picks = nullptr;
-  int pick_count = 0;              // at most kMaxFetchedPicks
-  std::byte* staging = nullptr;    // room for a tail of every expert that can be picked
-  ExpertSlice* fetched = nullptr;  // [experts, slices]: becomes the table of what is in `staging`
-};
-
-inline constexpr int kMaxFetchedPicks = 512;
-
 // A GPU's ways of getting experts out of RAM. They run beside its operations.
 class Uplink {
  public:

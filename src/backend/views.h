@@ -50,19 +50,36 @@ struct Step {
   int snapshot_count = 0;
 };
 
-// State that grows with a sequence: a BF16 entry for every `ratio` tokens.
+inline constexpr int kCacheScaleRun = 64;
+
+// State that grows with a sequence: an entry for every `ratio` tokens. An entry is E4M3 codes for its first `fp8_width`
+// columns, BF16 for the others, and then an E8M0 scale for each kCacheScaleRun codes. Every value is exact in BF16.
 struct PagedCache {
   std::byte* base = nullptr;  // this cache's part of page 0
   size_t page_bytes = 0;
   int width = 0;
   int ratio = 0;  // divides kPageTokens; 0 where there is no cache
+  int fp8_width = 0;
 
+  [[nodiscard]] TANDEM_INLINE int entry_bytes() const {
+    return 2 * width - fp8_width + round_up(fp8_width / kCacheScaleRun, 16);
+  }
   // Counts the entry that the token at `position` completes.
   [[nodiscard]] TANDEM_INLINE int entries_at(int position) const { return ratio > 0 ? (position + 1) / ratio : 0; }
-  [[nodiscard]] TANDEM_INLINE Bf16* entry(const Step& step, int slot, int index) const {
+  [[nodiscard]] TANDEM_INLINE std::byte* entry(const Step& step, int slot, int index) const {
     const int token = index * ratio;
     const size_t page = step.page_table[static_cast<size_t>(slot) * step.pages_per_slot + token / kPageTokens];
-    return reinterpret_cast<Bf16*>(base + page * page_bytes) + static_cast<size_t>(token % kPageTokens / ratio) * width;
+    return base + page * page_bytes + static_cast<size_t>(token % kPageTokens / ratio) * entry_bytes();
+  }
+
+  [[nodiscard]] TANDEM_INLINE static uint8_t* code_at(std::byte* entry, int column) {
+    return reinterpret_cast<uint8_t*>(entry) + column;
+  }
+  [[nodiscard]] TANDEM_INLINE Bf16* bf16_at(std::byte* entry, int column) const {
+    return reinterpret_cast<Bf16*>(entry + (2 * column - fp8_width));
+  }
+  [[nodiscard]] TANDEM_INLINE uint8_t* scale_at(std::byte* entry, int column) const {
+    return code_at(entry, 2 * width - fp8_width + column / kCacheScaleRun);
   }
 };
 

@@ -15,12 +15,21 @@ struct TensorInfo {
   std::string file;  // for messages
 };
 
+struct StoredTensor {
+  TensorInfo info;
+  uint64_t offset;  // from the start of its file
+  uint64_t bytes;
+};
+
+// Each lays the routed experts out in its own way.
+enum class Container : uint8_t { kSafetensors, kGguf, kConverted, kDummy };
+
 // A tensor as the model's publisher ships it, and what made-up values for it should look like.
 struct TensorSpec {
   enum class Fill : uint8_t {
     kCentred,      // random, mean 0, RMS `magnitude`
     kPositive,     // random, within a factor of two of `magnitude`: norm weights and scales
-    kPackedFp4,    // two random E2M1 codes in each byte
+    kAnyBits,      // random bytes: packed codes
     kDistinctIds,  // each row holds different integers below `magnitude`
   };
 
@@ -40,13 +49,19 @@ class Checkpoint {
   // The result lives as long as the checkpoint.
   virtual const TensorInfo* find(const TensorSpec& published) = 0;
 
+  // Dummy weights contain nothing, though they find everything.
+  [[nodiscard]] virtual bool contains(const std::string& name) const = 0;
+  // What the files call a published tensor.
+  [[nodiscard]] virtual std::string stored_name(const std::string& published) const { return published; }
+  [[nodiscard]] virtual Container container() const = 0;
+
   // The names that find() was never asked for, sorted.
   [[nodiscard]] virtual std::vector<std::string> unused() const = 0;
 
   // Copies bytes of a tensor that find() returned. Safe from many threads at once.
   virtual void read(const TensorInfo& tensor, uint64_t offset, std::span<std::byte> destination) const = 0;
 
-  // The folder, for messages.
+  // The folder or file, for messages.
   [[nodiscard]] virtual std::string location() const = 0;
 };
 

@@ -60,6 +60,10 @@ Config Config::load(const std::filesystem::path& file) {
 
 Config Config::parse(std::string_view json, std::string file) {
   Json object = parse_json_object(json, file);
+  return of(std::move(object), std::move(file));
+}
+
+Config Config::of(Json object, std::string file) {
   return Config(std::make_shared<const Node>(Node{std::move(object), std::move(file), ""}));
 }
 
@@ -107,6 +111,14 @@ std::vector<int> Config::integers(std::string_view key) const {
   return list.get<std::vector<int>>();
 }
 
+std::vector<double> Config::numbers(std::string_view key) const {
+  const Json list = node_->list(key);
+  for (const Json& item : list) {
+    if (!item.is_number()) refuse(key, fmt::format("must hold finite numbers, but holds {}", json_excerpt(item)));
+  }
+  return list.get<std::vector<double>>();
+}
+
 std::vector<std::string> Config::texts(std::string_view key) const {
   const Json list = node_->list(key);
   for (const Json& item : list) {
@@ -120,6 +132,18 @@ Config Config::section(std::string_view key) const {
   if (value != nullptr && !value->is_object()) refuse_value(*this, key, "an object", *value);
   return Config(std::make_shared<const Node>(
       Node{value != nullptr ? *value : Json::object(), node_->file, fmt::format("{}{}.", node_->prefix, key)}));
+}
+
+Config Config::with_section(const std::string& key, const Config& section) const {
+  Node extended = *node_;
+  extended.object[key] = section.node_->object;
+  return Config(std::make_shared<const Node>(std::move(extended)));
+}
+
+std::vector<std::string> Config::keys() const {
+  std::vector<std::string> keys;
+  for (const auto& [key, value] : node_->object.items()) keys.push_back(key);
+  return keys;
 }
 
 void Config::refuse(std::string_view key, std::string_view problem) const {

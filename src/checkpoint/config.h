@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <nlohmann/json_fwd.hpp>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -10,12 +11,13 @@
 
 namespace tandem {
 
-// A JSON object from config.json or generation_config.json. A null counts as absent. A missing key without a
+// A JSON object from config.json, or a GGUF's metadata. A null counts as absent. A missing key without a
 // fallback, a wrong type or a value out of range throws an Error that names the file and the key.
 class Config {
  public:
   static Config load(const std::filesystem::path& file);
   static Config parse(std::string_view json, std::string file);
+  static Config of(nlohmann::json object, std::string file);
 
   [[nodiscard]] bool has(std::string_view key) const;
   [[nodiscard]] int integer(std::string_view key, int min, int max, std::optional<int> fallback = {}) const;
@@ -24,9 +26,12 @@ class Config {
   [[nodiscard]] std::string text(std::string_view key, std::optional<std::string> fallback = {}) const;
   // A single value counts as a list of one, and an absent key as an empty list.
   [[nodiscard]] std::vector<int> integers(std::string_view key) const;
+  [[nodiscard]] std::vector<double> numbers(std::string_view key) const;
   [[nodiscard]] std::vector<std::string> texts(std::string_view key) const;
   // The nested object, empty if absent.
   [[nodiscard]] Config section(std::string_view key) const;
+  [[nodiscard]] Config with_section(const std::string& key, const Config& section) const;
+  [[nodiscard]] std::vector<std::string> keys() const;
 
   // Throws "<file>: <path of key> <problem>".
   [[noreturn]] void refuse(std::string_view key, std::string_view problem) const;

@@ -97,7 +97,7 @@ Pattern pattern_for(const TensorSpec& spec) {
   if (spec.dtype == "F8_E8M0" && spec.fill == Fill::kPositive) {
     return {1, 1, static_cast<uint64_t>(std::clamp(std::ilogb(spec.magnitude), -127, 126) + 127)};
   }
-  if (spec.dtype == "I8" && spec.fill == Fill::kPackedFp4) return {1, 0xff, 0};
+  if (spec.fill == Fill::kAnyBits) return spec.dtype == "I32" ? Pattern{4, 0xffffffff, 0} : Pattern{1, 0xff, 0};
   fail<std::logic_error>("internal error, please report it: no dummy values for {} as {}", spec.name, spec.dtype);
 }
 
@@ -171,6 +171,8 @@ class DummyCheckpoint final : public Checkpoint {
     return &tensors_.try_emplace(published.name, make_tensor(published, location())).first->second.info;
   }
 
+  [[nodiscard]] bool contains(const std::string& /*name*/) const override { return false; }
+  [[nodiscard]] Container container() const override { return Container::kDummy; }
   [[nodiscard]] std::vector<std::string> unused() const override { return {}; }
 
   void read(const TensorInfo& info, uint64_t offset, std::span<std::byte> destination) const override {

@@ -10,9 +10,9 @@ namespace tandem {
 // tensor's name and their position in it.
 //
 //   BF16, F32   kCentred, kPositive
-//   F8_E4M3     kCentred
+//   F8_E4M3     kCentred, kPositive
 //   F8_E8M0     kPositive: the two powers of two around the magnitude
-//   I8          kPackedFp4
+//   I8, U8, I32 kAnyBits
 //   I64         kDistinctIds
 std::unique_ptr<Checkpoint> make_dummy_checkpoint();
 

@@ -6,8 +6,10 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "checkpoint/download.h"
+#include "checkpoint/gguf.h"
 #include "checkpoint/hub_cache.h"
 #include "checkpoint/hub_client.h"
+#include "checkpoint/model_files.h"
 #include "checkpoint/safetensors_format.h"
 #include "checkpoint/strings.h"
 
@@ -21,7 +23,8 @@ constexpr std::array kDefaultModels{"ibm-granite/granite-3.1-1b-a400m-instruct",
 
 // Fetched wherever the repository has them.
 constexpr std::array kSmallFiles{"config.json",           "generation_config.json",  "tokenizer.json",
-                                 "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"};
+                                 "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja",
+                                 "hf_quant_config.json",  "tiktoken.model"};
 
 bool is_offline() {
   const std::string value = lower_case(first_variable({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"}));
@@ -34,18 +37,28 @@ bool is_repo_id(std::string_view text) {
          is_plain_name(text.substr(slash + 1)) && text.find("--") == std::string_view::npos;
 }
 
+std::optional<fs::path> gguf_in_place_of_files(const fs::path& folder, ModelFiles needed) {
+  const bool has_files = needed == ModelFiles::kAll      ? has_safetensors(folder)
+                         : needed == ModelFiles::kConfig ? fs::exists(folder / "config.json")
+                                                         : has_tokenizer(folder);
+  return has_files ? std::nullopt : find_gguf(folder);
+}
+
 // Completes one snapshot of a repository. A cached commit is kept even if the hub has moved on, so files of two
 // revisions never mix.
 class Snapshot {
  public:
   Snapshot(std::string repo_id, ModelFiles needed)
       : repo_id_(std::move(repo_id)),
-        needs_weights_(needed == ModelFiles::kAll),
+        needed_(needed),
         key_file_(needed == ModelFiles::kTokenizer ? "tokenizer.json" : "config.json"),
         cache_(RepoCache::of(repo_id_)),
         commit_(cache_.main_commit()) {}
 
   fs::path complete() {
+    if (!commit_.empty()) {
+      if (const auto gguf = gguf_in_place_of_files(cache_.snapshot(commit_), needed_)) return *gguf;
+    }
     const std::string missing = first_missing();
     if (is_offline()) {
       if (!missing.empty()) {
@@ -68,7 +81,7 @@ class Snapshot {
   }
 
   [[nodiscard]] std::vector<std::string> missing_weights() const {
-    if (!needs_weights_ || has(kSingleWeightsFile)) return {};
+    if (needed_ != ModelFiles::kAll || has(kSingleWeightsFile)) return {};
     if (!has(kWeightsIndexFile)) return {kSingleWeightsFile};
     std::vector<std::string> missing;
     for (const auto& [shard, tensors] : read_safetensors_index(cache_.snapshot(commit_) / kWeightsIndexFile)) {
@@ -88,9 +101,11 @@ class Snapshot {
     FileLookup found = hub.look_up(commit_.empty() ? "main" : commit_, file);
     if (found.file) return *std::move(found.file);
     if (file == kSingleWeightsFile) {
-      fail("{} has neither {} nor {}; use a safetensors release of the model", repo_id_, file, kWeightsIndexFile);
+      fail("{} has neither {} nor {}; use a safetensors release, or download a GGUF and pass its path", repo_id_, file,
+           kWeightsIndexFile);
     }
-    fail("{} is not a folder here, and the hub has no {} for it; check the name", repo_id_, file);
+    fail("{} is not a folder here, and the hub has no {} for it; check the name, or download a GGUF and pass its path",
+         repo_id_, file);
   }
 
   void fetch_if_published(const HubClient& hub, const std::string& file) const {
@@ -128,7 +143,7 @@ class Snapshot {
   }
 
   std::string repo_id_;
-  bool needs_weights_;
+  ModelFiles needed_;
   std::string key_file_;  // the one small file that must exist
   RepoCache cache_;
   std::string commit_;  // empty until the hub or the cache names one
@@ -156,9 +171,17 @@ ResolvedModel resolve_folder(const std::string& folder) {
 
 ResolvedModel resolve_model(const std::string& model, ModelFiles needed) {
   try {
-    if (fs::is_directory(model)) return resolve_folder(model);
-    if (fs::exists(model)) fail("{} is a file; pass the folder that holds config.json and safetensors weights", model);
-    if (!is_repo_id(model)) fail("\"{}\" is neither a folder nor a repo id such as {}", model, kDefaultModels[0]);
+    if (fs::is_directory(model)) {
+      ResolvedModel found = resolve_folder(model);
+      found.path = gguf_in_place_of_files(found.path, needed).value_or(found.path);
+      return found;
+    }
+    if (fs::exists(model)) {
+      if (model.ends_with(".gguf") || File(model).read_text(0, std::min<uintmax_t>(4, fs::file_size(model))) == "GGUF")
+        return {model, model};
+      fail("{} is a file, but no GGUF; pass the folder that holds config.json and safetensors weights", model);
+    }
+    if (!is_repo_id(model)) fail("\"{}\" is neither a path nor a repo id such as {}", model, kDefaultModels[0]);
     return {model, Snapshot(model, needed).complete()};
   } catch (const fs::filesystem_error& error) {
     fail("cannot use {} ({}); check its permissions, or set HF_HUB_CACHE to another folder", error.path1().string(),

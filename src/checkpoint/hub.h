@@ -14,12 +14,13 @@ enum class ModelFiles : uint8_t {
 };
 
 struct ResolvedModel {
-  std::string name;  // the repo id, or a folder as it was given
-  std::filesystem::path folder;
+  std::string name;            // the repo id, or a path as it was given
+  std::filesystem::path path;  // a folder, or a GGUF file
 };
 
-// `model` is a folder, a `models--org--name` cache folder or a repo id. A repo id is looked up in the Hugging Face
-// cache, and what is missing there is downloaded into it. Reads the HF_* variables that Python tools read.
+// `model` is a folder, a GGUF file, a `models--org--name` cache folder or a repo id. A repo id is looked up in the
+// Hugging Face cache, and what is missing there is downloaded into it. Reads the HF_* variables that Python tools read.
+// A folder that lacks the published files stands for the GGUF model in it.
 ResolvedModel resolve_model(const std::string& model, ModelFiles needed);
 
 // The first of a short list of small chat models that is cached or downloads.

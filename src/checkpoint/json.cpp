@@ -71,7 +71,7 @@ nlohmann::json parse_json_object(std::string_view text, std::string_view file) {
 
 std::string json_excerpt(const nlohmann::json& value) {
   constexpr size_t kMaxLength = 60;
-  const std::string text = value.dump(-1, ' ', /*ensure_ascii=*/true);
+  const std::string text = value.dump(-1, ' ', /*ensure_ascii=*/true, nlohmann::json::error_handler_t::replace);
   return text.size() <= kMaxLength ? text : text.substr(0, kMaxLength) + "...";
 }
 

@@ -1,12 +1,10 @@
 #include "checkpoint/safetensors.h"
 
 #include <algorithm>
-#include <deque>
-#include <unordered_map>
 
 #include "base/error.h"
-#include "checkpoint/file.h"
 #include "checkpoint/safetensors_format.h"
+#include "checkpoint/stored_tensors.h"
 
 namespace tandem {
 namespace {
@@ -24,19 +22,19 @@ namespace fs = std::filesystem;
     fail("{} has {} but no {} to list the shards; download that too", folder.string(), example_of[".safetensors"],
          kWeightsIndexFile);
   }
-  for (const auto& [extension, format] : {std::pair(".gguf", "GGUF"), {".bin", "PyTorch"}, {".pth", "PyTorch"}}) {
+  for (const char* extension : {".bin", ".pth"}) {
     if (example_of.contains(extension)) {
-      fail("{} has {} weights ({}), which Tandem does not read; use the model's safetensors release", folder.string(),
-           format, example_of[extension]);
+      fail("{} has PyTorch weights ({}), which Tandem does not read; use the model's safetensors or GGUF release",
+           folder.string(), example_of[extension]);
     }
   }
   fail("{} has neither {} nor {}; download the weights, or pass --load-format dummy for random ones", folder.string(),
        kSingleWeightsFile, kWeightsIndexFile);
 }
 
-class Safetensors final : public Checkpoint {
+class Safetensors final : public StoredTensors {
  public:
-  explicit Safetensors(fs::path folder) : folder_(std::move(folder)) {
+  explicit Safetensors(const fs::path& folder) : StoredTensors(folder), folder_(folder) {
     // Where a folder has both, transformers too takes the single file.
     if (has_file(kSingleWeightsFile)) {
       add_file(kSingleWeightsFile);
@@ -47,38 +45,9 @@ class Safetensors final : public Checkpoint {
     }
   }
 
-  const TensorInfo* find(const TensorSpec& published) override {
-    const auto found = entries_.find(published.name);
-    if (found == entries_.end()) return nullptr;
-    found->second.used = true;
-    return &found->second.tensor.info;
-  }
-
-  [[nodiscard]] std::vector<std::string> unused() const override {
-    std::vector<std::string> names;
-    for (const auto& [name, entry] : entries_) {
-      if (!entry.used) names.push_back(name);
-    }
-    std::ranges::sort(names);
-    return names;
-  }
-
-  void read(const TensorInfo& tensor, uint64_t offset, std::span<std::byte> destination) const override {
-    const Entry& entry = entries_.at(tensor.name);
-    const uint64_t bytes = entry.tensor.bytes;
-    ensure(offset <= bytes && destination.size() <= bytes - offset, "a read lies within its tensor");
-    entry.file->read(entry.tensor.offset + offset, destination);
-  }
-
-  [[nodiscard]] std::string location() const override { return folder_.string(); }
+  [[nodiscard]] Container container() const override { return container_; }
 
  private:
-  struct Entry {
-    StoredTensor tensor;
-    const File* file;
-    bool used = false;
-  };
-
   // A dangling link counts, so that opening it reports it by name.
   [[nodiscard]] bool has_file(const std::string& name) const {
     std::error_code error;
@@ -86,15 +55,13 @@ class Safetensors final : public Checkpoint {
   }
 
   const File& add_file(const std::string& name) {
-    const File& file = files_.emplace_back(folder_ / name);
-    for (StoredTensor& tensor : read_safetensors_header(file)) {
-      std::string key = tensor.info.name;
-      const auto [at, is_new] = entries_.try_emplace(std::move(key), Entry{std::move(tensor), &file});
-      if (!is_new) {
-        fail("tensor {:.200} is in both {} and {}; download the model again into an empty folder", at->first,
-             at->second.file->name(), file.name());
-      }
-    }
+    const File& file = open(folder_ / name);
+    std::vector<StoredTensor> tensors = read_safetensors_header(file);
+    const auto is_converted = [](const StoredTensor& tensor) {
+      return tensor.info.name.find(".numa.") != std::string::npos;
+    };
+    if (std::ranges::any_of(tensors, is_converted)) container_ = Container::kConverted;
+    add(file, std::move(tensors));
     return file;
   }
 
@@ -111,8 +78,7 @@ class Safetensors final : public Checkpoint {
     for (const auto& [shard, names] : shards) {
       const File& file = add_file(shard);
       for (const std::string& name : names) {
-        const auto found = entries_.find(name);
-        if (found == entries_.end() || found->second.file != &file) {
+        if (const TensorInfo* tensor = stored(name); tensor == nullptr || tensor->file != file.name()) {
           fail("{} lacks tensor {:.200}, which {} puts there; download both again", file.name(), name,
                kWeightsIndexFile);
         }
@@ -121,8 +87,7 @@ class Safetensors final : public Checkpoint {
   }
 
   fs::path folder_;
-  std::deque<File> files_;
-  std::unordered_map<std::string, Entry> entries_;
+  Container container_ = Container::kSafetensors;
 };
 
 }  // namespace

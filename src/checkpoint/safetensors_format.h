@@ -14,12 +14,6 @@ namespace tandem {
 inline constexpr const char* kSingleWeightsFile = "model.safetensors";
 inline constexpr const char* kWeightsIndexFile = "model.safetensors.index.json";
 
-struct StoredTensor {
-  TensorInfo info;
-  uint64_t offset;  // from the start of the file
-  uint64_t bytes;
-};
-
 // The tensors of one file, checked to tile its data exactly.
 std::vector<StoredTensor> read_safetensors_header(const File& file);
 

@@ -3,10 +3,12 @@
 #include <csignal>
 #include <cstdlib>
 
+#include "checkpoint/model_files.h"
 #include "cli/shutdown.h"
 #include "cli/startup.h"
 #include "engine/engine.h"
 #include "server/api.h"
+#include "text/end_tokens.h"
 
 namespace tandem {
 namespace {
@@ -15,14 +17,15 @@ void load_text_side(const Settings& settings, const ResolvedModel& source, serve
   const ResolvedModel text = settings.tokenizer ? resolve_model(*settings.tokenizer, ModelFiles::kTokenizer) : source;
   model.tokenizer_path = text.name;
   const bool optional = settings.engine.dummy_weights && !settings.tokenizer;
-  if (optional && !std::filesystem::exists(text.folder / "tokenizer.json")) {
+  if (optional && !has_tokenizer(text.path)) {
     log::warning("{} has no tokenizer.json, so prompts must be token ids and replies have no text", text.name);
   } else {
-    model.tokenizer = Tokenizer::load(text.folder);
+    model.tokenizer = Tokenizer::load(text.path);
+    model.end_tokens = end_of_turn_tokens(source.path, *model.tokenizer);
   }
-  model.chat_format = load_chat_format(text.folder, settings.chat_template);
-  if (!model.chat_format && settings.tokenizer) model.chat_format = load_chat_format(source.folder);
-  if (settings.model_sampling_defaults) model.chat_defaults = server::load_sampling_defaults(source.folder);
+  model.chat_format = load_chat_format(text.path, settings.chat_template);
+  if (!model.chat_format && settings.tokenizer) model.chat_format = load_chat_format(source.path);
+  if (settings.model_sampling_defaults) model.chat_defaults = server::load_sampling_defaults(source.path);
 }
 
 void load(const Settings& settings, server::ServedModel& model) {

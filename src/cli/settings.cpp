@@ -57,26 +57,29 @@ FlagGroup general_flags(Settings& s) {
 }
 
 FlagGroup model_flags(Settings& s) {
-  return {"Model",
-          {
-              {"--model-path, --model MODEL", "A folder or a Hugging Face repo id (default: a small chat model)",
-               [&](Value v) { s.model = v.path(); }},
-              {"--load-format FORMAT", "auto, safetensors, or dummy for random weights from config.json alone",
-               [&](Value v) { s.engine.dummy_weights = v.choice({"auto", "safetensors", "dummy"}) == "dummy"; }},
-              {"--kt-weight-path MODEL", "Where the routed experts come from (default: the model)",
-               [&](Value v) { s.expert_weights = v.path(); }},
-              {"--kt-method FORMAT", "The experts' format, such as MXFP4; checked against the files",
-               [&](Value v) { s.engine.expert_method = v.text(); }},
-              {"--quantization FORMAT", "The checkpoint's format, such as fp8; checked against the files",
-               [&](Value v) { s.engine.quantization = v.text(); }},
-              {"--enable-deterministic-inference",
-               "A request that runs alone repeats bit for bit; the expert cache stays fixed",
-               [&](Value) { s.engine.deterministic = true; }},
-              {"--kv-cache-dtype TYPE", "Any value gives BF16 storage, and the log says so",
-               [&](Value v) {
-                 s.kv_cache_dtype = v.choice({"auto", "bf16", "bfloat16", "fp8_e4m3", "fp8_e5m2", "fp4_e2m1"});
-               }},
-          }};
+  return {
+      "Model",
+      {
+          {"--model-path, --model MODEL",
+           "A folder, a GGUF file or a Hugging Face repo id (default: a small chat model)",
+           [&](Value v) { s.model = v.path(); }},
+          {"--load-format FORMAT", "auto, safetensors, gguf, or dummy for random weights from config.json alone",
+           [&](Value v) { s.engine.dummy_weights = v.choice({"auto", "safetensors", "gguf", "dummy"}) == "dummy"; }},
+          {"--kt-weight-path MODEL", "Where the routed experts come from (default: the model)",
+           [&](Value v) { s.expert_weights = v.path(); }},
+          {"--kt-method FORMAT", "The experts' format, such as MXFP4; checked against the files",
+           [&](Value v) { s.engine.expert_method = v.text(); }},
+          {"--quantization FORMAT", "The checkpoint's format, such as fp8; checked against the files",
+           [&](Value v) { s.engine.quantization = v.text(); }},
+          {"--enable-deterministic-inference",
+           "A request that runs alone repeats bit for bit; the expert cache stays fixed",
+           [&](Value) { s.engine.deterministic = true; }},
+          {"--kv-cache-dtype TYPE", "Of the attention state: auto or bf16, or fp8_e4m3 for half the memory",
+           [&](Value v) {
+             s.kv_cache_dtype = v.choice({"auto", "bf16", "bfloat16", "fp8_e4m3", "fp8_e5m2", "fp4_e2m1"});
+             s.engine.fp8_cache = s.kv_cache_dtype->starts_with("fp");
+           }},
+      }};
 }
 
 FlagGroup cpu_flags(Settings& s) {
@@ -108,6 +111,8 @@ FlagGroup gpu_flags(Settings& s) {
            "Of the experts that the GPU lacks, the share that it fetches (default: by live timings)",
            [&](Value v) { s.engine.pcie_share = v.number(0, 1); }},
           {"--disable-cuda-graph", "Launch decode kernels one by one", [&](Value) { s.engine.cuda_graphs = false; }},
+          {"--portable-kernels", "Use only the kernels that every supported GPU runs",
+           [&](Value) { s.engine.portable_kernels = true; }},
       }};
 }
 

@@ -20,12 +20,12 @@ struct Settings {
   bool help = false;
   log::Level log_level = log::Level::kInfo;
 
-  // Each is a folder or a repo id.
+  // Each is a path or a repo id.
   std::optional<std::string> model;
   std::optional<std::string> tokenizer;
   std::optional<std::string> expert_weights;
 
-  EngineOptions engine;  // but for its folders
+  EngineOptions engine;  // but for its paths
   int gpu_count = 1;
   std::optional<int> thread_pools;
   std::optional<std::string> kv_cache_dtype;

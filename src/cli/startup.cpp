@@ -26,11 +26,8 @@ void review_flags(const Settings& settings) {
                  fmt::join(settings.gpu_flags, " "));
   }
   if (!settings.idle_flags.empty()) log::info("These flags have no effect: {}", fmt::join(settings.idle_flags, " "));
-  if (settings.kv_cache_dtype) {
-    log::info(
-        "--kv-cache-dtype {}: attention state is stored as BF16, after DeepSeek-V4's own FP8 rounding if that is "
-        "the model",
-        *settings.kv_cache_dtype);
+  if (settings.engine.fp8_cache && settings.kv_cache_dtype != "fp8_e4m3") {
+    log::info("--kv-cache-dtype {} is taken as fp8_e4m3", settings.kv_cache_dtype.value_or(""));
   }
 }
 
@@ -41,9 +38,9 @@ ResolvedModel find_model(const Settings& settings) {
 
 EngineOptions engine_options(const Settings& settings, const ResolvedModel& model) {
   EngineOptions options = settings.engine;
-  options.model_folder = model.folder;
+  options.model_path = model.path;
   if (settings.expert_weights && !options.dummy_weights) {
-    options.expert_folder = resolve_model(*settings.expert_weights, ModelFiles::kAll).folder;
+    options.expert_path = resolve_model(*settings.expert_weights, ModelFiles::kAll).path;
   }
   return options;
 }

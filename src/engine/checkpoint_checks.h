@@ -7,10 +7,13 @@
 
 namespace tandem {
 
+// The bits of --kt-method AMXINT4 or AMXINT8, or else 0. Throws for a method that Tandem does not read.
+int converted_bits(const EngineOptions& options);
+
 // Throws if --kt-method or --quantization contradicts the files.
-void check_declared_formats(const EngineOptions& options, const ModelParts& parts);
+void check_declared_formats(const EngineOptions& options, const Config& config, const ModelParts& parts);
 
 // Logs what is skipped. Throws for a tensor that the model does not know, as it may change the maths.
-void check_leftovers(const Checkpoint& checkpoint, const Config& config, const Model& model, const ModelParts& parts);
+void check_leftovers(const Checkpoint& checkpoint, const Config& config, const ModelParts& parts);
 
 }  // namespace tandem

@@ -6,10 +6,11 @@
 
 #include "backend/cpu/cpu_backend.h"
 #include "backend/gpu.h"
+#include "base/error.h"
 #include "base/log.h"
 #include "base/topology.h"
 #include "checkpoint/dummy.h"
-#include "checkpoint/safetensors.h"
+#include "checkpoint/model_files.h"
 #include "engine/checkpoint_checks.h"
 #include "engine/engine.h"
 
@@ -18,15 +19,19 @@ namespace {
 
 constexpr int kSampledRows = 64;
 
-std::vector<int32_t> read_eos_ids(const std::filesystem::path& folder, const Config& config, int vocabulary) {
+std::vector<int32_t> read_eos_ids(const std::filesystem::path& model, const Config& config, int vocabulary) {
   std::vector<int32_t> ids = config.integers("eos_token_id");
-  if (const auto file = folder / "generation_config.json"; exists(file)) {
-    for (const int id : Config::load(file).integers("eos_token_id")) {
-      if (std::ranges::count(ids, id) == 0) ids.push_back(id);
-    }
+  for (const int id : load_generation_config(model).integers("eos_token_id")) {
+    if (std::ranges::count(ids, id) == 0) ids.push_back(id);
   }
   std::erase_if(ids, [&](int id) { return id < 0 || id >= vocabulary; });
   return ids;
+}
+
+std::string names_of(const std::set<Format>& formats) {
+  std::string names;
+  for (const Format format : formats) names.append(names.empty() ? "" : ", ").append(name_of(format));
+  return names;
 }
 
 }  // namespace
@@ -35,9 +40,10 @@ Instance::Instance(const EngineOptions& options, ForcedRouting routing)
     : kernels_(cpu::choose_kernels(options.cpu_isa)),
       pool_(choose_workers(usable_processors(), options.threads, options.numa_nodes)),
       cpu_(make_cpu_backend(pool_, kernels_)) {
-  const Config config = Config::load(options.model_folder / "config.json");
+  const Config config = load_model_config(options.model_path);
   declare_model(options, config, std::move(routing));
-  if (will_use_gpu(options)) gpu_ = make_gpu_backend({options.cuda_graphs, options.watchdog_seconds});
+  if (will_use_gpu(options))
+    gpu_ = make_gpu_backend({options.cuda_graphs, options.watchdog_seconds, options.portable_kernels});
   if (!gpu_ && options.device == DeviceChoice::kAuto) log::info("No GPU is used: {}", gpu_obstacle().value_or(""));
   make_plan(options, config.integer("max_position_embeddings", 1, INT_MAX));
   allocate(options);
@@ -47,21 +53,28 @@ Instance::Instance(const EngineOptions& options, ForcedRouting routing)
 
 void Instance::declare_model(const EngineOptions& options, const Config& config, ForcedRouting routing) {
   const ModelBuilder build = find_family(config);
-  checkpoint_ = options.dummy_weights ? make_dummy_checkpoint() : open_safetensors(options.model_folder);
-  if (!options.dummy_weights && options.expert_folder && !equivalent(*options.expert_folder, options.model_folder)) {
-    expert_checkpoint_ = open_safetensors(*options.expert_folder);
+  const int bits = converted_bits(options);
+  checkpoint_ = options.dummy_weights ? make_dummy_checkpoint() : open_weights(options.model_path);
+  if (checkpoint_->container() == Container::kConverted) {
+    fail("{} holds converted experts; pass it as --kt-weight-path, and the model that it was made from as --model",
+         checkpoint_->location());
+  }
+  if (!options.dummy_weights && options.expert_path && !equivalent(*options.expert_path, options.model_path)) {
+    expert_checkpoint_ = open_weights(*options.expert_path);
   }
   parts_ = std::make_unique<ModelParts>(*checkpoint_, expert_checkpoint_ ? *expert_checkpoint_ : *checkpoint_,
                                         options.numa_nodes);
   parts_->forced_routing = std::move(routing);
+  if (options.dummy_weights) parts_->dummy_converted_bits = bits;
+  if (options.fp8_cache) parts_->state.use_fp8();
   model_ = build(config, *parts_);
-  check_declared_formats(options, *parts_);
-  check_leftovers(*checkpoint_, config, *model_, *parts_);
+  check_declared_formats(options, config, *parts_);
+  check_leftovers(*checkpoint_, config, *parts_);
   if (options.dummy_weights) log::warning("The weights are random (--load-format dummy), so the output means nothing");
   info_ = {.architecture = architecture_of(config),
            .model_type = config.text("model_type", ""),
            .vocab_size = model_->head().rows,
-           .eos_token_ids = read_eos_ids(options.model_folder, config, model_->head().rows)};
+           .eos_token_ids = read_eos_ids(options.model_path, config, model_->head().rows)};
 }
 
 void Instance::make_plan(const EngineOptions& options, int max_positions) {
@@ -104,10 +117,11 @@ void Instance::make_plan(const EngineOptions& options, int max_positions) {
   info_.reuses_prefixes = plan_.prefixes.enabled;
 
   log::info("{} on {}{}", info_.architecture, device().description(), gpu_ ? " and " + cpu_->description() : "");
-  log::info("Dense weights {}, activations {}, attention state {} for {} tokens and {} requests; context length {}",
-            log::bytes(needs.dense_weights), log::bytes(needs.activations),
-            log::bytes(needs.page * plan_.pages + needs.slot * plan_.slots), plan_.pages * kPageTokens, plan_.slots,
-            plan_.context_length);
+  log::info(
+      "Dense weights {}, activations {}, attention state {} in {} for {} tokens and {} requests; context length {}",
+      log::bytes(needs.dense_weights), log::bytes(needs.activations),
+      log::bytes(needs.page * plan_.pages + needs.slot * plan_.slots), options.fp8_cache ? "FP8" : "BF16",
+      plan_.pages * kPageTokens, plan_.slots, plan_.context_length);
   if (plan_.prefixes.enabled) {
     log::info("Prefix cache: the idle pages, and {} of RAM for {} more tokens", log::bytes(plan_.prefixes.bytes),
               plan_.prefixes.ram_pages * kPageTokens);
@@ -116,10 +130,10 @@ void Instance::make_plan(const EngineOptions& options, int max_positions) {
               options.deterministic ? "so that results repeat" : "as no RAM is there for snapshots");
   }
   if (needs.experts.empty()) return;
-  log::info("Experts: {} on the GPU ({}; {} of them a cache), {} in RAM ({}), in {} slice(s) each",
+  log::info("Experts: {} on the GPU ({}; {} of them a cache), {} in RAM ({}), in {} slice(s) each, as {}",
             plan_.gpu_only_experts + plan_.cache_slots, log::bytes(plan_.gpu_expert_bytes), plan_.cache_slots,
             needs.experts.size() - plan_.gpu_only_experts, log::bytes(plan_.ram_expert_bytes),
-            experts.ram_table(0).slice_count);
+            experts.ram_table(0).slice_count, names_of(experts.formats()));
 }
 
 void Instance::allocate(const EngineOptions& options) {

@@ -12,10 +12,10 @@ enum class DeviceChoice : uint8_t { kAuto, kCpu, kCuda };
 
 // What the user asked for. An empty value leaves the choice to the planner.
 struct EngineOptions {
-  std::filesystem::path model_folder;
-  std::optional<std::filesystem::path> expert_folder;  // --kt-weight-path
-  std::optional<std::string> expert_method;            // --kt-method, checked against the files
-  std::optional<std::string> quantization;             // checked against the files
+  std::filesystem::path model_path;                  // a folder, or a GGUF file
+  std::optional<std::filesystem::path> expert_path;  // --kt-weight-path
+  std::optional<std::string> expert_method;          // --kt-method, checked against the files
+  std::optional<std::string> quantization;           // checked against the files
   bool dummy_weights = false;
 
   DeviceChoice device = DeviceChoice::kAuto;
@@ -28,7 +28,9 @@ struct EngineOptions {
   std::optional<double> gpu_memory_fraction;
   std::optional<double> pcie_share;  // of the experts that the GPU lacks
   bool cuda_graphs = true;
+  bool portable_kernels = false;
   bool deterministic = false;
+  bool fp8_cache = false;
 
   std::optional<int> context_length;
   std::optional<int> max_total_tokens;

@@ -18,14 +18,14 @@ int ExpertStore::add_layer(ExpertLayer layer) {
   }
   Layer& added = layers_.emplace_back(Layer{std::move(layer)});
   const int hidden = first.gate.columns;
-  const int units = ceil_div(first.gate.rows, kCutColumns);
+  const int unit = cut_columns(first.down.format);
+  const int units = ceil_div(first.gate.rows, unit);
   const int slices = std::clamp(static_cast<int>(numa_nodes_.size()), 1, units);
-  const auto start = [&](int slice) { return std::min(units * slice / slices * kCutColumns, first.gate.rows); };
+  const auto start = [&](int slice) { return std::min(units * slice / slices * unit, first.gate.rows); };
   for (int slice = 0; slice < slices; ++slice) {
     const int width = start(slice + 1) - start(slice);
-    added.shapes.push_back({Matrix::shaped(first.gate.format, width, hidden),
-                            Matrix::shaped(first.up.format, width, hidden),
-                            Matrix::shaped(first.down.format, hidden, width)});
+    added.shapes.push_back({first.gate.shape(width, 0, hidden), first.up.shape(width, 0, hidden),
+                            first.down.shape(hidden, start(slice), start(slice + 1))});
     added.expert_bytes += added.shapes.back().bytes();
   }
   added.homes.resize(static_cast<size_t>(added.count()) * slices);
@@ -57,7 +57,9 @@ std::set<Format> ExpertStore::formats() const {
 }
 
 bool ExpertStore::owns_tensor(const std::string& name) const {
-  return std::ranges::any_of(layers_, [&](const Layer& layer) { return name.starts_with(layer.description.prefix); });
+  const bool in_gguf = name.find("_exps.") != std::string::npos;
+  return in_gguf ||
+         std::ranges::any_of(layers_, [&](const Layer& layer) { return name.starts_with(layer.description.prefix); });
 }
 
 std::vector<ExpertId> ExpertStore::gpu_order() const {
@@ -121,7 +123,7 @@ void ExpertStore::add_load_jobs(std::vector<LoadJob>& jobs) {
   }
 }
 
-void ExpertStore::load(Layer& layer, int expert, std::vector<std::byte>& buffer) {
+void ExpertStore::load(Layer& layer, int expert, ReadBuffer& buffer) {
   const ExpertSource& source = layer.description.experts[expert];
   int start = 0;
   for (size_t slice = 0; slice < layer.shapes.size(); ++slice) {

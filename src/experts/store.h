@@ -105,7 +105,7 @@ class ExpertStore {
 
   void allocate_in_ram(Layer& layer);
   void allocate_on_gpu();
-  void load(Layer& layer, int expert, std::vector<std::byte>& buffer);
+  void load(Layer& layer, int expert, ReadBuffer& buffer);
 
   std::vector<int> numa_nodes_;
   std::deque<Layer> layers_;

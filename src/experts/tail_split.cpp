@@ -17,9 +17,9 @@ TailSplit::TailSplit(const ExpertStore& store, Backend& gpu, std::span<std::byte
       Cut& cut = cuts_[layer][level];
       for (const ExpertSlice& whole : std::span(table.shapes, table.slice_count)) {
         const int width = whole.gate.rows;
-        const int units =
-            static_cast<int>(std::lround(1.0 * ceil_div(width, kCutColumns) * (kTopLevel - level) / kTopLevel));
-        const int head_width = std::min(width, units * kCutColumns);
+        const int unit = cut_columns(whole.down.format);
+        const int units = static_cast<int>(std::lround(1.0 * ceil_div(width, unit) * (kTopLevel - level) / kTopLevel));
+        const int head_width = std::min(width, units * unit);
         ExpertSlice head = whole;
         ExpertSlice tail = whole;
         head.gate.rows = head.up.rows = head.down.columns = head_width;
@@ -49,7 +49,7 @@ void TailSplit::start_fetch(int layer, int level, const Pick* picks, int tokens)
   const Cut& cut = cuts_[layer][level];
   if (cut.tail_bytes == 0) return;
   const ExpertTable on_gpu = store_.gpu_table(layer);
-  gpu_.uplink()->start_fetch({on_gpu, store_.ram_slices_on_gpu(layer), cut.tails, picks, tokens * on_gpu.picks,
+  gpu_.uplink()->start_fetch({on_gpu, store_.ram_slices_on_gpu(layer), cut.tails.data(), picks, tokens * on_gpu.picks,
                               staging_.data(), fetched_.get()});
 }
 

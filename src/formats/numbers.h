@@ -31,7 +31,22 @@ TANDEM_INLINE Bf16 to_bf16(float value) {
   return static_cast<Bf16>((bits + 0x7fff + ((bits >> 16) & 1)) >> 16);
 }
 
-// The three decoders leave out the NaN codes, which packing refuses.
+// The decoders leave out the codes of NaN and infinity, which loading refuses.
+
+// Of the low 16 bits.
+TANDEM_INLINE float decode_f16(uint32_t code) {
+#ifdef __CUDA_ARCH__
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(static_cast<uint16_t>(code)));
+  return value;
+#else
+  const uint32_t magnitude = code & 0x7fff;
+  const float value =
+      magnitude < 1024 ? static_cast<float>(magnitude) * 0x1p-24F : float_of((magnitude + (112 << 10)) << 13);
+  return (code & 0x8000) != 0 ? -value : value;
+#endif
+}
+
 TANDEM_INLINE float decode_e8m0(uint32_t code) { return float_of(greater(code << 23, 0x00400000U)); }
 
 TANDEM_INLINE float decode_e4m3(uint32_t code) {
@@ -39,12 +54,6 @@ TANDEM_INLINE float decode_e4m3(uint32_t code) {
   const float value =
       magnitude < 8 ? static_cast<float>(magnitude) * 0x1p-9F : float_of((magnitude + (120 << 3)) << 20);
   return (code & 0x80) != 0 ? -value : value;
-}
-
-TANDEM_INLINE float decode_e2m1(uint32_t code) {
-  const uint32_t magnitude = code & 7;
-  const float value = magnitude < 2 ? static_cast<float>(magnitude) * 0.5F : float_of((magnitude + (126 << 1)) << 22);
-  return (code & 8) != 0 ? -value : value;
 }
 
 // A small float type that activations are rounded through, with a power-of-two scale for each run of values.
@@ -70,5 +79,12 @@ struct MiniFloat {
 
 TANDEM_INLINE constexpr MiniFloat e4m3() { return {3, 0x1p-6F, 448, 1e-4F}; }
 TANDEM_INLINE constexpr MiniFloat e2m1() { return {1, 1, 6, 6 * 0x1p-126F}; }
+
+// The code nearest to value / scale, which is at most 448 in size. NaN becomes 448's.
+TANDEM_INLINE uint8_t to_e4m3(float value, float scale) {
+  const float size = fminf(fabsf(e4m3().round(value / scale, 1)), 448);
+  const uint32_t magnitude = size < 0x1p-6F ? static_cast<uint32_t>(size * 0x1p9F) : (bits_of(size) >> 20) - (120 << 3);
+  return static_cast<uint8_t>(magnitude | (bits_of(value) >> 24 & 0x80));
+}
 
 }  // namespace tandem

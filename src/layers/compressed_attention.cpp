@@ -7,7 +7,7 @@ namespace tandem {
 using Fill = TensorSpec::Fill;
 
 Compressor::Compressor(ModelParts& parts, const std::string& prefix, const CompressedAttentionSpec& spec, int width,
-                       HeadRounding rounding)
+                       HeadRounding rounding, int rounded_width)
     : prefix_(prefix),
       shape_{.ratio = spec.ratio, .width = width, .overlap = spec.ratio == kIndexedRatio},
       rounding_(rounding),
@@ -16,7 +16,7 @@ Compressor::Compressor(ModelParts& parts, const std::string& prefix, const Compr
           parts.weights.floats({prefix + "ape", "F32", {spec.ratio, shape_.channels()}, Fill::kCentred, 0.1F})),
       norm_(parts.weights.norm(prefix + "norm", width)),
       pending_(parts.state.declare_ring(shape_.members(), input_width() * sizeof(float), shape_.overlap)),
-      cache_(parts.state.declare_cache(width, spec.ratio)),
+      cache_(parts.state.declare_cache(width, spec.ratio, rounded_width)),
       pooled_(parts.workspace.declare("pooled", width)) {}
 
 std::vector<DenseWeights::Part> Compressor::projections() const {
@@ -45,30 +45,32 @@ CompressedAttention::CompressedAttention(ModelParts& parts, const std::string& p
                                          const CompressedAttentionSpec& spec, Rotation rotation)
     : spec_(spec),
       rotation_(rotation),
-      down_(parts.weights.matrix({{prefix + "wq_a", spec.query_rank}, {prefix + "wkv", spec.head_dim}}, spec.hidden,
+      down_(parts.weights.linear({{prefix + "wq_a", spec.query_rank}, {prefix + "wkv", spec.head_dim}}, spec.hidden,
                                  spec.storage)),
-      query_up_(parts.weights.matrix({{prefix + "wq_b", spec.heads * spec.head_dim}}, spec.query_rank, spec.storage)),
-      output_down_(parts.weights.matrix({{prefix + "wo_a", spec.output_groups * spec.output_rank}},
+      query_up_(parts.weights.matrix({prefix + "wq_b", spec.heads * spec.head_dim}, spec.query_rank, spec.storage)),
+      output_down_(parts.weights.matrix({prefix + "wo_a", spec.output_groups * spec.output_rank},
                                         spec.heads / spec.output_groups * spec.head_dim, spec.storage)),
       output_up_(
-          parts.weights.matrix({{prefix + "wo_b", spec.hidden, kDummyAttentionGain}}, output_down_.rows, spec.storage)),
+          parts.weights.matrix({prefix + "wo_b", spec.hidden, kDummyAttentionGain}, output_down_.rows, spec.storage)),
       query_norm_(parts.weights.norm(prefix + "q_norm", spec.query_rank)),
       key_norm_(parts.weights.norm(prefix + "kv_norm", spec.head_dim)),
       sinks_(parts.weights.floats({prefix + "attn_sink", "F32", {spec.heads}})),
       window_(parts.state.declare_ring(spec.window, spec.head_dim * sizeof(Bf16), /*spans_pages=*/true)),
-      latents_(parts.workspace.declare("latents", down_.rows)),
+      latents_(parts.workspace.declare("latents", down_.rows())),
       queries_(parts.workspace.declare("projected", query_up_.rows)),
       fresh_keys_(parts.workspace.declare("fresh keys", spec.head_dim / 2)),
       attended_(parts.workspace.declare("attended", query_up_.rows)),
       output_latent_(parts.workspace.declare("output latent", output_down_.rows)) {
   if (spec.ratio == 0) return;
-  compressor_.emplace(parts, prefix + "compressor.", spec, spec.head_dim, HeadRounding::kFp8BeforeRope);
+  compressor_.emplace(parts, prefix + "compressor.", spec, spec.head_dim, HeadRounding::kFp8BeforeRope,
+                      spec.head_dim - rotation.dimensions());
   std::vector<DenseWeights::Part> projections = compressor_->projections();
   if (spec.ratio == kIndexedRatio) {
     const int query_width = spec.index_heads * kIndexHeadDim;
     indexer_.emplace(
-        Indexer{Compressor(parts, prefix + "indexer.compressor.", spec, kIndexHeadDim, HeadRounding::kHadamardFp4),
-                parts.weights.matrix({{prefix + "indexer.wq_b", query_width}}, spec.query_rank, spec.storage),
+        Indexer{Compressor(parts, prefix + "indexer.compressor.", spec, kIndexHeadDim, HeadRounding::kHadamardFp4,
+                           kIndexHeadDim),
+                parts.weights.matrix({prefix + "indexer.wq_b", query_width}, spec.query_rank, spec.storage),
                 parts.workspace.declare("attended", query_width),  // free until the selection is made
                 parts.workspace.declare("selected", spec.index_keep)});
     for (const auto& part : indexer_->compressor.projections()) projections.push_back(part);
@@ -76,14 +78,14 @@ CompressedAttention::CompressedAttention(ModelParts& parts, const std::string& p
   }
   Storage unquantized = spec.storage;
   unquantized.format = Format::kBf16;
-  entry_projections_ = &parts.weights.matrix(projections, spec.hidden, unquantized);
-  entry_inputs_ = parts.workspace.declare("entry inputs", entry_projections_->rows);
+  entry_projections_ = parts.weights.linear(projections, spec.hidden, unquantized);
+  entry_inputs_ = parts.workspace.declare("entry inputs", entry_projections_.rows());
 }
 
 void CompressedAttention::offer_entries(const Pass& pass, Rows x, Rows query_latent, Attention& attention) const {
   Backend& backend = pass.backend;
   const Rows inputs = entry_inputs_(pass.step);
-  backend.linear(*entry_projections_, x, inputs);
+  entry_projections_(backend, x, inputs);
   compressor_->forward(pass, rotation_, inputs.columns(0, compressor_->input_width()));
   attention.entries = compressor_->cache();
   if (!indexer_) return;
@@ -114,7 +116,7 @@ void CompressedAttention::forward(const Pass& pass, Rows x, Rows out) const {
   const Rows latents = latents_(step);
   const Rows query_latent = latents.columns(0, spec_.query_rank);
   const Rows queries = queries_(step);
-  backend.linear(down_, x, latents);
+  down_(backend, x, latents);
   backend.rms_norm(query_latent, query_norm_.get(), spec_.epsilon, query_latent);
   backend.linear(query_up_, query_latent, queries);
   backend.transform_heads(step, {.head_dim = dim, .normalize = true, .epsilon = spec_.epsilon, .rope = rope}, queries);

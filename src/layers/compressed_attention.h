@@ -30,7 +30,7 @@ struct CompressedAttentionSpec {
 class Compressor {
  public:
   Compressor(ModelParts& parts, const std::string& prefix, const CompressedAttentionSpec& spec, int width,
-             HeadRounding rounding);
+             HeadRounding rounding, int rounded_width);
 
   // The matrices whose outputs, side by side, forward() takes.
   [[nodiscard]] std::vector<DenseWeights::Part> projections() const;
@@ -73,7 +73,7 @@ class CompressedAttention {
 
   CompressedAttentionSpec spec_;
   Rotation rotation_;
-  const Matrix& down_;  // the query's latent, then the key
+  Linear down_;  // the query's latent, then the key
   const Matrix& query_up_;
   const Matrix& output_down_;
   const Matrix& output_up_;
@@ -83,7 +83,7 @@ class CompressedAttention {
   const RecentRows& window_;
   std::optional<Compressor> compressor_;
   std::optional<Indexer> indexer_;
-  const Matrix* entry_projections_ = nullptr;  // for the compressor, the indexer's, and the indexer's head weights
+  Linear entry_projections_;  // for the compressor, the indexer's, and the indexer's head weights
   Activation latents_;
   Activation queries_;
   Activation fresh_keys_;

@@ -6,55 +6,24 @@ namespace tandem {
 
 Mlp::Mlp(ModelParts& parts, const std::string& prefix, const MlpSpec& spec)
     : swiglu_limit_(spec.swiglu_limit),
-      gate_up_(parts.weights.matrix({{prefix + spec.gate, spec.width}, {prefix + spec.up, spec.width}}, spec.hidden,
+      gate_up_(parts.weights.linear({{prefix + spec.gate, spec.width}, {prefix + spec.up, spec.width}}, spec.hidden,
                                     spec.storage)),
-      down_(parts.weights.matrix({{prefix + spec.down, spec.hidden}}, spec.width, spec.storage)),
-      projected_(parts.workspace.declare("projected", gate_up_.rows)) {}
+      down_(parts.weights.matrix({prefix + spec.down, spec.hidden}, spec.width, spec.storage)),
+      projected_(parts.workspace.declare("projected", gate_up_.rows())) {}
 
 void Mlp::forward(const Pass& pass, Rows x, Rows out) const {
   const Rows gate_up = projected_(pass.step);
   const Rows activations = gate_up.columns(0, down_.columns);
-  pass.backend.linear(gate_up_, x, gate_up);
+  gate_up_(pass.backend, x, gate_up);
   pass.backend.swiglu(gate_up, swiglu_limit_, activations);
   pass.backend.linear(down_, activations, out);
 }
 
-ExpertLayer find_experts(ModelParts& parts, const std::string& prefix, int count, const MlpSpec& spec) {
-  ExpertLayer layer{.prefix = prefix, .swiglu_limit = spec.swiglu_limit};
-  for (int expert = 0; expert < count; ++expert) {
-    const auto find = [&](const char* name, int rows, int columns) {
-      return find_matrix(parts.expert_checkpoint, prefix + std::to_string(expert) + "." + name, rows, columns,
-                         spec.storage);
-    };
-    layer.experts.push_back({find(spec.gate, spec.width, spec.hidden), find(spec.up, spec.width, spec.hidden),
-                             find(spec.down, spec.hidden, spec.width)});
-  }
-  return layer;
-}
-
-ExpertLayer find_stacked_experts(ModelParts& parts, const std::string& prefix, const char* gate_up, const char* down,
-                                 int count, const MlpSpec& spec) {
-  Checkpoint& checkpoint = parts.expert_checkpoint;
-  const MatrixSource inputs = find_stacked_matrices(checkpoint, prefix + gate_up, count, 2 * spec.width, spec.hidden);
-  const MatrixSource outputs = find_stacked_matrices(checkpoint, prefix + down, count, spec.hidden, spec.width);
-  const auto part = [](MatrixSource stack, int index, int rows) {
-    stack.first_row = index * rows;
-    stack.rows = rows;
-    return stack;
-  };
-  ExpertLayer layer{.prefix = prefix, .swiglu_limit = spec.swiglu_limit};
-  for (int expert = 0; expert < count; ++expert) {
-    layer.experts.push_back({part(inputs, 2 * expert, spec.width), part(inputs, 2 * expert + 1, spec.width),
-                             part(outputs, expert, spec.hidden)});
-  }
-  return layer;
-}
-
 Moe::Moe(ModelParts& parts, RouterSpec router, ExpertLayer experts, std::optional<Mlp> shared)
     : router_(std::move(router)),
-      router_weights_(parts.weights.matrix({{router_.module, static_cast<int>(experts.experts.size())}},
-                                           experts.experts.front().gate.columns, {})),
-      shared_(shared),
+      router_weights_(parts.weights.matrix({router_.module, static_cast<int>(experts.experts.size())},
+                                           experts.experts.front().gate.columns, router_.storage)),
+      shared_(std::move(shared)),
       logits_(parts.workspace.declare("router logits", router_weights_.rows)),
       picks_(parts.workspace.declare("picks", router_.rule.picks * sizeof(Pick) / sizeof(float))) {
   experts.picks = router_.rule.picks;

@@ -26,23 +26,17 @@ class Mlp {
 
  private:
   float swiglu_limit_;
-  const Matrix& gate_up_;
+  Linear gate_up_;
   const Matrix& down_;
   Activation projected_;
 };
-
-// Experts stored one by one, as `prefix`0.`gate` and so on.
-ExpertLayer find_experts(ModelParts& parts, const std::string& prefix, int count, const MlpSpec& spec);
-
-// Experts stored in two tensors: `gate_up` [count, 2 * width, hidden] with the gate's rows first, and `down`.
-ExpertLayer find_stacked_experts(ModelParts& parts, const std::string& prefix, const char* gate_up, const char* down,
-                                 int count, const MlpSpec& spec);
 
 struct RouterSpec {
   std::string module;
   Router rule;  // without its pointers, which come from the two arrays
   DeviceArray<const float> bias;
   DeviceArray<const int32_t> picks_by_token;
+  Storage storage;
 };
 
 // Routed experts, and optionally a shared one that every token passes through.

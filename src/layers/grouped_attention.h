@@ -18,9 +18,10 @@ struct GroupedAttentionSpec {
   float epsilon = 0;
   float scale = 1;
   Storage storage;
+  bool biases = false;  // on queries, keys and values; not with a norm across heads
 };
 
-// Causal attention in which groups of query heads share a key and value head.
+// Causal attention in which groups of query heads share a key and value head. RoPE turns a head's first dimensions.
 class GroupedAttention {
  public:
   GroupedAttention(ModelParts& parts, const std::string& prefix, const GroupedAttentionSpec& spec, Rotation rotation);
@@ -30,10 +31,13 @@ class GroupedAttention {
  private:
   GroupedAttentionSpec spec_;
   Rotation rotation_;
-  const Matrix& qkv_;
+  Linear qkv_;
   const Matrix& output_;
   DeviceArray<const float> query_norm_;
   DeviceArray<const float> key_norm_;
+  DeviceArray<const float> query_bias_;
+  DeviceArray<const float> key_bias_;
+  DeviceArray<const float> value_bias_;
   const PagedCache& cache_;  // keys, then values
   Activation projected_;
   Activation attended_;

@@ -26,6 +26,7 @@ struct ModelParts {
   Workspace workspace;
   AttentionState state;
   ForcedRouting forced_routing;  // optional
+  int dummy_converted_bits = 0;  // 4 or 8 to make dummy experts as a converted directory has them
 };
 
 // What layers run with.

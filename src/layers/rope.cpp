@@ -19,8 +19,10 @@ void slow_down(std::vector<float>& frequencies, double factor, const Share& shar
   }
 }
 
+double yarn_gain(double factor, double weight) { return factor <= 1 ? 1 : 1 + 0.1 * weight * std::log(factor); }
+
 float yarn_magnitude(const Config& scaling, double factor) {
-  const auto magnitude = [&](double weight) { return factor <= 1 ? 1 : 1 + 0.1 * weight * std::log(factor); };
+  const auto magnitude = [&](double weight) { return yarn_gain(factor, weight); };
   const double weight = scaling.number("mscale", 0);
   const double all_weight = scaling.number("mscale_all_dim", 0);
   return static_cast<float>(scaling.number(
@@ -76,6 +78,10 @@ RopeFrequencies scaled_frequencies(int dimensions, double theta, const Config& s
     result.magnitude = yarn_magnitude(scaling, factor);
   }
   return result;
+}
+
+float yarn_score_gain(const Config& scaling) {
+  return static_cast<float>(std::pow(yarn_gain(scaling.number("factor", 1), scaling.number("mscale_all_dim", 0)), 2));
 }
 
 Rotation::Rotation(DenseWeights& weights, const RopeFrequencies& frequencies, bool adjacent)

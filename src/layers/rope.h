@@ -17,6 +17,9 @@ RopeFrequencies plain_frequencies(int dimensions, double theta);
 // `scaling` is a config's rope_scaling or rope_parameters: empty, or of type default, linear, llama3 or yarn.
 RopeFrequencies scaled_frequencies(int dimensions, double theta, const Config& scaling, int max_positions);
 
+// What DeepSeek-V3 multiplies its attention scores by, with that section.
+float yarn_score_gain(const Config& scaling);
+
 // A Rope whose frequencies are among the weights.
 class Rotation {
  public:
@@ -26,6 +29,8 @@ class Rotation {
   [[nodiscard]] Rope of_head(int head_dim) const {
     return {frequencies_.get(), pairs_, head_dim - 2 * pairs_, adjacent_, magnitude_};
   }
+  [[nodiscard]] Rope at_start() const { return of_head(2 * pairs_); }
+  [[nodiscard]] int dimensions() const { return 2 * pairs_; }
 
  private:
   DeviceArray<const float> frequencies_;

@@ -4,9 +4,9 @@
 
 namespace tandem {
 
-const PagedCache& AttentionState::declare_cache(int width, int ratio) {
-  const size_t offset = page_.add(sizeof(Bf16) * width * (kPageTokens / ratio));
-  return caches_.emplace_back(PagedCache{.width = width, .ratio = ratio}, offset).first;
+const PagedCache& AttentionState::declare_cache(int width, int ratio, int fp8_width) {
+  const PagedCache cache{.width = width, .ratio = ratio, .fp8_width = fp8_ ? fp8_width : 0};
+  return caches_.emplace_back(cache, page_.add(static_cast<size_t>(cache.entry_bytes()) * (kPageTokens / ratio))).first;
 }
 
 const RecentRows& AttentionState::declare_ring(int capacity, int row_bytes, bool spans_pages) {

@@ -12,8 +12,13 @@ namespace tandem {
 // start of a slot: the rings that a sequence still needs when it begins a new page.
 class AttentionState {
  public:
-  // The references stay valid, and have their addresses after allocate().
-  const PagedCache& declare_cache(int width, int ratio);
+  // Before anything is declared.
+  void use_fp8() { fp8_ = true; }
+  [[nodiscard]] bool uses_fp8() const { return fp8_; }
+
+  // The references stay valid, and have their addresses after allocate(). With FP8 in use, that is the type of an
+  // entry's first `fp8_width` columns.
+  const PagedCache& declare_cache(int width, int ratio, int fp8_width);
   const RecentRows& declare_ring(int capacity, int row_bytes, bool spans_pages);
 
   [[nodiscard]] size_t page_bytes() const { return page_.bytes(); }
@@ -27,6 +32,7 @@ class AttentionState {
   [[nodiscard]] std::byte* slot(int index) const { return slots_.get() + index * slot_bytes(); }
 
  private:
+  bool fp8_ = false;
   Layout page_;
   Layout snapshot_;
   Layout rest_of_slot_;

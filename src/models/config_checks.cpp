@@ -5,8 +5,6 @@
 #include <climits>
 #include <cmath>
 
-#include "formats/pack.h"
-
 namespace tandem {
 namespace {
 
@@ -44,15 +42,7 @@ void require_integer(const Config& config, std::string_view key, int value) {
   require_equal(config, key, config.integer(key, INT_MIN, INT_MAX, value), value);
 }
 
-Format read_dense_format(const Config& config) {
-  if (!config.has("quantization_config")) return Format::kBf16;
-  const Config quantization = config.section("quantization_config");
-  require_text(quantization, "quant_method", "fp8");
-  if (quantization.integers("weight_block_size") != std::vector{kFp8ScaleSpan, kFp8ScaleSpan}) {
-    quantization.refuse("weight_block_size", "must be [128, 128]; use a block FP8 or BF16 checkpoint");
-  }
-  return Format::kFp8;
-}
+int read_hidden(const Config& config) { return read_multiple(config, "hidden_size", kColumnMultiple, kMaxWidth); }
 
 Config rope_section(const Config& config) {
   return config.section(config.has("rope_scaling") ? "rope_scaling" : "rope_parameters");

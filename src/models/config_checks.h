@@ -25,8 +25,7 @@ void require_text(const Config& config, std::string_view key, const std::string&
 void require_flag(const Config& config, std::string_view key, bool value);
 void require_integer(const Config& config, std::string_view key, int value);
 
-// The format of the quantised dense matrices, by quantization_config.
-Format read_dense_format(const Config& config);
+int read_hidden(const Config& config);
 
 // rope_parameters, or the older rope_scaling.
 Config rope_section(const Config& config);

@@ -5,10 +5,11 @@
 #include <vector>
 
 #include "layers/compressed_attention.h"
-#include "layers/feed_forward.h"
+#include "layers/expert_sources.h"
 #include "layers/hyper_connection.h"
 #include "models/config_checks.h"
 #include "models/model.h"
+#include "models/quantization.h"
 
 namespace tandem {
 namespace {
@@ -60,7 +61,8 @@ Settings read_settings(const Config& config) {
   settings.rope_dim = read_multiple(config, "qk_rope_head_dim", 64, kIndexHeadDim);
   settings.experts = config.integer("n_routed_experts", 1, kMaxExperts);
   const float epsilon = read_positive(config, "rms_norm_eps");
-  const Storage dense{read_dense_format(config), ".scale", false};
+  Storage dense = read_storage(config, "attn");
+  dense.deepseek_names = true;
   const int groups = config.integer("o_groups", 1, kMaxHeads);
 
   settings.streams = {settings.hidden, config.integer("hc_sinkhorn_iters", 1, 1000), read_positive(config, "hc_eps"),
@@ -94,25 +96,25 @@ Settings read_settings(const Config& config) {
   return settings;
 }
 
-Moe build_moe(ModelParts& parts, const Settings& settings, const std::string& prefix, bool hashed) {
+Moe build_moe(ModelParts& parts, const Settings& settings, int layer, const std::string& prefix) {
   RouterSpec router{prefix + "gate", settings.router};
-  if (hashed) {
+  if (layer < settings.hash_layers) {
     router.picks_by_token =
         parts.weights.ids(prefix + "gate.tid2eid", settings.vocabulary, settings.router.picks, settings.experts);
   } else {
     router.bias =
         parts.weights.floats({prefix + "gate.bias", "F32", {settings.experts}, TensorSpec::Fill::kCentred, 0.001F});
   }
-  return {parts, router, find_experts(parts, prefix + "experts.", settings.experts, settings.routed_expert),
+  return {parts, router, find_experts(parts, {layer, prefix + "experts."}, settings.experts, settings.routed_expert),
           Mlp(parts, prefix + "shared_experts.", settings.shared_expert)};
 }
 
 class DeepseekV4 final : public Model {
  public:
   DeepseekV4(const Config& config, const Settings& settings, ModelParts& parts)
-      : embedding_(parts.weights.matrix(
-            {{"embed", settings.vocabulary, std::sqrt(static_cast<float>(settings.hidden))}}, settings.hidden, {})),
-        head_(parts.weights.matrix({{"head", settings.vocabulary}}, settings.hidden, {})),
+      : embedding_(parts.weights.matrix({"embed", settings.vocabulary, std::sqrt(static_cast<float>(settings.hidden))},
+                                        settings.hidden, {})),
+        head_(parts.weights.matrix({"head", settings.vocabulary}, settings.hidden, {})),
         end_(parts, "hc_head_", "norm", settings.streams, kStreams),
         streams_(parts.workspace.declare("state", kStreams * settings.hidden)),
         block_input_(parts.workspace.declare("block input", settings.hidden)),
@@ -132,7 +134,7 @@ class DeepseekV4 final : public Model {
       layers_.push_back({{parts, prefix + "hc_attn_", prefix + "attn_norm", settings.streams, kHyperMixes},
                          {parts, prefix + "attn.", attention, attention.ratio > 0 ? compressed : window_only},
                          {parts, prefix + "hc_ffn_", prefix + "ffn_norm", settings.streams, kHyperMixes},
-                         build_moe(parts, settings, prefix + "ffn.", index < settings.hash_layers)});
+                         build_moe(parts, settings, index, prefix + "ffn.")});
     }
   }
 
@@ -156,9 +158,6 @@ class DeepseekV4 final : public Model {
 
   [[nodiscard]] const Matrix& embedding() const override { return embedding_; }
   [[nodiscard]] const Matrix& head() const override { return head_; }
-  [[nodiscard]] Leftover judge_leftover(const std::string& tensor) const override {
-    return tensor.starts_with("mtp.") ? Leftover::kDraft : Leftover::kUnknown;
-  }
 
  private:
   struct Layer {

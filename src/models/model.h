@@ -8,9 +8,6 @@
 
 namespace tandem {
 
-// What to make of a tensor that no layer asked for.
-enum class Leftover : uint8_t { kUnknown, kDraft, kRedundant };
-
 class Model {
  public:
   virtual ~Model() = default;
@@ -20,7 +17,6 @@ class Model {
 
   [[nodiscard]] virtual const Matrix& embedding() const = 0;
   [[nodiscard]] virtual const Matrix& head() const = 0;
-  [[nodiscard]] virtual Leftover judge_leftover(const std::string& tensor) const = 0;
 };
 
 using ModelBuilder = std::unique_ptr<Model> (*)(const Config& config, ModelParts& parts);
@@ -29,9 +25,13 @@ using ModelBuilder = std::unique_ptr<Model> (*)(const Config& config, ModelParts
 ModelBuilder find_family(const Config& config);
 std::string architecture_of(const Config& config);
 
+std::unique_ptr<Model> build_deepseek_v3(const Config& config, ModelParts& parts);
+std::unique_ptr<Model> build_deepseek_v32(const Config& config, ModelParts& parts);
 std::unique_ptr<Model> build_deepseek_v4(const Config& config, ModelParts& parts);
+std::unique_ptr<Model> build_glm4_moe(const Config& config, ModelParts& parts);
 std::unique_ptr<Model> build_granite_moe(const Config& config, ModelParts& parts);
 std::unique_ptr<Model> build_llama(const Config& config, ModelParts& parts);
+std::unique_ptr<Model> build_minimax_m2(const Config& config, ModelParts& parts);
 std::unique_ptr<Model> build_olmoe(const Config& config, ModelParts& parts);
 std::unique_ptr<Model> build_qwen3_moe(const Config& config, ModelParts& parts);
 

@@ -12,10 +12,10 @@ struct Family {
 };
 
 constexpr std::array kFamilies{
-    Family{"DeepseekV4ForCausalLM", build_deepseek_v4},  //
-    Family{"GraniteMoeForCausalLM", build_granite_moe},  //
-    Family{"LlamaForCausalLM", build_llama},             //
-    Family{"OlmoeForCausalLM", build_olmoe},             //
+    Family{"DeepseekV3ForCausalLM", build_deepseek_v3}, Family{"DeepseekV32ForCausalLM", build_deepseek_v32},
+    Family{"DeepseekV4ForCausalLM", build_deepseek_v4}, Family{"Glm4MoeForCausalLM", build_glm4_moe},
+    Family{"GraniteMoeForCausalLM", build_granite_moe}, Family{"LlamaForCausalLM", build_llama},
+    Family{"MiniMaxM2ForCausalLM", build_minimax_m2},   Family{"OlmoeForCausalLM", build_olmoe},
     Family{"Qwen3MoeForCausalLM", build_qwen3_moe},
 };
 

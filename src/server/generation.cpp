@@ -33,8 +33,9 @@ void fit_to_context(Completion& completion, const ServedModel& model) {
 void add_end_tokens(std::vector<int32_t>& stop_tokens, const ServedModel& model) {
   const ModelInfo& info = model.generator->info();
   stop_tokens.insert(stop_tokens.end(), info.eos_token_ids.begin(), info.eos_token_ids.end());
-  const std::optional<int32_t> eos = model.tokenizer ? model.tokenizer->eos_token_id() : std::nullopt;
-  if (eos && *eos < info.vocab_size && std::ranges::count(stop_tokens, *eos) == 0) stop_tokens.push_back(*eos);
+  for (const int32_t token : model.end_tokens) {
+    if (token < info.vocab_size && std::ranges::count(stop_tokens, token) == 0) stop_tokens.push_back(token);
+  }
 }
 
 size_t count_items(const Completion& completion) {

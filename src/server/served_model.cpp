@@ -1,7 +1,7 @@
 #include "server/served_model.h"
 
 #include "base/error.h"
-#include "checkpoint/config.h"
+#include "checkpoint/model_files.h"
 
 namespace tandem::server {
 
@@ -15,11 +15,9 @@ const Tokenizer& ServedModel::require_tokenizer() const {
 
 std::string_view ServedModel::token_bytes(int32_t token) const { return tokenizer ? tokenizer->bytes(token) : ""; }
 
-SamplingParams load_sampling_defaults(const std::filesystem::path& folder) {
+SamplingParams load_sampling_defaults(const std::filesystem::path& model) {
   SamplingParams sampling;
-  const std::filesystem::path file = folder / "generation_config.json";
-  if (!std::filesystem::exists(file)) return sampling;
-  const Config config = Config::load(file);
+  const Config config = load_generation_config(model);
   const auto read = [&](std::string_view key, float& value, double min, double max) {
     const double number = config.number(key, value);
     if (number < min || number > max) {

@@ -23,6 +23,7 @@ struct ServedModel {
 
   std::optional<Tokenizer> tokenizer;       // dummy weights may come without one
   std::unique_ptr<ChatFormat> chat_format;  // null for a base model
+  std::vector<int32_t> end_tokens;          // beside those that the configs name
   SamplingParams chat_defaults;
   bool auto_truncate = false;
   bool report_cache = false;
@@ -39,7 +40,7 @@ struct ServedModel {
   [[nodiscard]] std::string_view token_bytes(int32_t token) const;
 };
 
-// The sampling that a folder's generation_config.json recommends. Throws Error for a value out of range.
-SamplingParams load_sampling_defaults(const std::filesystem::path& folder);
+// The sampling that a model's generation_config.json recommends. Throws Error for a value out of range.
+SamplingParams load_sampling_defaults(const std::filesystem::path& model);
 
 }  // namespace tandem::server

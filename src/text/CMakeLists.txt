@@ -5,8 +5,9 @@ find_library(utf8proc_library NAMES libutf8proc.a utf8proc REQUIRED)
 
 tandem_library(text
   SOURCES
-    added_tokens.cpp bpe.cpp chat_format.cpp conversation.cpp deepseek_v4_format.cpp jinja.cpp jinja_format.cpp
-    output_stream.cpp pre_tokenizer.cpp python_text.cpp regex.cpp tokenizer.cpp tokenizer_files.cpp utf8.cpp
+    added_tokens.cpp bpe.cpp chat_format.cpp conversation.cpp deepseek_markup.cpp deepseek_v32_format.cpp
+    deepseek_v4_format.cpp end_tokens.cpp jinja.cpp jinja_format.cpp output_stream.cpp pre_tokenizer.cpp python_text.cpp
+    regex.cpp tokenizer.cpp tokenizer_files.cpp tokenizer_sources.cpp utf8.cpp
     $<TARGET_OBJECTS:jinja_engine>
   DEPENDS tandem_base tandem_checkpoint nlohmann_json::nlohmann_json "${pcre2_library}" "${utf8proc_library}")
 target_include_directories(tandem_text SYSTEM PRIVATE "${jinja_dir}")

@@ -11,6 +11,7 @@ namespace tandem {
 namespace {
 
 constexpr int32_t kNone = -1;
+constexpr size_t kMaxRankedBytes = 4096;  // as every cut of a token is tried
 
 // Printable Latin-1 bytes stand for themselves, and the other 68 take the codes from 256 on.
 constexpr auto kByteOfCode = [] {
@@ -48,6 +49,23 @@ std::optional<std::string> spelled_bytes(std::string_view spelling) {
   return bytes;
 }
 
+std::string spelling_of(std::string_view bytes) {
+  static constexpr auto kCodeOfByte = [] {
+    std::array<int, 256> codes{};
+    for (int code = 0; code < std::ssize(kByteOfCode); ++code) {
+      if (kByteOfCode[code] != kNone) codes[kByteOfCode[code]] = code;
+    }
+    return codes;
+  }();
+  std::string spelling;
+  for (const uint8_t byte : bytes) {
+    const int code = kCodeOfByte[byte];
+    if (code >= 0x80) spelling += static_cast<char>(0xC0 | code >> 6);
+    spelling += static_cast<char>(code >= 0x80 ? 0x80 | (code & 0x3F) : code);
+  }
+  return spelling;
+}
+
 Bpe::Bpe(const BpeModel& model) {
   byte_tokens_.fill(kNone);
   for (const auto& [spelling, id] : model.vocab) {
@@ -60,6 +78,18 @@ Bpe::Bpe(const BpeModel& model) {
     if (model.has_unknown_token && byte_tokens_[byte] == kNone && occurs_in_utf8(byte)) {
       fail("unk_token or byte_fallback is not supported, and byte {:#04x} would need it", byte);
     }
+  }
+
+  if (model.merges_by_id) {
+    for (const auto& [spelling, id] : model.vocab) {
+      if (spelling.size() > kMaxRankedBytes) fail("a token is longer than {} bytes", kMaxRankedBytes);
+      for (size_t cut = 1; cut < spelling.size(); ++cut) {
+        const auto left = model.vocab.find(spelling.substr(0, cut));
+        const auto right = left != model.vocab.end() ? model.vocab.find(spelling.substr(cut)) : left;
+        if (right != model.vocab.end()) merges_[pack(left->second, right->second)] = {static_cast<uint32_t>(id), id};
+      }
+    }
+    return;
   }
 
   const auto id_of = [&](const std::string& spelling) {

@@ -17,10 +17,12 @@ struct BpeModel {
   std::vector<std::pair<std::string, std::string>> merges;  // the first is applied first
   bool ignore_merges = false;                               // a word that is a token is taken whole
   bool has_unknown_token = false;
+  bool merges_by_id = false;  // as in tiktoken: any two tokens that make a third merge, the lowest id first
 };
 
 // The bytes that a spelling stands for. Nothing if it holds other characters, as special tokens may.
 std::optional<std::string> spelled_bytes(std::string_view spelling);
+std::string spelling_of(std::string_view bytes);
 
 // Byte-pair encoding of single words.
 class Bpe {

@@ -3,11 +3,12 @@
 #include <cstdint>
 
 #include "base/error.h"
-#include "checkpoint/config.h"
 #include "checkpoint/file.h"
+#include "checkpoint/model_files.h"
+#include "text/deepseek_v32_format.h"
 #include "text/deepseek_v4_format.h"
 #include "text/jinja_format.h"
-#include "text/tokenizer_files.h"
+#include "text/tokenizer_sources.h"
 
 namespace tandem {
 namespace {
@@ -26,10 +27,12 @@ JinjaTemplate compile(const std::string& source, const fs::path& origin) {
   }
 }
 
-std::unique_ptr<ChatFormat> built_in_format(const fs::path& config_file) {
-  if (!fs::exists(config_file)) return nullptr;
-  const Config config = Config::load(config_file);
-  if (config.text("model_type", "") != "deepseek_v4") return nullptr;
+std::unique_ptr<ChatFormat> built_in_format(const fs::path& model) {
+  if (!is_gguf(model) && !fs::exists(model / "config.json")) return nullptr;
+  const Config config = load_model_config(model);
+  const std::string family = config.text("model_type", "");
+  if (family == "deepseek_v32") return std::make_unique<DeepseekV32Format>();
+  if (family != "deepseek_v4") return nullptr;
   // Only its draft model's settings tell the later release from the first.
   using Release = DeepseekV4Format::Release;
   return std::make_unique<DeepseekV4Format>(config.has("dspark_block_size") ? Release::k0731 : Release::kOriginal);
@@ -37,21 +40,22 @@ std::unique_ptr<ChatFormat> built_in_format(const fs::path& config_file) {
 
 }  // namespace
 
-std::unique_ptr<ChatFormat> load_chat_format(const fs::path& folder, const std::optional<fs::path>& template_file) {
-  if (!template_file) {
-    if (auto format = built_in_format(folder / "config.json")) return format;
-  }
-  const fs::path config_file = folder / "tokenizer_config.json";
-  const TokenizerConfig config = read_tokenizer_config(config_file);
+std::unique_ptr<ChatFormat> load_chat_format(const fs::path& model, const std::optional<fs::path>& template_file) {
+  const fs::path config_file = is_gguf(model) ? model : model / "tokenizer_config.json";
+  const TokenizerConfig config = load_tokenizer_config(model);
 
-  const fs::path file = template_file.value_or(folder / "chat_template.jinja");
+  const fs::path file = template_file.value_or(model / "chat_template.jinja");
+  // V4 has no official template. In V3.2's family, V3.2-Exp has one.
+  const bool v4_folder = !is_gguf(model) && fs::exists(model / "config.json") &&
+                         load_model_config(model).text("model_type", "") == "deepseek_v4";
+  if (v4_folder && !template_file) return built_in_format(model);
   if (template_file || fs::exists(file)) {
     const JinjaTemplate only = compile(read_small_file(file, kMaxTemplateBytes), file);
     return std::make_unique<JinjaFormat>(only, only, config.named_tokens);
   }
 
   const auto& templates = config.chat_templates;
-  if (templates.empty()) return nullptr;
+  if (templates.empty()) return built_in_format(model);
   if (!templates.contains("default")) {
     fail("{} has no chat template named 'default'. Give one with --chat-template.", config_file.string());
   }

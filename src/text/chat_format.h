@@ -28,10 +28,11 @@ class ChatFormat {
   [[nodiscard]] virtual std::string render(const nlohmann::ordered_json& request) const = 0;
 };
 
-// The first of: template_file (--chat-template), DeepSeek-V4's own format if config.json names that model, the
-// folder's chat_template.jinja, and the template in tokenizer_config.json. Null if there is none.
+// `model` is a folder or a GGUF file. The first of: template_file (--chat-template), DeepSeek-V4's own format for a
+// folder of that model, chat_template.jinja, the template in tokenizer_config.json or the GGUF, and the own format of
+// DeepSeek-V3.2 or V4. Null if there is none.
 // Throws Error for a file that cannot be read or a template that does not parse.
-std::unique_ptr<ChatFormat> load_chat_format(const std::filesystem::path& folder,
+std::unique_ptr<ChatFormat> load_chat_format(const std::filesystem::path& model,
                                              const std::optional<std::filesystem::path>& template_file = {});
 
 }  // namespace tandem

@@ -2,24 +2,21 @@
 
 #include <algorithm>
 #include <array>
-#include <map>
 #include <string_view>
 #include <utility>
 #include <vector>
 
 #include "base/error.h"
-#include "text/conversation.h"
-#include "text/deepseek_v4_texts.h"
-#include "text/python_text.h"
+#include "text/deepseek_markup.h"
+#include "text/deepseek_texts.h"
 
 namespace tandem {
-namespace deepseek_v4 {
+namespace deepseek {
 namespace {
 
-using Json = Conversation::Json;
 using Release = DeepseekV4Format::Release;
 
-constexpr std::string_view kParagraphBreak = "\n\n";
+constexpr Dialect kDialect{kV4BeforeTools, kV4AfterTools, "tool_calls"};
 
 // A message, or a run of user messages and tool results.
 struct Turn {
@@ -31,54 +28,6 @@ struct Turn {
 
   [[nodiscard]] bool asks() const { return role == "user" || role == "developer"; }
 };
-
-// Python's json.dumps(value, ensure_ascii=False).
-std::string to_json(const Json& value) {
-  if (value.is_number_float()) return python_float(value.get<double>());
-  if (!value.is_structured()) return value.dump(-1, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace);
-  std::string members;
-  for (const auto& [key, inner] : value.items()) {
-    if (!members.empty()) members += ", ";
-    if (value.is_object()) members += to_json(Json(key)) + ": ";
-    members += to_json(inner);
-  }
-  return value.is_object() ? "{" + members + "}" : "[" + members + "]";
-}
-
-// The tools and response schema that a system or developer message carries.
-std::string declarations(const Json& message) {
-  std::string text;
-  const Json& tools = member(message, "tools");
-  check_tools(tools);
-  if (!tools.empty()) {
-    text += kBeforeTools;
-    for (const Json& tool : tools) text += to_json(member(tool, "function")) + "\n";
-    text += kAfterTools;
-  }
-  if (const Json& schema = member(message, "response_format"); !schema.empty()) {
-    text.append(kBeforeResponseSchema).append(to_json(schema));
-  }
-  return text;
-}
-
-std::string invocation(const Json& call) {
-  const Json& function = member(call, "function");
-  const Json arguments = parse_arguments(call).value_or(Json::object({{"arguments", member(function, "arguments")}}));
-  std::string text = fmt::format("<｜DSML｜invoke name=\"{}\">\n", text_member(function, "name"));
-  for (const auto& [name, value] : arguments.items()) {
-    text += fmt::format("<｜DSML｜parameter name=\"{}\" string=\"{}\">{}</｜DSML｜parameter>\n", name,
-                        value.is_string(), value.is_string() ? value.get<std::string>() : to_json(value));
-  }
-  if (arguments.empty()) text += "\n";
-  return text + "</｜DSML｜invoke>\n";
-}
-
-std::string invocations(const Json& calls) {
-  if (calls.empty()) return {};
-  std::string text = "\n\n<｜DSML｜tool_calls>\n";
-  for (const Json& call : calls) text += invocation(call);
-  return text + "</｜DSML｜tool_calls>";
-}
 
 std::string read_task(const Json& message) {
   constexpr std::array kTasks = {"", "action", "query", "authority", "domain", "title", "read_url"};
@@ -112,14 +61,10 @@ class TurnReader {
               .reasoning = text_member(message, "reasoning_content"),
               .task = read_task(message),
               .open = flag_member(message, "wo_eos", false)};
-    if (turn.role == "system" || turn.role == "developer") turn.text += declarations(message);
+    if (turn.role == "system" || turn.role == "developer") turn.text += declarations(kDialect, message);
     if (turn.role == "assistant" && message.contains("tool_calls")) {
-      const Json& calls = member(message, "tool_calls");
-      turn.text += invocations(calls);
-      call_order_.clear();
-      for (size_t i = 0; i < calls.size(); ++i) {
-        if (const std::string id = text_member(calls[i], "id"); !id.empty()) call_order_[id] = i;
-      }
+      latest_calls_ = &member(message, "tool_calls");
+      turn.text += invocations(kDialect, *latest_calls_);
     }
     return turn;
   }
@@ -133,10 +78,7 @@ class TurnReader {
       ++next_;
     }
     // Results trade places to follow the order of the calls. User text stays where it is.
-    std::ranges::stable_sort(results, {}, [&](const Json* result) {
-      const auto call = call_order_.find(text_member(*result, "tool_call_id"));
-      return call == call_order_.end() ? 0 : call->second;
-    });
+    if (latest_calls_ != nullptr && results.size() > 1) sort_results(*latest_calls_, results);
     auto result = results.begin();
     for (size_t i = first; i < next_; ++i) {
       if (i != first) turn.text += kParagraphBreak;
@@ -149,7 +91,7 @@ class TurnReader {
 
   const Json& messages_;
   size_t next_ = 0;
-  std::map<std::string, size_t> call_order_;  // by id, for the latest message that made calls
+  const Json* latest_calls_ = nullptr;
 };
 
 // Writes turns out, with the markers between them.
@@ -213,21 +155,10 @@ std::string_view effort_prefix(Release release, const std::string& effort) {
   fail<BadRequest>("the reasoning_effort '{:.40}' is unknown; use low, high or max", effort);
 }
 
-// The encoder finds on messages what OpenAI's requests give beside them.
-Json annotated_messages(Conversation& conversation) {
-  Json messages = std::move(conversation.messages);
-  if (conversation.continue_final_message) messages.back()["wo_eos"] = true;
-  if (conversation.tools.is_null() && conversation.response_schema.is_null()) return messages;
-  if (messages.front()["role"] != "system") messages.insert(messages.begin(), Json::object({{"role", "system"}}));
-  if (!conversation.tools.is_null()) messages.front()["tools"] = conversation.tools;
-  if (!conversation.response_schema.is_null()) messages.front()["response_format"] = conversation.response_schema;
-  return messages;
-}
-
 std::string render(Release release, Conversation conversation) {
   const Json& options = conversation.options;
   const Json messages = annotated_messages(conversation);
-  const bool thinking = flag_member(options, "thinking", flag_member(options, "enable_thinking", false));
+  const bool thinking = wants_thinking(options);
   const bool has_tools = std::ranges::any_of(messages, [](const Json& m) { return !member(m, "tools").empty(); });
   const bool keep_old_reasoning = !flag_member(options, "drop_thinking", true) || has_tools;
   const std::string_view effort = effort_prefix(release, text_member(options, "reasoning_effort"));
@@ -240,10 +171,10 @@ std::string render(Release release, Conversation conversation) {
 }
 
 }  // namespace
-}  // namespace deepseek_v4
+}  // namespace deepseek
 
 std::string DeepseekV4Format::render(const nlohmann::ordered_json& request) const {
-  return deepseek_v4::render(release_, Conversation(request, deepseek_v4::kParagraphBreak));
+  return deepseek::render(release_, Conversation(request, deepseek::kParagraphBreak));
 }
 
 }  // namespace tandem

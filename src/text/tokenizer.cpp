@@ -7,7 +7,7 @@
 #include "text/added_tokens.h"
 #include "text/bpe.h"
 #include "text/pre_tokenizer.h"
-#include "text/tokenizer_files.h"
+#include "text/tokenizer_sources.h"
 #include "text/utf8.h"
 
 namespace tandem {
@@ -97,14 +97,14 @@ struct Tokenizer::Parts {
 
 Tokenizer::Tokenizer(std::shared_ptr<const Parts> parts) : parts_(std::move(parts)) {}
 
-Tokenizer Tokenizer::load(const std::filesystem::path& folder) {
-  const std::filesystem::path path = folder / "tokenizer.json";
-  TokenizerFile file = read_tokenizer_file(path);
-  const TokenizerConfig config = read_tokenizer_config(folder / "tokenizer_config.json");
+Tokenizer Tokenizer::load(const std::filesystem::path& model) {
+  TokenizerFile file = load_vocabulary(model);
+  const TokenizerConfig config = load_tokenizer_config(model);
   try {
     return Tokenizer(std::make_shared<Parts>(std::move(file), config));
   } catch (const Error& error) {
-    fail("{}: {}. Use the tokenizer files that were published with the model.", path.string(), error.what());
+    fail("{}: {}. Use the tokenizer files that were published with the model.", vocabulary_file(model).string(),
+         error.what());
   }
 }
 

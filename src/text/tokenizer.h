@@ -17,9 +17,9 @@ class Tokenizer {
  public:
   static constexpr size_t kMaxTextBytes = size_t{64} << 20;
 
-  // Reads tokenizer.json and, if it is there, tokenizer_config.json. Throws Error for a missing or damaged file, and
-  // for any feature that is not implemented.
-  static Tokenizer load(const std::filesystem::path& folder);
+  // From a folder or a GGUF file. Throws Error for a missing or damaged file, and for any feature that is not
+  // implemented.
+  static Tokenizer load(const std::filesystem::path& model);
 
   // With add_special_tokens, adds what the post-processor asks for, usually BOS. Chat prompts bring their own.
   // Throws BadRequest for text that is not UTF-8 or is longer than kMaxTextBytes.

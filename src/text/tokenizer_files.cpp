@@ -13,11 +13,7 @@ namespace {
 
 using Json = nlohmann::json;
 
-constexpr uint64_t kMaxFileBytes = 256'000'000;
-constexpr int64_t kMaxTokenId = (1 << 22) - 1;
 constexpr size_t kMaxStages = 32;
-constexpr std::string_view kByteLevelPattern =
-    R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 
 // Null if absent.
 const Json& field(const Json& object, const char* key) {
@@ -227,7 +223,7 @@ TokenizerConfig to_config(const Json& json) {
 
 template <class Result>
 Result read_json_file(const std::filesystem::path& file, Result (*convert)(const Json&)) {
-  const Json json = parse_json_object(read_small_file(file, kMaxFileBytes), file.string());
+  const Json json = parse_json_object(read_small_file(file, kMaxTokenizerFileBytes), file.string());
   try {
     return convert(json);
   } catch (const Json::exception& error) {

@@ -13,6 +13,11 @@
 // The readers throw an Error that names the file, and whatever in it is damaged or not supported.
 namespace tandem {
 
+inline constexpr uint64_t kMaxTokenizerFileBytes = 256'000'000;
+inline constexpr int64_t kMaxTokenId = (1 << 22) - 1;
+inline constexpr std::string_view kByteLevelPattern =
+    R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
+
 // What tokenizer.json says.
 struct TokenizerFile {
   bool nfc = false;

@@ -1,3 +1,3 @@
 tandem_library(weights
-  SOURCES dense_weights.cpp load_jobs.cpp source.cpp
+  SOURCES converted.cpp dense_weights.cpp load_jobs.cpp published.cpp source.cpp
   DEPENDS tandem_backend tandem_checkpoint)

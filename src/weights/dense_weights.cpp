@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "base/error.h"
+#include "checkpoint/gguf_format.h"
 
 namespace tandem {
 namespace {
@@ -16,33 +17,29 @@ size_t element_count(const TensorInfo& tensor) {
 }
 
 template <class Stored, class Use>
-void for_each_element(const Checkpoint& checkpoint, const TensorInfo& tensor, std::vector<std::byte>& buffer,
-                      const Use& use) {
-  const size_t count = element_count(tensor);
-  buffer.resize(std::max(buffer.size(), count * sizeof(Stored)));
-  checkpoint.read(tensor, 0, {buffer.data(), count * sizeof(Stored)});
-  for (size_t i = 0; i < count; ++i) use(load_as<Stored>(&buffer[i * sizeof(Stored)]));
+void for_each_element(const Checkpoint& checkpoint, const TensorInfo& tensor, ReadBuffer& buffer, const Use& use) {
+  const std::span<std::byte> bytes = ReadBuffer::room(buffer.raw, element_count(tensor) * sizeof(Stored));
+  checkpoint.read(tensor, 0, bytes);
+  for (size_t i = 0; i < bytes.size(); i += sizeof(Stored)) use(load_as<Stored>(&bytes[i]));
 }
 
 }  // namespace
 
-const Matrix& DenseWeights::matrix(const std::vector<Part>& parts, int columns, const Storage& published) {
-  std::vector<MatrixSource> sources;
-  int rows = 0;
-  for (const Part& part : parts) {
-    ensure(rows % kPanelRows == 0, "stacked matrices are whole panels");
-    sources.push_back(find_matrix(checkpoint_, part.module, part.rows, columns, published, part.gain));
-    require_same_format(sources.back(), sources.front());
-    rows += part.rows;
+const Matrix& DenseWeights::stack(std::span<const MatrixSource> sources) {
+  Matrix& whole = matrices_.emplace_back(sources.front().shape(0, 0, sources.front().columns));
+  for (const MatrixSource& source : sources) {
+    ensure(whole.rows % kPanelRows == 0 && source.shape().has_panels_like(whole),
+           "stacked matrices are whole, like panels");
+    whole.rows += source.rows;
   }
-  const Matrix& whole = matrices_.emplace_back(Matrix::shaped(sources.front().format, rows, columns));
   size_t offset = matrix_offsets_.emplace_back(layout_.add(whole.bytes()));
 
-  const int job_rows = static_cast<int>(std::max<size_t>(1, kJobBytes / (whole.panel_bytes * 8)) * 8 * kPanelRows);
+  const int job_rows =
+      static_cast<int>(std::max<size_t>(1, kJobBytes / (size_t{whole.panel_bytes} * 8)) * 8 * kPanelRows);
   for (const MatrixSource& source : sources) {
     for (int first = 0; first < source.rows; first += job_rows) {
-      const Matrix piece = Matrix::shaped(source.format, std::min(job_rows, source.rows - first), columns);
-      pieces_.push_back({offset, piece.bytes(), [=](std::vector<std::byte>& buffer, std::byte* destination) {
+      const Matrix piece = source.shape(std::min(job_rows, source.rows - first), 0, source.columns);
+      pieces_.push_back({offset, piece.bytes(), [=](ReadBuffer& buffer, std::byte* destination) {
                            read_packed(source, first, 0, piece, buffer, destination);
                          }});
       offset += piece.bytes();
@@ -51,25 +48,47 @@ const Matrix& DenseWeights::matrix(const std::vector<Part>& parts, int columns, 
   return whole;
 }
 
+Linear DenseWeights::linear(std::span<const MatrixSource> sources) {
+  std::vector<const Matrix*> runs;
+  while (!sources.empty()) {
+    size_t count = 1;
+    while (count < sources.size() && sources[count].shape().has_panels_like(sources[0].shape())) ++count;
+    runs.push_back(&stack(sources.first(count)));
+    sources = sources.subspan(count);
+  }
+  return Linear(std::move(runs));
+}
+
+Linear DenseWeights::linear(const std::vector<Part>& parts, int columns, const Storage& published) {
+  std::vector<MatrixSource> sources;
+  sources.reserve(parts.size());
+  for (const Part& part : parts) sources.push_back(find(part, columns, published));
+  return linear(sources);
+}
+
 DeviceArray<const float> DenseWeights::floats(const TensorSpec& published, float factor) {
-  const TensorInfo& tensor = find_tensor(checkpoint_, published, {"BF16", "F32"});
-  return add_array<float>(element_count(tensor), [this, &tensor, factor](auto& buffer, float* out) {
-    const auto keep = [&](float value) {
+  const std::string& dtype = find_present(checkpoint_, published).dtype;
+  const std::optional<Format> blocks = ggml_block_format(dtype);
+  const TensorInfo& tensor =
+      find_tensor(checkpoint_, published, {"BF16", "F16", "F32", blocks ? name_of(*blocks) : ""});
+  return add_array<float>(element_count(tensor), [this, &tensor, blocks, factor](ReadBuffer& buffer, float* out) {
+    const std::span values(out, element_count(tensor));
+    if (blocks) {
+      read_floats(whole_tensor(checkpoint_, tensor), buffer, out);
+    } else {
+      read_as_floats(checkpoint_, tensor, 0, values, buffer.raw);
+    }
+    for (float& value : values) {
       if (!std::isfinite(value)) {
         fail("{}: tensor {} holds NaN or infinity; download the file again", tensor.file, tensor.name);
       }
-      *out++ = value * factor;
-    };
-    if (tensor.dtype == "F32") {
-      for_each_element<float>(checkpoint_, tensor, buffer, keep);
-    } else {
-      for_each_element<Bf16>(checkpoint_, tensor, buffer, [&](Bf16 value) { keep(to_float(value)); });
+      value *= factor;
     }
   });
 }
 
-DeviceArray<const float> DenseWeights::norm(const std::string& module, int width, float factor) {
-  return floats({module + ".weight", "BF16", {width}, TensorSpec::Fill::kPositive}, factor);
+DeviceArray<const float> DenseWeights::norm(const std::string& module, int width, const char* dtype, float factor) {
+  return floats({module + ".weight", dtype, {width}, TensorSpec::Fill::kPositive}, factor);
 }
 
 DeviceArray<const int32_t> DenseWeights::ids(const std::string& name, int rows, int columns, int bound) {
@@ -98,7 +117,7 @@ void DenseWeights::allocate(Backend& backend) {
 
 void DenseWeights::add_load_jobs(Backend& backend, std::vector<LoadJob>& jobs) const {
   for (const Piece& piece : pieces_) {
-    jobs.push_back({piece.bytes, [this, &backend, &piece](std::vector<std::byte>& buffer) {
+    jobs.push_back({piece.bytes, [this, &backend, &piece](ReadBuffer& buffer) {
                       backend.fill(memory_.get() + piece.offset, piece.bytes,
                                    [&](std::byte* destination) { piece.produce(buffer, destination); });
                     }});

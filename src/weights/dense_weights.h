@@ -1,12 +1,15 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <deque>
 #include <string>
 #include <vector>
 
 #include "backend/backend.h"
+#include "weights/linear.h"
 #include "weights/load_jobs.h"
+#include "weights/published.h"
 
 namespace tandem {
 
@@ -37,11 +40,23 @@ class DenseWeights {
 
   explicit DenseWeights(Checkpoint& checkpoint) : checkpoint_(checkpoint) {}
 
-  // The parts one below the other, so that one product serves them all. The reference stays valid.
-  const Matrix& matrix(const std::vector<Part>& parts, int columns, const Storage& published);
-  // BF16 or F32 in the file, times `factor`.
+  [[nodiscard]] Checkpoint& checkpoint() const { return checkpoint_; }
+  MatrixSource find(const Part& part, int columns, const Storage& published) {
+    return find_matrix(checkpoint_, part.module, part.rows, columns, published, part.gain);
+  }
+
+  // The sources one below the other. They are of one format. The reference stays valid.
+  const Matrix& stack(std::span<const MatrixSource> sources);
+  const Matrix& matrix(const Part& part, int columns, const Storage& published) {
+    return stack(std::array{find(part, columns, published)});
+  }
+  // The same, for any formats.
+  Linear linear(std::span<const MatrixSource> sources);
+  Linear linear(const std::vector<Part>& parts, int columns, const Storage& published);
+
+  // Any float type in the file, or any of GGUF's, times `factor`.
   DeviceArray<const float> floats(const TensorSpec& published, float factor = 1);
-  DeviceArray<const float> norm(const std::string& module, int width, float factor = 1);
+  DeviceArray<const float> norm(const std::string& module, int width, const char* dtype = "BF16", float factor = 1);
   // I64 or I32 in the file, each below `bound`.
   DeviceArray<const int32_t> ids(const std::string& name, int rows, int columns, int bound);
   template <class T>
@@ -61,16 +76,16 @@ class DenseWeights {
   struct Piece {
     size_t offset;
     size_t bytes;
-    std::function<void(std::vector<std::byte>& buffer, std::byte* destination)> produce;
+    std::function<void(ReadBuffer& buffer, std::byte* destination)> produce;
   };
 
   template <class T, class Produce>
   DeviceArray<const T> add_array(size_t count, Produce produce) {
     const size_t offset = layout_.add(count * sizeof(T));
-    pieces_.push_back({offset, count * sizeof(T),
-                       [produce = std::move(produce)](std::vector<std::byte>& buffer, std::byte* destination) {
-                         produce(buffer, reinterpret_cast<T*>(destination));
-                       }});
+    pieces_.push_back(
+        {offset, count * sizeof(T), [produce = std::move(produce)](ReadBuffer& buffer, std::byte* destination) {
+           produce(buffer, reinterpret_cast<T*>(destination));
+         }});
     return {memory_, offset};
   }
 

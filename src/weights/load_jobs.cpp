@@ -1,6 +1,5 @@
 #include "weights/load_jobs.h"
 
-#include <algorithm>
 #include <mutex>
 
 #include "base/clock.h"
@@ -16,7 +15,7 @@ void run_load_jobs(ThreadPool& pool, const std::vector<LoadJob>& jobs) {
   double reported = start;
   size_t done = 0;
   std::mutex progress;
-  std::vector<std::vector<std::byte>> buffers(pool.size());
+  std::vector<ReadBuffer> buffers(pool.size());
   pool.parallel_for(static_cast<int>(jobs.size()), [&](int job, int worker) {
     jobs[job].run(buffers[worker]);
     const std::lock_guard lock(progress);
@@ -28,20 +27,6 @@ void run_load_jobs(ThreadPool& pool, const std::vector<LoadJob>& jobs) {
     }
   });
   log::info("Loaded {} of weights in {:.1f} s", log::bytes(total), monotonic_seconds() - start);
-}
-
-void read_packed(const MatrixSource& source, int first_row, int first_column, const Matrix& target,
-                 std::vector<std::byte>& buffer, std::byte* destination) {
-  // In pieces that are still in the core's cache when they are packed.
-  constexpr size_t kPieceBytes = size_t{512} << 10;
-  const int piece_rows =
-      round_up<int>(kPieceBytes / published_row_bytes(source.format, source.columns) + 1, kFp8ScaleSpan);
-  for (int done = 0; done < target.rows; done += piece_rows) {
-    Matrix piece = target;
-    piece.rows = std::min(piece_rows, target.rows - done);
-    pack(source.read(first_row + done, piece.rows, buffer), first_column, piece, destination);
-    destination += piece.bytes();
-  }
 }
 
 }  // namespace tandem

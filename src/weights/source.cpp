@@ -10,52 +10,116 @@
 namespace tandem {
 namespace {
 
-using Fill = TensorSpec::Fill;
+template <class T>
+void transpose(const void* source, size_t rows, size_t columns, void* target) {
+  for (size_t column = 0; column < columns; ++column) {
+    for (size_t row = 0; row < rows; ++row) {
+      static_cast<T*>(target)[column * rows + row] = static_cast<const T*>(source)[row * columns + column];
+    }
+  }
+}
 
-constexpr float kFp8CodeRms = 64;
-constexpr float kFp4CodeRms = 2.93F;  // of all 16 codes, equally likely
+// All of the result's rows. `source` is within one row of FP8 scales, if it has any.
+PublishedRows read_transposed(const MatrixSource& source, Format format, ReadBuffer& buffer) {
+  PublishedRows result{format, source.columns, source.rows};
+  std::byte* target = ReadBuffer::room(buffer.codes, result.code_row_bytes() * result.rows).data();
+  result.codes = target;
+  ReadBuffer own;
+  if (format == Format::kF32) {
+    std::vector<float> weights(static_cast<size_t>(source.rows) * source.columns);
+    read_floats(source, own, weights.data());
+    transpose<float>(weights.data(), source.rows, source.columns, target);
+    return result;
+  }
+  const PublishedRows original = source.read(0, source.rows, own);
+  if (format != Format::kFp8) {
+    transpose<uint16_t>(original.codes, source.rows, source.columns, target);
+    return result;
+  }
+  transpose<uint8_t>(original.codes, source.rows, source.columns, target);
+  buffer.scales.clear();
+  for (int column = 0; column < source.columns; column += kFp8ScaleSpan)
+    buffer.scales.push_back(original.trailing.at(0, column));
+  result.trailing = {.values = buffer.scales.data(), .rows_each = kFp8ScaleSpan};
+  return result;
+}
+
+}  // namespace
+
+MatrixSource MatrixSource::part(int first, int count) const {
+  MatrixSource result = *this;
+  result.first_row += first;
+  result.rows = count;
+  return result;
+}
+
+Matrix MatrixSource::shape(int row_count, int first, int end) const {
+  return Matrix::shaped(format, row_count, end - first, choose_scale_shift(columns, scale_columns, first, end));
+}
+
+PublishedRows MatrixSource::read(int first, int count, ReadBuffer& buffer) const {
+  const PublishedRows result = reader(first_row + first, count, buffer);
+  if (has_non_finite(result)) {
+    fail("{}: tensor {} or its scales hold NaN or infinity; download the file again", tensor->file, tensor->name);
+  }
+  return result;
+}
+
+void read_packed(const MatrixSource& source, int first_row, int first_column, const Matrix& target, ReadBuffer& buffer,
+                 std::byte* destination) {
+  // In pieces that are still in the core's cache when they are packed.
+  constexpr size_t kPieceBytes = size_t{512} << 10;
+  const int piece_rows = round_up<int>(kPieceBytes * kPanelRows / source.shape().panel_bytes + 1, kFp8ScaleSpan);
+  for (int done = 0; done < target.rows; done += piece_rows) {
+    Matrix piece = target;
+    piece.rows = std::min(piece_rows, target.rows - done);
+    pack(source.read(first_row + done, piece.rows, buffer), first_column, piece, destination);
+    destination += piece.bytes();
+  }
+}
+
+void read_floats(const MatrixSource& source, ReadBuffer& buffer, float* weights) {
+  Matrix matrix = source.shape();
+  std::vector<std::byte> packed(matrix.bytes());
+  read_packed(source, 0, 0, matrix, buffer, packed.data());
+  matrix.data = packed.data();
+  for (int row = 0; row < matrix.rows; ++row)
+    unpack_row(matrix, row, weights + static_cast<size_t>(row) * matrix.columns);
+}
+
+void transpose_each(std::vector<MatrixSource>& sources) {
+  const bool exact = std::ranges::all_of(sources, [](const MatrixSource& source) {
+    const bool one_row_of_scales = source.first_row % kFp8ScaleSpan + source.rows <= kFp8ScaleSpan;
+    return source.format == Format::kBf16 || source.format == Format::kF16 ||
+           (source.format == Format::kFp8 && one_row_of_scales);
+  });
+  for (MatrixSource& source : sources) {
+    const Format format = exact ? source.format : Format::kF32;
+    const auto reader = [source, format](int first, int count, ReadBuffer& buffer) {
+      PublishedRows rows = read_transposed(source, format, buffer);
+      rows.codes += first * rows.code_row_bytes();
+      rows.rows = count;
+      rows.trailing.first_row = first;
+      return rows;
+    };
+    source = {source.tensor, source.method, format, source.columns, source.rows, INT32_MAX, reader};
+  }
+}
+
+void require_same_format(const MatrixSource& source, const MatrixSource& peer) {
+  if (source.format == peer.format && source.scale_columns == peer.scale_columns) return;
+  fail("{}: tensor {} ({}) is not stored like {} ({}), and a layer's experts must be alike; use another release",
+       source.tensor->file, source.tensor->name, source.method, peer.tensor->name, peer.method);
+}
 
 const TensorInfo& find_present(Checkpoint& checkpoint, const TensorSpec& published) {
   const TensorInfo* tensor = checkpoint.find(published);
   if (tensor == nullptr) {
     fail("{} has no tensor {}; check that config.json belongs to these weights, or download them again",
-         checkpoint.location(), published.name);
+         checkpoint.location(), checkpoint.stored_name(published.name));
   }
   return *tensor;
 }
-
-void require_shape(const TensorInfo& tensor, const std::vector<int64_t>& shape) {
-  if (tensor.shape == shape) return;
-  fail("{}: tensor {} has shape [{}], but config.json implies [{}] for {}; use the config that came with these weights",
-       tensor.file, tensor.name, fmt::join(tensor.shape, ", "), fmt::join(shape, ", "), tensor.dtype);
-}
-
-[[noreturn]] void refuse_dtype(const TensorInfo& tensor, std::string_view expected) {
-  fail("{}: tensor {} has dtype {}, but {} is expected; use the published checkpoint", tensor.file, tensor.name,
-       tensor.dtype, expected);
-}
-
-void require_whole_blocks(const std::string& module, int columns) {
-  if (columns % kBlockColumns == 0) return;
-  fail("{}.weight has {} columns, and only multiples of {} are supported; choose another model", module, columns,
-       kBlockColumns);
-}
-
-TensorSpec codes_spec(const std::string& module, Format format, int rows, int columns, float rms) {
-  const std::string name = module + ".weight";
-  if (format == Format::kFp8) return {name, "F8_E4M3", {rows, columns}, Fill::kCentred, kFp8CodeRms};
-  if (format == Format::kMxfp4) return {name, "I8", {rows, columns / 2}, Fill::kPackedFp4};
-  return {name, "BF16", {rows, columns}, Fill::kCentred, rms};
-}
-
-Format format_of(const TensorInfo& codes) {
-  if (codes.dtype == "BF16") return Format::kBf16;
-  if (codes.dtype == "F8_E4M3") return Format::kFp8;
-  if (codes.dtype == "I8" || codes.dtype == "U8") return Format::kMxfp4;
-  refuse_dtype(codes, "BF16, F8_E4M3 or I8 (MXFP4)");
-}
-
-}  // namespace
 
 const TensorInfo& find_tensor(Checkpoint& checkpoint, const TensorSpec& published,
                               std::initializer_list<std::string_view> also) {
@@ -67,68 +131,33 @@ const TensorInfo& find_tensor(Checkpoint& checkpoint, const TensorSpec& publishe
   return tensor;
 }
 
-MatrixSource find_matrix(Checkpoint& checkpoint, const std::string& module, int rows, int columns,
-                         const Storage& published, float gain) {
-  const float rms = gain / std::sqrt(static_cast<float>(columns));
-  const TensorInfo& codes = find_present(checkpoint, codes_spec(module, published.format, rows, columns, rms));
-  MatrixSource source{&checkpoint, &codes, nullptr, format_of(codes), rows, columns};
-  require_shape(codes, codes_spec(module, source.format, rows, columns, rms).shape);
-  require_whole_blocks(module, columns);
-  if (source.format == Format::kBf16) return source;
+void require_shape(const TensorInfo& tensor, const std::vector<int64_t>& shape) {
+  if (tensor.shape == shape) return;
+  fail("{}: tensor {} has shape [{}], but config.json implies [{}] for {}; use the config that came with these weights",
+       tensor.file, tensor.name, fmt::join(tensor.shape, ", "), fmt::join(shape, ", "), tensor.dtype);
+}
 
-  const std::string name = module + published.scale_suffix;
-  if (source.format == Format::kFp8) {
-    source.scales = &find_tensor(checkpoint,
-                                 {name,
-                                  published.float_scales ? "F32" : "F8_E8M0",
-                                  {ceil_div(rows, kFp8ScaleSpan), ceil_div(columns, kFp8ScaleSpan)},
-                                  Fill::kPositive,
-                                  rms / kFp8CodeRms},
-                                 {"F32", "F8_E8M0"});
+void refuse_dtype(const TensorInfo& tensor, std::string_view expected) {
+  fail("{}: tensor {} has dtype {}, but {} is expected; use a release in one of the formats in docs/models.md",
+       tensor.file, tensor.name, tensor.dtype, expected);
+}
+
+void read_as_floats(const Checkpoint& checkpoint, const TensorInfo& tensor, size_t first, std::span<float> values,
+                    std::vector<std::byte>& buffer) {
+  const auto convert = [&]<class Stored>(float (*decode)(Stored)) {
+    const std::span<std::byte> stored = ReadBuffer::room(buffer, values.size() * sizeof(Stored));
+    checkpoint.read(tensor, first * sizeof(Stored), stored);
+    for (size_t i = 0; i < values.size(); ++i) values[i] = decode(load_as<Stored>(&stored[i * sizeof(Stored)]));
+  };
+  if (tensor.dtype == "F32") {
+    checkpoint.read(tensor, first * sizeof(float), std::as_writable_bytes(values));
+  } else if (tensor.dtype == "BF16") {
+    convert(+[](Bf16 code) { return to_float(code); });
+  } else if (tensor.dtype == "F16") {
+    convert(+[](uint16_t code) { return (code & 0x7c00) == 0x7c00 ? NAN : decode_f16(code); });
   } else {
-    source.scales = &find_tensor(
-        checkpoint, {name, "F8_E8M0", {rows, columns / kBlockColumns}, Fill::kPositive, rms / kFp4CodeRms}, {"U8"});
+    convert(+[](uint8_t code) { return code == 0xff ? NAN : decode_e8m0(code); });
   }
-  return source;
-}
-
-MatrixSource find_stacked_matrices(Checkpoint& checkpoint, const std::string& module, int count, int rows,
-                                   int columns) {
-  const float rms = 1 / std::sqrt(static_cast<float>(columns));
-  const TensorInfo& codes =
-      find_tensor(checkpoint, {module + ".weight", "BF16", {count, rows, columns}, Fill::kCentred, rms});
-  require_whole_blocks(module, columns);
-  return {&checkpoint, &codes, nullptr, Format::kBf16, count * rows, columns};
-}
-
-void require_same_format(const MatrixSource& source, const MatrixSource& peer) {
-  if (source.format != peer.format) {
-    refuse_dtype(*source.codes, fmt::format("{}, as in {},", peer.codes->dtype, peer.codes->name));
-  }
-}
-
-PublishedRows MatrixSource::read(int first, int count, std::vector<std::byte>& buffer) const {
-  PublishedRows result{format, count, columns};
-  const size_t row_bytes = published_row_bytes(format, columns);
-  size_t scale_offset = 0;
-  size_t scale_bytes = 0;
-  if (scales != nullptr) {
-    result.float_scales = scales->dtype == "F32";
-    const int span = format == Format::kFp8 ? kFp8ScaleSpan : 1;
-    const size_t scale_row_bytes = scales->shape[1] * (result.float_scales ? sizeof(float) : 1);
-    scale_offset = (first_row + first) / span * scale_row_bytes;
-    scale_bytes = ceil_div(count, span) * scale_row_bytes;
-  }
-  const size_t code_bytes = count * row_bytes;
-  if (buffer.size() < code_bytes + scale_bytes) buffer.resize(code_bytes + scale_bytes);
-  checkpoint->read(*codes, (first_row + first) * row_bytes, {buffer.data(), code_bytes});
-  if (scales != nullptr) checkpoint->read(*scales, scale_offset, {buffer.data() + code_bytes, scale_bytes});
-  result.codes = buffer.data();
-  result.scales = buffer.data() + code_bytes;
-  if (has_non_finite(result)) {
-    fail("{}: tensor {} or its scales hold NaN or infinity; download the file again", codes->file, codes->name);
-  }
-  return result;
 }
 
 }  // namespace tandem

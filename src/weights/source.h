@@ -1,7 +1,8 @@
 #pragma once
 
-// Finds tensors in a checkpoint, and checks their dtypes and shapes against what the model's config implies.
+// Matrices and tensors in a checkpoint, checked against the dtypes and shapes that the model's config implies.
 
+#include <functional>
 #include <initializer_list>
 #include <string>
 #include <string_view>
@@ -12,40 +13,67 @@
 
 namespace tandem {
 
-// How a model's publisher stores a kind of matrix. Dummy weights follow it; real files may use any format, but their
-// scales go by this name.
-struct Storage {
-  Format format = Format::kBf16;
-  const char* scale_suffix = ".weight_scale_inv";
-  bool float_scales = true;
+// Memory for what a load job reads. It only grows, and each use overwrites it.
+struct ReadBuffer {
+  std::vector<std::byte> codes;
+  std::vector<std::byte> leads;
+  std::vector<std::byte> raw;
+  std::vector<float> scales;
+
+  template <class T>
+  static std::span<T> room(std::vector<T>& memory, size_t count) {
+    if (memory.size() < count) memory.resize(count);
+    return {memory.data(), count};
+  }
 };
 
 // A matrix in a checkpoint, or consecutive rows of one.
 struct MatrixSource {
-  const Checkpoint* checkpoint = nullptr;
-  const TensorInfo* codes = nullptr;
-  const TensorInfo* scales = nullptr;
+  // Gives `count` rows from `first` on, which point into the buffer.
+  using Reader = std::function<PublishedRows(int first, int count, ReadBuffer& buffer)>;
+
+  const TensorInfo* tensor = nullptr;  // for messages
+  const char* method = "";             // what --kt-method calls the format
   Format format = Format::kBf16;
   int rows = 0;
   int columns = 0;
+  int scale_columns = INT32_MAX;  // under one trailing scale
+  Reader reader;
   int first_row = 0;
 
-  // The result points into `buffer`. For FP8, `first` is a multiple of 128. Throws if a value is not finite.
-  PublishedRows read(int first, int count, std::vector<std::byte>& buffer) const;
+  // `first` is a multiple of kPanelRows.
+  [[nodiscard]] MatrixSource part(int first, int count) const;
+  // Of `row_count` rows when packed, from column `first` to `end`.
+  [[nodiscard]] Matrix shape(int row_count, int first, int end) const;
+  [[nodiscard]] Matrix shape() const { return shape(rows, 0, columns); }
+  // Throws if a value is not finite.
+  PublishedRows read(int first, int count, ReadBuffer& buffer) const;
 };
 
-// `module`.weight and its scales. A dummy matrix multiplies its input's RMS by `gain`.
-MatrixSource find_matrix(Checkpoint& checkpoint, const std::string& module, int rows, int columns,
-                         const Storage& published, float gain = 1);
+// Reads and packs the part of `source` that starts at (first_row, first_column) and has the shape of `target`.
+void read_packed(const MatrixSource& source, int first_row, int first_column, const Matrix& target, ReadBuffer& buffer,
+                 std::byte* destination);
 
-// `module`.weight as BF16 [count, rows, columns], taken as one tall matrix.
-MatrixSource find_stacked_matrices(Checkpoint& checkpoint, const std::string& module, int count, int rows, int columns);
+// Every weight, row after row.
+void read_floats(const MatrixSource& source, ReadBuffer& buffer, float* weights);
 
-// Throws unless the tensor has the published shape, and the published dtype or one of `also`.
-const TensorInfo& find_tensor(Checkpoint& checkpoint, const TensorSpec& published,
-                              std::initializer_list<std::string_view> also = {});
+// Exchanges rows and columns. They stay of one format: F32, where their own cannot hold that exactly.
+void transpose_each(std::vector<MatrixSource>& sources);
 
 // For matrices that one kernel call reads together.
 void require_same_format(const MatrixSource& source, const MatrixSource& peer);
+
+// Each throws unless the tensor is there.
+const TensorInfo& find_present(Checkpoint& checkpoint, const TensorSpec& published);
+// It must also have the published shape, and the published dtype or one of `also`.
+const TensorInfo& find_tensor(Checkpoint& checkpoint, const TensorSpec& published,
+                              std::initializer_list<std::string_view> also = {});
+
+void require_shape(const TensorInfo& tensor, const std::vector<int64_t>& shape);
+[[noreturn]] void refuse_dtype(const TensorInfo& tensor, std::string_view expected);
+
+// Elements of an F32, BF16, F16 or E8M0 tensor. NaN and infinity stay so.
+void read_as_floats(const Checkpoint& checkpoint, const TensorInfo& tensor, size_t first, std::span<float> values,
+                    std::vector<std::byte>& buffer);
 
 }  // namespace tandem

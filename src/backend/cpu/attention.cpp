@@ -9,12 +9,17 @@ namespace {
 
 constexpr int kKeyTile = 32;
 constexpr int kHeadsPerTask = 4;
+constexpr int kMaxKeyDim = kMaxHeadDim + kMaxPositionalDim;
+
+float peak_of(const float* values, int count) {
+  float peak = 0;
+  for (int i = 0; i < count; ++i) peak = std::max(peak, std::abs(values[i]));
+  return peak;
+}
 
 void round_runs(float* values, int count, int run, MiniFloat type) {
   for (float* end = values + count; values < end; values += run) {
-    float peak = 0;
-    for (int i = 0; i < run; ++i) peak = std::max(peak, std::abs(values[i]));
-    const float scale = type.scale_for(peak);
+    const float scale = type.scale_for(peak_of(values, run));
     for (int i = 0; i < run; ++i) values[i] = type.round(values[i], scale);
   }
 }
@@ -32,12 +37,39 @@ void hadamard(float* values, int count) {
   for (int i = 0; i < count; ++i) values[i] *= scale;
 }
 
+void store_entry(const PagedCache& cache, std::byte* entry, int first, const float* values, int count) {
+  for (int i = 0; i < count;) {
+    if (first + i >= cache.fp8_width) {
+      *cache.bf16_at(entry, first + i) = to_bf16(values[i]);
+      ++i;
+      continue;
+    }
+    const float scale = e4m3().scale_for(peak_of(values + i, kCacheScaleRun));
+    *cache.scale_at(entry, first + i) = bits_of(scale) >> 23;
+    for (const int end = i + kCacheScaleRun; i < end; ++i) *cache.code_at(entry, first + i) = to_e4m3(values[i], scale);
+  }
+}
+
+// Some columns of an entry in BF16. They are in `room` unless the entry holds them so.
+const Bf16* read_entry(const Kernels& kernels, const PagedCache& cache, std::byte* entry, int first, int count,
+                       Bf16* room) {
+  const int narrow = std::min(count, cache.fp8_width - first);
+  if (narrow <= 0) return cache.bf16_at(entry, first);
+  kernels.widen_entry(cache.code_at(entry, first), cache.scale_at(entry, first), narrow, room);
+  std::copy_n(cache.bf16_at(entry, cache.fp8_width), count - narrow, room + narrow);
+  return room;
+}
+
 void score_entries(const Kernels& kernels, const Step& step, const Selection& selection, int index, int first,
                    int count, float* scores) {
   const int heads = selection.head_weights.width;
   const Bf16* keys[kKeyTile] = {};
   float products[kMaxIndexHeads * kKeyTile];
-  for (int key = 0; key < count; ++key) keys[key] = selection.keys.entry(step, step.tokens[index].slot, first + key);
+  Bf16 room[kKeyTile][kIndexHeadDim];
+  for (int key = 0; key < count; ++key) {
+    std::byte* entry = selection.keys.entry(step, step.tokens[index].slot, first + key);
+    keys[key] = read_entry(kernels, selection.keys, entry, 0, kIndexHeadDim, room[key]);
+  }
   kernels.score_keys(selection.queries.row(index), heads, kIndexHeadDim, keys, count, products);
   std::fill_n(scores, count, 0);
   for (int head = 0; head < heads; ++head) {
@@ -71,23 +103,27 @@ void transform_heads(const Context& context, const Step& step, const HeadTransfo
       sincosf(rope.angle(token.position + 1 - ratio, pair), &sines[pair], &cosines[pair]);
     }
     float* row = x.row(index);
-    for (float* head = row; head < row + x.width; head += transform.head_dim) {
-      if (transform.normalize)
-        context.rms_norm(head, transform.head_dim, transform.norm_weight, transform.epsilon, head);
+    const int dim = transform.head_dim;
+    if (transform.bias != nullptr) context.kernels.add_scaled(transform.bias, 1, x.width, row);
+    for (float* head = row; head < row + x.width; head += dim) {
+      if (transform.norm_bias != nullptr) {
+        const float mean = std::reduce(head, head + dim) / static_cast<float>(dim);
+        for (int i = 0; i < dim; ++i) head[i] -= mean;
+      }
+      if (transform.normalize) context.rms_norm(head, dim, transform.norm_weight, transform.epsilon, head);
+      if (transform.norm_bias != nullptr) context.kernels.add_scaled(transform.norm_bias, 1, dim, head);
       for (int pair = 0; pair < rope.pairs; ++pair) rope.rotate(head, pair, cosines[pair], sines[pair]);
       if (transform.rounding == HeadRounding::kFp8BeforeRope) round_runs(head, rope.first, 64, e4m3());
-      if (transform.rounding == HeadRounding::kHadamardFp4) {
-        hadamard(head, transform.head_dim);
-        round_runs(head, transform.head_dim, 32, e2m1());
-      }
+      if (transform.starts_rounding_with_hadamard()) hadamard(head, dim);
+      if (transform.rounding == HeadRounding::kHadamardFp4) round_runs(head, dim, 32, e2m1());
+      if (transform.rounding == HeadRounding::kHadamardFp8) round_runs(head, dim, 128, e4m3());
     }
-    const auto store = [&](Bf16* target) {
-      for (int i = 0; i < x.width; ++i) target[i] = to_bf16(row[i]);
-    };
     if (transform.cache.ratio > 0) {
-      store(transform.cache.entry(step, token.slot, token.position / ratio) + transform.cache_column);
+      store_entry(transform.cache, transform.cache.entry(step, token.slot, token.position / ratio),
+                  transform.cache_column, row, x.width);
     }
-    if (transform.copy != nullptr) store(transform.copy + static_cast<size_t>(index) * x.width);
+    if (transform.copy != nullptr)
+      std::transform(row, row + x.width, transform.copy + static_cast<size_t>(index) * x.width, to_bf16);
   });
 }
 
@@ -120,6 +156,7 @@ void select_entries(const Context& context, const Step& step, const Selection& s
 void attend(const Context& context, const Step& step, const Attention& attention, Rows queries, Rows out) {
   const Kernels& kernels = context.kernels;
   const int dim = attention.head_dim;
+  const int key_dim = dim + attention.positional_dim;
   const int group = attention.heads / attention.kv_heads;
   const int tasks_per_group = ceil_div(group, kHeadsPerTask);
   // Neighbouring tasks are neighbouring tokens of one head, which share keys.
@@ -129,6 +166,12 @@ void attend(const Context& context, const Step& step, const Attention& attention
     const int head_in_group = task % tasks_per_group * kHeadsPerTask;
     const int first_head = kv_head * group + head_in_group;
     const int heads = std::min(kHeadsPerTask, group - head_in_group);
+    float query[kHeadsPerTask * kMaxKeyDim];
+    for (int head = 0; head < heads; ++head) {
+      std::copy_n(queries.row(index) + (first_head + head) * dim, dim, query + head * key_dim);
+      std::copy_n(attention.positional_query(index, first_head + head), attention.positional_dim,
+                  query + head * key_dim + dim);
+    }
     float* result = out.row(index) + first_head * dim;
     std::fill_n(result, heads * dim, 0);
     const auto rescale = [&](int head, float factor) {
@@ -147,8 +190,17 @@ void attend(const Context& context, const Step& step, const Attention& attention
       const int count = std::min(kKeyTile, visible.count() - first);
       const Bf16* rows[kKeyTile];
       float scores[kHeadsPerTask * kKeyTile];
-      for (int key = 0; key < count; ++key) rows[key] = visible.row(first + key) + kv_head * dim;
-      kernels.score_keys(queries.row(index) + first_head * dim, heads, dim, rows, count, scores);
+      Bf16 room[kKeyTile][kMaxKeyDim];
+      const auto read_rows = [&](int column, int width) {
+        for (int key = 0; key < count; ++key) {
+          std::byte* row = visible.row(first + key);
+          rows[key] = visible.in_window(first + key)
+                          ? reinterpret_cast<const Bf16*>(row) + column
+                          : read_entry(kernels, attention.entries, row, column, width, room[key]);
+        }
+      };
+      read_rows(kv_head * dim, key_dim);
+      kernels.score_keys(query, heads, key_dim, rows, count, scores);
       for (int head = 0; head < heads; ++head) {
         float* row = scores + head * count;
         float peak = peaks[head];
@@ -164,7 +216,7 @@ void attend(const Context& context, const Step& step, const Attention& attention
         }
         totals[head] += kernels.exponentiate(row, count, peak);
       }
-      for (int key = 0; key < count; ++key) rows[key] += attention.value_column;
+      if (attention.value_column != 0) read_rows(attention.value_column + kv_head * dim, dim);
       kernels.mix_values(scores, heads, dim, rows, count, result);
     }
     for (int head = 0; head < heads; ++head) rescale(head, 1 / totals[head]);

@@ -8,6 +8,7 @@ struct Avx2 {
   static constexpr int kGridStrips = 2;  // whose sums for six tokens fit in the registers
   using Floats = float __attribute__((vector_size(32)));
   using Ints = int32_t __attribute__((vector_size(32)));
+  using Words = uint32_t __attribute__((vector_size(32)));
   using Shorts = int16_t __attribute__((vector_size(32)));
 
   template <class Vector>
@@ -30,7 +31,7 @@ struct Avx2 {
   // cost Intel's cores a stall each; they are about one in 10,000 of DeepSeek-V4's weights.
   static constexpr float kE4m3InputGain = 0x1p80F;
   static constexpr float kE4m3SumGain = 0x1p40F;
-  TANDEM_INLINE static void widen_e4m3(Ints words, Floats (&codes)[4]) {
+  TANDEM_INLINE static void widen_e4m3(Words words, Floats (&codes)[4]) {
     constexpr auto kSignAndMagnitude = static_cast<int32_t>(0x87f00000);
     const auto even = reinterpret_cast<Ints>((reinterpret_cast<Shorts>(words) << 8) >> 4);
     const auto odd = reinterpret_cast<Ints>(reinterpret_cast<Shorts>(words) >> 4);
@@ -40,18 +41,38 @@ struct Avx2 {
     codes[3] = reinterpret_cast<Floats>(odd & kSignAndMagnitude);
   }
 
-  TANDEM_INLINE static Ints look_up(__m128i table, Ints indices) {
-    return reinterpret_cast<Ints>(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(table), raw(indices)));
+  // Of each lane's low 16 bits.
+  TANDEM_INLINE static Floats widen_f16(Words words) {
+    const __m256i low = raw(words & 0xffff);
+    return _mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
   }
 
-  // A lane's sum of unsigned by signed bytes is kept as two 16-bit halves. They may wrap on the way, but a block's
-  // true sums are at most 16 * 12 * 127.
-  TANDEM_INLINE static int32_t start_of_sums(int32_t halves) { return halves; }
-  TANDEM_INLINE static Ints add_products(Ints sums, Ints weights, Ints x) {
-    return reinterpret_cast<Ints>(_mm256_add_epi16(raw(sums), _mm256_maddubs_epi16(raw(weights), raw(x))));
+  TANDEM_INLINE static Words look_up(__m128i table, Words indices) {
+    return reinterpret_cast<Words>(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(table), raw(indices)));
   }
+
+  TANDEM_INLINE static Words gather(const void* table, Words indices) {
+    return reinterpret_cast<Words>(_mm256_i32gather_epi32(static_cast<const int*>(table), raw(indices), 4));
+  }
+
+  // Sums of (weight - Zero) * x over each lane's bytes. Small sums are kept as two 16-bit halves, which may wrap on the
+  // way and start from what cancels Zero. Other products could saturate, so the weights hand their signs to x.
+  TANDEM_INLINE static int32_t start_of_sums(uint32_t front, uint32_t back, bool small_sums) {
+    return small_sums ? static_cast<int32_t>((front & 0xffff) | back << 16) : 0;
+  }
+  template <bool SmallSums, int Zero>
+  TANDEM_INLINE static Ints add_products(Ints sums, Words weights, Ints x) {
+    if (SmallSums)
+      return reinterpret_cast<Ints>(_mm256_add_epi16(raw(sums), _mm256_maddubs_epi16(raw(weights), raw(x))));
+    const __m256i centred = _mm256_sub_epi8(raw(weights), _mm256_set1_epi8(static_cast<char>(Zero)));
+    return sums + add_halves(_mm256_maddubs_epi16(_mm256_abs_epi8(centred), _mm256_sign_epi8(raw(x), centred)));
+  }
+  template <bool SmallSums>
   TANDEM_INLINE static Floats finish_sums(Ints sums) {
-    return _mm256_cvtepi32_ps(_mm256_madd_epi16(raw(sums), _mm256_set1_epi16(1)));
+    return _mm256_cvtepi32_ps(raw(SmallSums ? add_halves(raw(sums)) : sums));
+  }
+  TANDEM_INLINE static Ints add_halves(__m256i halves) {
+    return reinterpret_cast<Ints>(_mm256_madd_epi16(halves, _mm256_set1_epi16(1)));
   }
 };
 

@@ -15,6 +15,7 @@ struct Avx512 {
   static constexpr int kGridStrips = 4;
   using Floats = float __attribute__((vector_size(64)));
   using Ints = int32_t __attribute__((vector_size(64)));
+  using Words = uint32_t __attribute__((vector_size(64)));
   using Shorts = int16_t __attribute__((vector_size(64)));
 
   template <class Vector>
@@ -31,7 +32,7 @@ struct Avx512 {
   // Through FP16, which keeps up with RAM at this width and leaves no subnormals.
   static constexpr float kE4m3InputGain = 1;
   static constexpr float kE4m3SumGain = 256;
-  TANDEM_INLINE static void widen_e4m3(Ints words, Floats (&codes)[4]) {
+  TANDEM_INLINE static void widen_e4m3(Words words, Floats (&codes)[4]) {
     constexpr auto kSignAndMagnitude = static_cast<int16_t>(0xbf80);
     const Shorts low_halves_first{0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30,
                                   1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31};
@@ -44,15 +45,25 @@ struct Avx512 {
     }
   }
 
-  TANDEM_INLINE static Ints look_up(__m128i table, Ints indices) {
-    return reinterpret_cast<Ints>(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(table), raw(indices)));
+  TANDEM_INLINE static Floats widen_f16(Words words) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16(raw(words))); }
+
+  TANDEM_INLINE static Words look_up(__m128i table, Words indices) {
+    return reinterpret_cast<Words>(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(table), raw(indices)));
   }
 
-  TANDEM_INLINE static int32_t start_of_sums(int32_t halves) { return static_cast<int16_t>(halves) + (halves >> 16); }
-  TANDEM_INLINE static Ints add_products(Ints sums, Ints weights, Ints x) {
+  TANDEM_INLINE static Words gather(const void* table, Words indices) {
+    return reinterpret_cast<Words>(_mm512_i32gather_epi32(raw(indices), table, 4));
+  }
+
+  TANDEM_INLINE static int32_t start_of_sums(int32_t front, int32_t back, bool /*small_sums*/) { return front + back; }
+  template <bool SmallSums, int Zero>
+  TANDEM_INLINE static Ints add_products(Ints sums, Words weights, Ints x) {
     return reinterpret_cast<Ints>(_mm512_dpbusd_epi32(raw(sums), raw(weights), raw(x)));
   }
-  TANDEM_INLINE static Floats finish_sums(Ints sums) { return _mm512_cvtepi32_ps(raw(sums)); }
+  template <bool SmallSums>
+  TANDEM_INLINE static Floats finish_sums(Ints sums) {
+    return _mm512_cvtepi32_ps(raw(sums));
+  }
 };
 
 }  // namespace

@@ -12,6 +12,7 @@
 #include "backend/cpu/experts.h"
 #include "backend/cpu/products.h"
 #include "backend/cpu/sampling.h"
+#include "formats/pack.h"
 
 namespace tandem {
 namespace {
@@ -37,6 +38,16 @@ void sinkhorn(float* matrix, int iterations, float epsilon) {
   }
 }
 
+// Leaves only the experts of the groups whose two best rank highest together.
+void keep_best_groups(const Router& router, float* ranks, int experts) {
+  const int size = experts / router.groups;
+  float group_ranks[kMaxExperts];
+  for (int group = 0; group < router.groups; ++group) group_ranks[group] = sum_of_two_best(ranks + group * size, size);
+  for (int group = 0; group < router.groups; ++group) {
+    if (!router.keeps_group(group_ranks, group)) std::fill_n(ranks + group * size, size, -INFINITY);
+  }
+}
+
 void route_token(const Router& router, int token_id, const float* logits, int experts, Pick* picks) {
   float scores[kMaxExperts];
   float ranks[kMaxExperts];
@@ -47,6 +58,7 @@ void route_token(const Router& router, int token_id, const float* logits, int ex
     ranks[expert] = scores[expert] + (router.bias != nullptr ? router.bias[expert] : 0);
     total += scores[expert];
   }
+  if (router.kept_groups < router.groups) keep_best_groups(router, ranks, experts);
   float picked_total = 0;
   for (int i = 0; i < router.picks; ++i) {
     const int expert = router.picks_by_token != nullptr
@@ -92,11 +104,8 @@ class CpuBackend final : public Backend {
     context_.for_each(out.count, out.width, [&](int index) {
       const int id = step.tokens[index].id;
       float* row = out.row(index);
-      with_format(table.format, [&](auto type) {
-        for (int i = 0; i < table.columns; ++i) {
-          row[i] = scale * weight_at<decltype(type)>(table.panel(id / kPanelRows), table.columns, id % kPanelRows, i);
-        }
-      });
+      unpack_row(table, id, row);
+      for (int i = 0; i < table.columns; ++i) row[i] *= scale;
       for (int i = table.columns; i < out.width; i += table.columns) std::copy_n(row, table.columns, row + i);
     });
   }

@@ -22,7 +22,7 @@ void ExpertRunner::add_experts(const ExpertTable& table, Rows x, const Pick* pic
   encode_inputs(table.shapes[0], x);
   slice_starts_.assign(1, 0);
   for (int slice = 0; slice < table.slice_count; ++slice) {
-    slice_starts_.push_back(slice_starts_.back() + table.shapes[slice].gate.rows);
+    slice_starts_.push_back(slice_starts_.back() + round_up(table.shapes[slice].gate.rows, kBlockColumns));
   }
 
   for (std::span<const Group> rest = groups_; !rest.empty();) {
@@ -81,16 +81,17 @@ void ExpertRunner::gate_and_up(const ExpertTable& table, const Wave& wave) {
     int slice = 0;
     while (task * kBlockColumns >= groups * slice_starts_[slice + 1]) ++slice;
     const int in_slice = task - groups * slice_starts_[slice] / kBlockColumns;
-    const int blocks = table.shapes[slice].gate.rows / kBlockColumns;
+    const int blocks = table.shapes[slice].down.blocks();
     const int block = in_slice % blocks;
     const Group& group = wave.groups[in_slice / blocks];
     const ExpertSlice& weights = group.slices[slice];
-    const bool one_format = weights.gate.format == weights.up.format;
+    const bool one_tile = weights.gate.has_panels_like(weights.up);
+    const int rows = std::min(kBlockColumns, weights.gate.rows - block * kBlockColumns);
 
     Tile tile;
     Tile up_tile;
     add_panels(tile, weights.gate, block * kBlockPanels, kBlockPanels);
-    add_panels(one_format ? tile : up_tile, weights.up, block * kBlockPanels, kBlockPanels);
+    add_panels(one_tile ? tile : up_tile, weights.up, block * kBlockPanels, kBlockPanels);
     TileSums sums;
     TileSums up_sums;
     for (int first = group.first; first < group.first + group.count; first += kTileTokens) {
@@ -100,12 +101,14 @@ void ExpertRunner::gate_and_up(const ExpertTable& table, const Wave& wave) {
         kernels_for(format).multiply(panels, result);
       };
       multiply(weights.gate.format, tile, gate_inputs_, sums);
-      if (!one_format) multiply(weights.up.format, up_tile, up_inputs_, up_sums);
+      if (!one_tile) {
+        multiply(weights.up.format, up_tile, weights.up.format == weights.gate.format ? gate_inputs_ : up_inputs_,
+                 up_sums);
+      }
       for (int i = 0; i < tile.tokens; ++i) {
         float* gate = sums.of[i];
-        kernels.swiglu(gate, one_format ? gate + kBlockColumns : up_sums.of[i], table.swiglu_limit, kBlockColumns,
-                       gate);
-        activations_.encode(first + i - wave.first, slice_starts_[slice] + block * kBlockColumns, gate, kBlockColumns);
+        kernels.swiglu(gate, one_tile ? gate + rows : up_sums.of[i], table.swiglu_limit, rows, gate);
+        activations_.encode(first + i - wave.first, slice_starts_[slice] + block * kBlockColumns, gate, rows);
       }
     }
   });
@@ -124,7 +127,7 @@ void ExpertRunner::down(const ExpertTable& table, const Wave& wave) {
 
     Tile tile;
     add_panels(tile, weights, first_row / kPanelRows, kTilePanels);
-    tile.blocks = table.shapes[slice].down.columns / kBlockColumns;
+    tile.blocks = table.shapes[slice].down.blocks();
     TileSums sums;
     for (int done = 0; done < group.count; done += kTileTokens) {
       const int first = group.first + done - wave.first;

@@ -32,7 +32,7 @@ const Kernels& amx_kernels() {
   static const Kernels kernels = [] {
     Kernels extended = kAvx512Kernels;
     extended.name = "amx";
-    extended.batch_formats = kAmxFormats;
+    extended.batch_formats = &kAmxFormats;
     return extended;
   }();
   return kernels;

@@ -2,6 +2,7 @@
 
 // The inner loops, which are all that differs between instruction sets.
 
+#include <array>
 #include <cstddef>
 #include <string_view>
 
@@ -17,8 +18,8 @@ inline constexpr int kTileTokens = 32;
 struct Tile {
   const std::byte* panels[kTilePanels] = {};
   int panel_count = 0;
-  int columns = 0;
-  int blocks = 0;                             // of those columns, how many to use
+  Matrix shape;                               // of the panels
+  int blocks = 0;                             // how many of theirs to use
   size_t next_panel_offset = 0;               // from each panel to the one likely read after it, for prefetching
   const std::byte* inputs[kTileTokens] = {};  // encoded
   int tokens = 0;
@@ -37,14 +38,18 @@ struct FormatKernels {
   double (*burst)();
 };
 
+using FormatTable = std::array<FormatKernels, kFormatCount>;
+
 // Lengths are multiples of 16.
 struct Kernels {
   const char* name;
-  FormatKernels formats[kFormatCount];
+  FormatTable formats;
   float (*dot)(const float* a, const float* b, int length);
   void (*swiglu)(const float* gate, const float* up, float limit, int length, float* out);
   // out += scale * x
   void (*add_scaled)(const float* x, float scale, int length, float* out);
+  // The E4M3 part of a cache entry, with an E8M0 scale for each kCacheScaleRun codes.
+  void (*widen_entry)(const uint8_t* codes, const uint8_t* scales, int length, Bf16* out);
   // scores[head, key] = queries[head] . keys[key]
   void (*score_keys)(const float* queries, int heads, int dim, const Bf16* const* keys, int count, float* scores);
   // out[head] += sum of weights[head, key] * values[key]
@@ -54,18 +59,20 @@ struct Kernels {
   // Reads `streams` runs of `length` bytes, `spacing` apart, and returns a checksum.
   float (*read_memory)(const std::byte* memory, int streams, size_t spacing, size_t length, size_t prefetch);
 
-  const FormatKernels* batch_formats = nullptr;  // optional: faster from a few tokens on
+  const FormatTable* batch_formats = nullptr;  // optional, as are its entries: faster from a few tokens on
 
   [[nodiscard]] const FormatKernels& of(Format format, int tokens) const {
     constexpr int kLeastBatch = 4;
-    return (batch_formats != nullptr && tokens >= kLeastBatch ? batch_formats : formats)[static_cast<int>(format)];
+    const auto tag = static_cast<size_t>(format);
+    const bool batched = batch_formats != nullptr && tokens >= kLeastBatch && (*batch_formats)[tag].multiply != nullptr;
+    return (batched ? *batch_formats : formats)[tag];
   }
 };
 
 extern const Kernels kReferenceKernels;
 extern const Kernels kAvx2Kernels;
 extern const Kernels kAvx512Kernels;
-extern const FormatKernels kAmxFormats[kFormatCount];
+extern const FormatTable kAmxFormats;
 
 // "auto" is the fastest that this processor runs. Throws for an unknown name, or one that it cannot run.
 const Kernels& choose_kernels(std::string_view name);

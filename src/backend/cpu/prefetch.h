@@ -18,27 +18,42 @@ TANDEM_INLINE const T* opaque(const T* pointer) {
 template <class F>
 class Prefetch {
  public:
-  TANDEM_INLINE Prefetch(const Tile& tile, const std::byte* panel, int block)
-      : scales_follow_(F::block_offset(block + 1) - F::block_offset(block) > F::kLines * kLineBytes) {
-    const size_t offset = F::block_offset(block) + kDistance;
-    const size_t used = F::block_offset(tile.blocks - 1) + F::kLines * kLineBytes;
+  // A block's share of its span; some blocks have one more.
+  static constexpr int kLines = F::kSpanWords / F::kSpanBlocks;
+
+  TANDEM_INLINE Prefetch(const Tile& tile, const std::byte* panel, unsigned block)
+      : one_more_(lines_before(block + 1) - lines_before(block) > kLines) {
+    const size_t offset = lines_before(block) * kLineBytes + kDistance;
+    const size_t used = F::trailer_offset(tile.blocks);
     ahead_ = opaque(panel + (offset < used ? offset : offset + tile.next_panel_offset - used));
   }
 
   TANDEM_INLINE void line(int index) const {
     _mm_prefetch(ahead_ + index * kLineBytes, _MM_HINT_T1);
-    if (index == F::kLines - 1 && scales_follow_) _mm_prefetch(ahead_ + F::kLines * kLineBytes, _MM_HINT_T1);
+    if (index == kLines - 1 && one_more_) _mm_prefetch(ahead_ + kLines * kLineBytes, _MM_HINT_T1);
   }
 
   TANDEM_INLINE void all_lines() const {
-#pragma GCC unroll 16
-    for (int index = 0; index < F::kLines; ++index) line(index);
+#pragma GCC unroll 32
+    for (int index = 0; index < kLines; ++index) line(index);
+  }
+
+  // The trailing scales of the panels that come next.
+  TANDEM_INLINE static void trailers(const Tile& tile) {
+    for (int index = 0; F::kTrailer != Trailer::kNone && index < tile.panel_count; ++index) {
+      for (size_t offset = F::trailer_offset(tile.shape.blocks()); offset < tile.shape.panel_bytes;
+           offset += kLineBytes) {
+        _mm_prefetch(tile.panels[index] + tile.next_panel_offset + offset, _MM_HINT_T1);
+      }
+    }
   }
 
  private:
   static constexpr size_t kDistance = 4096;
+  TANDEM_INLINE static size_t lines_before(size_t block) { return block * F::kSpanWords / F::kSpanBlocks; }
+
   const std::byte* ahead_;
-  bool scales_follow_;
+  bool one_more_;
 };
 
 }  // namespace tandem::cpu

@@ -7,13 +7,23 @@ namespace tandem::cpu {
 void EncodedRows::reset(const FormatKernels& kernels, int rows, int columns) {
   kernels_ = &kernels;
   // An odd number of lines, so that a tile's rows fall into different cache sets.
-  stride_ = round_up<size_t>(columns / kBlockColumns * kernels.encoded_block_bytes, 2 * kLineBytes) + kLineBytes;
+  stride_ =
+      round_up<size_t>(ceil_div(columns, kBlockColumns) * kernels.encoded_block_bytes, 2 * kLineBytes) + kLineBytes;
   bytes_.resize(std::max(bytes_.size(), rows * stride_));
 }
 
+void EncodedRows::encode(int row, int first_column, const float* x, int columns) {
+  const int whole = columns / kBlockColumns * kBlockColumns;
+  kernels_->encode(x, whole, at(row, first_column));
+  if (whole == columns) return;
+  float last[kBlockColumns] = {};
+  std::copy(x + whole, x + columns, last);
+  kernels_->encode(last, kBlockColumns, at(row, first_column + whole));
+}
+
 void add_panels(Tile& tile, const Matrix& matrix, int first, int count) {
-  tile.columns = matrix.columns;
-  tile.blocks = matrix.columns / kBlockColumns;
+  tile.shape = matrix;
+  tile.blocks = matrix.blocks();
   tile.next_panel_offset = static_cast<size_t>(count) * matrix.panel_bytes;
   for (int index = first; index < std::min(first + count, matrix.panels()); ++index) {
     tile.panels[tile.panel_count++] = matrix.panel(index);

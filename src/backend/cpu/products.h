@@ -11,9 +11,8 @@ namespace tandem::cpu {
 class EncodedRows {
  public:
   void reset(const FormatKernels& kernels, int rows, int columns);
-  void encode(int row, int first_column, const float* x, int columns) {
-    kernels_->encode(x, columns, at(row, first_column));
-  }
+  // A last half block is filled with zeros.
+  void encode(int row, int first_column, const float* x, int columns);
   [[nodiscard]] std::byte* at(int row, int column = 0) {
     return bytes_.data() + row * stride_ + static_cast<size_t>(column / kBlockColumns) * kernels_->encoded_block_bytes;
   }

@@ -1,9 +1,11 @@
 // The formulas, with no rounding of activations and sums in double precision.
 
 #include <cstring>
+#include <vector>
 
 #include "backend/cpu/kernels.h"
 #include "backend/operations.h"
+#include "formats/pack.h"
 
 namespace tandem::cpu {
 namespace {
@@ -16,17 +18,16 @@ float dot(const float* a, const float* b, int length) {
   return static_cast<float>(sum);
 }
 
-template <class F>
 void multiply(const Tile& tile, TileSums& sums) {
+  Matrix panel = tile.shape;
+  std::vector<float> weights(round_up(panel.columns, kBlockColumns));
   for (int row = 0; row < tile.panel_count * kPanelRows; ++row) {
-    double totals[kTileTokens] = {};
-    for (int column = 0; column < tile.blocks * kBlockColumns; ++column) {
-      const double weight = weight_at<F>(tile.panels[row / kPanelRows], tile.columns, row % kPanelRows, column);
-      for (int token = 0; token < tile.tokens; ++token) {
-        totals[token] += weight * reinterpret_cast<const float*>(tile.inputs[token])[column];
-      }
+    panel.data = tile.panels[row / kPanelRows];
+    unpack_row(panel, row % kPanelRows, weights.data());
+    for (int token = 0; token < tile.tokens; ++token) {
+      sums.of[token][row] =
+          dot(weights.data(), reinterpret_cast<const float*>(tile.inputs[token]), tile.blocks * kBlockColumns);
     }
-    for (int token = 0; token < tile.tokens; ++token) sums.of[token][row] = static_cast<float>(totals[token]);
   }
 }
 
@@ -39,8 +40,11 @@ double burst() {
   return 2.0 * kLength * kRounds;
 }
 
-template <class F>
-constexpr FormatKernels kFormat{kBlockColumns * sizeof(float), encode, multiply<F>, burst};
+constexpr FormatTable kFormats = [] {
+  FormatTable table{};
+  table.fill({kBlockColumns * sizeof(float), encode, multiply, burst});
+  return table;
+}();
 
 void swiglu_all(const float* gate, const float* up, float limit, int length, float* out) {
   for (int i = 0; i < length; ++i) out[i] = swiglu(gate[i], up[i], limit);
@@ -50,8 +54,12 @@ void add_scaled(const float* x, float scale, int length, float* out) {
   for (int i = 0; i < length; ++i) out[i] += scale * x[i];
 }
 
+void widen_entry(const uint8_t* codes, const uint8_t* scales, int length, Bf16* out) {
+  for (int i = 0; i < length; ++i) out[i] = to_bf16(decode_e4m3(codes[i]) * decode_e8m0(scales[i / kCacheScaleRun]));
+}
+
 void score_keys(const float* queries, int heads, int dim, const Bf16* const* keys, int count, float* scores) {
-  float key_values[kMaxHeadDim];
+  float key_values[kMaxHeadDim + kMaxPositionalDim];
   for (int key = 0; key < count; ++key) {
     for (int i = 0; i < dim; ++i) key_values[i] = to_float(keys[key][i]);
     for (int head = 0; head < heads; ++head) scores[head * count + key] = dot(queries + head * dim, key_values, dim);
@@ -85,10 +93,7 @@ float read_memory(const std::byte* memory, int streams, size_t spacing, size_t l
 
 }  // namespace
 
-const Kernels kReferenceKernels{"reference", {kFormat<Bf16Format>, kFormat<Fp8Format>, kFormat<Mxfp4Format>},
-                                dot,         swiglu_all,
-                                add_scaled,  score_keys,
-                                mix_values,  exponentiate,
-                                read_memory};
+const Kernels kReferenceKernels{"reference", kFormats,   dot,        swiglu_all,   add_scaled,
+                                widen_entry, score_keys, mix_values, exponentiate, read_memory};
 
 }  // namespace tandem::cpu

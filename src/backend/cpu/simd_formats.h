@@ -5,38 +5,104 @@
 
 #include <immintrin.h>
 
+#include <concepts>
+
 #include "backend/cpu/kernels.h"
+#include "formats/catalog.h"
 
 namespace tandem::cpu {
 
-// 32 activations in 8 bits.
+// 32 activations in 8 bits. The arrays have an entry for each of the format's groups.
 struct ByteBlock {
-  // Of each 8 columns the even ones, then the odd ones: the low and the high nibbles of an MXFP4 word.
   int8_t codes[kBlockColumns];
-  float scale;
-  int32_t start;  // initial value of the integer sums; cancels the offset that makes the weights unsigned
+  float scale;        // times the format's step
+  int32_t starts[2];  // initial values of the integer sums, which cancel the format's zero
+  float sums[2];      // of the rounded activations, for the format's offsets
 };
 
-inline constexpr int kFp4Offset = 12;  // 2 * E2M1 + 12 lies in 0..24
+// The operations of ScalarLanes, on a strip.
+template <class Isa>
+struct StripLanes {
+  using Word = typename Isa::Words;
+  using Real = typename Isa::Floats;
+
+  TANDEM_INLINE static Word load(const std::byte* address) { return load_as<Word>(address); }
+  TANDEM_INLINE static Real from_signed(Word word) {
+    return __builtin_convertvector(reinterpret_cast<typename Isa::Ints>(word), Real);
+  }
+  TANDEM_INLINE static Real from_bits(Word word) { return reinterpret_cast<Real>(word); }
+  // Code 0, which is 2^-127, becomes zero.
+  TANDEM_INLINE static Real from_e8m0(Word code) { return from_bits(code << 23); }
+  TANDEM_INLINE static Real from_f16(Word word) { return Isa::widen_f16(word); }
+  TANDEM_INLINE static Word gather(const void* table, Word index) { return Isa::gather(table, index); }
+  TANDEM_INLINE static Word look_up(ByteTable table, Word indices) {
+    return Isa::look_up(_mm_set_epi64x(static_cast<int64_t>(table.high), static_cast<int64_t>(table.low)), indices);
+  }
+};
 
 template <class Isa>
 struct SimdFormats {
   using Floats = typename Isa::Floats;
-  using Ints = typename Isa::Ints;
+  using Words = typename Isa::Words;
+  template <class F>
+  using Strip = PanelRow<F, StripLanes<Isa>>;
 
+  // ---- Floats
+
+  template <class F>
+  static constexpr bool kIsE4m3 = std::derived_from<F, E4m3Codes>;
+
+  template <class F>
   static void encode_floats(const float* x, int columns, std::byte* encoded) {
-    memcpy(encoded, x, columns * sizeof(float));
-  }
-
-  static void encode_for_fp8(const float* x, int columns, std::byte* encoded) {
     for (int i = 0; i < columns; i += Isa::kLanes) {
-      const Floats raised = load_as<Floats>(x + i) * Isa::kE4m3InputGain;
+      const Floats raised = load_as<Floats>(x + i) * (kIsE4m3<F> ? Isa::kE4m3InputGain : 1);
       memcpy(encoded + i * sizeof(float), &raised, sizeof raised);
     }
   }
 
-  static void encode_bytes(const float* x, int columns, std::byte* encoded) {
-    auto* block = reinterpret_cast<ByteBlock*>(encoded);
+  // Each widen() gives the columns in a strip's part of a line. Their products still need multiplying by scale().
+
+  TANDEM_INLINE static void widen(Bf16Format /*format*/, Words words, Floats (&columns)[2]) {
+    columns[0] = reinterpret_cast<Floats>(words << 16);
+    columns[1] = reinterpret_cast<Floats>(words & 0xffff0000);
+  }
+  TANDEM_INLINE static void widen(F16Format /*format*/, Words words, Floats (&columns)[2]) {
+    columns[0] = Isa::widen_f16(words);
+    columns[1] = Isa::widen_f16(words >> 16);
+  }
+  TANDEM_INLINE static void widen(F32Format /*format*/, Words words, Floats (&columns)[1]) {
+    columns[0] = reinterpret_cast<Floats>(words);
+  }
+  TANDEM_INLINE static void widen(E4m3Codes /*format*/, Words words, Floats (&columns)[4]) {
+    Isa::widen_e4m3(words, columns);
+  }
+
+  template <class F>
+  TANDEM_INLINE static Floats scale(const Tile& tile, const std::byte* panel, int block, int strip) {
+    return F::scale(Strip<F>(tile.shape, panel, strip * Isa::kLanes, block), 0) * (kIsE4m3<F> ? Isa::kE4m3SumGain : 1);
+  }
+
+  // Calls use(column, strip, weights) for all that one of a block's lines holds.
+  template <class F, class Use>
+  TANDEM_INLINE static void widen_line(F format, const std::byte* lines, int line, Use use) {
+    constexpr int kLineColumns = kBlockColumns / F::kSpanWords;
+#pragma GCC unroll 2
+    for (int strip = 0; strip < kPanelRows / Isa::kLanes; ++strip) {
+      Floats weights[kLineColumns];
+      widen(format, load_as<Words>(lines + line * kLineBytes + strip * sizeof(Words)), weights);
+#pragma GCC unroll 4
+      for (int i = 0; i < kLineColumns; ++i) use(line * kLineColumns + i, strip, weights[i]);
+    }
+  }
+
+  // ---- Integers
+
+  // Whether the sums over half of a group's columns fit 16 bits.
+  template <class F>
+  static constexpr bool kHasSmallSums = F::kZero + F::kReach < 128 && 16 / F::kGroups * F::kReach * 127 <= INT16_MAX;
+
+  __attribute__((noinline)) static void encode_bytes(const float* x, int columns, ByteBlock* block, int zero,
+                                                     float step, int groups, bool small_sums) {
     for (const float* end = x + columns; x < end; x += kBlockColumns, ++block) {
       __m256 parts[4];
       __m256 peaks = _mm256_setzero_ps();
@@ -53,72 +119,48 @@ struct SimdFormats {
       __m256i codes =
           _mm256_packs_epi16(_mm256_packs_epi32(rounded(0), rounded(1)), _mm256_packs_epi32(rounded(2), rounded(3)));
       codes = _mm256_permutevar8x32_epi32(codes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
-      codes = _mm256_shuffle_epi8(
-          codes, _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15)));
       memcpy(block->codes, &codes, sizeof codes);
-      block->scale = peak / (127 * 2);  // the weights' codes are doubled
+      const float unit = peak * (1 / 127.0F);
+      block->scale = unit * step;
 
-      // The offset's share in the sums over the first two and the last two bytes of all words.
-      const __m256i shares = _mm256_maddubs_epi16(_mm256_set1_epi8(kFp4Offset), codes);
-      __m128i halves = _mm_add_epi16(_mm256_castsi256_si128(shares), _mm256_extracti128_si256(shares, 1));
-      halves = _mm_add_epi16(halves, _mm_shuffle_epi32(halves, 0x4e));
-      halves = _mm_add_epi16(halves, _mm_shuffle_epi32(halves, 0xb1));
-      block->start = Isa::start_of_sums(_mm_cvtsi128_si32(_mm_sub_epi16(_mm_setzero_si128(), halves)));
-    }
-  }
-
-  // Each widen() gives the columns in a strip's part of a line. Their products still need multiplying by scale().
-
-  TANDEM_INLINE static void widen(Bf16Format /*format*/, Ints words, Floats (&columns)[2]) {
-    columns[0] = reinterpret_cast<Floats>(words << 16);
-    columns[1] = reinterpret_cast<Floats>(words & ~0xffff);
-  }
-  TANDEM_INLINE static float scale(Bf16Format /*format*/, const std::byte* /*panel*/, int /*columns*/, int /*block*/) {
-    return 1;
-  }
-
-  TANDEM_INLINE static void widen(Fp8Format /*format*/, Ints words, Floats (&columns)[4]) {
-    Isa::widen_e4m3(words, columns);
-  }
-  TANDEM_INLINE static float scale(Fp8Format /*format*/, const std::byte* panel, int columns, int block) {
-    return Fp8Format::raw_scale(panel, columns, 0, block) * Isa::kE4m3SumGain;
-  }
-
-  // Calls use(column, strip, weights) for all that one of a block's lines holds.
-  template <class F, class Use>
-  TANDEM_INLINE static void widen_line(F format, const std::byte* lines, int line, Use use) {
-    constexpr int kLineColumns = kBlockColumns / F::kLines;
+      // For each group, the sums over the first two and over the last two codes of its quads.
+      __m256i pairs = _mm256_maddubs_epi16(_mm256_set1_epi8(1), codes);
+      pairs = _mm256_add_epi16(pairs, _mm256_shuffle_epi32(pairs, 0x4e));
+      pairs = _mm256_add_epi16(pairs, _mm256_shuffle_epi32(pairs, 0xb1));
+      if (groups == 1) pairs = _mm256_add_epi16(pairs, _mm256_permute2x128_si256(pairs, pairs, 1));
+      const int32_t of_group[2] = {_mm256_cvtsi256_si32(pairs), _mm256_extract_epi32(pairs, 4)};
 #pragma GCC unroll 2
-    for (int strip = 0; strip < kPanelRows / Isa::kLanes; ++strip) {
-      Floats weights[kLineColumns];
-      widen(format, load_as<Ints>(lines + line * kLineBytes + strip * sizeof(Ints)), weights);
-#pragma GCC unroll 4
-      for (int i = 0; i < kLineColumns; ++i) use(line * kLineColumns + i, strip, weights[i]);
+      for (int group = 0; group < 2; ++group) {
+        const int front = static_cast<int16_t>(of_group[group]);
+        const int back = of_group[group] >> 16;
+        block->starts[group] = Isa::start_of_sums(-zero * front, -zero * back, small_sums);
+        block->sums[group] = static_cast<float>(front + back) * unit;
+      }
     }
   }
 
-  // One block of a strip of MXFP4, in bytes that match a ByteBlock's codes four by four.
+  template <class F>
+  static void encode_for_integers(const float* x, int columns, std::byte* encoded) {
+    encode_bytes(x, columns, reinterpret_cast<ByteBlock*>(encoded), F::kZero, F::kStep, F::kGroups, kHasSmallSums<F>);
+  }
+
+  // One block of a strip, in bytes that match a ByteBlock's codes four by four.
+  template <class F>
   struct ByteStrip {
-    Ints words[8];
-    Floats scales;
-  };
+    Words quads[8];
+    Floats scales[F::kGroups];
+    Floats offsets[F::kGroups];
 
-  TANDEM_INLINE static ByteStrip unpack_fp4(const std::byte* panel, int block, int first_row) {
-    const __m128i unsigned_values =
-        _mm_add_epi8(_mm_setr_epi8(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12), _mm_set1_epi8(kFp4Offset));
-    const std::byte* lines = panel + Mxfp4Format::block_offset(block) + 4 * first_row;
-    ByteStrip strip;
-#pragma GCC unroll 4
-    for (int line = 0; line < 4; ++line) {
-      const auto words = load_as<Ints>(lines + line * kLineBytes);
-      strip.words[2 * line] = Isa::look_up(unsigned_values, words & 0x0f0f0f0f);
-      strip.words[2 * line + 1] = Isa::look_up(unsigned_values, (words >> 4) & 0x0f0f0f0f);
+    TANDEM_INLINE explicit ByteStrip(const Strip<F>& strip) {
+#pragma GCC unroll 8
+      for (int i = 0; i < 8; ++i) quads[i] = F::quad(strip, i / 4, i % 4);
+#pragma GCC unroll 2
+      for (int group = 0; group < F::kGroups; ++group) {
+        scales[group] = F::scale(strip, group);
+        if constexpr (F::kHasOffset) offsets[group] = F::offset(strip, group);
+      }
     }
-    // Scale code 0, which is 2^-127, becomes zero.
-    const auto exponents = load_as<Ints>(panel + Mxfp4Format::scale_line_offset(block) + 4 * first_row);
-    strip.scales = reinterpret_cast<Floats>(((exponents >> (8 * (block % 4))) & 0xff) << 23);
-    return strip;
-  }
+  };
 };
 
 }  // namespace tandem::cpu

@@ -4,7 +4,6 @@
 // meet FP32 weights: then a few blocks are widened into the first-level cache, for a grid of strips by tokens.
 
 #include <array>
-#include <type_traits>
 
 #include "backend/cpu/prefetch.h"
 #include "backend/cpu/simd_formats.h"
@@ -18,7 +17,8 @@ struct SimdProducts {
   using Formats = SimdFormats<Isa>;
   using Floats = typename Isa::Floats;
   using Ints = typename Isa::Ints;
-  using ByteStrip = typename Formats::ByteStrip;
+  template <class F>
+  using ByteStrip = typename Formats::template ByteStrip<F>;
   static constexpr int kLanes = Isa::kLanes;
   static constexpr int kPanelStrips = kPanelRows / kLanes;
   static constexpr int kAnyTokens = 0;
@@ -41,53 +41,78 @@ struct SimdProducts {
 
   // ---- Straight from memory
 
-  // For the tokens from `first` to `end`: `Tokens` at a time, and the rest in smaller groups.
-  template <int Tokens>
-  TANDEM_INLINE static void add_bytes(const ByteStrip& strip, const Tile& tile, int first, int end, int block,
+  // For the tokens from `first` to `end`: `Tokens` at a time, and the rest one by one.
+  template <int Tokens, class F>
+  TANDEM_INLINE static void add_bytes(const ByteStrip<F>& strip, const Tile& tile, int first, int end, int block,
                                       float* sums) {
+    constexpr bool kSmallSums = Formats::template kHasSmallSums<F>;
+    constexpr int kGroupQuads = 8 / F::kGroups;
     for (; first + Tokens <= end; first += Tokens) {
       const std::array x = inputs_at<ByteBlock, Tokens>(tile.inputs + first, block);
-      Ints totals[Tokens];
+      Floats scaled[Tokens];
+#pragma GCC unroll 2
+      for (int group = 0; group < F::kGroups; ++group) {
+        Ints totals[Tokens];
 #pragma GCC unroll 4
-      for (int token = 0; token < Tokens; ++token) totals[token] = x[token]->start + Ints{};
+        for (int token = 0; token < Tokens; ++token) totals[token] = x[token]->starts[group] + Ints{};
 #pragma GCC unroll 8
-      for (int i = 0; i < 8; ++i) {
+        for (int i = group * kGroupQuads; i < (group + 1) * kGroupQuads; ++i) {
+#pragma GCC unroll 4
+          for (int token = 0; token < Tokens; ++token) {
+            const Ints codes = load_as<int32_t>(x[token]->codes + 4 * i) + Ints{};
+            totals[token] = Isa::template add_products<kSmallSums, F::kZero>(totals[token], strip.quads[i], codes);
+            keep_in_register(totals[token]);
+          }
+        }
 #pragma GCC unroll 4
         for (int token = 0; token < Tokens; ++token) {
-          const Ints codes = load_as<int32_t>(x[token]->codes + 4 * i) + Ints{};
-          totals[token] = Isa::add_products(totals[token], strip.words[i], codes);
-          keep_in_register(totals[token]);
+          const Floats part = Isa::template finish_sums<kSmallSums>(totals[token]) * strip.scales[group];
+          scaled[token] = group == 0 ? part : scaled[token] + part;
         }
       }
 #pragma GCC unroll 4
       for (int token = 0; token < Tokens; ++token) {
-        add_to(sums + (first + token) * kTileRows, Isa::finish_sums(totals[token]) * (strip.scales * x[token]->scale));
+        float* target = sums + (first + token) * kTileRows;
+        Floats sum = Vectors::load(target) + scaled[token] * x[token]->scale;
+#pragma GCC unroll 2
+        for (int group = 0; F::kHasOffset && group < F::kGroups; ++group) {
+          sum += strip.offsets[group] * x[token]->sums[group];
+        }
+        Vectors::store(target, sum);
       }
     }
-    if constexpr (Tokens > 1) add_bytes<Tokens / 2>(strip, tile, first, end, block, sums);
+    if constexpr (Tokens > 1) add_bytes<1>(strip, tile, first, end, block, sums);
   }
 
-  template <int Tokens>
-  TANDEM_INLINE static void add_block(Mxfp4Format /*format*/, const Tile& tile, const std::byte* panel, int block,
-                                      float* sums) {
-    Prefetch<Mxfp4Format>(tile, panel, block).all_lines();
+  template <int Tokens, class F>
+    requires(!F::kIsFloat)
+  TANDEM_INLINE static void add_block(F /*format*/, const Tile& tile, const std::byte* panel, int block, float* sums) {
+    Prefetch<F>(tile, panel, block).all_lines();
+    const auto add_strip = [&](int row) {
+      const ByteStrip<F> strip({tile.shape, panel, row, static_cast<unsigned>(block)});
+      add_bytes<Tokens == kAnyTokens ? 4 : Tokens>(strip, tile, 0, Tokens == kAnyTokens ? tile.tokens : Tokens, block,
+                                                   sums + row);
+    };
+    if constexpr (Tokens == kAnyTokens) {
+#pragma GCC unroll 1
+      for (int row = 0; row < kPanelRows; row += kLanes) add_strip(row);
+    } else {
 #pragma GCC unroll 2
-    for (int row = 0; row < kPanelRows; row += kLanes) {
-      add_bytes<4>(Formats::unpack_fp4(panel, block, row), tile, 0, Tokens == kAnyTokens ? tile.tokens : Tokens, block,
-                   sums + row);
+      for (int row = 0; row < kPanelRows; row += kLanes) add_strip(row);
     }
   }
 
   template <int Tokens, class F>
+    requires(F::kIsFloat)
   TANDEM_INLINE static void add_block(F format, const Tile& tile, const std::byte* panel, int block, float* sums) {
     constexpr int kCells = Tokens * kPanelStrips;
     constexpr int kChains = ceil_div(4, kCells);  // parts of a sum that need not wait for each other
     const Prefetch<F> prefetch(tile, panel, block);
-    const std::byte* lines = opaque(panel + F::block_offset(block));
+    const std::byte* lines = opaque(panel + F::span_offset(block));
     const std::array x = inputs_at<float, Tokens>(tile.inputs, block * kBlockColumns);
     Floats grid[kCells][kChains] = {};
 #pragma GCC unroll 16
-    for (int line = 0; line < F::kLines; ++line) {
+    for (int line = 0; line < F::kSpanWords; ++line) {
       prefetch.line(line);
       Formats::widen_line(format, lines, line, [&](int column, int strip, Floats weights) {
 #pragma GCC unroll 4
@@ -98,12 +123,12 @@ struct SimdProducts {
         }
       });
     }
-    const float scale = Formats::scale(format, panel, tile.columns, block);
 #pragma GCC unroll 8
     for (int cell = 0; cell < kCells; ++cell) {
 #pragma GCC unroll 4
       for (int chain = 1; chain < kChains; ++chain) grid[cell][0] += grid[cell][chain];
-      add_to(sums + cell / kPanelStrips * kTileRows + cell % kPanelStrips * kLanes, grid[cell][0] * scale);
+      add_to(sums + cell / kPanelStrips * kTileRows + cell % kPanelStrips * kLanes,
+             grid[cell][0] * Formats::template scale<F>(tile, panel, block, cell % kPanelStrips));
     }
   }
 
@@ -136,12 +161,13 @@ struct SimdProducts {
   TANDEM_INLINE static void widen_chunk(const Tile& tile, Chunk& chunk) {
     for (int block = chunk.first_block; block < chunk.end_block; ++block) {
       for (int index = 0; index < kGridPanels; ++index) {
-        const std::byte* lines = opaque(chunk.panels[index] + F::block_offset(block));
-        const float scale = Formats::scale(F{}, chunk.panels[index], tile.columns, block);
+        const std::byte* lines = opaque(chunk.panels[index] + F::span_offset(block));
+        const Floats scales[2] = {Formats::template scale<F>(tile, chunk.panels[index], block, 0),
+                                  Formats::template scale<F>(tile, chunk.panels[index], block, kPanelStrips - 1)};
 #pragma GCC unroll 4
-        for (int line = 0; line < F::kLines; ++line) {
+        for (int line = 0; line < F::kSpanWords; ++line) {
           Formats::widen_line(F{}, lines, line, [&](int column, int strip, Floats weights) {
-            chunk.weights[block - chunk.first_block][column][index * kPanelStrips + strip] = weights * scale;
+            chunk.weights[block - chunk.first_block][column][index * kPanelStrips + strip] = weights * scales[strip];
           });
         }
       }
@@ -206,14 +232,17 @@ struct SimdProducts {
   template <class F>
   static void multiply(const Tile& tile, TileSums& sums) {
     memset(&sums, 0, tile.tokens * sizeof sums.of[0]);
+    Prefetch<F>::trailers(tile);
     if (tile.tokens == 1) return multiply_straight<F, 1>(tile, sums);
-    if (tile.tokens == 2) return multiply_straight<F, 2>(tile, sums);
-    if (tile.tokens == 3) return multiply_straight<F, 3>(tile, sums);
-    if constexpr (std::is_same_v<F, Mxfp4Format>) {
-      multiply_straight<F, kAnyTokens>(tile, sums);
-    } else {
-      if (tile.tokens == 4) return multiply_straight<F, 4>(tile, sums);
+    if constexpr (F::kIsFloat) {
+      if (tile.tokens == 2) return multiply_straight<F, 2>(tile, sums);
+      if constexpr (Formats::template kIsE4m3<F> || std::same_as<F, Bf16Format>) {
+        if (tile.tokens == 3) return multiply_straight<F, 3>(tile, sums);
+        if (tile.tokens == 4) return multiply_straight<F, 4>(tile, sums);
+      }
       multiply_widened<F>(tile, sums);
+    } else {
+      multiply_straight<F, kAnyTokens>(tile, sums);
     }
   }
 
@@ -237,18 +266,25 @@ struct SimdProducts {
     return burst<Floats>(1, [](Floats sum, Floats x) { return sum + x * x; });
   }
   static double burst_bytes() {
-    return burst<Ints>(4, [](Ints sum, Ints x) { return Isa::add_products(sum, x, x); });
+    return burst<Ints>(4, [](Ints sum, Ints x) {
+      return Isa::template add_products<true, 0>(sum, reinterpret_cast<typename Isa::Words>(x), x);
+    });
   }
 
   static constexpr Kernels table(const char* name) {
-    constexpr int kFloatBlock = kBlockColumns * sizeof(float);
+    const auto kernels_of = []<class F>(F /*format*/) -> FormatKernels {
+      if constexpr (F::kIsFloat) {
+        return {kBlockColumns * sizeof(float), Formats::template encode_floats<F>, multiply<F>, burst_floats};
+      } else {
+        return {sizeof(ByteBlock), Formats::template encode_for_integers<F>, multiply<F>, burst_bytes};
+      }
+    };
     return {name,
-            {{kFloatBlock, Formats::encode_floats, multiply<Bf16Format>, burst_floats},
-             {kFloatBlock, Formats::encode_for_fp8, multiply<Fp8Format>, burst_floats},
-             {sizeof(ByteBlock), Formats::encode_bytes, multiply<Mxfp4Format>, burst_bytes}},
+            AllFormats::table(kernels_of),
             Vectors::dot,
             Vectors::swiglu,
             Vectors::add_scaled,
+            Vectors::widen_entry,
             Vectors::score_keys,
             Vectors::mix_values,
             Vectors::exponentiate,

@@ -6,6 +6,7 @@
 #include <immintrin.h>
 
 #include "backend/cpu/kernels.h"
+#include "backend/views.h"
 
 namespace tandem::cpu {
 
@@ -71,6 +72,20 @@ struct SimdVectors {
       sum += x[i];
     }
     return sum;
+  }
+
+  static void widen_entry(const uint8_t* codes, const uint8_t* scales, int length, Bf16* out) {
+    using Bytes = uint8_t __attribute__((vector_size(8)));
+    using Halves = uint16_t __attribute__((vector_size(16)));
+    for (int i = 0; i < length; i += 8) {
+      const auto code = __builtin_convertvector(load_as<Bytes>(codes + i), Halves);
+      // As FP16, whose bias is larger by 8.
+      const __m256 values = _mm256_cvtph_ps(reinterpret_cast<__m128i>((code + (code & 0x80)) << 7)) *
+                            float_of((scales[i / kCacheScaleRun] + 8U) << 23);
+      const __m256i bits = _mm256_srli_epi32(_mm256_castps_si256(values), 16);
+      const __m128i packed = _mm_packus_epi32(_mm256_castsi256_si128(bits), _mm256_extracti128_si256(bits, 1));
+      memcpy(out + i, &packed, sizeof packed);
+    }
   }
 
   template <int Heads, int Keys>

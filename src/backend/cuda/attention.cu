@@ -1,7 +1,7 @@
 // Attention on tensor cores. A block takes 16 heads of one token, which share their keys. When that leaves the GPU
 // idle, several blocks split the keys and a second kernel merges their softmaxes.
 
-#include "backend/cuda/device.cuh"
+#include "backend/cuda/widening.cuh"
 
 namespace tandem::cuda {
 namespace {
@@ -40,12 +40,13 @@ __device__ __forceinline__ uint4 load_transposed(const Bf16* row) {
 
 // Heads shorter than Dim are padded with zeros. Each warp scores 8 of a tile's keys, then all warps take the whole
 // softmax, and each mixes a quarter of the values' dimensions.
-template <int Dim>
+template <int Dim, int Positional = 0>
 __global__ void __launch_bounds__(kWarps* kWarp)
     attend_kernel(const __grid_constant__ Step step, const __grid_constant__ Attention attention, Rows queries,
                   Rows out, Partials partials) {
-  constexpr int kStride = Dim + kPadding;
-  constexpr int kPieces = Dim / 8;
+  constexpr int kKeyDim = Dim + Positional;
+  constexpr int kStride = kKeyDim + kPadding;
+  constexpr int kPieces = kKeyDim / 8;
   constexpr int kOctets = Dim / kWarps / 8;
   extern __shared__ uint4 shared[];
   __shared__ __align__(8) float scores[kHeadTile][kKeyTile + kPadding];
@@ -79,12 +80,19 @@ __global__ void __launch_bounds__(kWarps* kWarp)
     return;
   }
 
+  // Where a tile's column is in a key's head; negative for padding.
+  const auto in_head = [&](int column) {
+    if (Positional == 0 || column < Dim) return column < dim ? column : -1;
+    return column - Dim < attention.positional_dim ? dim + column - Dim : -1;
+  };
 #pragma unroll
   for (int i = threadIdx.x; i < kHeadTile * kPieces; i += kWarps * kWarp) {
-    const int head = i / kPieces;
+    const int head = first_head + i / kPieces;
     const int column = i % kPieces * 8;
-    *reinterpret_cast<uint4*>(query_tile + head * kStride + column) =
-        head < heads && column < dim ? load_as_bf16(queries.row(index) + (first_head + head) * dim + column) : uint4{};
+    const float* source = Positional == 0 || column < Dim ? queries.row(index) + head * dim + column
+                                                          : attention.positional_query(index, head) + column - Dim;
+    *reinterpret_cast<uint4*>(query_tile + i / kPieces * kStride + column) =
+        load_as_bf16(source, i / kPieces < heads && in_head(column) >= 0);
   }
 
   // For heads g and g + 8. The sink is a key whose value is zero. Each of a head's four lanes has a part of its total.
@@ -99,24 +107,41 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   float mixed[kOctets][4] = {};
 
   for (int first = begin; first < end; first += kKeyTile) {
-    const auto my_row =
-        reinterpret_cast<uintptr_t>(visible.row(min(first + warp * 8 + lane % 8, end - 1)) + kv_head * dim);
+    const auto my_row = reinterpret_cast<uintptr_t>(visible.row(min(first + warp * 8 + lane % 8, end - 1)));
+    // Calls copy(target, key, row, column, valid) for this lane's part of piece i of the warp's eight keys.
+    const auto copy_piece = [&](int i, const auto& copy) {
+      auto* row = reinterpret_cast<std::byte*>(__shfl_sync(kAllLanes, my_row, i / kPieces));
+      const int key = warp * 8 + i / kPieces;
+      const int offset = key * kStride + i % kPieces * 8;
+      const int column = in_head(i % kPieces * 8);
+      const int source = kv_head * dim + max(column, 0);
+      copy(key_tile + offset, key, row, source, column >= 0);
+      if (attention.value_column != 0)
+        copy(value_tile + offset, key, row, source + attention.value_column, column >= 0);
+    };
     __syncthreads();
+    if (attention.entries.fp8_width == 0) {
 #pragma unroll
-    for (int i = lane; i < 8 * kPieces; i += kWarp) {
-      const int column = i % kPieces * 8;
-      const auto* row =
-          reinterpret_cast<const Bf16*>(__shfl_sync(kAllLanes, my_row, i / kPieces)) + min(column, dim - 8);
-      const int offset = (warp * 8 + i / kPieces) * kStride + column;
-      copy_async(key_tile + offset, row, column < dim);
-      if (attention.value_column != 0) copy_async(value_tile + offset, row + attention.value_column, column < dim);
+      for (int i = lane; i < 8 * kPieces; i += kWarp) {
+        copy_piece(i, [&](Bf16* target, int /*key*/, std::byte* row, int column, bool valid) {
+          copy_async(target, row + column * sizeof(Bf16), valid);
+        });
+      }
+    } else {
+#pragma unroll 4
+      for (int i = lane; i < 8 * kPieces; i += kWarp) {
+        copy_piece(i, [&](Bf16* target, int key, std::byte* row, int column, bool valid) {
+          const PagedCache layout = visible.in_window(min(first + key, end - 1)) ? PagedCache{} : attention.entries;
+          *reinterpret_cast<uint4*>(target) = valid ? load_octet(layout, row, column) : uint4{};
+        });
+      }
     }
     await_copies();
     __syncwarp();
 
     float products[2][4] = {};
 #pragma unroll
-    for (int column = 0; column < Dim; column += 32) {
+    for (int column = 0; column < kKeyDim; column += 32) {
       const uint4 keys = load_matrices(key_tile + (warp * 8 + lane % 8) * kStride + column + lane / 8 * 8);
       const Bf16* query = query_tile + lane % 16 * kStride + column + lane / 16 * 8;
       mma(products[0], load_matrices(query), keys.x, keys.y);
@@ -203,7 +228,7 @@ __global__ void merge_kernel(Partials partials, int splits, int dim, Rows out) {
 
 size_t attention_scratch_bytes(int multiprocessors) {
   return sizeof(float) * multiprocessors * kBlocksPerMultiprocessor * kHeadTile * (kMaxHeadDim + 2) +
-         2 * Layout::kAlignment;
+         2 * kScratchAlignment;
 }
 
 void attend(Queue queue, const Step& step, const Attention& attention, Rows queries, Rows out) {
@@ -221,10 +246,12 @@ void attend(Queue queue, const Step& step, const Attention& attention, Rows quer
     partials = {queue.take<float2>(count), queue.take<float>(count * dim)};
   }
 
-  const int padded = dim <= 64 ? 64 : dim <= 128 ? 128 : kMaxHeadDim;
-  const auto kernel = padded == 64    ? attend_kernel<64>
-                      : padded == 128 ? attend_kernel<128>
-                                      : attend_kernel<kMaxHeadDim>;
+  constexpr int kWidest = kMaxHeadDim + kMaxPositionalDim;
+  const int padded = attention.positional_dim > 0 ? kWidest : dim <= 64 ? 64 : dim <= 128 ? 128 : kMaxHeadDim;
+  const auto kernel = padded == 64        ? attend_kernel<64>
+                      : padded == 128     ? attend_kernel<128>
+                      : padded == kWidest ? attend_kernel<kMaxHeadDim, kMaxPositionalDim>
+                                          : attend_kernel<kMaxHeadDim>;
   const size_t rows = kHeadTile + (attention.value_column != 0 ? 2 : 1) * kKeyTile;
   launch("attention", kernel, queue, dim3(blocks, splits), kWarps * kWarp, rows * (padded + kPadding) * sizeof(Bf16),
          step, attention, queries, out, partials);

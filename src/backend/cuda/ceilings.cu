@@ -34,10 +34,10 @@ __global__ void burst_kernel(float* sink) {
 
 }  // namespace
 
-bool kernels_can_overlap() {
+ComputeCapability compiled_capability() {
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, read_kernel), "loading kernels");
-  return attributes.ptxVersion == 90 && attributes.binaryVersion == 90;
+  return {attributes.ptxVersion / 10, attributes.ptxVersion % 10};
 }
 
 void read_memory(Queue queue, const std::byte* memory, size_t bytes) {

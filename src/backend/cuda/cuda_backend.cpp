@@ -34,12 +34,15 @@ class CudaBackend final : public Backend {
   explicit CudaBackend(const GpuOptions& options) : options_(options) {
     check(cudaGetDeviceProperties(&properties_, 0), "start-up");
     queue_.stream = stream_.get();
-    queue_.overlap_launches = cuda::kernels_can_overlap();
+    kernels_ =
+        choose_gpu_kernels({properties_.major, properties_.minor}, cuda::compiled_capability(), options.portable);
+    queue_.overlap_launches = kernels_.overlap_launches;
     queue_.multiprocessors = properties_.multiProcessorCount;
   }
 
   [[nodiscard]] std::string description() const override {
-    return fmt::format("{} (compute capability {}.{})", properties_.name, properties_.major, properties_.minor);
+    return fmt::format("{} (compute capability {}.{}, {} kernels)", properties_.name, properties_.major,
+                       properties_.minor, kernels_.name());
   }
   HostLink* host_link() override { return link_.get(); }
   Uplink* uplink() override { return uplink_.get(); }
@@ -68,9 +71,10 @@ class CudaBackend final : public Backend {
   [[nodiscard]] size_t scratch_bytes(const StepLimits& limits) const override {
     constexpr size_t kTokensSelectedAtOnce = 64;
     const size_t rows = std::max(limits.tokens, limits.sampled_rows);
-    return Layout::kAlignment +
+    return cuda::kScratchAlignment +
            std::max({cuda::attention_scratch_bytes(queue_.multiprocessors), cuda::expert_scratch_bytes(limits),
-                     sizeof(Bf16) * rows * limits.widest_input, sizeof(float) * limits.sampled_rows * limits.vocabulary,
+                     sizeof(Bf16) * rows * round_up(limits.widest_input, kBlockColumns),
+                     sizeof(float) * limits.sampled_rows * limits.vocabulary,
                      sizeof(float) * kTokensSelectedAtOnce * limits.index_entries});
   }
 
@@ -236,6 +240,7 @@ class CudaBackend final : public Backend {
 
   GpuOptions options_;
   cudaDeviceProp properties_{};
+  GpuKernels kernels_;
   Owned<cudaStream_t> stream_ = cuda::make_stream();
   cuda::Queue queue_;
   Buffer scratch_;

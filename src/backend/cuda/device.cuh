@@ -15,6 +15,10 @@ template <class... Params, class... Args>
 void launch(const char* name, void (*kernel)(Params...), const Queue& queue, dim3 grid, int threads,
             size_t shared_bytes, const Args&... args) {
   if (shared_bytes > 32 * 1024) {
+    cudaFuncAttributes attributes{};
+    check(cudaFuncGetAttributes(&attributes, kernel), name);
+    require(attributes.sharedSizeBytes + shared_bytes <= kPortableSharedBytes,
+            "a kernel fits every GPU's shared memory");
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(shared_bytes)),
           name);
   }
@@ -24,8 +28,8 @@ void launch(const char* name, void (*kernel)(Params...), const Queue& queue, dim
   check(cudaLaunchKernelEx(&config, kernel, args...), name);
 }
 
-// On Hopper a kernel starts while the one before it is still running, which hides its launch. So every thread of every
-// kernel on the main queue calls this before it touches anything but constant weights.
+// With GpuKernels::overlap_launches a kernel starts while the one before it is still running, which hides its launch.
+// So every thread of every kernel on the main queue calls this before it touches anything but constant weights.
 __device__ __forceinline__ void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;" ::: "memory");

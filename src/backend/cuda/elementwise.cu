@@ -1,4 +1,5 @@
 #include "backend/cuda/device.cuh"
+#include "formats/catalog.h"
 
 namespace tandem::cuda {
 namespace {
@@ -28,14 +29,20 @@ void map(const char* name, const Queue& queue, Rows out, const Cell& cell) {
   launch(name, map_kernel<Cell>, queue, grid, kThreads, 0, out, cell);
 }
 
-template <class F>
+__device__ __noinline__ float weight_of(Matrix matrix, int row, int column) {
+  float weight = 0;
+  AllFormats::visit(matrix.format, [&]<class F>(F) {
+    weight = weight_at<F>(matrix, matrix.panel(row / kPanelRows), row % kPanelRows, column);
+  });
+  return weight;
+}
+
 struct Embedded {
   const StepToken* tokens;
   Matrix table;
   float scale;
   __device__ float operator()(int row, int column) const {
-    const int id = tokens[row].id;
-    return scale * weight_at<F>(table.panel(id / kPanelRows), table.columns, id % kPanelRows, column % table.columns);
+    return scale * weight_of(table, tokens[row].id, column % table.columns);
   }
 };
 
@@ -77,8 +84,7 @@ __global__ void rms_norm_kernel(Rows x, const float* weight, float epsilon, Rows
 }  // namespace
 
 void embed(Queue queue, const Step& step, const Matrix& table, float scale, Rows out) {
-  with_format(table.format,
-              [&](auto type) { map("embedding", queue, out, Embedded<decltype(type)>{step.tokens, table, scale}); });
+  map("embedding", queue, out, Embedded{step.tokens, table, scale});
 }
 
 void rms_norm(Queue queue, Rows x, const float* weight, float epsilon, Rows out) {

@@ -25,7 +25,17 @@ __global__ void __launch_bounds__(kMaxExperts) route_kernel(Step step, Router ro
   const float peak = softmax ? row[index_of(block_reduce(real ? rank_of(logit, expert) : Rank{0}, Max{}))] : 0;
   const float score = real ? router.score_of(logit, peak) : 0;
   const float total = softmax ? block_reduce(score, Sum{}) : 0;
-  const Rank rank = real ? rank_of(score + bias, expert) : 0;
+  float biased = score + bias;
+  if (router.kept_groups < router.groups) {
+    __shared__ float group_scores[kMaxExperts];
+    const int size = logits.width / router.groups;
+    scores[expert] = biased;
+    __syncthreads();
+    if (expert < router.groups) group_scores[expert] = sum_of_two_best(scores + expert * size, size);
+    __syncthreads();
+    if (real && !router.keeps_group(group_scores, expert / size)) biased = -INFINITY;
+  }
+  const Rank rank = real ? rank_of(biased, expert) : 0;
   scores[expert] = score;
   ranks[expert] = rank;
   __syncthreads();
@@ -119,10 +129,10 @@ void route(Queue queue, const Step& step, const Router& router, Rows logits, Pic
 }
 
 size_t expert_scratch_bytes(const StepLimits& limits) {
-  const size_t widest_input = greater(limits.hidden, limits.expert_width);
+  const size_t widest_input = round_up(greater(limits.hidden, limits.expert_width), kBlockColumns);
   const size_t per_pick = sizeof(ExpertTile) + 2 * sizeof(int) + sizeof(Bf16) * widest_input +
                           sizeof(float) * (2 * limits.expert_width + limits.hidden);
-  return per_pick * limits.tokens * limits.picks + 8 * Layout::kAlignment;
+  return per_pick * limits.tokens * limits.picks + 8 * kScratchAlignment;
 }
 
 void add_experts(Queue queue, const ExpertTable& table, Rows x, const Pick* picks, Rows out,

@@ -80,12 +80,11 @@ __global__ void __launch_bounds__(kMaxFetchedPicks) fetch_kernel(const __grid_co
 void fetch_tails(Queue queue, const TailFetch& fetch) {
   require(fetch.pick_count <= kMaxFetchedPicks, "a fetch has a thread for each pick");
   SliceFetch part{fetch.on_gpu, fetch.in_ram, fetch.picks, fetch.pick_count, 0, {}, fetch.staging, 0, fetch.fetched};
-  for (const ExpertSlice& tail : fetch.tails) part.room_bytes += tail.bytes();
-  for (const ExpertSlice& tail : fetch.tails) {
-    part.tail = tail;
+  for (int slice = 0; slice < fetch.on_gpu.slice_count; ++slice) part.room_bytes += fetch.tails[slice].bytes();
+  for (; part.slice < fetch.on_gpu.slice_count; ++part.slice) {
+    part.tail = fetch.tails[part.slice];
     launch("fetching experts", fetch_kernel, queue, kBlocks, kMaxFetchedPicks, 0, part);
-    part.staging += tail.bytes();
-    ++part.slice;
+    part.staging += part.tail.bytes();
   }
 }
 

@@ -1,107 +1,348 @@
 #pragma once
 
-// How each format's blocks become tensor-core operands. Lane (g, t) takes columns 8t..8t+7 of panel rows 2g and
-// 2g + 1. Codes are widened to BF16 exactly, and scales multiply the FP32 sums, so no weight is rounded.
+// How each format's blocks become tensor-core operands. Lane (g, t) takes quad t of both halves of a block, in panel
+// rows 2g and 2g + 1. Codes are widened to BF16 exactly, and scales multiply the FP32 sums, so no weight is rounded.
 
-#include "backend/cuda/device.cuh"
+#include <concepts>
+
+#include "backend/cuda/widening.cuh"
+#include "formats/catalog.h"
 
 namespace tandem::cuda {
 
-// A selector nibble of 8 + i spreads the sign of byte i.
-__device__ __forceinline__ uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
-  uint32_t result;
-  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
-  return result;
-}
+// Stands for the formats that have no kernels of their own. Their decoders are called through a switch.
+struct AnyIntegerFormat {
+  static constexpr int kGroups = 2;
+  static constexpr bool kHasOffset = true;
+};
 
-// Small floats are moved into the low exponent and high mantissa bits of a BF16, subnormals and all. Multiplying by
-// a power of two then mends the exponent's bias.
-__device__ __forceinline__ uint32_t rebias(uint32_t pair, uint32_t factor) {
-  uint32_t result;
-  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(pair), "r"(factor), "r"(0x80008000));
-  return result;
-}
+template <class F, class... Formats>
+concept OneOf = (std::same_as<F, Formats> || ...);
 
-__device__ __forceinline__ uint4 widen(Bf16Format, const uint32_t (&words)[4]) {
-  return {words[0], words[1], words[2], words[3]};
-}
+// A lane's codes are whole words, few enough to wait in registers.
+template <class F>
+concept HeldFormat = OneOf<F, Bf16Format, Fp8Format, Fp8RowsFormat, Mxfp4Format, Nvfp4Format, Int4Format,
+                           Int4RowsFormat, Int8RowsFormat, Q80Format>;
 
-__device__ __forceinline__ uint4 widen(Fp8Format, const uint32_t (&words)[2]) {
-  const auto pair = [](uint32_t word, uint32_t selector) {
-    return rebias((permute_bytes(word, 0, selector) << 4) & 0x87f087f0, 0x7b807b80);
-  };
-  return {pair(words[0], 0x9180), pair(words[0], 0xb3a2), pair(words[1], 0x9180), pair(words[1], 0xb3a2)};
-}
+template <class F>
+concept HasOwnKernels = HeldFormat<F> || OneOf<F, F16Format, F32Format, Q4KFormat, Q6KFormat>;
 
-__device__ __forceinline__ uint4 widen(Mxfp4Format, const uint32_t (&words)[1]) {
-  const uint32_t even = words[0] & 0x0f0f0f0f;
-  const uint32_t odd = (words[0] >> 4) & 0x0f0f0f0f;
-  // The product puts one copy of a code where its magnitude belongs and one where its sign does.
-  const auto pair = [&](uint32_t selector) {
-    return rebias((permute_bytes(even, odd, selector) * 0x1040) & 0x81c081c0, 0x7e807e80);
-  };
-  return {pair(0x8480), pair(0x8581), pair(0x8682), pair(0x8783)};
-}
+// A weight is the sum of this many BF16 numbers.
+template <class F>
+inline constexpr int kTerms = std::same_as<F, F32Format>   ? 3
+                              : std::same_as<F, F16Format> ? 2
+                                                           : 1;
 
-struct Operand {
-  uint4 rows[2];
-  float scales[2];
+template <class F>
+struct Codes {
+  uint4 rows[2][kTerms<F>];
+};
 
-  __device__ __forceinline__ void multiply_add(float (&sums)[4], uint4 x) const {
-    float block[4] = {};
-    mma32(block, rows[0], rows[1], x);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) sums[i] += block[i] * scales[i / 2];
+template <class F>
+struct Scales {
+  float factors[2][F::kGroups];  // by row
+  float offsets[2][F::kGroups];
+};
+
+// A lane's four cells of the result, apart for each group.
+template <class F>
+struct Sums {
+  float of[F::kGroups][4] = {};
+
+  __device__ __forceinline__ void add(uint4 upper, uint4 lower, uint4 x) {
+    mma(of[0], {upper.x, lower.x, upper.y, lower.y}, x.x, x.y);
+    mma(of[F::kGroups - 1], {upper.z, lower.z, upper.w, lower.w}, x.z, x.w);
   }
 };
+
+template <class F>
+__device__ __forceinline__ Sums<F> multiply(const Codes<F>& codes, uint4 x) {
+  Sums<F> products;
+#pragma unroll
+  for (int term = kTerms<F> - 1; term >= 0; --term) products.add(codes.rows[0][term], codes.rows[1][term], x);
+  return products;
+}
+
+// What offsets multiply.
+template <class F>
+__device__ __forceinline__ Sums<F> sum_inputs(uint4 x) {
+  constexpr uint4 kOnes{kBf16Ones, kBf16Ones, kBf16Ones, kBf16Ones};
+  Sums<F> sums;
+  if constexpr (F::kHasOffset) sums.add(kOnes, kOnes, x);
+  return sums;
+}
+
+template <class F>
+__device__ __forceinline__ void add_scaled(float (&sums)[4], const Sums<F>& products, const Sums<F>& inputs,
+                                           const Scales<F>& scales) {
+#pragma unroll
+  for (int i = 0; i < 4 * F::kGroups; ++i) {
+    const int group = i / 4;
+    const int cell = i % 4;
+    sums[cell] += products.of[group][cell] * scales.factors[cell / 2][group];
+    if constexpr (F::kHasOffset) sums[cell] += inputs.of[group][cell] * scales.offsets[cell / 2][group];
+  }
+}
 
 inline constexpr int kChunkBlocks = 4;
 inline constexpr int kChunkColumns = kChunkBlocks * kBlockColumns;
 
-// A lane's share of four blocks, as loaded. Loading and widening are apart so that several loads can be in flight.
-template <class F>
-class Chunk {
- public:
-  __device__ static uint32_t bytes() { return F::block_offset(kChunkBlocks) - F::block_offset(0); }
+struct ChunkPlace {
+  const Matrix& shape;
+  const std::byte* panel;
+  int index;
 
-  // A block beyond the panel's end is not loaded. It keeps finite values, and its inputs are zeros.
-  __device__ __forceinline__ void load_block(const std::byte* panel, int columns, int chunk, int i) {
-    const std::byte* lines = panel + (chunk * bytes() + lane_index() % 4 * kWords * kLineBytes + 4 * first_row());
-    if (i * kBlockColumns >= columns - chunk * kChunkColumns) return;
+  [[nodiscard]] __device__ bool has_block(int i) const {
+    return (index * kChunkBlocks + i) * kBlockColumns < shape.columns;
+  }
+  [[nodiscard]] __device__ unsigned block(int i) const { return static_cast<unsigned>(index) * kChunkBlocks + i; }
+};
+
+__device__ __forceinline__ int first_row() { return lane_index() / 4 * 2; }
+
+// One of a lane's two rows. Both come from one load.
+template <int Row>
+struct RowOfPair : ScalarLanes {
+  __device__ __forceinline__ static Word load(const std::byte* address) {
+    __builtin_assume(__isGlobal(address));
+    const uint2 both = *reinterpret_cast<const uint2*>(address);
+    return Row == 0 ? both.x : both.y;
+  }
+};
+
+// Calls use(0, first row) and use(1, second row).
+template <class F, class Use>
+__device__ __forceinline__ void with_rows(const Matrix& shape, const std::byte* panel, unsigned block, Use use) {
+  use(0, PanelRow<F, RowOfPair<0>>(shape, panel, first_row(), block));
+  use(1, PanelRow<F, RowOfPair<1>>(shape, panel, first_row(), block));
+}
+
+// Into `scales`, which may have more groups than the format, and offsets where it has none.
+template <class F, class Row, class Target>
+__device__ __forceinline__ void read_scales(const Row& row, int which, float step, Scales<Target>& scales) {
+#pragma unroll
+  for (int group = 0; group < Target::kGroups; ++group) {
+    scales.factors[which][group] = F::scale(row, group) * step;
+    scales.offsets[which][group] = 0;
+    if constexpr (F::kHasOffset) scales.offsets[which][group] = F::offset(row, group);
+  }
+}
+
+// A lane's share of four blocks. Loading and widening are apart, so that several loads can be in flight. A block beyond
+// the panel's end has finite values, and its inputs are zeros.
+template <class F>
+class Chunk;
+
+template <HeldFormat F>
+class Chunk<F> {
+ public:
+  __device__ __forceinline__ void load_block(const ChunkPlace& at, int i) {
+    constexpr int kQuadWords = (kWords + 1) / 2;
+    if (!at.has_block(i)) return;
+    const std::byte* lines = span(at) + (F::kLeadWords + 4 * kWords * i + lane_index() % 4 * kQuadWords) * kLineBytes;
 #pragma unroll
     for (int word = 0; word < kWords; ++word) {
-      const uint2 both = __ldg(reinterpret_cast<const uint2*>(lines + F::block_offset(i) + word * kLineBytes));
+      const uint2 both = load_pair(lines + (word / kQuadWords * 4 * kQuadWords + word % kQuadWords) * kLineBytes);
       words_[i][0][word] = both.x;
       words_[i][1][word] = both.y;
     }
+    if (kTrailingScales > 1) load_trailing(at, i);
   }
 
-  __device__ __forceinline__ void load_scales(const std::byte* panel, int columns, int chunk) {
-    __builtin_assume(__isGlobal(panel) && chunk >= 0 && columns > 0);
-    if (chunk * kChunkColumns >= columns) return;
-    scales_[0] = F::raw_scale(panel, columns, first_row(), chunk * kChunkBlocks);
-    scales_[1] = F::raw_scale(panel, columns, first_row() + 1, chunk * kChunkBlocks);
-  }
-
-  __device__ __forceinline__ void load(const std::byte* panel, int columns, int chunk) {
-    load_scales(panel, columns, chunk);
+  __device__ __forceinline__ void load_scales(const ChunkPlace& at) {
+    if (!at.has_block(0)) return;
 #pragma unroll
-    for (int i = 0; i < kChunkBlocks; ++i) load_block(panel, columns, chunk, i);
+    for (int word = 0; word < F::kLeadWords; ++word) {
+      const uint2 both = load_pair(span(at) + word * kLineBytes);
+      leads_[0][word] = both.x;
+      leads_[1][word] = both.y;
+    }
+    if (kTrailingScales == 1) load_trailing(at, 0);
   }
 
-  // Of the lane's first or second row.
-  __device__ __forceinline__ float scale(int row, int i) const { return F::scale(scales_[row], i); }
+  __device__ __forceinline__ Codes<F> codes(const ChunkPlace& /*at*/, int i) const {
+    return {{{widen(words_[i][0])}, {widen(words_[i][1])}}};
+  }
 
-  __device__ __forceinline__ Operand operand(int i) const {
-    return {{widen(F{}, words_[i][0]), widen(F{}, words_[i][1])}, {scale(0, i), scale(1, i)}};
+  __device__ __forceinline__ Scales<F> scales(const ChunkPlace& /*at*/, int i) const {
+    Scales<F> scales;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      HeldRow held{{}, leads_[row][0], leads_[row][1], trailing_[row][0], static_cast<unsigned>(i)};
+#pragma unroll
+      for (int block = 1; block < kTrailingScales; ++block)
+        held.trailing = i == block ? trailing_[row][block] : held.trailing;
+      read_scales<F>(held, row, 1, scales);
+    }
+    return scales;
   }
 
  private:
-  static constexpr int kWords = F::kLines / 4;
-  __device__ static int first_row() { return lane_index() / 4 * 2; }
+  static constexpr int kWords = (F::kSpanWords - F::kLeadWords) / F::kSpanBlocks / 4;
+  static constexpr int kTrailingScales = F::kTrailer == Trailer::kNone                              ? 0
+                                         : F::kTrailer == Trailer::kRowScales && F::kLeadWords == 0 ? kChunkBlocks
+                                                                                                    : 1;
+
+  struct HeldRow : ScalarLanes {
+    Word first;
+    Word second;
+    float trailing;
+    unsigned block;
+
+    __device__ Word operator[](unsigned word) const { return F::kLeadWords == 1 || word == 0 ? first : second; }
+    [[nodiscard]] __device__ float trailing_scale() const { return trailing; }
+  };
+
+  __device__ static const std::byte* span(const ChunkPlace& at) {
+    return at.panel + (static_cast<uint32_t>(F::span_offset(kChunkBlocks)) * at.index + 4 * first_row());
+  }
+  __device__ static uint2 load_pair(const std::byte* address) { return __ldg(reinterpret_cast<const uint2*>(address)); }
+
+  __device__ __forceinline__ void load_trailing(const ChunkPlace& at, int i) {
+    const std::byte* scales = at.panel + static_cast<uint32_t>(F::trailing_scale_offset(at.shape, at.block(i)));
+    if constexpr (F::kTrailer == Trailer::kRowScales) {
+      const uint2 both = load_pair(scales + 4 * first_row());
+      trailing_[0][i] = __uint_as_float(both.x);
+      trailing_[1][i] = __uint_as_float(both.y);
+    } else {
+      trailing_[0][i] = trailing_[1][i] = __ldg(reinterpret_cast<const float*>(scales));
+    }
+  }
+
+  __device__ __forceinline__ static uint4 widen(const uint32_t (&words)[kWords]) {
+    if constexpr (kWords == 4) {
+      return {words[0], words[1], words[2], words[3]};
+    } else if constexpr (F::kIsFloat) {
+      return join(widen_e4m3(words[0]), widen_e4m3(words[1]));
+    } else if constexpr (kWords == 2) {
+      return join(widen_integers<128>(words[0] ^ 0x80808080), widen_integers<128>(words[1] ^ 0x80808080));
+    } else if constexpr (OneOf<F, Mxfp4Format, Nvfp4Format>) {
+      return join(widen_e2m1(words[0] & kLowNibbles), widen_e2m1(words[0] >> 4 & kLowNibbles));
+    } else {
+      return join(widen_integers<8>(words[0] & kLowNibbles), widen_integers<8>(words[0] >> 4 & kLowNibbles));
+    }
+  }
 
   uint32_t words_[kChunkBlocks][2][kWords] = {};
-  typename F::RawScale scales_[2] = {};
+  uint32_t leads_[2][2] = {};
+  float trailing_[2][kChunkBlocks] = {};
 };
+
+// The other formats are only brought near by loading, and read where they are decoded.
+struct PrefetchedChunk {
+  __device__ void load_block(const ChunkPlace& /*at*/, int /*i*/) {}
+
+  // Two chunks may share a span's words.
+  __device__ __forceinline__ void load_scales(const ChunkPlace& at) {
+    const uint32_t bytes = at.shape.panel_bytes / ceil_div(at.shape.columns, kChunkColumns);
+    const uint32_t end = min(((at.index | 1) + 1) * bytes, at.shape.panel_bytes);
+#pragma unroll 1
+    for (uint32_t offset = at.index * bytes + lane_index() * kLineBytes; offset < end; offset += kWarp * kLineBytes) {
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(at.panel + offset));
+    }
+  }
+};
+
+template <class F>
+  requires(HasOwnKernels<F> && !HeldFormat<F>)
+class Chunk<F> : public PrefetchedChunk {
+ public:
+  __device__ __forceinline__ Codes<F> codes(const ChunkPlace& at, int i) const {
+    const int t = lane_index() % 4;
+    Codes<F> codes;
+    with_rows<F>(
+        at.shape, at.panel, F::kIsFloat && !at.has_block(i) ? 0 : at.block(i), [&](int which, const auto& row) {
+          if constexpr (F::kIsFloat) {
+            uint32_t pairs[4][kTerms<F>];
+#pragma unroll
+            for (int pair = 0; pair < 4; ++pair) {
+              const int column = pair / 2 * 16 + 4 * t + pair % 2 * 2;
+              split(F::value(row, column), F::value(row, column + 1), pairs[pair]);
+            }
+#pragma unroll
+            for (int k = 0; k < kTerms<F>; ++k)
+              codes.rows[which][k] = {pairs[0][k], pairs[1][k], pairs[2][k], pairs[3][k]};
+          } else {
+            codes.rows[which][0] =
+                join(widen_integers<F::kZero>(F::quad(row, 0, t)), widen_integers<F::kZero>(F::quad(row, 1, t)));
+          }
+        });
+    return codes;
+  }
+
+  __device__ __forceinline__ Scales<F> scales(const ChunkPlace& at, int i) const {
+    Scales<F> scales;
+    with_rows<F>(at.shape, at.panel, at.block(i),
+                 [&](int which, const auto& row) { read_scales<F>(row, which, F::kStep, scales); });
+    return scales;
+  }
+
+ private:
+  // Each term takes the next eight significant bits.
+  __device__ __forceinline__ static void split(float low, float high, uint32_t (&terms)[kTerms<F>]) {
+#pragma unroll
+    for (uint32_t& term : terms) {
+      term = permute_bytes(__float_as_uint(low), __float_as_uint(high), 0x7632);
+      low -= __uint_as_float(term << 16);
+      high -= __uint_as_float(term & 0xffff0000);
+    }
+  }
+};
+
+template <>
+class Chunk<AnyIntegerFormat> : public PrefetchedChunk {
+ public:
+  __device__ __forceinline__ Codes<AnyIntegerFormat> codes(const ChunkPlace& at, int i) const {
+    const uint4 quads = quads_around_128(at.shape.format, at.panel, at.block(i));
+    return {{{join(widen_integers<128>(quads.x), widen_integers<128>(quads.y))},
+             {join(widen_integers<128>(quads.z), widen_integers<128>(quads.w))}}};
+  }
+  __device__ __forceinline__ Scales<AnyIntegerFormat> scales(const ChunkPlace& at, int i) const {
+    return scales_of(at.shape.format, at.panel, at.block(i));
+  }
+
+ private:
+  // None of these formats has a trailer, so their shape does not matter.
+  __device__ __noinline__ static uint4 quads_around_128(Format format, const std::byte* panel, unsigned block) {
+    uint32_t quads[2][2] = {};
+    AllFormats::visit(format, [&]<class F>(F) {
+      if constexpr (!HasOwnKernels<F>) {
+        with_rows<F>({}, panel, block, [&](int which, const auto& row) {
+          for (int half = 0; half < 2; ++half) {
+            quads[which][half] = F::quad(row, half, lane_index() % 4) + (128 - F::kZero) * kLowBits;
+          }
+        });
+      }
+    });
+    return {quads[0][0], quads[0][1], quads[1][0], quads[1][1]};
+  }
+
+  __device__ __noinline__ static Scales<AnyIntegerFormat> scales_of(Format format, const std::byte* panel,
+                                                                    unsigned block) {
+    Scales<AnyIntegerFormat> scales{};
+    AllFormats::visit(format, [&]<class F>(F) {
+      if constexpr (!HasOwnKernels<F>) {
+        with_rows<F>({}, panel, block,
+                     [&](int which, const auto& row) { read_scales<F>(row, which, F::kStep, scales); });
+      }
+    });
+    return scales;
+  }
+};
+
+template <class F>
+__device__ __forceinline__ void load(Chunk<F>& chunk, const ChunkPlace& at) {
+  chunk.load_scales(at);
+#pragma unroll
+  for (int i = 0; i < kChunkBlocks; ++i) chunk.load_block(at, i);
+}
+
+// A lane's two quads of the block of inputs at `x`, with zeros from `columns_left` on.
+__device__ __forceinline__ uint4 load_quads(const float* x, int columns_left) {
+  const auto* quads = reinterpret_cast<const float4*>(x) + lane_index() % 4;
+  const float4 a = columns_left > 0 ? quads[0] : float4{};
+  const float4 b = columns_left > 16 ? quads[4] : float4{};
+  return {pack_bf16(a.x, a.y), pack_bf16(a.z, a.w), pack_bf16(b.x, b.y), pack_bf16(b.z, b.w)};
+}
 
 }  // namespace tandem::cuda

@@ -31,6 +31,18 @@ __device__ void hadamard(float* values, int count) {
   for (int i = lane_index(); i < count; i += kWarp) values[i] *= scale;
 }
 
+__device__ void store_entry(const PagedCache& cache, std::byte* entry, int first, const float* values, int count) {
+  static_assert(kCacheScaleRun == 2 * kWarp);
+  int i = lane_index();
+  for (; i < count && first + i < cache.fp8_width; i += kCacheScaleRun) {
+    const float scale = e4m3().scale_for(warp_reduce(fmaxf(fabsf(values[i]), fabsf(values[i + kWarp])), Max{}));
+    if (lane_index() == 0) *cache.scale_at(entry, first + i) = bits_of(scale) >> 23;
+    *cache.code_at(entry, first + i) = to_e4m3(values[i], scale);
+    *cache.code_at(entry, first + i + kWarp) = to_e4m3(values[i + kWarp], scale);
+  }
+  for (; i < count; i += kWarp) *cache.bf16_at(entry, first + i) = to_bf16(values[i]);
+}
+
 // A warp for each head of each token.
 __global__ void transform_kernel(Step step, HeadTransform transform, Rows x) {
   __shared__ float heads[kHeadsPerBlock][kMaxHeadDim];
@@ -48,17 +60,22 @@ __global__ void transform_kernel(Step step, HeadTransform transform, Rows x) {
   float* source = x.row(blockIdx.x) + column;
   float* head = heads[warp_index()];
 
-  float squares = 0;
+  float sum = 0;
 #pragma unroll 16
   for (int i = lane; i < dim; i += kWarp) {
-    head[i] = source[i];
-    squares += head[i] * head[i];
+    head[i] = source[i] + (transform.bias != nullptr ? transform.bias[column + i] : 0);
+    sum += head[i];
   }
   if (transform.normalize) {
+    const float mean = transform.norm_bias != nullptr ? warp_reduce(sum, Sum{}) / dim : 0;
+    float squares = 0;
+#pragma unroll 16
+    for (int i = lane; i < dim; i += kWarp) squares += (head[i] - mean) * (head[i] - mean);
     const float factor = rsqrtf(warp_reduce(squares, Sum{}) / dim + transform.epsilon);
 #pragma unroll 16
     for (int i = lane; i < dim; i += kWarp) {
-      head[i] = head[i] * factor * (transform.norm_weight != nullptr ? transform.norm_weight[i] : 1);
+      head[i] = (head[i] - mean) * factor * (transform.norm_weight != nullptr ? transform.norm_weight[i] : 1) +
+                (transform.norm_bias != nullptr ? transform.norm_bias[i] : 0);
     }
   }
   __syncwarp();
@@ -70,17 +87,16 @@ __global__ void transform_kernel(Step step, HeadTransform transform, Rows x) {
   }
   __syncwarp();
   if (transform.rounding == HeadRounding::kFp8BeforeRope) round_runs<64>(head, transform.rope.first, e4m3());
-  if (transform.rounding == HeadRounding::kHadamardFp4) {
-    hadamard(head, dim);
-    round_runs<32>(head, dim, e2m1());
-  }
+  if (transform.starts_rounding_with_hadamard()) hadamard(head, dim);
+  if (transform.rounding == HeadRounding::kHadamardFp4) round_runs<32>(head, dim, e2m1());
+  if (transform.rounding == HeadRounding::kHadamardFp8) round_runs<128>(head, dim, e4m3());
 
-  Bf16* cached = transform.cache.ratio > 0
-                     ? transform.cache.entry(step, token.slot, token.position / ratio) + transform.cache_column + column
-                     : nullptr;
+  if (transform.cache.ratio > 0) {
+    store_entry(transform.cache, transform.cache.entry(step, token.slot, token.position / ratio),
+                transform.cache_column + column, head, dim);
+  }
   for (int i = lane; i < dim; i += kWarp) {
     source[i] = head[i];
-    if (cached != nullptr) cached[i] = to_bf16(head[i]);
     if (transform.copy != nullptr)
       transform.copy[static_cast<size_t>(blockIdx.x) * x.width + column + i] = to_bf16(head[i]);
   }

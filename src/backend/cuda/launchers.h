@@ -1,12 +1,16 @@
 #pragma once
 
 // One function for each operation of Backend. Each checks shapes, picks tile sizes and queues its kernels, all of
-// which run on compute capability 8.0 and up within 99 KB of shared memory.
+// which run on compute capability 8.0 and up within 99 KB of shared memory. Standard headers stay out, as each
+// costs nvcc seconds for every file.
 
-#include "backend/backend.h"
 #include "backend/cuda/check.h"
+#include "backend/gpu_kernels.h"
+#include "backend/operations.h"
 
 namespace tandem::cuda {
+
+inline constexpr size_t kScratchAlignment = 256;
 
 // Passed by value: what an operation takes from the scratch memory is free again when the next one starts.
 struct Queue {
@@ -18,7 +22,7 @@ struct Queue {
 
   template <class T>
   T* take(size_t count) {
-    const size_t bytes = round_up(count * sizeof(T), Layout::kAlignment);
+    const size_t bytes = round_up(count * sizeof(T), kScratchAlignment);
     require(bytes <= scratch_bytes, "an operation fits the planned GPU scratch memory");
     auto* taken = reinterpret_cast<T*>(scratch);
     scratch += bytes;
@@ -57,8 +61,8 @@ void fetch_tails(Queue queue, const TailFetch& fetch);
 
 void sample(Queue queue, Rows logits, const SampleSpec* specs, Sample* samples);
 
-// Whether the kernels that this GPU runs were compiled with the instructions that Queue::overlap_launches needs.
-bool kernels_can_overlap();
+// Of the code that this GPU runs.
+ComputeCapability compiled_capability();
 
 // For measuring ceilings. burst() returns how many operations it queued.
 void read_memory(Queue queue, const std::byte* memory, size_t bytes);

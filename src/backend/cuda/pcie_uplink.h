@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "backend/backend.h"
 #include "backend/cuda/launchers.h"
 #include "backend/uplink.h"
 

@@ -62,34 +62,34 @@ struct Work {
 
 // The tensor core's eight columns are eight tokens.
 template <class F>
-__device__ __forceinline__ void add_chunk(const Chunk<F>& weights, const float* x, int columns_left, float (&sums)[4]) {
+__device__ __forceinline__ void add_chunk(const Chunk<F>& weights, const ChunkPlace& at, const float* x,
+                                          int columns_left, float (&sums)[4]) {
   uint4 inputs[kChunkBlocks];
 #pragma unroll
   for (int i = 0; i < kChunkBlocks; ++i)
-    inputs[i] = load_as_bf16(x + i * kBlockColumns, i * kBlockColumns < columns_left);
+    inputs[i] = load_quads(x + i * kBlockColumns, columns_left - i * kBlockColumns);
 #pragma unroll
-  for (int i = 0; i < kChunkBlocks; ++i) weights.operand(i).multiply_add(sums, inputs[i]);
+  for (int i = 0; i < kChunkBlocks; ++i) {
+    add_scaled(sums, multiply(weights.codes(at, i), inputs[i]), sum_inputs<F>(inputs[i]), weights.scales(at, i));
+  }
 }
 
 // With two tokens at most, column 2i + j holds block i of token j, so one load brings a whole chunk's inputs. Lane
 // (g, t) holds columns 2t and 2t + 1 of the result, and keeps them from block t's product alone.
 template <class F>
-__device__ __forceinline__ void add_chunk_of_pair(const Chunk<F>& weights, const float* x, int columns_left,
-                                                  float (&sums)[4]) {
+__device__ __forceinline__ void add_chunk_of_pair(const Chunk<F>& weights, const ChunkPlace& at, const float* x,
+                                                  int columns_left, float (&sums)[4]) {
   const int input_column = lane_index() / 8 * kBlockColumns;
-  const uint4 input = load_as_bf16(x + input_column, input_column < columns_left);
+  const uint4 input = load_quads(x + input_column, columns_left - input_column);
   const int t = lane_index() % 4;
-  const float scales[2] = {weights.scale(0, t), weights.scale(1, t)};
+  const Scales<F> scales = weights.scales(at, t);
+  Sums<F> kept;
 #pragma unroll
   for (int i = 0; i < kChunkBlocks; ++i) {
-    const Operand operand = weights.operand(i);
-    float block[4] = {};
-    mma32(block, operand.rows[0], operand.rows[1], input);
-#pragma unroll
-    for (int cell = 0; cell < 4; ++cell) {
-      if (t == i) sums[cell] += block[cell] * scales[cell / 2];
-    }
+    const Sums<F> products = multiply(weights.codes(at, i), input);
+    if (i == 0 || t == i) kept = products;
   }
+  add_scaled(sums, kept, sum_inputs<F>(input), scales);
 }
 
 // A block takes one panel, and its warps share out the chunks. Each loads its next while it works on one.
@@ -107,19 +107,19 @@ __global__ void __launch_bounds__(kMaxNarrowWarps* kWarp) narrow_kernel(const __
   const std::byte* panel = work.matrix.panel(work.first_panel);
   Chunk<F> even;
   Chunk<F> odd;
-  even.load(panel, columns, warp_index());
-  odd.load(panel, columns, warp_index() + warps);
+  const auto place = [&](int chunk) { return ChunkPlace{work.matrix, panel, chunk}; };
+  load(even, place(warp_index()));
+  load(odd, place(warp_index() + warps));
   if (constant_weights) await_earlier_kernels();
 
   // Lanes beyond the last token repeat it, and their sums are dropped.
-  const float* x =
-      product.x.row(work.input_row(product, min(Pair ? g % 2 : g, work.count - 1))) + work.x_column + 8 * t;
+  const float* x = product.x.row(work.input_row(product, min(Pair ? g % 2 : g, work.count - 1))) + work.x_column;
   float sums[4] = {};
   const auto take_turn = [&](Chunk<F>& weights, int chunk) {
     const int column = chunk * kChunkColumns;
     if (column >= columns) return false;
-    (Pair ? add_chunk_of_pair<F> : add_chunk<F>)(weights, x + column, columns - column, sums);
-    weights.load(panel, columns, chunk + 2 * warps);
+    (Pair ? add_chunk_of_pair<F> : add_chunk<F>)(weights, place(chunk), x + column, columns - column, sums);
+    load(weights, place(chunk + 2 * warps));
     return true;
   };
   for (int chunk = warp_index(); take_turn(even, chunk) && take_turn(odd, chunk + warps);) chunk += 2 * warps;
@@ -150,7 +150,8 @@ __global__ void __launch_bounds__(kWideWarps* kWarp) wide_kernel(const __grid_co
   if (work.count == 0) return;
   const int g = lane_index() / 4;
   const int t = lane_index() % 4;
-  const int columns = work.matrix.columns;
+  const int columns = round_up(work.matrix.columns, kBlockColumns);
+  const size_t input_stride = round_up(product.x.width, kBlockColumns);
   const int first_panel = work.first_panel + warp_index() * kWarpPanels;
 
   const int piece = threadIdx.x % kPieces;
@@ -166,28 +167,33 @@ __global__ void __launch_bounds__(kWideWarps* kWarp) wide_kernel(const __grid_co
 #pragma unroll
     for (int pass = 0; pass < kWideTile / kTokensPerPass; ++pass) {
       copy_async(&inputs[chunk % 2][pass * kTokensPerPass + threadIdx.x / kPieces][piece],
-                 source + static_cast<size_t>(input_rows[pass]) * product.x.width, column < columns);
+                 source + input_rows[pass] * input_stride, column < columns);
     }
   };
-  const auto panel = [&](int p) { return work.matrix.panel(min(first_panel + p, work.end_panel - 1)); };
+  const auto place = [&](int p, int chunk) {
+    return ChunkPlace{work.matrix, work.matrix.panel(min(first_panel + p, work.end_panel - 1)), chunk};
+  };
 
   fetch_inputs(0);
   Chunk<F> weights[kWarpPanels];
 #pragma unroll
-  for (int p = 0; p < kWarpPanels; ++p) weights[p].load(panel(p), columns, 0);
+  for (int p = 0; p < kWarpPanels; ++p) load(weights[p], place(p, 0));
   float sums[kWarpPanels][kWideTile / 8][4] = {};
   const int chunks = ceil_div(columns, kChunkColumns);
   for (int chunk = 0; chunk < chunks; ++chunk) {
     await_copies();
     __syncthreads();
     if (chunk + 1 < chunks) fetch_inputs(chunk + 1);
-#pragma unroll
+#pragma unroll(HeldFormat<F> ? kChunkBlocks : 1)
     for (int i = 0; i < kChunkBlocks; ++i) {
-      const Operand operands[kWarpPanels] = {weights[0].operand(i), weights[1].operand(i)};
+      Codes<F> codes[kWarpPanels];
+      Scales<F> scales[kWarpPanels];
 #pragma unroll
       for (int p = 0; p < kWarpPanels; ++p) {
-        weights[p].load_block(panel(p), columns, chunk + 1, i);
-        if (i == kChunkBlocks - 1) weights[p].load_scales(panel(p), columns, chunk + 1);
+        codes[p] = weights[p].codes(place(p, chunk), i);
+        scales[p] = weights[p].scales(place(p, chunk), i);
+        weights[p].load_block(place(p, chunk + 1), i);
+        if (i == (HeldFormat<F> ? kChunkBlocks - 1 : 0)) weights[p].load_scales(place(p, chunk + 1));
       }
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
@@ -195,8 +201,10 @@ __global__ void __launch_bounds__(kWideWarps* kWarp) wide_kernel(const __grid_co
 #pragma unroll
         for (int octet = half * 4; octet < half * 4 + 4; ++octet) {
           const uint4 x = inputs[chunk % 2][octet * 8 + g][i * 4 + t];
+          const Sums<F> input_sums = sum_inputs<F>(x);
 #pragma unroll
-          for (int p = 0; p < kWarpPanels; ++p) operands[p].multiply_add(sums[p][octet], x);
+          for (int p = 0; p < kWarpPanels; ++p)
+            add_scaled(sums[p][octet], multiply(codes[p], x), input_sums, scales[p]);
         }
       }
     }
@@ -221,38 +229,54 @@ __global__ void __launch_bounds__(kWideWarps* kWarp) wide_kernel(const __grid_co
   }
 }
 
+// Rounds to BF16, and puts each lane's two quads of a block side by side.
 __global__ void round_kernel(Rows x, Bf16* rounded) {
   await_earlier_kernels();
-  Bf16* target = rounded + static_cast<size_t>(blockIdx.x) * x.width;
-  for (int i = threadIdx.x * 8; i < x.width; i += blockDim.x * 8) {
-    *reinterpret_cast<uint4*>(target + i) = load_as_bf16(x.row(blockIdx.x) + i);
+  const int width = round_up(x.width, kBlockColumns);
+  Bf16* target = rounded + static_cast<size_t>(blockIdx.x) * width;
+  for (int i = threadIdx.x * 8; i < width; i += blockDim.x * 8) {
+    const int block_start = i / kBlockColumns * kBlockColumns;
+    *reinterpret_cast<uint4*>(target + i) = load_quads(x.row(blockIdx.x) + block_start, x.width - block_start);
   }
 }
 
+struct ProductKernels {
+  void (*pair)(Product);
+  void (*narrow)(Product);
+  void (*wide)(Product);
+};
+
+struct KernelsOf {
+  template <class Published>
+  ProductKernels operator()(Published) const {
+    using F = std::conditional_t<HasOwnKernels<Published>, Published, AnyIntegerFormat>;
+    return {narrow_kernel<F, true>, narrow_kernel<F, false>, wide_kernel<F>};
+  }
+};
+
 void multiply(Queue queue, Product product, int tile_tokens, int tiles) {
+  static const auto kKernels = AllFormats::table(KernelsOf{});
   const Matrix& matrix = product.matrix;
+  const ProductKernels& kernels = kKernels[static_cast<size_t>(matrix.format)];
   require(vectorizable(product.x) && vectorizable(product.out), "rows of a product are aligned");
   const int groups = matrix.rows / product.group_rows;
   const int group_panels = ceil_div(product.group_rows, kPanelRows);
-  with_format(matrix.format, [&](auto type) {
-    using F = decltype(type);
-    if (tile_tokens != kWideTile) {
-      const dim3 grid(groups * group_panels, tiles, product.experts.projections);
-      // Enough warps to fill the GPU, with as few to a panel as that allows.
-      const int wanted = ceil_div<int>(queue.multiprocessors * kNarrowWarpsPerMultiprocessor, grid.x * grid.y * grid.z);
-      int warps = 2;
-      while (warps < lesser(wanted, kMaxNarrowWarps)) warps *= 2;
-      warps = lesser(warps, ceil_div(matrix.columns, kChunkColumns));
-      launch("a narrow product", tile_tokens == kPairTile ? narrow_kernel<F, true> : narrow_kernel<F, false>, queue,
-             grid, warps * kWarp, 0, product);
-      return;
-    }
-    auto* rounded = queue.take<Bf16>(static_cast<size_t>(product.x.count) * product.x.width);
-    launch("rounding a product's input", round_kernel, queue, product.x.count, 256, 0, product.x, rounded);
-    product.rounded_x = rounded;
-    const dim3 grid(groups * ceil_div(group_panels, kWidePanels), tiles, product.experts.projections);
-    launch("a wide product", wide_kernel<F>, queue, grid, kWideWarps * kWarp, 0, product);
-  });
+  if (tile_tokens != kWideTile) {
+    const dim3 grid(groups * group_panels, tiles, product.experts.projections);
+    // Enough warps to fill the GPU, with as few to a panel as that allows.
+    const int wanted = ceil_div<int>(queue.multiprocessors * kNarrowWarpsPerMultiprocessor, grid.x * grid.y * grid.z);
+    int warps = 2;
+    while (warps < lesser(wanted, kMaxNarrowWarps)) warps *= 2;
+    warps = lesser(warps, ceil_div(matrix.columns, kChunkColumns));
+    launch("a narrow product", tile_tokens == kPairTile ? kernels.pair : kernels.narrow, queue, grid, warps * kWarp, 0,
+           product);
+    return;
+  }
+  auto* rounded = queue.take<Bf16>(static_cast<size_t>(product.x.count) * round_up(product.x.width, kBlockColumns));
+  launch("rounding a product's input", round_kernel, queue, product.x.count, 256, 0, product.x, rounded);
+  product.rounded_x = rounded;
+  const dim3 grid(groups * ceil_div(group_panels, kWidePanels), tiles, product.experts.projections);
+  launch("a wide product", kernels.wide, queue, grid, kWideWarps * kWarp, 0, product);
 }
 
 }  // namespace

@@ -1,6 +1,6 @@
 // The indexer: scores on tensor cores, then an exact top-k by radix search.
 
-#include "backend/cuda/device.cuh"
+#include "backend/cuda/widening.cuh"
 
 namespace tandem::cuda {
 namespace {
@@ -39,10 +39,9 @@ __global__ void __launch_bounds__(kScoreWarps* kWarp)
     uint4 keys[2][kPieces / 4];
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const auto* row =
-          reinterpret_cast<const uint4*>(selection.keys.entry(step, token.slot, min(first + g + 8 * r, entries - 1)));
+      std::byte* entry = selection.keys.entry(step, token.slot, min(first + g + 8 * r, entries - 1));
 #pragma unroll
-      for (int i = 0; i < kPieces / 4; ++i) keys[r][i] = row[4 * i + t];
+      for (int i = 0; i < kPieces / 4; ++i) keys[r][i] = load_octet(selection.keys, entry, 8 * (4 * i + t));
     }
     float sums[2] = {};
     for (int head = 0; head < padded_heads; head += 8) {

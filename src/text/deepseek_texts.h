@@ -2,8 +2,8 @@
 
 #include <string_view>
 
-// The fixed texts that DeepSeek-V4 was trained on. Copyright DeepSeek, under the MIT licence.
-namespace tandem::deepseek_v4 {
+// The fixed texts that DeepSeek-V3.2 and V4 were trained on. Copyright DeepSeek, under the MIT licence.
+namespace tandem::deepseek {
 
 inline constexpr std::string_view kBos = "<｜begin▁of▁sentence｜>";
 inline constexpr std::string_view kEos = "<｜end▁of▁sentence｜>";
@@ -28,7 +28,7 @@ inline constexpr std::string_view kBeyondMaximumEffort =
     "Do not stop reasoning until you have independently verified the solution from multiple angles and are certain "
     "that no assumption remains unchecked and no error remains undiscovered.\n\n";
 
-inline constexpr std::string_view kBeforeTools =
+inline constexpr std::string_view kV4BeforeTools =
     "\n\n## Tools\n\n"
     "You have access to a set of tools to help answer the user's question. You can invoke tools by writing a "
     "\"<｜DSML｜tool_calls>\" block like the following:\n\n"
@@ -48,11 +48,43 @@ inline constexpr std::string_view kBeforeTools =
     "Otherwise, output directly after </think> with tool calls or final response.\n\n"
     "### Available Tool Schemas\n\n";
 
-inline constexpr std::string_view kAfterTools =
+inline constexpr std::string_view kV4AfterTools =
     "\nYou MUST strictly follow the above defined tool name and parameter schemas to invoke tool calls.\n";
+
+inline constexpr std::string_view kV32BeforeTools =
+    "\n\n## Tools\n\n"
+    "You have access to a set of tools you can use to answer the user's question.\n"
+    "You can invoke functions by writing a \"<｜DSML｜function_calls>\" block like the following as part of "
+    "your reply to the user:\n"
+    "<｜DSML｜function_calls>\n"
+    "<｜DSML｜invoke name=\"$FUNCTION_NAME\">\n"
+    "<｜DSML｜parameter name=\"$PARAMETER_NAME\" string=\"true|false\">$PARAMETER_VALUE</｜DSML｜parameter>\n"
+    "...\n"
+    "</｜DSML｜invoke>\n"
+    "<｜DSML｜invoke name=\"$FUNCTION_NAME2\">\n"
+    "...\n"
+    "</｜DSML｜invoke>\n"
+    "</｜DSML｜function_calls>\n\n"
+    "String and scalar parameters should be specified as is without any escaping or quotes, while lists "
+    "and objects should use JSON format. The \"string\" attribute should be set to \"true\" for string type "
+    "parameters and \"false\" for other types (numbers, booleans, arrays, objects).\n\n"
+    "If the thinking_mode is enabled, then after function results you should strongly consider "
+    "outputting a thinking block. Here is an example:\n\n"
+    "<｜DSML｜function_calls>\n"
+    "...\n"
+    "</｜DSML｜function_calls>\n\n"
+    "<function_results>\n"
+    "...\n"
+    "</function_results>\n\n"
+    "<think>...thinking about results</think>\n\n"
+    "Here are the functions available in JSONSchema format:\n"
+    "<functions>\n";
+
+inline constexpr std::string_view kV32AfterTools = "</functions>\n";
+inline constexpr std::string_view kV32BeforeDeveloperText = "\n\n# The user's message is: ";
 
 inline constexpr std::string_view kBeforeResponseSchema =
     "\n\n## Response Format:\n\n"
     "You MUST strictly adhere to the following schema to reply:\n";
 
-}  // namespace tandem::deepseek_v4
+}  // namespace tandem::deepseek

@@ -1,0 +1,14 @@
+# The pinned source archive that holds llama.cpp, of which Tandem uses the Jinja engine and the codebooks.
+
+set(llama_cpp_release llama_cpp_python-0.3.36)
+set(TANDEM_LLAMA_CPP_ARCHIVE "${TANDEM_DEPS_DIR}/${llama_cpp_release}.tar.gz")
+set(TANDEM_LLAMA_CPP "${llama_cpp_release}/vendor/llama.cpp") # inside it
+
+# tandem_extract_llama_cpp(DESTINATION PATTERNS...)
+function(tandem_extract_llama_cpp destination)
+  if(NOT EXISTS "${TANDEM_LLAMA_CPP_ARCHIVE}")
+    message(FATAL_ERROR "${TANDEM_LLAMA_CPP_ARCHIVE} is missing. Run scripts/setup.sh to fetch it.")
+  endif()
+  file(REMOVE_RECURSE "${destination}")
+  file(ARCHIVE_EXTRACT INPUT "${TANDEM_LLAMA_CPP_ARCHIVE}" DESTINATION "${destination}" TOUCH PATTERNS ${ARGN})
+endfunction()

@@ -1,0 +1,45 @@
+#include "checkpoint/model_files.h"
+
+#include "checkpoint/gguf.h"
+#include "checkpoint/safetensors.h"
+#include "checkpoint/safetensors_format.h"
+#include "checkpoint/unmerged.h"
+
+namespace tandem {
+
+namespace fs = std::filesystem;
+
+bool is_gguf(const fs::path& model) { return fs::is_regular_file(model); }
+
+bool has_safetensors(const fs::path& folder) {
+  return fs::exists(folder / kSingleWeightsFile) || fs::exists(folder / kWeightsIndexFile);
+}
+
+bool has_tokenizer(const fs::path& model) {
+  if (is_gguf(model)) return Gguf(model).metadata().has("tokenizer.ggml.tokens");
+  return fs::exists(model / "tokenizer.json") || fs::exists(model / "tiktoken.model");
+}
+
+Config load_model_config(const fs::path& model) {
+  if (is_gguf(model)) return Gguf(model).model_config();
+  Config config = Config::load(model / "config.json");
+  const fs::path modelopt = model / "hf_quant_config.json";
+  if (config.has("quantization_config") || !fs::exists(modelopt)) return config;
+  return config.with_section("quantization_config", Config::load(modelopt));
+}
+
+Config load_generation_config(const fs::path& model) {
+  if (is_gguf(model)) return Gguf(model).generation_config();
+  const fs::path file = model / "generation_config.json";
+  return fs::exists(file) ? Config::load(file) : Config::parse("{}", file.string());
+}
+
+std::unique_ptr<Checkpoint> open_weights(const fs::path& model) {
+  if (is_gguf(model)) return std::make_unique<Gguf>(model);
+  if (!has_safetensors(model)) {
+    if (auto experts = open_unmerged_experts(model)) return experts;
+  }
+  return open_safetensors(model);
+}
+
+}  // namespace tandem

@@ -1,0 +1,24 @@
+#pragma once
+
+// Opens what is at a model's path: a folder as its publisher lays it out, or a GGUF file.
+
+#include <filesystem>
+#include <memory>
+
+#include "checkpoint/checkpoint.h"
+#include "checkpoint/config.h"
+
+namespace tandem {
+
+bool is_gguf(const std::filesystem::path& model);
+bool has_safetensors(const std::filesystem::path& folder);
+bool has_tokenizer(const std::filesystem::path& model);
+
+// config.json. If that has no quantization_config, ModelOpt's hf_quant_config.json gives it one.
+Config load_model_config(const std::filesystem::path& model);
+// generation_config.json; empty without one.
+Config load_generation_config(const std::filesystem::path& model);
+
+std::unique_ptr<Checkpoint> open_weights(const std::filesystem::path& model);
+
+}  // namespace tandem

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <deque>
+#include <filesystem>
+#include <unordered_map>
+
+#include "checkpoint/checkpoint.h"
+#include "checkpoint/file.h"
+
+namespace tandem {
+
+// A checkpoint whose tensors lie in files that it keeps open.
+class StoredTensors : public Checkpoint {
+ public:
+  explicit StoredTensors(std::filesystem::path location) : location_(std::move(location)) {}
+
+  const TensorInfo* find(const TensorSpec& published) override;
+  [[nodiscard]] bool contains(const std::string& name) const override { return entries_.contains(stored_name(name)); }
+  [[nodiscard]] std::vector<std::string> unused() const override;
+  void read(const TensorInfo& tensor, uint64_t offset, std::span<std::byte> destination) const override;
+  [[nodiscard]] std::string location() const override { return location_.string(); }
+
+ protected:
+  const File& open(const std::filesystem::path& path) { return files_.emplace_back(path); }
+  void add(const File& file, std::vector<StoredTensor> tensors);
+  // By its name in the files. Null if there is none.
+  [[nodiscard]] const TensorInfo* stored(const std::string& name) const;
+
+ private:
+  struct Entry {
+    StoredTensor tensor;
+    const File* file;
+    bool used = false;
+  };
+
+  std::filesystem::path location_;
+  std::deque<File> files_;
+  std::unordered_map<std::string, Entry> entries_;
+};
+
+}  // namespace tandem

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <string>
+
+#include "layers/feed_forward.h"
+
+namespace tandem {
+
+// What a model's publisher calls one layer's routed experts.
+struct ExpertNames {
+  int layer = 0;
+  std::string prefix;  // followed by an expert's id, a dot and the MlpSpec's names
+  // Set if all experts are in two tensors under the prefix instead: [count, 2 * width, hidden], gate first, and down.
+  const char* stacked_gate_up = nullptr;
+  const char* stacked_down = nullptr;
+};
+
+// From the experts' checkpoint, whose container may have other names for them.
+ExpertLayer find_experts(ModelParts& parts, const ExpertNames& names, int count, const MlpSpec& spec);
+
+}  // namespace tandem

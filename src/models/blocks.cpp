@@ -1,0 +1,88 @@
+#include "models/blocks.h"
+
+#include <algorithm>
+#include <climits>
+#include <cmath>
+
+#include "layers/expert_sources.h"
+#include "models/config_checks.h"
+#include "models/quantization.h"
+
+namespace tandem {
+
+Rotation read_rotation(const Config& config, DenseWeights& weights, int dimensions, bool adjacent) {
+  const Config rope = rope_section(config);
+  const double theta = read_positive(rope.has("rope_theta") ? rope : config, "rope_theta", 10000);
+  const int positions = config.integer("max_position_embeddings", 1, INT_MAX);
+  return {weights, scaled_frequencies(dimensions, theta, rope, positions), adjacent};
+}
+
+GroupedAttentionSpec read_grouped_attention(const Config& config, QueryKeyNorm norm, double default_epsilon) {
+  require_flag(config, "use_sliding_window", false);
+  if (config.has("clip_qkv")) config.refuse("clip_qkv", "is not supported; choose another model");
+  GroupedAttentionSpec spec{.hidden = read_hidden(config), .norm = norm};
+  spec.kv_heads =
+      config.integer(config.has("num_key_value_heads") ? "num_key_value_heads" : "num_attention_heads", 1, kMaxHeads);
+  spec.heads = read_multiple(config, "num_attention_heads", spec.kv_heads, kMaxHeads);
+  spec.head_dim = read_multiple(config, "head_dim", 16, kMaxHeadDim, spec.hidden / spec.heads);
+  spec.epsilon = read_positive(config, "rms_norm_eps", default_epsilon);
+  spec.scale = 1 / std::sqrt(static_cast<float>(spec.head_dim));
+  spec.storage = read_storage(config, "self_attn");
+  return spec;
+}
+
+DecoderSpec with_grouped_attention(const Config& config, ModelParts& parts, const GroupedAttentionSpec& attention,
+                                   double default_rotated_share) {
+  if (!attention.biases) require_flag(config, "attention_bias", false);
+  const Config rope = rope_section(config);
+  const Config& source = rope.has("partial_rotary_factor") ? rope : config;
+  const double share = source.number("partial_rotary_factor", default_rotated_share);
+  if (!(share > 0 && share <= 1)) source.refuse("partial_rotary_factor", "must be above 0, and at most 1");
+  const int rotated =
+      read_multiple(config, "rotary_dim", 2, attention.head_dim, static_cast<int>(share * attention.head_dim));
+  const Rotation rotation = read_rotation(config, parts.weights, rotated, config.flag("rope_adjacent_pairs", false));
+  return {.epsilon = attention.epsilon, .attention = [&parts, attention, rotation](const std::string& prefix) {
+            return GroupedAttention(parts, prefix, attention, rotation);
+          }};
+}
+
+MlpSpec read_mlp(const Config& config, std::string_view width_key, std::string_view module) {
+  require_flag(config, "mlp_bias", false);
+  return {.hidden = read_hidden(config),
+          .width = read_multiple(config, width_key, kColumnMultiple, kMaxWidth),
+          .storage = read_storage(config, module)};
+}
+
+Mlp dense_mlp(const Config& config, ModelParts& parts, const std::string& layer_prefix) {
+  return {parts, layer_prefix + "mlp.", read_mlp(config, "intermediate_size", "shared_expert")};
+}
+
+RouterSpec biased_router(const Config& config, ModelParts& parts, std::string module, const std::string& bias,
+                         int experts) {
+  require_text(config, "scoring_func", "sigmoid");
+  require_text(config, "topk_method", "noaux_tc");
+  Router rule{.score = RouterScore::kSigmoid,
+              .normalize = true,
+              .scale = read_positive(config, "routed_scaling_factor", 1),
+              .groups = config.integer("n_group", 1, std::max(1, experts / 2), 1)};
+  if (experts % rule.groups != 0) config.refuse("n_group", "must divide the number of experts");
+  rule.kept_groups = config.integer("topk_group", 1, rule.groups, rule.groups);
+  rule.picks = config.integer("num_experts_per_tok", 1, std::min(kMaxPicks, experts / rule.groups * rule.kept_groups));
+  return {std::move(module), rule, parts.weights.floats({bias, "F32", {experts}, TensorSpec::Fill::kCentred, 0.001F})};
+}
+
+FeedForward deepseek_feed_forward(const Config& config, ModelParts& parts, int layer, const std::string& layer_prefix) {
+  if (layer < config.integer("first_k_dense_replace", 0, INT_MAX)) return dense_mlp(config, parts, layer_prefix);
+  require_integer(config, "moe_layer_freq", 1);
+  const std::string prefix = layer_prefix + "mlp.";
+  const int experts = config.integer("n_routed_experts", 1, kMaxExperts);
+  RouterSpec router = biased_router(config, parts, prefix + "gate", prefix + "gate.e_score_correction_bias", experts);
+  router.rule.normalize = config.flag("norm_topk_prob", true);
+  MlpSpec shared = read_mlp(config, "moe_intermediate_size", "shared_expert");
+  shared.width *= config.integer("n_shared_experts", 1, kMaxWidth / shared.width, 1);
+  return Moe(parts, std::move(router),
+             find_experts(parts, {layer, prefix + "experts."}, experts, read_mlp(config, "moe_intermediate_size", {})),
+             Mlp(parts, prefix + "shared_experts.", shared));
+}
+
+}  // namespace tandem

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <filesystem>
+#include <vector>
+
+#include "text/tokenizer.h"
+
+namespace tandem {
+
+// The tokenizer's EOS, and the tokens that end a turn in the model's family. Some published configs omit those.
+std::vector<int32_t> end_of_turn_tokens(const std::filesystem::path& model, const Tokenizer& tokenizer);
+
+}  // namespace tandem
