@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tandem_runs import Json, add_tandem_arguments, bench, read_config, row_of
+from tandem_runs import Json, add_peer_arguments, add_tandem_arguments, bench, read_config, row_of
 
 LAYERS = 8
 EXPERTS = 8
@@ -116,6 +116,7 @@ def time_tandem(name: str, config: Json, options: argparse.Namespace) -> list[fl
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add_tandem_arguments(parser)
+    add_peer_arguments(parser)
     options = parser.parse_args()
     config = read_config(options.config)
 

@@ -12,11 +12,24 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from peer_model import write_gguf
-from tandem_runs import DATA, Json, add_tandem_arguments, bench, output_of, read_config, row_of
+from deepseek_v4_gguf import write_deepseek_v4
+from minimax_gguf import write_minimax
+from tandem_runs import (
+    DATA,
+    NVFP4,
+    Json,
+    add_peer_arguments,
+    add_tandem_arguments,
+    bench,
+    bench_path,
+    output_of,
+    read_config,
+    row_of,
+)
 
 CUT_LAYERS = 12
 CPU_CUT_LAYERS = 4
+QUARTER = ("--device", "cuda", "--kt-gpu-experts-ratio", 0.25)
 LADDER = [16 << doublings for doublings in range(10)]
 
 
@@ -47,29 +60,32 @@ class Runs:
     def _tandem(self, layers: int, *flags: object) -> Json:
         config = self.config | {"num_hidden_layers": layers}
         if layers > CUT_LAYERS:
-            self._remove_peer_models()  # they may be in RAM, which the whole model needs
+            self.remove_peer_models()  # they may be in RAM, which the whole model needs
         report = bench(self.options.tandem, config, "--repeats", self.options.repeats, *flags)
-        self._keep({"layers": layers, "flags": list(map(str, flags)), "tandem": report})
+        self.keep({"layers": layers, "flags": list(map(str, flags)), "tandem": report})
         return report
 
     def _peer(self, layers: int, *flags: object) -> float:
-        """Tokens a second: the median of the repeats."""
         model = self.folder / f"{layers}-layers.gguf"
         if not model.exists():
-            write_gguf(self.config | {"num_hidden_layers": layers}, model)
+            write_deepseek_v4(self.config | {"num_hidden_layers": layers}, model)
+        return self.peer_on(model, *flags)
+
+    def peer_on(self, model: Path, *flags: object) -> float:
+        """Tokens a second: the median of the repeats."""
         command = [self.options.peer, "-m", model, "-o", "json", "-r", self.options.repeats, "-t", self.options.threads]
         command += ["-fa", 1, "-fmoe", 1, *(() if "-b" in flags else ("-b", 4096, "-ub", 4096)), *flags]
         output = output_of(command, os.environ | {"GGML_CUDA_HOST_MALLOC_THP": "1"})
         (result,), _ = json.JSONDecoder().raw_decode(output[output.index("[\n") :])
-        self._keep({"layers": layers, "flags": list(map(str, flags)), "peer": result})
+        self.keep({"model": model.name, "flags": list(map(str, flags)), "peer": result})
         return float(statistics.median(result["samples_ts"]))
 
-    def _keep(self, report: Json) -> None:
+    def keep(self, report: Json) -> None:
         self.reports.append(report)
         if self.options.json:
             self.options.json.write_text(json.dumps({"version": 1, "runs": self.reports}, indent=1))
 
-    def _remove_peer_models(self) -> None:
+    def remove_peer_models(self) -> None:
         for model in self.folder.iterdir():
             model.unlink()
 
@@ -172,6 +188,40 @@ def whole_model(runs: Runs) -> Iterator[Result]:
     yield Result("Its peak RAM", measured, (1.05 * planned + 2e9) / peak, 1, "times within 5% plus 2 GB")
 
 
+def family_cut(runs: Runs, work: str, config: Json, *flags: object) -> Result:
+    runs.remove_peer_models()
+    report = bench(runs.options.tandem, config, *QUARTER, "--repeats", runs.options.repeats, *flags)
+    runs.keep({"model": work, "tandem": report})
+    return beside_floor(f"Decode, {work}, 25%, uniform", row_of(report, "decode", 512), 0.65)
+
+
+def deepseek_v32(runs: Runs) -> Iterator[Result]:
+    config = read_config(runs.options.v32_config) | {"num_hidden_layers": 5, "first_k_dense_replace": 1}
+    yield family_cut(runs, "DeepSeek-V3.2 in FP8", config)
+    yield family_cut(runs, "DeepSeek-V3.2 in AMXINT4", config, "--kt-method", "AMXINT4")
+
+
+def glm(runs: Runs) -> Iterator[Result]:
+    cut = {"num_hidden_layers": CUT_LAYERS + 1, "first_k_dense_replace": 1, "quantization_config": NVFP4}
+    yield family_cut(runs, "GLM-4.5 in NVFP4", read_config(runs.options.glm_config) | cut)
+
+
+def minimax(runs: Runs) -> Iterator[Result]:
+    config = read_config(runs.options.minimax_config) | {"num_hidden_layers": CUT_LAYERS}
+    yield family_cut(runs, "MiniMax-M2 in FP8", config)
+
+
+def minimax_q4_k(runs: Runs) -> Iterator[Result]:
+    runs.remove_peer_models()
+    model = runs.folder / "minimax.gguf"
+    write_minimax(read_config(runs.options.minimax_config) | {"num_hidden_layers": CUT_LAYERS}, model)
+    report = bench_path(runs.options.tandem, model, *QUARTER, "--repeats", runs.options.repeats)
+    runs.keep({"model": model.name, "tandem": report})
+    placed = ("-ngl", 99, "--n-cpu-moe", CUT_LAYERS * 3 // 4)
+    peer = max(runs.peer_on(model, *placed, "-rtr", repack, "-p", 0, "-n", 128) for repack in (0, 1))
+    yield beside_peer("Decode, MiniMax-M2 in Q4_K, 25%, uniform", row_of(report, "decode", 512), peer, 1)
+
+
 def cpu_only(runs: Runs) -> Iterator[Result]:
     report = runs.tandem(CPU_CUT_LAYERS, "--device", "cpu", "--decode-tokens", 32)
     peer = max(runs.peer(CPU_CUT_LAYERS, "-ngl", 0, "-rtr", repack, "-p", 512, "-n", 0) for repack in (0, 1))
@@ -193,6 +243,10 @@ GPU_ROWS: list[Row] = [
     long_context,
     sixteen_streams,
     whole_model,
+    deepseek_v32,
+    glm,
+    minimax,
+    minimax_q4_k,
 ]
 ROWS = {row.__name__: row for row in [*GPU_ROWS, cpu_only]}
 
@@ -202,9 +256,13 @@ def main() -> int:
     parser.add_argument("peer", type=Path, help="ik_llama.cpp's llama-bench")
     parser.add_argument("--rows", nargs="+", choices=ROWS, help="by default, all but cpu_only")
     parser.add_argument("--trace", type=Path, default=DATA / "routing" / "kimi-linear-48b.decode.jsonl")
+    parser.add_argument("--v32-config", type=Path, default=DATA / "deepseek-v3.2" / "config.json")
+    parser.add_argument("--minimax-config", type=Path, default=DATA / "minimax-m2" / "config.json")
+    parser.add_argument("--glm-config", type=Path, default=DATA / "glm-4.5" / "config.reconstructed.json")
     parser.add_argument("--work-dir", type=Path, help="for the peer's model, which takes 44 GB")
     parser.add_argument("--json", type=Path, help="a file for both programs' full reports")
     add_tandem_arguments(parser)
+    add_peer_arguments(parser)
     options = parser.parse_args()
 
     missed = False

@@ -14,22 +14,31 @@ Json = dict[str, Any]
 
 ROOT = Path(__file__).resolve().parent.parent
 DATA = Path(os.environ.get("TANDEM_TEST_DATA", ROOT.parent / "shared" / "data"))
+NVFP4 = {"quant_algo": "NVFP4"}
+
+
+def weight_scheme(**weights: object) -> Json:
+    """A quantization_config of compressed-tensors."""
+    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": {"weights": weights}}}
 
 
 def add_tandem_arguments(parser: argparse.ArgumentParser) -> None:
     binary = Path(os.environ.get("TANDEM_BUILD", ROOT / "build")) / "tandem"
-    config = DATA / "deepseek-v4-flash" / "config.json"
     parser.add_argument("--tandem", type=Path, default=binary, help="Tandem's binary")
+    parser.add_argument("--repeats", type=int, default=3)
+
+
+def add_peer_arguments(parser: argparse.ArgumentParser) -> None:
+    config = DATA / "deepseek-v4-flash" / "config.json"
     parser.add_argument("--config", type=Path, default=config, help="DeepSeek-V4-Flash's config.json")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)), help="of the peer")
-    parser.add_argument("--repeats", type=int, default=3)
 
 
 def read_config(path: Path) -> Json:
     try:
         config: Json = json.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
-        sys.exit(f"cannot read {path} ({error}); give DeepSeek-V4-Flash's config.json as --config")
+        sys.exit(f"cannot read {path} ({error}); give the model's published config.json")
     return config
 
 
@@ -46,12 +55,15 @@ def output_of(command: Sequence[object], environment: Mapping[str, str] | None =
     return result.stdout
 
 
+def bench_path(binary: Path, model: Path, *flags: object) -> Json:
+    report: Json = json.loads(output_of([binary, "bench", "--model", model, "--json", *flags]))
+    return report
+
+
 def bench(binary: Path, config: Json, *flags: object) -> Json:
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "config.json").write_text(json.dumps(config))
-        command = [binary, "bench", "--model", folder, "--load-format", "dummy", "--json", *flags]
-        report: Json = json.loads(output_of(command))
-    return report
+        return bench_path(binary, Path(folder), "--load-format", "dummy", *flags)
 
 
 def row_of(report: Json, work: str, prompt_tokens: int) -> Json:

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the CUDA kernels' tests, and a served DeepSeek-V4 checkpoint, under compute-sanitizer. Run ./test.sh first.
+# Runs the CUDA kernels' tests, and small served checkpoints, under compute-sanitizer. Run ./test.sh first.
 # TANDEM_BUILD names another build folder, and PYTHON another interpreter with the tests' packages.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -17,7 +17,8 @@ for tool in memcheck racecheck synccheck; do
 done
 $sanitizer "$build/experts_test" --gtest_brief=1 --gtest_filter='Dispatch.EverySplit*:Dispatch.LargeBatches*' &
 jobs+=($!)
-for tests in 'crowd and gpu120' 'all-heads and gpu' 'return_from_ram and gpu40'; do
+for tests in 'crowd and gpu120' 'all-heads and gpu' 'return_from_ram and gpu40' \
+  'test_variant and gpu5 and (v32-gguf or v32-fp8 or v3-amxint8)' 'two_slices and gpu5 and nvfp4'; do
   TANDEM_WRAPPER=$sanitizer "$python" -m pytest -q tests/models -k "$tests" &
   jobs+=($!)
 done

@@ -54,6 +54,31 @@ class AttentionOps : public BackendTest {
     return {reinterpret_cast<std::byte*>(upload(pages)), page_values * sizeof(Bf16), width, ratio};
   }
 
+  // Filled by the back end, with values that FP8 holds exactly. Each run of 64 has a size of its own.
+  PagedCache fill_fp8_cache(Table& entries, int width, int fp8_width) {
+    PagedCache cache{.width = width, .ratio = 1, .fp8_width = fp8_width};
+    cache.page_bytes = static_cast<size_t>(cache.entry_bytes()) * kPageTokens;
+    cache.base = upload(Bytes(cache.page_bytes * kSlots * kPagesPerSlot, std::byte{0xff}));
+    for (Floats& values : entries) {
+      for (size_t i = 0; i < values.size(); ++i) {
+        values[i] = std::ldexp(std::clamp(std::round(4 * values[i]), -15.0F, 15.0F), static_cast<int>(i / 64 % 3) - 3);
+      }
+    }
+    const int count = static_cast<int>(entries[0].size()) / width;
+    for (const int slot : {0, 1}) {
+      const Step step = make_step({{slot, 0, count}});
+      const Rows rows = upload_rows(entries[slot], width);
+      backend->run([&] {
+        backend->transform_heads(step, {.head_dim = std::gcd(fp8_width, 512), .cache = cache},
+                                 rows.columns(0, fp8_width));
+        if (width == fp8_width) return;
+        backend->transform_heads(step, {.head_dim = width - fp8_width, .cache = cache, .cache_column = fp8_width},
+                                 rows.columns(fp8_width, width - fp8_width));
+      });
+    }
+    return cache;
+  }
+
   RecentRows empty_ring(int capacity, int row_bytes) {
     const size_t slot_bytes = static_cast<size_t>(capacity) * row_bytes;
     return {upload(std::vector(kSlots * slot_bytes, std::byte{0xff})), slot_bytes, capacity, row_bytes};
@@ -70,14 +95,15 @@ class AttentionOps : public BackendTest {
   }
 
   static void append_attended(const Attention& shape, const float* query, const std::vector<const float*>& keys,
-                              const Floats& sinks, std::vector<double>& out) {
+                              const Floats& sinks, std::vector<double>& out, const float* positional = nullptr) {
     const int dim = shape.head_dim;
-    for (int head = 0; head < shape.heads; ++head, query += dim) {
+    for (int head = 0; head < shape.heads; ++head, query += dim, positional += shape.positional_dim) {
       const int column = head / (shape.heads / shape.kv_heads) * dim;
       std::vector<double> sums(dim);
       double total = sinks.empty() ? 0 : std::exp(sinks[head]);
       for (const float* key : keys) {
-        const double weight = std::exp(shape.scale * std::inner_product(query, query + dim, key + column, 0.0));
+        const double score = std::inner_product(positional, positional + shape.positional_dim, key + dim, 0.0);
+        const double weight = std::exp(shape.scale * std::inner_product(query, query + dim, key + column, score));
         total += weight;
         for (int i = 0; i < dim; ++i) sums[i] += weight * key[shape.value_column + column + i];
       }
@@ -124,6 +150,93 @@ TEST_P(AttentionOps, GroupedHeadsSeeTheirWholePast) {
       expect_attention(step, attention, queries, expected);
     }
   }
+}
+
+TEST_P(AttentionOps, LatentAndGroupedHeadsReadBothKindsOfCache) {
+  constexpr int kKeep = 70;
+  for (const auto& [heads, kv_heads, dim, positional] :
+       {std::array{20, 1, 512, 64}, {3, 1, 128, 32}, {12, 2, 128, 0}}) {
+    const int width = positional > 0 ? dim + positional : 2 * kv_heads * dim;
+    for (const bool fp8 : {false, true}) {
+      Table entries = random_table(300, width);
+      make_step({});
+      const PagedCache cache =
+          fp8 ? fill_fp8_cache(entries, width, width - positional) : upload_cache(entries, width, 1);
+      for (const auto& chunks : {std::vector<Chunk>{{0, 299, 1}}, {{1, 0, 90}, {0, 126, 3}}}) {
+        const Step step = make_step(chunks);
+        const Floats queries = normal_bf16(tokens.size() * heads * dim);
+        const Floats rotated = normal_bf16(tokens.size() * heads * positional, 2);
+        Attention attention{heads, kv_heads, dim, positional > 0 ? 0 : kv_heads * dim, 0.12F, nullptr, {}, cache};
+        attention.positional_dim = positional;
+        std::vector<int32_t> selected;
+        std::vector<double> expected;
+        for (size_t i = 0; i < tokens.size(); ++i) {
+          std::vector<int32_t> chosen(tokens[i].position + 1);
+          std::iota(chosen.begin(), chosen.end(), 0);
+          std::ranges::shuffle(chosen, random);
+          if (positional > 0 && chosen.size() > kKeep) chosen.resize(kKeep);
+          std::vector<const float*> keys;
+          for (const int entry : chosen) keys.push_back(&entries[tokens[i].slot][entry * width]);
+          append_attended(attention, &queries[i * heads * dim], keys, {}, expected,
+                          rotated.data() + i * heads * positional);
+          chosen.resize(kKeep);
+          selected.insert(selected.end(), chosen.begin(), chosen.end());
+        }
+        if (positional > 0) {
+          attention.positional_queries = upload_rows(rotated, heads * positional);
+          attention.selected = upload(selected);
+          attention.max_selected = kKeep;
+        }
+        expect_attention(step, attention, queries, expected);
+      }
+    }
+  }
+}
+
+// A first token attends to itself alone, so its output is its value as the cache holds it.
+TEST_P(AttentionOps, AnFp8CacheTiesToEvenUnderAScaleForEachRun) {
+  const Step step = make_step({{0, 0, 1}});
+  PagedCache cache{.page_bytes = 1 << 15, .width = 128, .ratio = 1, .fp8_width = 128};
+  cache.base = upload(Bytes(cache.page_bytes * page_table.size()));
+  Floats x{450, 34, 38, -0.003F, 0.0019F};
+  Floats expected{448, 32, 40, -0x1p-8F, 0};
+  x.resize(64);
+  expected.resize(64);
+  x.resize(128, 0.0019F);
+  expected.resize(128, 0x1p-9F);
+  const Rows rows = upload_rows(x, 128);
+  const Rows queries = upload_rows(Floats(128), 128);
+  backend->run([&] {
+    backend->transform_heads(step, {.head_dim = 128, .cache = cache}, rows);
+    backend->attend(step, {.heads = 1, .kv_heads = 1, .head_dim = 128, .entries = cache}, queries, queries);
+  });
+  EXPECT_EQ(download_rows(queries), expected);
+}
+
+TEST_P(AttentionOps, BiasComesBeforeALayerNorm) {
+  constexpr int kDim = 128;
+  const Step step = make_step({{0, 0, 1}});
+  const Floats x = normal(size_t{2} * kDim);
+  Floats bias = normal(x.size());
+  for (float& value : bias) value += 3;
+  const Floats weight = normal(kDim);
+  const Floats shift = normal(kDim);
+  std::vector<double> expected(x.size());
+  std::ranges::transform(x, bias, expected.begin(), std::plus{});
+  for (auto head = expected.begin(); head != expected.end(); head += kDim) {
+    const double mean = std::reduce(head, head + kDim) / kDim;
+    const double variance = std::inner_product(head, head + kDim, head, 0.0) / kDim - mean * mean;
+    for (int i = 0; i < kDim; ++i) head[i] = (head[i] - mean) / std::sqrt(variance + 0.5) * weight[i] + shift[i];
+  }
+  const Rows rows = upload_rows(x, 2 * kDim);
+  const HeadTransform transform{.head_dim = kDim,
+                                .normalize = true,
+                                .norm_weight = upload(weight),
+                                .epsilon = 0.5F,
+                                .bias = upload(bias),
+                                .norm_bias = upload(shift)};
+  backend->run([&] { backend->transform_heads(step, transform, rows); });
+  EXPECT_LT(relative_error(download_rows(rows), expected), 2e-6);
 }
 
 TEST_P(AttentionOps, WindowSinksAndSelectedEntriesHoldAcrossChunks) {

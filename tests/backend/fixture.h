@@ -8,29 +8,10 @@
 #include <vector>
 
 #include "backend/backend.h"
+#include "backend/test_matrix.h"
 #include "base/thread_pool.h"
-#include "formats/pack.h"
 
 namespace tandem::test {
-
-using Floats = std::vector<float>;
-
-// A matrix as a checkpoint would hold it, with its values worked out from the formats' definitions.
-struct TestMatrix {
-  Format format;
-  int rows;
-  int columns;
-  std::vector<std::byte> codes;
-  std::vector<std::byte> scales;
-  bool float_scales = false;
-  std::vector<double> values;
-
-  // Multiplies its input's RMS by about 1.
-  static TestMatrix random(Format format, int rows, int columns, std::mt19937& random);
-  [[nodiscard]] std::vector<double> times(const float* x, int first_row, int row_count) const;
-};
-
-float nearest_bf16(double value);
 
 // The norm of the difference over the norm of `expected`; infinite if anything is NaN.
 double relative_error(const Floats& actual, const std::vector<double>& expected);
@@ -42,8 +23,10 @@ class BackendTest : public testing::TestWithParam<std::string> {
   void SetUp() override;
 
   [[nodiscard]] static bool on_gpu() { return GetParam() == "cuda"; }
-  // AMX does so only for a few tokens; for more it rounds to BF16, as the GPU does.
-  [[nodiscard]] static bool rounds_fp4_inputs_to_int8() { return GetParam().starts_with("a"); }
+  // With several tokens, AMX rounds those of some formats to BF16 instead, as the GPU does.
+  [[nodiscard]] static bool rounds_inputs_to_int8(Format format) {
+    return has_integer_codes(format) && GetParam().starts_with("a");
+  }
   Floats normal(size_t count, float deviation = 1);
   // Values that the GPU's rounding of inputs leaves alone.
   Floats normal_bf16(size_t count, float deviation = 1);

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <thread>
 
-#include "backend/gpu.h"
 #include "base/clock.h"
 #include "base/error.h"
+#include "support/gpu.h"
 
 namespace tandem {
 namespace {
@@ -21,7 +21,7 @@ class HandOff : public testing::Test {
   }
 
   void start(double wait_seconds) {
-    gpu = make_gpu_backend({.wait_seconds = wait_seconds});
+    gpu = test::make_test_gpu({.wait_seconds = wait_seconds});
     gpu->reserve({.tokens = kRows, .hidden = kWidth});
     memory = gpu->allocate(sizeof(float) * kRows * kWidth);
   }

@@ -7,20 +7,31 @@
 namespace tandem::test {
 namespace {
 
-constexpr std::array kFormats{Format::kBf16, Format::kFp8, Format::kMxfp4};
+// The others share their loops with these, and get fewer shapes.
+bool is_tuned(Format format) {
+  return format <= Format::kInt8Rows || format == Format::kQ80 || format == Format::kQ4K || format == Format::kQ6K;
+}
 
 class Products : public BackendTest {
  protected:
-  // 8-bit rounding in steps of peak / 127 has an RMS of peak / 440, and the peak of 32 values is at most 5.7 times
-  // their RMS. Twice that allows for small samples. Otherwise only FP32 sums round: the inputs are exact in BF16.
-  static double tolerance(Format format) {
-    return format == Format::kMxfp4 && rounds_fp4_inputs_to_int8() ? 2 * 5.7 / 440 : 1e-5;
+  // Only the FP32 sums round.
+  static constexpr double kTolerance = 1e-5;
+
+  // Exact both in BF16, and in 8 bits under a scale for each block. Some blocks are a hundred times the rest.
+  Floats exact_inputs(size_t count, size_t width) {
+    Floats x(count * width);
+    for (size_t i = 0; i < x.size(); ++i) {
+      const size_t block = i / width + i % width / kBlockColumns;
+      const int code = i % 16 == block % 16 ? 127 : static_cast<int>(random() % 128);
+      x[i] = std::ldexp(random() % 2 == 0 ? code : -code, block % 13 == 5 ? 0 : -7);
+    }
+    return x;
   }
 
-  double linear_error(Format format, int rows, int columns, int tokens, int groups) {
-    const TestMatrix matrix = TestMatrix::random(format, rows, columns, random);
-    Floats x = normal_bf16(static_cast<size_t>(tokens) * groups * columns);
-    for (size_t i = 5; i < x.size(); i += 401) x[i] *= 128;
+  double linear_error(const TestMatrix& matrix, int tokens, int groups) {
+    const int rows = matrix.rows;
+    const int columns = matrix.columns;
+    const Floats x = exact_inputs(static_cast<size_t>(tokens) * groups, columns);
     std::vector<double> expected;
     for (int part = 0; part < tokens * groups; ++part) {
       const auto sums =
@@ -35,137 +46,150 @@ class Products : public BackendTest {
   }
 };
 
-TEST_P(Products, MatchTheFormulaAtRaggedShapesWithOutliers) {
-  for (const Format format : kFormats) {
-    for (const int tokens : {1, 2, 3, 4, 5, 7, 8, 9, 24, 25, 64, 97}) {
-      for (const auto& [rows, columns] : {std::pair{3, 32}, {147, 160}, {272, 384}, {32, 4192}}) {
-        EXPECT_LT(linear_error(format, rows, columns, tokens, 1), tolerance(format))
-            << name_of(format) << " " << rows << " x " << columns << ", " << tokens << " tokens";
+TEST_P(Products, MatchTheFormulaAtRaggedShapes) {
+  for (const Format format : all_formats()) {
+    for (const auto& [rows, columns] : {std::pair{3, 16}, {147, 144}, {144, 384}, {16, 4192}}) {
+      const TestMatrix matrix = TestMatrix::random(format, rows, width_for(format, columns), random);
+      for (const int tokens : is_tuned(format) ? std::vector{1, 2, 3, 4, 5, 8, 9, 24, 25, 70} : std::vector{1, 6, 25}) {
+        EXPECT_LT(linear_error(matrix, tokens, 1), kTolerance)
+            << name_of(format) << " " << rows << " x " << matrix.columns << ", " << tokens << " tokens";
       }
     }
   }
 }
 
 TEST_P(Products, GroupsOfRowsReadTheirOwnInputs) {
-  for (const Format format : kFormats) {
-    for (const int tokens : {1, 70}) EXPECT_LT(linear_error(format, 3 * 160, 256, tokens, 3), tolerance(format));
+  for (const Format format : all_formats()) {
+    const TestMatrix matrix = TestMatrix::random(format, 3 * 80, 256, random);
+    for (const int tokens : {1, 40}) EXPECT_LT(linear_error(matrix, tokens, 3), kTolerance) << name_of(format);
   }
 }
 
 // One input at a time shows each weight alone, subnormal codes included.
 TEST_P(Products, EveryWeightIsDecodedExactly) {
-  for (const Format format : kFormats) {
-    constexpr int kSize = 160;
-    const TestMatrix matrix = TestMatrix::random(format, kSize, kSize, random);
-    Floats identity(size_t{kSize} * kSize);
-    for (size_t i = 0; i < kSize; ++i) identity[i * kSize + i] = 1;
+  constexpr int kRows = 144;
+  for (const Format format : all_formats()) {
+    const int columns = width_for(format, 272);
+    const TestMatrix matrix = TestMatrix::random(format, kRows, columns, random);
+    Floats identity(static_cast<size_t>(columns) * columns);
+    for (int i = 0; i < columns; ++i) identity[i * columns + i] = 1;
     const Matrix weights = upload_matrix(matrix);
-    const Rows input = upload_rows(identity, kSize);
-    const Rows out = poisoned_rows(kSize, kSize);
+    const Rows input = upload_rows(identity, columns);
+    const Rows out = poisoned_rows(columns, kRows);
     backend->run([&] { backend->linear(weights, input, out); });
     const Floats actual = download_rows(out);
+    // An offset may all but cancel a code, and then the rounding of both is left.
+    const double slack = format > Format::kQ40 ? 3e-7 * std::ranges::max(matrix.values) : 0;
     for (size_t i = 0; i < actual.size(); ++i) {
-      const double expected = matrix.values[i % kSize * kSize + i / kSize];
-      ASSERT_NEAR(actual[i], expected, 3e-7 * std::abs(expected)) << name_of(format) << " weight " << i;
+      const double expected = matrix.values[i % kRows * columns + i / kRows];
+      ASSERT_NEAR(actual[i], expected, 3e-7 * std::abs(expected) + slack) << name_of(format) << " weight " << i;
     }
   }
 }
 
 // The sums of the 8-bit kernels are at their largest here.
 TEST_P(Products, ExtremeCodesDoNotOverflow) {
-  for (const auto& [codes, sign] : {std::pair{0x77, 1.0F}, {0x77, -1.0F}, {0xff, 1.0F}, {0xff, -1.0F}}) {
-    const TestMatrix matrix{Format::kMxfp4, 16, 32, std::vector(256, static_cast<std::byte>(codes)),
-                            std::vector(16, std::byte{127})};
-    const Matrix weights = upload_matrix(matrix);
-    const Rows input = upload_rows(Floats(32, sign), 32);
-    const Rows out = poisoned_rows(1, 16);
-    backend->run([&] { backend->linear(weights, input, out); });
-    EXPECT_LT(relative_error(download_rows(out), std::vector(16, (codes == 0x77 ? 192.0 : -192.0) * sign)), 1e-6);
+  constexpr int kColumns = 256;
+  Floats x(kColumns, 1);
+  x.resize(size_t{2} * kColumns, -1);
+  for (const Format format : all_formats()) {
+    if (!has_integer_codes(format)) continue;
+    for (const uint8_t codes : {0x00, 0x77, 0x7f, 0x80, 0xff}) {
+      const TestMatrix matrix = TestMatrix::filled(format, 1, kColumns, codes);
+      const Matrix weights = upload_matrix(matrix);
+      const Rows input = upload_rows(x, kColumns);
+      const Rows out = poisoned_rows(2, 1);
+      backend->run([&] { backend->linear(weights, input, out); });
+      const Floats sums = download_rows(out);
+      const auto [low, high] = std::ranges::minmax(matrix.values);
+      const double slack = 1e-6 * kColumns * std::max(-low, high);
+      EXPECT_NEAR(sums[0], matrix.times(x.data(), 0, 1)[0], slack) << name_of(format) << " " << +codes;
+      EXPECT_NEAR(sums[1], -sums[0], slack) << name_of(format) << " " << +codes;
+    }
   }
 }
 
 class Experts : public BackendTest {
  protected:
-  static constexpr int kExperts = 7;
+  static constexpr int kExperts = 5;
   static constexpr int kAbsent = 3;
   static constexpr int kPicks = 3;
-  static constexpr int kHidden = 160;
-  static constexpr int kWidth = 288;
   static constexpr double kLimit = 1.5;
 
   // The worst error of any token.
-  double error(std::array<Format, 3> formats, int tokens, const std::vector<int>& cuts) {
-    const int slice_count = static_cast<int>(cuts.size()) - 1;
+  double error(std::array<Format, 3> formats, int tokens, int slice_count) {
+    const int hidden = width_for(formats[0], width_for(formats[1], 144));
+    const int width = width_for(formats[2], 272);
+    const std::array cuts{0, slice_count == 1 ? width : cut_columns(formats[2]), width};
     std::vector<std::array<TestMatrix, 3>> experts;
     std::vector<ExpertSlice> slices;
     for (int expert = 0; expert < kExperts; ++expert) {
-      const auto& [gate, up, down] =
-          experts.emplace_back(std::array{TestMatrix::random(formats[0], kWidth, kHidden, random),
-                                          TestMatrix::random(formats[1], kWidth, kHidden, random),
-                                          TestMatrix::random(formats[2], kHidden, kWidth, random)});
+      const auto& [gate, up, down] = experts.emplace_back(std::array{
+          TestMatrix::random(formats[0], width, hidden, random), TestMatrix::random(formats[1], width, hidden, random),
+          TestMatrix::random(formats[2], hidden, width, random)});
       for (int i = 0; i < slice_count; ++i) {
-        const int width = cuts[i + 1] - cuts[i];
+        const int part = cuts[i + 1] - cuts[i];
         slices.push_back(expert == kAbsent ? ExpertSlice{}
-                                           : ExpertSlice{upload_matrix(gate, cuts[i], width, 0, kHidden),
-                                                         upload_matrix(up, cuts[i], width, 0, kHidden),
-                                                         upload_matrix(down, 0, kHidden, cuts[i], width)});
+                                           : ExpertSlice{upload_matrix(gate, cuts[i], part, 0, hidden),
+                                                         upload_matrix(up, cuts[i], part, 0, hidden),
+                                                         upload_matrix(down, 0, hidden, cuts[i], part)});
       }
     }
-    const Floats x = normal_bf16(static_cast<size_t>(tokens) * kHidden);
+    const Floats x = normal_bf16(static_cast<size_t>(tokens) * hidden);
     const Floats start = normal(x.size(), 0.1F);
     std::vector<double> expected(start.begin(), start.end());
     std::vector<Pick> picks;
-    for (size_t i = 0; i < x.size() / kHidden * kPicks; ++i) {
+    for (size_t i = 0; i < x.size() / hidden * kPicks; ++i) {
       // Expert 0 is hot, and a token may pick an expert twice.
       const Pick& pick = picks.emplace_back(
           Pick{i % kPicks == 0 ? 0 : static_cast<int>(random() % kExperts), 0.5F + static_cast<float>(i % 5) / 4});
       if (pick.expert == kAbsent) continue;
       const auto& [gate, up, down] = experts[pick.expert];
-      const auto gates = gate.times(&x[i / kPicks * kHidden], 0, kWidth);
-      const auto ups = up.times(&x[i / kPicks * kHidden], 0, kWidth);
-      Floats activations(kWidth);
-      for (int j = 0; j < kWidth; ++j) {
+      const auto gates = gate.times(&x[i / kPicks * hidden], 0, width);
+      const auto ups = up.times(&x[i / kPicks * hidden], 0, width);
+      Floats activations(width);
+      for (int j = 0; j < width; ++j) {
         const double g = std::min(gates[j], kLimit);
         activations[j] = static_cast<float>(g / (1 + std::exp(-g)) * std::clamp(ups[j], -kLimit, kLimit));
       }
-      const auto output = down.times(activations.data(), 0, kHidden);
-      for (int j = 0; j < kHidden; ++j) expected[i / kPicks * kHidden + j] += pick.weight * output[j];
+      const auto output = down.times(activations.data(), 0, hidden);
+      for (int j = 0; j < hidden; ++j) expected[i / kPicks * hidden + j] += pick.weight * output[j];
     }
 
     const ExpertTable table{upload(slices), slices.data(), kExperts, slice_count, kPicks, kLimit};
-    const Rows input = upload_rows(x, kHidden);
-    const Rows out = upload_rows(start, kHidden);
+    const Rows input = upload_rows(x, hidden);
+    const Rows out = upload_rows(start, hidden);
     const Pick* uploaded = upload(picks);
     backend->run([&] { backend->add_experts(table, input, uploaded, out); });
-    return worst_row_error(download_rows(out), expected, kHidden);
+    return worst_row_error(download_rows(out), expected, hidden);
   }
 
   // Two 8-bit roundings of about 0.6%, or one to BF16 of about 0.2%.
-  static double tolerance(bool any_fp4) {
-    if (any_fp4 && rounds_fp4_inputs_to_int8()) return 0.025;
+  static double tolerance(Format format) {
+    if (rounds_inputs_to_int8(format)) return 0.025;
     return on_gpu() || GetParam() == "amx" ? 0.004 : 1e-5;
   }
 };
 
 TEST_P(Experts, MatchTheFormulaWholeAndInTwoSlices) {
-  for (const Format format : kFormats) {
-    for (const int tokens : {1, 9, 40}) {
-      for (const auto& cuts : {std::vector{0, kWidth}, {0, 128, kWidth}}) {
-        EXPECT_LT(error({format, format, format}, tokens, cuts), tolerance(format == Format::kMxfp4))
-            << name_of(format) << ", " << tokens << " tokens, " << cuts.size() - 1 << " slices";
-      }
+  for (const Format format : all_formats()) {
+    for (const auto& [tokens, slices] : {std::pair{1, 1}, {1, 2}, {9, 2}, {40, 1}, {40, 2}}) {
+      if (!is_tuned(format) && slices == 1) continue;
+      EXPECT_LT(error({format, format, format}, tokens, slices), tolerance(format))
+          << name_of(format) << ", " << tokens << " tokens, " << slices << " slices";
     }
   }
 }
 
 TEST_P(Experts, EachProjectionHasItsOwnFormat) {
   for (const int tokens : {2, 40}) {
-    EXPECT_LT(error({Format::kMxfp4, Format::kFp8, Format::kBf16}, tokens, {0, 128, kWidth}), tolerance(true));
+    EXPECT_LT(error({Format::kMxfp4, Format::kFp8, Format::kBf16}, tokens, 2), tolerance(Format::kMxfp4));
+    EXPECT_LT(error({Format::kIq2S, Format::kQ4K, Format::kQ50}, tokens, 2), tolerance(Format::kQ4K));
   }
 }
 
 TEST_P(Experts, OneExpertTakesMoreTokensThanAWave) {
-  EXPECT_LT(error({Format::kFp8, Format::kFp8, Format::kFp8}, 500, {0, kWidth}), tolerance(false));
+  EXPECT_LT(error({Format::kFp8, Format::kFp8, Format::kFp8}, 500, 1), tolerance(Format::kFp8));
 }
 
 TANDEM_ON_EVERY_BACKEND(Products);

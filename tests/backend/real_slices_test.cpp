@@ -57,8 +57,10 @@ class RealSlices : public BackendTest {
 };
 
 TEST_P(RealSlices, Fp8ProductIsExact) {
-  const TestMatrix matrix{Format::kFp8, 8, 4096, read<std::byte>("v2_wq_a_real/weight-rows0-8.e4m3.bin"),
-                          read<std::byte>("v2_wq_a_real/weight-scale-row0.e8m0.bin")};
+  TestMatrix matrix{Format::kFp8, 8, 4096, read<std::byte>("v2_wq_a_real/weight-rows0-8.e4m3.bin"), {}, {}, 128};
+  for (const uint8_t code : read<uint8_t>("v2_wq_a_real/weight-scale-row0.e8m0.bin")) {
+    matrix.scales.push_back(std::ldexp(1.0F, code - 127));
+  }
   EXPECT_EQ(in_bf16(official_product(matrix, read_bf16("v2_wq_a_real/input.bf16.bin"))),
             read_bf16("v2_wq_a_real/expected.bf16.bin"));
 }
@@ -79,7 +81,7 @@ TEST_P(RealSlices, ExpertActivationAndFp4Product) {
                           read<std::byte>("v4_routed_expert_real/w2-scale-rows0-8.e8m0.bin")};
   const Floats actual = official_product(matrix, expected_hidden);
   const Floats expected = read_bf16("v4_routed_expert_real/expected-out8.bf16.bin");
-  if (rounds_fp4_inputs_to_int8()) {
+  if (rounds_inputs_to_int8(Format::kMxfp4)) {
     EXPECT_LT(relative_error(actual, part(expected, 0, 8)), 0.015);  // these round the input again, to int8
   } else {
     EXPECT_EQ(in_bf16(actual), expected);

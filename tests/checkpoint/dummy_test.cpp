@@ -82,7 +82,7 @@ TEST(Dummy, ScalesAreThePowersOfTwoAroundTheMagnitude) {
 
 TEST(Dummy, PackedCodesAreUniform) {
   std::array<int, 256> counts{};
-  for (const uint8_t pair : read<uint8_t>({"w", "I8", {kCount}, Fill::kPackedFp4})) ++counts[pair];
+  for (const uint8_t pair : read<uint8_t>({"w", "I8", {kCount}, Fill::kAnyBits})) ++counts[pair];
   for (const int count : counts) EXPECT_NEAR(count, 256, 5 * 16);
 }
 
@@ -98,7 +98,7 @@ TEST(Dummy, EachRowHoldsDifferentIds) {
 }
 
 TEST(Dummy, AnyRangeMatchesTheWhole) {
-  for (const TensorSpec& spec : {TensorSpec{"w", "BF16", {48}}, TensorSpec{"w", "I8", {96}, Fill::kPackedFp4},
+  for (const TensorSpec& spec : {TensorSpec{"w", "BF16", {48}}, TensorSpec{"w", "I8", {96}, Fill::kAnyBits},
                                  TensorSpec{"w", "I64", {4, 3}, Fill::kDistinctIds, 50}}) {
     const auto whole = read<uint8_t>(spec, 96);
     for (int begin = 0; begin <= 96; ++begin) {
@@ -112,7 +112,7 @@ TEST(Dummy, AnyRangeMatchesTheWhole) {
 TEST(Dummy, TensorsShareNoStretchOfValues) {
   std::set<uint64_t> words;
   for (int expert = 0; expert < 256; ++expert) {
-    const TensorSpec spec{"layers.1.ffn.experts." + std::to_string(expert) + ".w1", "I8", {512}, Fill::kPackedFp4};
+    const TensorSpec spec{"layers.1.ffn.experts." + std::to_string(expert) + ".w1", "I8", {512}, Fill::kAnyBits};
     for (const uint64_t word : read<uint64_t>(spec, 64)) words.insert(word);
   }
   EXPECT_EQ(words.size(), 256 * 64);

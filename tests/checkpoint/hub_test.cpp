@@ -37,7 +37,7 @@ class HubTest : public testing::Test {
     hub_.hashes["config.json"] = kConfigBlobId;
   }
 
-  static fs::path resolve(ModelFiles needed = ModelFiles::kAll) { return resolve_model("org/model", needed).folder; }
+  static fs::path resolve(ModelFiles needed = ModelFiles::kAll) { return resolve_model("org/model", needed).path; }
 
   [[nodiscard]] fs::path repo() const { return home_.path() / kRepoFolder; }
   [[nodiscard]] fs::path snapshot() const { return repo() / "snapshots" / test::MockHub::kCommit; }
@@ -158,7 +158,7 @@ TEST_F(HubTest, RefusesNamesThatLeaveTheCache) {
   hub_.hashes.erase("tokenizer.json");
   expect_error([] { resolve(); }, {"beside the index"});
   for (const char* model : {"../none/such", "org/.hidden", "a/b/c", "org/model?x", "/no/such/folder", ""}) {
-    expect_error([&] { resolve_model(model, ModelFiles::kAll); }, {"neither a folder nor a repo id"});
+    expect_error([&] { resolve_model(model, ModelFiles::kAll); }, {"neither a path nor a repo id"});
   }
 }
 
@@ -203,15 +203,15 @@ TEST_F(HubTest, UsesTheCacheWhenTheHubCannotBeReached) {
 TEST_F(HubTest, ResolvesFoldersWithoutTheNetwork) {
   const auto resolve_repo_folder = [&] { return resolve_model(repo(), ModelFiles::kAll); };
   write_in_repo("snapshots/old/config.json", kConfig);
-  EXPECT_EQ(resolve_repo_folder().folder, repo() / "snapshots/old");
+  EXPECT_EQ(resolve_repo_folder().path, repo() / "snapshots/old");
   write_in_repo("snapshots/new/config.json", kConfig);
   expect_error(resolve_repo_folder, {"no refs/main"});
   write_in_repo("refs/main", "gone");
   expect_error(resolve_repo_folder, {"snapshots/gone is missing"});
   write_in_repo("refs/main", "new");
-  EXPECT_EQ(resolve_repo_folder().folder, repo() / "snapshots/new");
+  EXPECT_EQ(resolve_repo_folder().path, repo() / "snapshots/new");
   EXPECT_EQ(resolve_repo_folder().name, "org/model");
-  EXPECT_EQ(resolve_model(repo() / "snapshots/old", ModelFiles::kAll).folder, repo() / "snapshots/old");
+  EXPECT_EQ(resolve_model(repo() / "snapshots/old", ModelFiles::kAll).path, repo() / "snapshots/old");
   expect_error([&] { resolve_model(repo() / "refs/main", ModelFiles::kAll); }, {"is a file"});
   EXPECT_TRUE(hub_.front.take_requests().empty());
 }

@@ -145,8 +145,6 @@ TEST_F(SafetensorsTest, SaysWhatAFolderHoldsInstead) {
   expect_refusal({"neither model.safetensors nor", "--load-format dummy"});
   folder_.write("pytorch_model.bin", "");
   expect_refusal({"PyTorch", "pytorch_model.bin"});
-  folder_.write("q4.gguf", "");
-  expect_refusal({"GGUF", "q4.gguf"});
   folder_.write("model-00001-of-00002.safetensors", "");
   expect_refusal({"no model.safetensors.index.json"});
   folder_.write("model.safetensors", "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n");

@@ -122,7 +122,7 @@ TEST(Flags, TakeSizeSuffixes) {
 TEST(Flags, RefuseBadValuesByName) {
   for (const std::string line :
        {"--port 65536", "--port 1x", "--kt-cpuinfer 0", "--kt-gpu-experts-ratio 1.5", "--mem-fraction-static nan",
-        "--device tpu", "--cpu-isa sse", "--load-format gguf", "--kv-cache-dtype int3", "--log-level loud",
+        "--device tpu", "--cpu-isa sse", "--load-format pt", "--kv-cache-dtype int3", "--log-level loud",
         "--served-model-name a:b", "--api-key ''", "--model-path ''", "--chunked-prefill-size 0", "--cuda-graph-bs 1 x",
         "--kt-threadpool-count 2 --kt-numa-nodes 0"}) {
     expect_refusal(line, line.substr(0, line.find(' ')));

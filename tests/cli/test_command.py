@@ -15,7 +15,7 @@ import pytest
 
 from support import gqa_checkpoints, v4_checkpoints
 from support.checkpoint import add_to_hub_cache, write_config
-from support.launch_lines import LAUNCH_LINE
+from support.launch_lines import DEEPSEEK_V4
 from support.server import BINARY, PATIENCE_SECONDS, refused_start, serve
 
 READY = "The server is fired up and ready to roll!"
@@ -92,7 +92,7 @@ def test_a_ktransformers_launch_line_runs_on_the_cpu_and_says_so(tmp_path: Path)
     config = write_config(tmp_path / "config", v4_checkpoints.FLASH_CONFIG | {"expert_dtype": "fp4"})
     add_to_hub_cache(config, tmp_path / "hub", "deepseek-ai/DeepSeek-V4-Flash")
     env = {"HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1"}
-    with serve(*LAUNCH_LINE.split(), "--load-format", "dummy", "--device", "cpu", env=env) as server:
+    with serve(*DEEPSEEK_V4.split(), "--load-format", "dummy", "--device", "cpu", env=env) as server:
         card = server.get("/v1/models")["data"][0]
         assert (card["id"], card["max_model_len"]) == ("deepseek-ai/DeepSeek-V4-Flash", 16384)
         assert len(server.post("/generate", SHORT)["output_ids"]) == 2

@@ -10,9 +10,10 @@
 #include <utility>
 
 #include "backend/cpu/cpu_backend.h"
-#include "backend/gpu.h"
 #include "base/topology.h"
 #include "checkpoint/dummy.h"
+#include "support/gpu.h"
+#include "weights/published.h"
 
 namespace tandem {
 namespace {
@@ -25,7 +26,7 @@ constexpr int kWidth = 1056;  // ends in a part of a scale's span
 constexpr int kMostTokens = 150;
 
 struct Placement {
-  Format format = Format::kMxfp4;
+  Storage storage{Format::kMxfp4};
   std::vector<int> nodes;
   int gpu_only = 0;
   DispatchOptions options;
@@ -42,7 +43,7 @@ class Rig {
       for (int expert = 0; expert < kExperts; ++expert) {
         const auto find = [&](const char* name, int rows, int columns) {
           return find_matrix(*checkpoint_, std::to_string(index * kExperts + expert) + name, rows, columns,
-                             {placement.format});
+                             placement.storage);
         };
         layer.experts.push_back({find("g", kWidth, kHidden), find("u", kWidth, kHidden), find("d", kHidden, kWidth)});
       }
@@ -121,7 +122,7 @@ class Rig {
   ThreadPool pool_;
   std::unique_ptr<Backend> cpu_ = make_cpu_backend(pool_, cpu::choose_kernels("auto"));
   std::unique_ptr<Backend> reference_ = make_cpu_backend(pool_, cpu::kReferenceKernels);
-  std::unique_ptr<Backend> gpu_ = make_gpu_backend({.wait_seconds = 60});
+  std::unique_ptr<Backend> gpu_ = test::make_test_gpu({.wait_seconds = 60});
   std::unique_ptr<Checkpoint> checkpoint_ = make_dummy_checkpoint();
   ExpertStore store_;
   ExpertStore plain_store_;
@@ -146,9 +147,11 @@ class Dispatch : public testing::Test {
 };
 
 TEST_F(Dispatch, EverySplitOfEveryFormatAgrees) {
+  constexpr Storage kStorages[] = {{Format::kBf16},     {Format::kFp8},     {Format::kMxfp4}, {Format::kNvfp4},
+                                   {Format::kInt4, 96}, {Format::kFp8Rows}, {Format::kInt4},  {Format::kInt4, 0}};
   for (int level = 0; level <= TailSplit::kTopLevel; ++level) {
     const double share = 1.0 * level / TailSplit::kTopLevel;
-    Rig rig({static_cast<Format>(level % kFormatCount),
+    Rig rig({kStorages[level % std::size(kStorages)],
              std::vector<int>(1 + level % 2),
              20,
              {.cache_slots = 10, .pcie_share = share}});

@@ -3,14 +3,18 @@
 import json
 import re
 import sys
+import tempfile
 from pathlib import Path
 
+import numpy as np
 import safetensors.torch
 import torch
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
+from support import expert_families, v4_checkpoints
 from support import gqa_checkpoints as gqa
-from support import v4_checkpoints
+from support.gguf_checkpoints import NARROW_TYPES, as_gguf
+from support.llama_cpp import gguf
 
 ROOT = Path(__file__).parents[2]
 TEXT = "@@<s>The café's 12345 ab  abc\n\t漢字</s>".encode()
@@ -23,6 +27,7 @@ MESSAGES = [
     {"role": "tool", "tool_call_id": "1", "content": "d"},
 ]
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
+INT4 = {"quant_method": "compressed-tensors", "config_groups": {"a": {"weights": {"num_bits": 4, "group_size": 32}}}}
 REQUESTS = [
     {"text": ["abc", "d"], "rid": ["x", "y"], "sampling_params": SAMPLING, "stream": True},
     {"input_ids": [1, 200, 256], "return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 2},
@@ -44,13 +49,36 @@ def tokenizer_file() -> bytes:
     return tokenizer.to_str().encode()
 
 
+def gguf_files() -> list[bytes]:
+    """A tiny model of three families, and one block of every type."""
+    tiny = {"hidden_size": 64, "vocab_size": 256, "num_hidden_layers": 1, "first_k_dense_replace": 0, "head_dim": 16}
+    tiny |= {"num_attention_heads": 1, "num_key_value_heads": 1, "intermediate_size": 32, "moe_intermediate_size": 32}
+    tiny |= {"n_routed_experts": 2, "num_local_experts": 2, "num_experts_per_tok": 1, "n_group": 1, "topk_group": 1}
+    latent = {"kv_lora_rank": 32, "q_lora_rank": 32, "qk_nope_head_dim": 32, "v_head_dim": 32, "index_n_heads": 1}
+    models = [expert_families.deepseek_v32(**tiny, **latent), expert_families.glm45(**tiny)]
+    models.append(expert_families.minimax_m2(**tiny, rotary_dim=8))
+    files = [file for model in models for file in as_gguf(model, NARROW_TYPES).files.values()]
+    with tempfile.NamedTemporaryFile() as file:
+        writer = gguf.GGUFWriter(file.name, "llama")
+        for kind, (_, size) in gguf.GGML_QUANT_SIZES.items():
+            writer.add_tensor(kind.name, np.ones((1, size), np.uint8), raw_dtype=kind)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        return [*files, Path(file.name).read_bytes()]
+
+
 def corpora() -> dict[str, list[bytes]]:
     configs = [v4_checkpoints.FLASH_CONFIG | {"n_routed_experts": 8}]
     configs += [make().config for make in (gqa.llama, gqa.qwen3_moe, gqa.granite_moe, gqa.olmoe)]
+    configs += [make().config for make in (expert_families.deepseek_v32, expert_families.minimax_m2)]
+    configs.append(expert_families.glm45().config | {"quantization_config": INT4})
     weights = safetensors.torch.save({"a": torch.ones(2, 3).bfloat16(), "b": torch.ones(1)}, {"format": "pt"})
     index = json.dumps({"weight_map": {"a": "a.safetensors", "b": "a.safetensors"}}).encode()
     return {
         "config": [json.dumps(config).encode() for config in configs],
+        "gguf": gguf_files(),
         "request": [json.dumps(request).encode() for request in REQUESTS],
         "safetensors": [weights, weights + b"@@" + index],
         "tokenizer": [tokenizer_file() + TEXT],

@@ -7,6 +7,7 @@
 #include <numeric>
 #include <set>
 
+#include "models/leftovers.h"
 #include "models/model.h"
 #include "support/data.h"
 
@@ -54,6 +55,8 @@ class TableCheckpoint final : public Checkpoint {
     unused_.erase(published.name);
     return &found->second;
   }
+  [[nodiscard]] bool contains(const std::string& name) const override { return tensors.contains(name); }
+  [[nodiscard]] Container container() const override { return Container::kSafetensors; }
   [[nodiscard]] std::vector<std::string> unused() const override { return {unused_.begin(), unused_.end()}; }
   void read(const TensorInfo& tensor, uint64_t /*offset*/, std::span<std::byte> /*destination*/) const override {
     ADD_FAILURE() << tensor.name << " was read while the model was only being declared";
@@ -66,30 +69,71 @@ class TableCheckpoint final : public Checkpoint {
   std::set<std::string> unused_;
 };
 
-void expect_v4_table(const std::string& name, size_t tensor_count) {
-  const std::filesystem::path folder = test::outside_data(name);
+// Figures that were worked out from the published files.
+struct Published {
+  const char* name;
+  const char* folder;
+  const char* drafts;  // how the names of the draft layers' tensors start
+  int experts;
+  double expert_bytes;
+  double other_bytes;
+  int cache_bytes_per_token;
+  const char* config = "config.json";
+  const char* table = "tensors.tsv";
+  const char* quantization = nullptr;  // where the config at hand is another release's
+};
+
+void PrintTo(const Published& model, std::ostream* stream) { *stream << model.name; }
+
+using TensorTable = testing::TestWithParam<Published>;
+
+TEST_P(TensorTable, EveryTensorIsUsedOrIsADraftLayers) {
+  const Published& published = GetParam();
+  const std::filesystem::path folder = test::outside_data(published.folder);
   if (!exists(folder)) GTEST_SKIP() << folder << " is absent";
-  TableCheckpoint checkpoint(folder / "tensors.tsv");
-  ASSERT_EQ(checkpoint.tensors.size(), tensor_count);
-  const Config config = Config::load(folder / "config.json");
+  TableCheckpoint checkpoint(folder / published.table);
+  Config config = Config::load(folder / published.config);
+  if (published.quantization != nullptr) {
+    config = config.with_section("quantization_config", Config::parse(published.quantization, "test"));
+  }
   ModelParts parts(checkpoint, checkpoint, {});
   const auto model = find_family(config)(config, parts);
 
-  const std::vector<std::string> unused = checkpoint.unused();
-  EXPECT_EQ(std::ssize(unused), std::ranges::count_if(checkpoint.tensors, [](const auto& entry) {
-              return entry.first.starts_with("mtp.");
+  std::ptrdiff_t drafts = 0;
+  for (const std::string& tensor : checkpoint.unused()) {
+    const bool is_draft = tensor.starts_with(published.drafts);
+    ASSERT_TRUE(is_draft || tensor.ends_with("inv_freq")) << tensor;
+    ASSERT_EQ(judge_leftover(config, tensor), is_draft ? Leftover::kDraft : Leftover::kRedundant) << tensor;
+    drafts += is_draft ? 1 : 0;
+  }
+  EXPECT_EQ(drafts, std::ranges::count_if(checkpoint.tensors, [&](const auto& entry) {
+              return entry.first.starts_with(published.drafts);
             }));
-  for (const std::string& tensor : unused) ASSERT_EQ(model->judge_leftover(tensor), Leftover::kDraft) << tensor;
-  // The published sizes: packing adds nothing to an expert.
-  EXPECT_EQ(parts.experts.gpu_order().size(), 43 * 256);
-  EXPECT_EQ(parts.experts.largest_expert_bytes(), 13'369'344);
-  EXPECT_NEAR(parts.weights.bytes(), 8.85e9, 0.02e9);
-  EXPECT_EQ(parts.state.page_bytes(), 6880 * kPageTokens);
+  EXPECT_EQ(parts.experts.gpu_order().size(), published.experts);
+  // Packing adds only a copy of FP8's block scales for each panel.
+  const double allowed = parts.experts.formats().contains(Format::kFp8) ? 0.003 : 0;
+  EXPECT_NEAR(parts.experts.largest_expert_bytes(), published.expert_bytes, allowed * published.expert_bytes);
+  EXPECT_NEAR(parts.weights.bytes(), published.other_bytes, 0.005 * published.other_bytes);
+  EXPECT_EQ(parts.state.page_bytes(), static_cast<size_t>(published.cache_bytes_per_token) * kPageTokens);
 }
 
-TEST(TensorTable, DeepseekV4Flash) { expect_v4_table("deepseek-v4-flash", 69'187); }
+constexpr const char* kFp8ByRow = R"({"quant_method": "compressed-tensors", "config_groups": {"group_0": {
+    "weights": {"num_bits": 8, "type": "float", "strategy": "channel"}}}})";
 
-TEST(TensorTable, DeepseekV4Flash0731) { expect_v4_table("deepseek-v4-flash-0731", 72'317); }
+INSTANTIATE_TEST_SUITE_P(
+    , TensorTable,
+    testing::Values(
+        Published{"V4Flash", "deepseek-v4-flash", "mtp.", 43 * 256, 13'369'344, 8.85e9, 6880},
+        Published{"V4Flash0731", "deepseek-v4-flash-0731", "mtp.", 43 * 256, 13'369'344, 8.85e9, 6880},
+        Published{"V32", "deepseek-v3.2", "model.layers.61.", 58 * 256, 44'050'944, 19.96e9, 70'272 + 61 * 256},
+        Published{"R1", "deepseek-v3", "model.layers.61.", 58 * 256, 44'050'944, 19.08e9, 70'272, "config.r1.json"},
+        Published{"KimiK2", "kimi-k2", "model.layers.61.", 60 * 384, 44'050'944, 14.24e9, 70'272},
+        Published{"MiniMaxM2", "minimax-m2", "model.layers.62.", 62 * 256, 14'159'232, 5.39e9, 253'952},
+        Published{"MiniMaxM27", "minimax-m2", "model.layers.62.", 62 * 256, 14'159'232, 5.39e9, 253'952,
+                  "config.m2.7.json"},
+        Published{"Glm45Fp8", "glm-4.5", "model.layers.92.", 89 * 160, 23'625'728, 18.47e9, 376'832,
+                  "config.reconstructed.json", "tensors.fp8.tsv", kFp8ByRow}),
+    testing::PrintToStringParamName());
 
 }  // namespace
 }  // namespace tandem

@@ -8,7 +8,7 @@ import torch
 
 from support import gqa_checkpoints, v4_checkpoints
 from support.checkpoint import shard_name, write_config
-from support.server import refused_start
+from support.server import complaint
 
 SHARDS = 3
 AMOUNT_OF_MEMORY = r"(\d[\d,.]*) (bytes|MB|GB|TB)"
@@ -18,14 +18,6 @@ UNITS = {"bytes": 1, "MB": 1e6, "GB": 1e9, "TB": 1e12}
 @pytest.fixture
 def v4():
     return v4_checkpoints.flash(n_routed_experts=8)
-
-
-def complaint(folder, *flags):
-    log = refused_start("--model", folder, "--device", "cpu", *flags)
-    errors = [line for line in log.splitlines() if "error: " in line]
-    assert len(errors) == 1, log
-    # The folder is named after the test, and must not answer for the message.
-    return errors[0].replace(str(folder), "")
 
 
 def amounts_in(line):

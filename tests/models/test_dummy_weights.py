@@ -6,7 +6,7 @@ import pytest
 
 from support import v4_checkpoints
 from support.checkpoint import add_to_hub_cache, write_config
-from support.launch_lines import LAUNCH_LINE
+from support.launch_lines import DEEPSEEK_V4
 from support.server import serve
 from support.setups import CPU
 from support.workloads import Job, run
@@ -20,7 +20,9 @@ def assert_varied(server):
         assert (transcript.logprobs[:, 1] > transcript.logprobs[:, -1]).all()
 
 
-@pytest.mark.parametrize("name", ["v4-0731", "v4-fp8", "qwen3-fp8", "granite", "olmoe", "llama"])
+@pytest.mark.parametrize(
+    "name", ["v4-0731", "v4-fp8", "qwen3-fp8", "granite", "olmoe", "llama", "v32", "kimi-int4", "minimax", "glm"]
+)
 def test_config_alone_is_enough(subjects, tmp_path, name):
     with CPU.serve(write_config(tmp_path, subjects(name).checkpoint.config), "--load-format", "dummy") as server:
         assert_varied(server)
@@ -34,7 +36,7 @@ def test_launch_line(tmp_path, has_gpu):
     config = write_config(tmp_path / "config", v4_checkpoints.FLASH_CONFIG)
     add_to_hub_cache(config, cache, "deepseek-ai/DeepSeek-V4-Flash")
     env = {"HF_HUB_CACHE": str(cache), "HF_HUB_OFFLINE": "1"} | ({} if has_gpu else {"CUDA_VISIBLE_DEVICES": ""})
-    flags = [flag.replace("~", str(tmp_path)) for flag in shlex.split(LAUNCH_LINE)]
+    flags = [flag.replace("~", str(tmp_path)) for flag in shlex.split(DEEPSEEK_V4)]
     with serve(*flags, "--load-format", "dummy", env=env) as server:
         assert_varied(server)
         assert ("everything runs on the CPU" in server.log) != has_gpu

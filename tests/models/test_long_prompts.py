@@ -7,7 +7,7 @@ from support.workloads import Job, check
 
 
 @pytest.mark.parametrize(
-    ("name", "setup"), [setup.param(name) for name in ("v4-long", "llama-long") for setup in (CPU, GPU)]
+    ("name", "setup"), [setup.param(name) for name in ("v4-long", "v32-long", "llama-long") for setup in (CPU, GPU)]
 )
 def test_prefill_and_then_decode(subjects, name, setup):
     subject = subjects(name)

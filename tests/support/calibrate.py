@@ -38,7 +38,7 @@ def report_real_model(name: str) -> None:
     prompt = torch.tensor([real_models.chat_prompt(transformers.AutoTokenizer.from_pretrained(folder))])
     tokens = oracle.model.generate(prompt, do_sample=False, max_new_tokens=real_models.ANSWER_TOKENS)[0].tolist()
     for rounding in (Rounding.FP32, Rounding.GPU):
-        changes = (imitate(rounding, has_mxfp4=False, seed=seed) for seed in range(DRAWS))
+        changes = (imitate(rounding, integer_weights=None, seed=seed) for seed in range(DRAWS))
         show(name, f"noise {rounding.value}", (effect_of(change, oracle, tokens) for change in changes))
     show(name, f"fault {real_models.FAULT.__name__}", [effect_of(real_models.FAULT, oracle, tokens)])
 

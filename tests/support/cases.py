@@ -7,11 +7,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from support import expert_families as families
 from support import faults, gqa_checkpoints, v4_checkpoints
 from support.agreement import Distance
 from support.checkpoint import Checkpoint
+from support.converted import with_converted_experts
+from support.gguf_checkpoints import EVERY_TYPE, NARROW_TYPES, as_gguf, with_gguf_experts
 from support.noise import Rounding
 from support.patches import Change
+from support.quantisers import PROJECTIONS, by_compressed_tensors, fp8_blocks, fp8_rows, modelopt_nvfp4
+from support.quantisers import ROUTED as ROUTED_EXPERTS
 
 
 @dataclass(frozen=True)
@@ -21,17 +26,20 @@ class Case:
     faults: tuple[Change, ...]  # must exceed even the widest tolerance
     fine_faults: tuple[Change, ...] = ()  # as small as the GPU's noise; must exceed the FP32 tolerance
     prompt_length: int = 400
+    fp8_cache: bool = False
 
 
 def tolerances(
     *, fp32: tuple[float, float], int8: tuple[float, float] | None = None, gpu: tuple[float, float]
 ) -> dict[Rounding, Distance]:
-    """Without MXFP4 weights, nothing is rounded to 8 bits."""
+    """Without 4-bit or integer weights, nothing is rounded to 8 bits."""
     return {Rounding.FP32: Distance(*fp32), Rounding.INT8: Distance(*(int8 or fp32)), Rounding.GPU: Distance(*gpu)}
 
 
 DENSE = tolerances(fp32=(0.03, 0.09), gpu=(0.055, 0.21))
 ROUTED = tolerances(fp32=(0.04, 0.3), gpu=(0.065, 0.45))
+BIASED = tolerances(fp32=(0.012, 0.04), gpu=(0.05, 0.05))
+INTEGER = tolerances(fp32=(0.012, 0.07), int8=(0.06, 0.11), gpu=(0.06, 0.11))
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -135,5 +143,126 @@ CASES = {
         partial(gqa_checkpoints.llama, rope_scaling=YARN_ROPE),
         DENSE,
         faults=(faults.rope_scaling_ignored, faults.yarn_gain_ignored),
+    ),
+    "v32": Case(
+        lambda: fp8_blocks(families.deepseek_v32()),
+        BIASED,
+        faults=(
+            faults.groups_ignored,
+            faults.groups_masked_with_zero,
+            faults.bias_ignored,
+            faults.yarn_gain_left_out_of_the_score_scale,
+            faults.rope_scaling_ignored,
+            faults.latent_pairs_half_split,
+            faults.indexer_ignored,
+            faults.indexer_pairs_adjacent,
+            faults.indexer_key_bias_ignored,
+        ),
+    ),
+    "v32-fp8-cache": Case(
+        lambda: fp8_blocks(families.deepseek_v32()),
+        tolerances(fp32=(0.03, 0.035), gpu=(0.2, 0.1)),
+        faults=(faults.indexer_pairs_adjacent,),
+        fine_faults=(faults.cache_not_rounded,),
+        fp8_cache=True,
+    ),
+    "v32-long": Case(
+        lambda: families.deepseek_v32(
+            index_topk=2048, index_n_heads=4, num_attention_heads=1, num_key_value_heads=1, num_hidden_layers=1
+        ),
+        tolerances(fp32=(0.006, 0.02), gpu=(0.015, 0.04)),
+        faults=(faults.indexer_ignored,),
+        prompt_length=2600,
+    ),
+    "v32-amxint4": Case(
+        lambda: with_converted_experts(fp8_blocks(families.deepseek_v32()), bits=4, parts=2),
+        INTEGER,
+        faults=(faults.last_expert_missing,),
+    ),
+    "v3-amxint8": Case(
+        lambda: with_converted_experts(families.deepseek_v3(), bits=8, parts=4, merged=False),
+        INTEGER,
+        faults=(faults.last_expert_missing,),
+    ),
+    "kimi-int4": Case(
+        lambda: by_compressed_tensors(families.kimi_k2(), "W4A16", ROUTED_EXPERTS, group_size=32),
+        INTEGER,
+        faults=(faults.last_expert_missing, faults.rope_scaling_ignored),
+    ),
+    "minimax": Case(
+        lambda: fp8_blocks(families.minimax_m2()),
+        BIASED,
+        faults=(faults.keys_normalised_head_by_head, faults.whole_head_rotated, faults.bias_ignored),
+    ),
+    "minimax-fp8-cache": Case(
+        lambda: fp8_blocks(families.minimax_m2(num_hidden_layers=1)),
+        tolerances(fp32=(0.005, 0.03), gpu=(0.03, 0.07)),
+        faults=(faults.keys_normalised_head_by_head,),
+        fine_faults=(faults.cache_not_rounded,),
+        fp8_cache=True,
+    ),
+    "glm": Case(
+        lambda: fp8_rows(families.glm45()),
+        BIASED,
+        faults=(faults.key_bias_ignored, faults.key_norm_weight_ignored, faults.whole_head_rotated),
+    ),
+    "glm-air": Case(families.glm45_air, BIASED, faults=(faults.key_bias_ignored, faults.renormalisation_toggled)),
+    "glm-air-int4": Case(
+        lambda: by_compressed_tensors(families.glm45_air(intermediate_size=384), "W4A16", PROJECTIONS),
+        INTEGER,
+        faults=(faults.last_expert_missing,),
+    ),
+    "glm-nvfp4": Case(
+        lambda: modelopt_nvfp4(families.glm45(intermediate_size=336, moe_intermediate_size=304)),
+        INTEGER,
+        faults=(faults.up_half_as_large_again,),
+    ),
+    "glm-nvfp4-packed": Case(
+        lambda: by_compressed_tensors(families.glm45(), "NVFP4", PROJECTIONS),
+        INTEGER,
+        faults=(faults.up_half_as_large_again,),
+    ),
+    "v32-gguf": Case(
+        lambda: as_gguf(families.deepseek_v32(), EVERY_TYPE, split_max_tensors=20, small_first_shard=True),
+        tolerances(fp32=(0.012, 0.04), int8=(0.18, 0.22), gpu=(0.18, 0.22)),
+        faults=(faults.groups_ignored, faults.indexer_ignored, faults.yarn_gain_left_out_of_the_score_scale),
+    ),
+    "kimi-gguf": Case(
+        lambda: as_gguf(families.kimi_k2(model_type="deepseek_v3"), NARROW_TYPES, fuse_gate_up_exps=True),
+        INTEGER,
+        faults=(faults.rope_scaling_ignored, faults.gate_and_up_swapped),
+    ),
+    "minimax-gguf": Case(
+        lambda: as_gguf(families.minimax_m2(intermediate_size=512, num_local_experts=16), "Q4_K Q4_K Q6_K Q8_0 Q4_K"),
+        tolerances(fp32=(0.014, 0.04), int8=(0.1, 0.31), gpu=(0.1, 0.31)),
+        faults=(faults.whole_head_rotated,),
+    ),
+    "glm-gguf": Case(
+        lambda: as_gguf(families.glm45_air(), "Q4_K Q6_K Q5_0 IQ4_XS Q8_0"),
+        tolerances(fp32=(0.025, 0.065), int8=(0.17, 0.75), gpu=(0.17, 0.75)),
+        faults=(faults.key_bias_ignored,),
+    ),
+    "v4-gguf": Case(
+        lambda: as_gguf(v4_checkpoints.flash(n_routed_experts=16), "Q8_0 Q6_K BF16"),
+        tolerances(fp32=(0.018, 0.065), int8=(0.25, 0.37), gpu=(0.25, 0.37)),
+        faults=(faults.routed_experts_not_clamped, faults.no_yarn),
+    ),
+    "v32-gguf-experts": Case(
+        lambda: with_gguf_experts(fp8_blocks(families.deepseek_v32()), "IQ3_XXS IQ2_XXS IQ2_S", split_max_tensors=9),
+        INTEGER,
+        faults=(faults.last_expert_missing,),
+    ),
+    "minimax-gguf-experts": Case(
+        lambda: with_gguf_experts(fp8_blocks(families.minimax_m2()), "Q4_K Q6_K Q4_K Q2_K Q3_K Q5_K"),
+        INTEGER,
+        faults=(faults.last_expert_missing,),
+    ),
+    "glm-gguf-experts": Case(
+        lambda: with_gguf_experts(families.glm45(), "IQ4_XS IQ3_S IQ1_M"), INTEGER, faults=(faults.last_expert_missing,)
+    ),
+    "v4-gguf-experts": Case(
+        lambda: with_gguf_experts(v4_checkpoints.flash(n_routed_experts=16), "MXFP4"),
+        tolerances(fp32=(0.018, 0.065), int8=(0.04, 0.085), gpu=(0.08, 0.16)),
+        faults=(faults.last_expert_missing,),
     ),
 }

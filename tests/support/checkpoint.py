@@ -3,24 +3,42 @@
 import hashlib
 import json
 import os
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-Tensors = dict[str, torch.Tensor]
+from support.number_formats import Tensors, dequantised
 
 
 @dataclass
 class Checkpoint:
     config: dict[str, Any]
     tensors: Tensors  # under their names on disk, in their types on disk
+    exact: Tensors = field(
+        default_factory=dict
+    )  # the values of weights that another tool decoded, or that replace them
+    files: dict[str, bytes] = field(default_factory=dict)  # further ones; all of them, if there are no tensors
+    experts: tuple[str, str] | None = None  # the subfolder for --kt-weight-path, and its --kt-method
+    integer_weights: str | None = None  # a pattern of the modules whose inputs the CPU rounds to 8 bits
+
+    def weights(self) -> Tensors:
+        """In FP32, without the draft layers."""
+        drafts = rf"mtp\.|model\.layers\.{self.config['num_hidden_layers']}\."
+        own = {name: tensor for name, tensor in self.tensors.items() if not re.match(drafts, name)}
+        own = {n: t for n, t in own.items() if n.endswith("bias") or n.rpartition(".")[0] + ".weight" not in self.exact}
+        return dequantised(own) | self.exact
 
     def write(self, folder: Path, shards: int = 1) -> Path:
         """Tensors are dealt to the shards in turn, so that a weight and its scale lie in different files."""
+        for name, content in self.files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(content)
+        if not self.tensors:
+            return folder
         write_config(folder, self.config)
         _write_byte_tokenizer(folder)
         if shards == 1:
@@ -63,7 +81,7 @@ def add_to_hub_cache(folder: Path, cache: Path, repo_id: str) -> Path:
     snapshot = model / "snapshots" / revision
     for part in (snapshot, model / "blobs", model / "refs"):
         part.mkdir(parents=True, exist_ok=True)
-    for file in folder.iterdir():
+    for file in filter(Path.is_file, folder.iterdir()):
         blob = hashlib.sha256(bytes(file)).hexdigest()
         os.link(file, model / "blobs" / blob)
         (snapshot / file.name).symlink_to(Path("../../blobs") / blob)

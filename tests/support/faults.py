@@ -74,6 +74,66 @@ def usual_score_scale(patches: Patches) -> None:
     patches.set("self_attn", "scaling", patches.modules("self_attn")[0].head_dim ** -0.5)
 
 
+# Biased routers and latent attention
+
+
+def groups_ignored(patches: Patches) -> None:
+    patches.set("mlp.gate", "topk_group", patches.model.config.n_group)
+
+
+def groups_masked_with_zero(patches: Patches) -> None:
+    def route(inner: Any, hidden: torch.Tensor) -> Any:
+        with Patches(patches.model) as within:
+            within.wrap(torch.Tensor, "masked_fill", lambda fill, scores, mask, _value: fill(scores, mask, 0))
+            return inner(hidden)
+
+    patches.wrap_forward("mlp.gate", route)
+
+
+def yarn_gain_left_out_of_the_score_scale(patches: Patches) -> None:
+    patches.set("self_attn", "scaling", patches.model.config.qk_head_dim**-0.5)
+
+
+def latent_pairs_half_split(patches: Patches) -> None:
+    patches.replace(patches.source, "apply_rotary_pos_emb_interleave", patches.source.apply_rotary_pos_emb)
+
+
+def indexer_pairs_adjacent(patches: Patches) -> None:
+    patches.replace(patches.source, "apply_rotary_pos_emb", patches.source.apply_rotary_pos_emb_interleave)
+
+
+def indexer_key_bias_ignored(patches: Patches) -> None:
+    patches.change_weights("k_norm.bias", torch.zeros_like)
+
+
+def keys_normalised_head_by_head(patches: Patches) -> None:
+    def norm(inner: Any, keys: torch.Tensor) -> torch.Tensor:
+        heads = keys.unflatten(-1, (-1, patches.model.config.head_dim))
+        return inner((heads / heads.norm(dim=-1, keepdim=True)).flatten(-2))
+
+    patches.wrap_forward("k_norm", norm)
+
+
+def whole_head_rotated(patches: Patches) -> None:
+    config = patches.model.config
+    theta = config.rope_parameters["rope_theta"]
+    patches.set("rotary_emb", "inv_freq", theta ** -torch.arange(0, 1, 2 / config.head_dim))
+
+
+def key_bias_ignored(patches: Patches) -> None:
+    patches.change_weights("k_proj.bias", torch.zeros_like)
+
+
+def up_half_as_large_again(patches: Patches) -> None:
+    """As if it took another projection's global scale."""
+
+    def enlarged(weight: torch.Tensor) -> torch.Tensor:
+        gate, up = weight.chunk(2, 1)
+        return torch.cat([gate, 1.5 * up], 1)
+
+    patches.change_weights("experts.gate_up_proj", enlarged)
+
+
 # DeepSeek-V4
 
 
@@ -177,7 +237,7 @@ def indexer_not_rounded(patches: Patches) -> None:
 
 
 def cache_not_rounded(patches: Patches) -> None:
-    patches.replace(oracle, "round_e4m3_by_64", round_bf16)
+    patches.replace(oracle, "round_e4m3", lambda x, *_: round_bf16(x))
 
 
 def sinkhorn_transposed(patches: Patches) -> None:

@@ -1,5 +1,6 @@
 """Tandem's rounding, imitated in the oracle. Tolerances come from this and never from Tandem's output."""
 
+import re
 from enum import Enum
 from typing import Any
 
@@ -17,26 +18,30 @@ class Rounding(Enum):
     """Each includes those before it."""
 
     FP32 = "fp32"  # only the attention cache is BF16
-    INT8 = "int8"  # inputs of MXFP4 matrices have 8 bits
+    INT8 = "int8"  # inputs of matrices with 4-bit or integer codes have 8 bits
     GPU = "gpu"  # inputs of all matrices, queries and attention probabilities are BF16
 
 
-def imitate(rounding: Rounding, has_mxfp4: bool, seed: int) -> Change:
+def imitate(rounding: Rounding, integer_weights: str | None, seed: int, fp8_cache: bool = False) -> Change:
     def change(patches: Patches) -> None:
-        _round_matrix_inputs(patches, rounding is Rounding.GPU, has_mxfp4 and rounding is not Rounding.FP32, seed)
-        _round_attention(patches, rounding is Rounding.GPU)
+        _round_matrix_inputs(
+            patches, rounding is Rounding.GPU, None if rounding is Rounding.FP32 else integer_weights, seed
+        )
+        _round_attention(patches, rounding is Rounding.GPU, fp8_cache)
 
     return change
 
 
-def _round_matrix_inputs(patches: Patches, bf16: bool, int8_experts: bool, seed: int) -> None:
+def _round_matrix_inputs(patches: Patches, bf16: bool, int8_modules: str | None, seed: int) -> None:
     generator = torch.Generator().manual_seed(seed)
-    experts = {
-        weight.untyped_storage().data_ptr() for name, weight in patches.model.named_parameters() if ".experts." in name
+    int8 = {
+        weight.untyped_storage().data_ptr()
+        for name, weight in patches.model.named_parameters()
+        if int8_modules and re.search(int8_modules, name.removesuffix(".weight"))
     }
 
     def linear(inner: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        if int8_experts and weight.untyped_storage().data_ptr() in experts:
+        if weight.untyped_storage().data_ptr() in int8:
             x = round_int8(x)
         elif bf16:
             x = round_bf16(x)
@@ -48,8 +53,9 @@ def _round_matrix_inputs(patches: Patches, bf16: bool, int8_experts: bool, seed:
         patches.wrap_forward("o_a_proj", lambda inner, x: inner(round_bf16(x)))
 
 
-def _round_attention(patches: Patches, bf16_products: bool) -> None:
-    cache_is_rounded = patches.model.config.model_type == "deepseek_v4"
+def _round_attention(patches: Patches, bf16_products: bool, fp8_cache: bool) -> None:
+    config = patches.model.config
+    cache_is_rounded = config.model_type == "deepseek_v4" or (fp8_cache and not hasattr(config, "kv_lora_rank"))
 
     def attend(inner: Any, layer: Any, queries: Any, keys: Any, values: Any, *args: Any, **kwargs: Any) -> Any:
         if not cache_is_rounded:
@@ -57,6 +63,8 @@ def _round_attention(patches: Patches, bf16_products: bool) -> None:
         return inner(layer, round_bf16(queries) if bf16_products else queries, keys, values, *args, **kwargs)
 
     patches.wrap_attention(attend)
+    if not fp8_cache:
+        patches.change_index_inputs(lambda q, keys: (round_bf16(q) if bf16_products else q, round_bf16(keys)))
     if bf16_products:
         # transformers passes the attention probabilities, and nothing else, through dropout.
         patches.replace(functional, "dropout", lambda probabilities, **_: round_bf16(probabilities))

@@ -2,8 +2,9 @@
 
 import torch
 
-from support.checkpoint import Tensors
 from support.random_weights import E2M1_VALUES, MXFP4_GROUP, spread_block_scales
+
+Tensors = dict[str, torch.Tensor]
 
 _NIBBLE_VALUES = torch.cat([E2M1_VALUES, -E2M1_VALUES])
 _BYTE_VALUES = torch.stack([_NIBBLE_VALUES.repeat(16), _NIBBLE_VALUES.repeat_interleave(16)], dim=1)  # low, high
@@ -35,13 +36,13 @@ def round_bf16(x: torch.Tensor) -> torch.Tensor:
 
 
 def round_int8(x: torch.Tensor, group: int = 32) -> torch.Tensor:
-    groups = x.unflatten(-1, (-1, group))
+    groups = torch.nn.functional.pad(x, (0, -x.shape[-1] % group)).unflatten(-1, (-1, group))
     scale = groups.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
-    return ((groups / scale).round() * scale).flatten(-2)
+    return ((groups / scale).round() * scale).flatten(-2)[..., : x.shape[-1]]
 
 
-def round_e4m3_by_64(x: torch.Tensor) -> torch.Tensor:
-    groups = x.unflatten(-1, (-1, 64))
+def round_e4m3(x: torch.Tensor, group: int = 64) -> torch.Tensor:
+    groups = x.unflatten(-1, (-1, group))
     scale = _power_of_two_scale(groups, largest_code=448, floor=1e-4)
     return ((groups / scale).to(torch.float8_e4m3fn).float() * scale).flatten(-2)
 

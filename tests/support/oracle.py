@@ -11,12 +11,14 @@ import torch
 import transformers
 
 from support.checkpoint import Checkpoint
-from support.number_formats import dequantised, hadamard, round_bf16, round_e2m1_by_32, round_e4m3_by_64
+from support.number_formats import hadamard, round_bf16, round_e2m1_by_32, round_e4m3
 from support.patches import Change, Patches
 
 ROTATED_DIMS = 64
 CLEAR_MARGIN = 0.04
 _LOAD_OPTIONS = {"dtype": torch.float32, "attn_implementation": "eager", "experts_implementation": "eager"}
+# transformers lacks Kimi's name, and would rotate all of MiniMax's head.
+_CORRECTIONS = {"kimi_k2": {"model_type": "deepseek_v3"}, "minimax_m2": {"partial_rotary_factor": 0.5}}
 
 transformers.logging.disable_progress_bar()
 transformers.logging.set_verbosity_error()
@@ -33,7 +35,8 @@ class Prediction:
 
 
 class Oracle:
-    def __init__(self, model: torch.nn.Module) -> None:
+    def __init__(self, model: torch.nn.Module, fp8_cache: bool = False) -> None:
+        self.fp8_cache = fp8_cache
         self.model = model.eval().requires_grad_(False)
         self._predictions: dict[tuple[int, ...], Prediction] = {}
 
@@ -42,16 +45,16 @@ class Oracle:
         return cls(transformers.AutoModelForCausalLM.from_pretrained(folder, **_LOAD_OPTIONS))
 
     @classmethod
-    def of_checkpoint(cls, checkpoint: Checkpoint) -> "Oracle":
+    def of_checkpoint(cls, checkpoint: Checkpoint, fp8_cache: bool = False) -> "Oracle":
         """transformers maps the names on disk to its own, so a wrong name or shape in a writer fails here."""
         settings = {key: value for key, value in checkpoint.config.items() if key != "quantization_config"}
+        settings |= _CORRECTIONS.get(settings["model_type"], {})
         config = transformers.AutoConfig.for_model(**copy.deepcopy(settings))
-        weights = dequantised({name: t for name, t in checkpoint.tensors.items() if not name.startswith("mtp.")})
         model, report = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
-            None, config=config, state_dict=weights, output_loading_info=True, **_LOAD_OPTIONS
+            None, config=config, state_dict=checkpoint.weights(), output_loading_info=True, **_LOAD_OPTIONS
         )
         assert not any(report.values()), report
-        return cls(model)
+        return cls(model, fp8_cache)
 
     def predict(self, tokens: Sequence[int]) -> Prediction:
         key = tuple(tokens)
@@ -64,6 +67,8 @@ class Oracle:
         with Patches(self.model) as patches, torch.no_grad():
             if self.model.config.model_type == "deepseek_v4":
                 _round_as_v4_was_trained(patches)
+            elif self.fp8_cache:
+                _round_cache_to_fp8(patches)
             _mark_close_calls(patches, steady)
             for change in changes:
                 change(patches)
@@ -73,7 +78,7 @@ class Oracle:
 
 def round_cache_entries(entries: torch.Tensor) -> torch.Tensor:
     plain, rotated = entries[..., :-ROTATED_DIMS], entries[..., -ROTATED_DIMS:]
-    return torch.cat([round_e4m3_by_64(plain), round_bf16(rotated)], dim=-1)
+    return torch.cat([round_e4m3(plain), round_bf16(rotated)], dim=-1)
 
 
 def _round_as_v4_was_trained(patches: Patches) -> None:
@@ -89,14 +94,25 @@ def _round_as_v4_was_trained(patches: Patches) -> None:
         patches.wrap_forward("indexer.scorer", score)
 
 
+def _round_cache_to_fp8(patches: Patches) -> None:
+    def attend(inner: Any, layer: Any, queries: Any, keys: Any, values: Any, *args: Any, **kwargs: Any) -> Any:
+        return inner(layer, queries, round_e4m3(keys), round_e4m3(values), *args, **kwargs)
+
+    if hasattr(patches.model.config, "kv_lora_rank"):
+        patches.change_output("kv_a_layernorm", lambda latent: round_e4m3(latent))
+        patches.change_index_inputs(lambda queries, keys: [round_e4m3(hadamard(x), 128) for x in (queries, keys)])
+    else:
+        patches.wrap_attention(attend)
+
+
 def _mark_close_calls(patches: Patches, steady: torch.Tensor) -> None:
     """Routers and indexers all end in a top-k over one row of scores for each position."""
 
     def topk(inner: Any, scores: torch.Tensor, k: int, *args: Any, **kwargs: Any) -> Any:
-        if scores.dim() == 3:
-            # An indexer's scores come from 4-bit codes, so any choice that it makes can flip.
-            steady.logical_and_(scores[0].isfinite().sum(-1) <= k)
-        elif k < scores.shape[-1]:
+        if scores.dim() == 3 and len(scores) == 1:
+            # An indexer ranks many close scores, so any choice that it makes can flip.
+            steady.logical_and_((scores[0] > -1e30).sum(-1) <= k)
+        elif scores.dim() == 2 and k < scores.shape[-1]:
             steady.logical_and_(_router_margin(scores, k) > CLEAR_MARGIN)
         return inner(scores, k, *args, **kwargs)
 

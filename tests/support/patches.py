@@ -42,6 +42,19 @@ class Patches(ExitStack):
         """The arguments are the layer, queries, keys, values and mask."""
         self.wrap(self.source, "eager_attention_forward", wrapper)
 
+    def change_index_inputs(self, change: Callable[[torch.Tensor, torch.Tensor], Any]) -> None:
+        """The rotated queries and keys of V3.2's indexer, if the model has it."""
+
+        def matmul(inner: Any, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+            config = self.model.config
+            if left.shape[-2:] != (config.index_n_heads, config.index_head_dim):
+                return inner(left, right)
+            queries, keys = change(left, right.mT)
+            return inner(queries, keys.mT)
+
+        if self.model.config.model_type == "deepseek_v32":
+            self.wrap(torch, "matmul", matmul)
+
     def change_output(self, suffix: str, change: Callable[[Any], Any]) -> None:
         self.wrap_forward(suffix, lambda inner, *args, **kwargs: change(inner(*args, **kwargs)))
 

@@ -190,3 +190,12 @@ def refused_start(*flags: object, env: Mapping[str, str] | None = None, seconds:
     )
     assert result.returncode > 0, f"exit status {result.returncode}\n{result.stdout}"
     return result.stdout
+
+
+def complaint(folder: Path, *flags: object) -> str:
+    """The one line with which start-up ends."""
+    log = refused_start("--model", folder, "--device", "cpu", *flags)
+    errors = [line for line in log.splitlines() if "error: " in line]
+    assert len(errors) == 1, log
+    # The folder is named after the test, and must not answer for the message.
+    return errors[0].replace(str(folder), "")

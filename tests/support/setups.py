@@ -1,5 +1,6 @@
 """The ways to run a server: where it computes, and so how it rounds."""
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -57,6 +58,8 @@ AVX2 = Setup("avx2", (*CPU.flags, "--cpu-isa", "avx2"), Rounding.INT8, "avx2", (
 AVX512 = Setup("avx512", (*CPU.flags, "--cpu-isa", "avx512"), Rounding.INT8, "avx512", (r"CPU \(avx512",))
 AMX = Setup("amx", (*CPU.flags, "--cpu-isa", "amx"), Rounding.GPU, "amx", (r"CPU \(amx",))
 GPU = Setup("gpu", ("--device", "cuda"), Rounding.GPU, "gpu", ("compute capability",))
+if "TANDEM_TEST_PORTABLE" in os.environ:
+    GPU = replace(GPU, flags=(*GPU.flags, "--portable-kernels"), evidence=(*GPU.evidence, "portable kernels"))
 
 
 def gpu_with(experts: int) -> Setup:

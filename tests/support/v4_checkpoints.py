@@ -183,7 +183,8 @@ class _Writer:
             self._dspark()
         else:
             self._mtp()
-        return Checkpoint(self.config, self.tensors)
+        has_mxfp4 = self.config.get("expert_dtype") != "fp8"
+        return Checkpoint(self.config, self.tensors, integer_weights=r"\.experts\." if has_mxfp4 else None)
 
     def _norm(self, name: str, width: int, gain: float = 1.0, outlier: bool = False) -> None:
         self.tensors[name + ".weight"] = self.random.norm(width, gain, outlier)

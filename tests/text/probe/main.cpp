@@ -8,7 +8,7 @@
 #include "base/error.h"
 #include "text/chat_format.h"
 #include "text/tokenizer.h"
-#include "text/tokenizer_files.h"
+#include "text/tokenizer_sources.h"
 #include "text/utf8.h"
 
 namespace tandem {
@@ -23,7 +23,7 @@ class Probe {
     if (name == "load_tokenizer") {
       const std::filesystem::path folder = command.at("folder").get<std::string>();
       tokenizer_ = std::make_unique<Tokenizer>(Tokenizer::load(folder));
-      steps_ = read_tokenizer_file(folder / "tokenizer.json").steps;
+      steps_ = load_vocabulary(folder).steps;
       return {{"vocab_size", tokenizer_->vocab_size()}, {"eos", tokenizer_->eos_token_id().value_or(-1)}};
     }
     if (name == "load_chat") {

@@ -4,59 +4,17 @@ Routed experts are MXFP4, byte for byte as large as Tandem's. Other matrices are
 """
 
 import math
-import os
-import struct
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from enum import IntEnum
-from functools import cache
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
+from random_gguf import Tensor, constant, matrix, write_gguf
 from tandem_runs import Json
-
-Bytes = NDArray[np.uint8]
-
-ALIGNMENT = 32
-STOCK_VALUES = 1 << 24  # a large tensor repeats this many, from varying places
-
-
-class Kind(IntEnum):
-    F32 = 0
-    Q8_0 = 8
-    I32 = 26
-    MXFP4 = 39
-
-
-BYTES_PER_32_VALUES = {Kind.F32: 128, Kind.Q8_0: 34, Kind.I32: 128, Kind.MXFP4: 17}
-
-
-@dataclass(frozen=True)
-class Tensor:
-    name: str
-    shape: tuple[int, ...]  # innermost first
-    kind: Kind
-    deviation: float = 0  # of random values
-    given: Bytes | None = None
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape) * BYTES_PER_32_VALUES[self.kind] // 32
-
-
-def matrix(name: str, *shape: int, kind: Kind = Kind.Q8_0, gain: float = 1) -> Tensor:
-    return Tensor(f"{name}.weight", shape, kind, gain / math.sqrt(shape[0]))
-
-
-def constant(name: str, count: int, value: float = 1, suffix: str = "weight") -> Tensor:
-    return Tensor(f"{name}.{suffix}", (count,), Kind.F32, given=np.full(count, value, np.float32).view(np.uint8))
 
 
 def stream_mixer(name: str, config: Json, outputs: int, scales: int) -> Iterator[Tensor]:
-    yield matrix(f"{name}_fn", config["hc_mult"] * config["hidden_size"], outputs, kind=Kind.F32)
+    yield matrix(f"{name}_fn", config["hc_mult"] * config["hidden_size"], outputs, kind="F32")
     yield constant(f"{name}_base", outputs, 0)
     yield constant(f"{name}_scale", scales, 0.3)
 
@@ -64,7 +22,7 @@ def stream_mixer(name: str, config: Json, outputs: int, scales: int) -> Iterator
 def compressor(name: str, hidden: int, width: int, ratio: int) -> Iterator[Tensor]:
     channels = 2 * width if ratio == 4 else width
     yield from (matrix(f"{name}_{part}", hidden, channels) for part in ("kv", "gate"))
-    yield matrix(f"{name}_ape", channels, ratio, kind=Kind.F32)
+    yield matrix(f"{name}_ape", channels, ratio, kind="F32")
     yield constant(f"{name}_norm", width)
 
 
@@ -91,9 +49,9 @@ def attention(block: str, config: Json, ratio: int) -> Iterator[Tensor]:
 def feed_forward(block: str, config: Json, layer: int) -> Iterator[Tensor]:
     hidden, width, experts = config["hidden_size"], config["moe_intermediate_size"], config["n_routed_experts"]
     yield constant(block + "ffn_norm", hidden)
-    yield matrix(block + "ffn_gate_inp", hidden, experts, kind=Kind.F32)
+    yield matrix(block + "ffn_gate_inp", hidden, experts, kind="F32")
     for part, shape in (("gate", (hidden, width)), ("up", (hidden, width)), ("down", (width, hidden))):
-        yield matrix(f"{block}ffn_{part}_exps", *shape, experts, kind=Kind.MXFP4)
+        yield matrix(f"{block}ffn_{part}_exps", *shape, experts, kind="MXFP4")
         yield matrix(f"{block}ffn_{part}_shexp", *shape)
     if layer >= config["num_hash_layers"]:
         yield constant(block + "exp_probs_b", experts, 0, suffix="bias")
@@ -101,7 +59,7 @@ def feed_forward(block: str, config: Json, layer: int) -> Iterator[Tensor]:
     shape = (config["num_experts_per_tok"], config["vocab_size"])
     picks = np.random.default_rng(layer).random((shape[1], experts), np.float32).argpartition(shape[0])[:, : shape[0]]
     table = np.ascontiguousarray(picks, np.int32).reshape(-1).view(np.uint8)
-    yield Tensor(block + "ffn_gate_tid2eid.weight", shape, Kind.I32, given=table)
+    yield Tensor(block + "ffn_gate_tid2eid.weight", shape, "I32", given=table)
 
 
 def list_tensors(config: Json) -> Iterator[Tensor]:
@@ -167,71 +125,8 @@ def list_metadata(config: Json) -> Json:
         "expert_weights_norm": True,
         "expert_gating_func": sqrt_softplus,
     }
-    general = {"general.architecture": "deepseek4", "tokenizer.ggml.model": "no_vocab"}
-    return general | {f"deepseek4.{key}": value for key, value in own.items()}
+    return own
 
 
-VALUE_TYPES = {int: 4, float: 6, bool: 7, str: 8, list: 9}
-
-
-def encode(value: object) -> bytes:
-    match value:
-        case str():
-            return struct.pack("<Q", len(value.encode())) + value.encode()
-        case list():
-            return struct.pack("<IQ", VALUE_TYPES[type(value[0])], len(value)) + b"".join(map(encode, value))
-        case bool():
-            return bytes([value])
-        case _:
-            return struct.pack("<f" if isinstance(value, float) else "<I", value)
-
-
-@cache
-def stock(kind: Kind, deviation: float) -> Bytes:
-    """Random values in that format, as [runs of 32, bytes]."""
-    random = np.random.default_rng(kind)
-    runs = STOCK_VALUES // 32
-    if kind == Kind.F32:
-        return (random.standard_normal((runs // 16, 32), np.float32) * np.float32(deviation)).view(np.uint8)
-    blocks = random.integers(0, 256, (runs, BYTES_PER_32_VALUES[kind]), np.uint8)
-    if kind == Kind.Q8_0:
-        blocks[:, 2:][blocks[:, 2:] == 128] = 0  # -128 is no code, and would shift the mean
-        blocks[:, :2] = np.array([deviation / 73.5], np.float16).view(np.uint8)
-    else:
-        blocks[:, 0] = 127 + round(math.log2(deviation / 2.93))  # uniform E2M1 codes deviate by that much
-    return blocks
-
-
-def fill(target: Bytes, tensor: Tensor, seed: int) -> None:
-    if tensor.given is not None:
-        target[:] = tensor.given
-        return
-    source = stock(tensor.kind, tensor.deviation)
-    random = np.random.default_rng(seed)
-    while target.size > 0:
-        piece = source[random.integers(len(source)) :].reshape(-1)[: target.size]
-        target[: piece.size] = piece
-        target = target[piece.size :]
-
-
-def write_gguf(config: Json, path: Path) -> None:
-    tensors, metadata = list(list_tensors(config)), list_metadata(config)
-    header = bytearray(struct.pack("<4sIQQ", b"GGUF", 3, len(tensors), len(metadata)))
-    for key, value in metadata.items():
-        header += encode(key) + encode(VALUE_TYPES[type(value)]) + encode(value)
-    offsets = [0]
-    for tensor in tensors:
-        header += encode(tensor.name) + encode(len(tensor.shape)) + np.array(tensor.shape, "<u8").tobytes()
-        header += struct.pack("<IQ", tensor.kind, offsets[-1])
-        offsets.append(offsets[-1] + math.ceil(tensor.size / ALIGNMENT) * ALIGNMENT)
-    header += bytes(-len(header) % ALIGNMENT)
-
-    with path.open("wb") as file:
-        file.write(header)
-        file.flush()
-        os.posix_fallocate(file.fileno(), len(header), offsets[-1])  # so that a full disk is an error, not a crash
-    data = np.memmap(path, np.uint8, "r+", offset=len(header))
-    with ThreadPoolExecutor() as pool:
-        targets = [data[offset : offset + tensor.size] for offset, tensor in zip(offsets, tensors, strict=False)]
-        list(pool.map(fill, targets, tensors, range(len(tensors))))
-    data.flush()  # or the system would be writing it back during the measurements
+def write_deepseek_v4(config: Json, path: Path) -> None:
+    write_gguf(path, "deepseek4", list_metadata(config), list_tensors(config))

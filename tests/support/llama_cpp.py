@@ -1,0 +1,21 @@
+"""llama.cpp's converter and its gguf package, which the build extracts from the pinned source archive."""
+
+import importlib
+import logging
+import sys
+from pathlib import Path
+from typing import Any
+
+from support.server import BINARY
+
+sys.path[:0] = [str(p) for root in BINARY.parent.glob("oracles/*/vendor/llama.cpp") for p in (root, root / "gguf-py")]
+gguf = importlib.import_module("gguf")
+for logger in ("gguf", "hf-to-gguf"):
+    logging.getLogger(logger).setLevel(logging.ERROR)
+
+
+def converter(folder: Path, target: Path, file_type: str = "ALL_F32", **options: Any) -> Any:
+    """Call its write() or write_vocab(). The options are those of convert_hf_to_gguf.py."""
+    conversion = importlib.import_module("conversion")
+    family = conversion.get_model_class(conversion.ModelBase.load_hparams(folder, False)["architectures"][0])
+    return family(folder, gguf.LlamaFileType[file_type], target, eager=True, **options)
