@@ -21,7 +21,7 @@ namespace {
 constexpr int kLayers = 2;
 constexpr int kExperts = 100;
 constexpr int kPicks = 3;
-constexpr int kHidden = 256;
+constexpr int kHidden = 384;
 constexpr int kWidth = 1056;  // ends in a part of a scale's span
 constexpr int kMostTokens = 150;
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from support import v4_checkpoints
-from support.number_formats import dequantised, hadamard, round_e2m1_by_32, round_e4m3_by_64
+from support.number_formats import dequantised, hadamard, round_e2m1_by_32, round_e4m3
 from support.server import REPOSITORY
 
 DATA = Path(os.environ.get("TANDEM_TEST_DATA", REPOSITORY.parent / "shared" / "data"))
@@ -73,7 +73,7 @@ def test_e2m1_rounds_ties_to_even_under_a_scale_rounded_up():
 
 def test_e4m3_rounds_ties_to_even_under_a_scale_rounded_up():
     values = torch.tensor([449.0, 17, 19, 2.0**-9] + [0] * 60)
-    assert round_e4m3_by_64(values)[:4].tolist() == [448, 16, 20, 0]
+    assert round_e4m3(values)[:4].tolist() == [448, 16, 20, 0]
 
 
 def test_hadamard_is_in_sylvester_order():

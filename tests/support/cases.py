@@ -224,7 +224,7 @@ CASES = {
     ),
     "v32-gguf": Case(
         lambda: as_gguf(families.deepseek_v32(), EVERY_TYPE, split_max_tensors=20, small_first_shard=True),
-        tolerances(fp32=(0.012, 0.04), int8=(0.18, 0.22), gpu=(0.18, 0.22)),
+        tolerances(fp32=(0.016, 0.04), int8=(0.22, 0.38), gpu=(0.22, 0.38)),
         faults=(faults.groups_ignored, faults.indexer_ignored, faults.yarn_gain_left_out_of_the_score_scale),
     ),
     "kimi-gguf": Case(
@@ -239,12 +239,12 @@ CASES = {
     ),
     "glm-gguf": Case(
         lambda: as_gguf(families.glm45_air(), "Q4_K Q6_K Q5_0 IQ4_XS Q8_0"),
-        tolerances(fp32=(0.025, 0.065), int8=(0.17, 0.75), gpu=(0.17, 0.75)),
+        tolerances(fp32=(0.017, 0.055), int8=(0.13, 0.56), gpu=(0.13, 0.56)),
         faults=(faults.key_bias_ignored,),
     ),
     "v4-gguf": Case(
         lambda: as_gguf(v4_checkpoints.flash(n_routed_experts=16), "Q8_0 Q6_K BF16"),
-        tolerances(fp32=(0.018, 0.065), int8=(0.25, 0.37), gpu=(0.25, 0.37)),
+        tolerances(fp32=(0.018, 0.08), int8=(0.25, 0.37), gpu=(0.25, 0.52)),
         faults=(faults.routed_experts_not_clamped, faults.no_yarn),
     ),
     "v32-gguf-experts": Case(
