@@ -63,14 +63,21 @@ class Backend {
   virtual void run(const std::function<void()>& issue) = 0;
   // The same, but the back end may record them, and replay them for this key later without calling `issue`.
   virtual void run_repeatable(int key, const std::function<void()>& issue) = 0;
+  // Does that recording, if it is due, and runs nothing. Recording may wait for every GPU to be idle.
+  virtual void prepare_repeatable(int key, const std::function<void()>& issue) = 0;
 
   // ---- Operations
 
-  // Each row of `out` is its token's row of the table times `scale`, repeated to fill the width.
-  virtual void embed(const Step& step, const Matrix& table, float scale, Rows out) = 0;
+  // Each row of `out` is its token's row of the table times `scale`, repeated to fill the width. The table starts
+  // at `first_token`, and tokens outside it get zeros.
+  virtual void embed(const Step& step, const Matrix& table, int first_token, float scale, Rows out) = 0;
   // If x is g times wider than the matrix, the i-th of g equal groups of its rows reads the i-th part of x.
   virtual void linear(const Matrix& matrix, Rows x, Rows out) = 0;
   virtual void rms_norm(Rows x, const float* weight, float epsilon, Rows out) = 0;
+  // That norm in two parts, for rows that lie on several ranks. `means` has one column. The first writes each row's sum
+  // of squares over `whole_width` there, and the second normalises x in place by the ranks' total.
+  virtual void mean_squares(Rows x, int whole_width, Rows means) = 0;
+  virtual void normalize(Rows means, const float* weight, float epsilon, Rows x) = 0;
   virtual void clear(Rows out) = 0;
   virtual void add_scaled(Rows x, float scale, Rows out) = 0;
   // A row of `gate_up` is the gates, then the ups. `out` may be the gates.

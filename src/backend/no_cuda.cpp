@@ -8,8 +8,10 @@ constexpr const char* kNoCuda = "this build has no CUDA; install the CUDA toolki
 
 }  // namespace
 
+void expect_several_ranks() {}
+
 std::optional<std::string> gpu_obstacle() { return kNoCuda; }
 
-std::unique_ptr<Backend> make_gpu_backend(const GpuOptions& /*options*/) { throw Error(kNoCuda); }
+Devices open_gpus(const GpuOptions& /*options*/, const GpuRanks& /*ranks*/) { throw Error(kNoCuda); }
 
 }  // namespace tandem

@@ -27,6 +27,7 @@ struct StepLimits {
   int widest_input = 0;  // of linear()
   int picks = 0;
   int expert_width = 0;
+  int expert_slices = 1;
   int index_entries = 0;  // that one token can choose from
 };
 
@@ -307,6 +308,15 @@ struct ExpertTable {
   float swiglu_limit = INFINITY;
   int most_picks = INT32_MAX;  // how many of a call's picks can be of experts that are present
 };
+
+// How many of `count` slices, from the first on, one kernel can take together.
+inline int count_alike(const ExpertSlice* shapes, int count) {
+  int alike = 1;
+  while (alike < count && shapes[alike].down.has_panels_like(shapes[0].down) &&
+         shapes[alike].bytes() == shapes[0].bytes())
+    ++alike;
+  return alike;
+}
 
 // The last part of the width of each picked expert that is in RAM but not on the GPU.
 struct TailFetch {

@@ -18,7 +18,7 @@ struct Array {
   [[nodiscard]] T* get() const { return reinterpret_cast<T*>(memory.get()); }
 };
 
-// Zeroed, in huge pages where the system grants them. RAM is taken when a page is first written.
+// Zeroed and, unless small, in huge pages where the system grants them. RAM is taken when a page is first written.
 Buffer allocate_host(size_t bytes, std::optional<int> numa_node = {});
 
 // What this process can still take without swapping, within its container's limit.

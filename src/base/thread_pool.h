@@ -3,8 +3,12 @@
 #include <atomic>
 #include <cstdint>
 #include <exception>
+#include <span>
 #include <thread>
 #include <vector>
+
+#include "base/shard.h"
+#include "base/workers.h"
 
 namespace tandem {
 
@@ -12,12 +16,13 @@ namespace tandem {
 // and there is one caller at a time.
 class ThreadPool {
  public:
-  explicit ThreadPool(std::vector<int> processors);
+  explicit ThreadPool(Workers groups);
   ~ThreadPool();
   ThreadPool(const ThreadPool&) = delete;
   ThreadPool& operator=(const ThreadPool&) = delete;
 
-  [[nodiscard]] int size() const { return static_cast<int>(processors_.size()); }
+  [[nodiscard]] int size() const { return static_cast<int>(workers_.size()); }
+  [[nodiscard]] const Workers& groups() const { return groups_; }
 
   // Moves the calling thread to worker 0's processor.
   void pin_caller() const;
@@ -26,10 +31,18 @@ class ThreadPool {
   void wake();
 
   // Calls body(task, worker) for each task in [0, count). Worker w starts on the w-th run of consecutive tasks and
-  // then helps the others, so a worker that is late or descheduled holds up no one. Rethrows the first exception.
+  // then helps the others, its own group first, so a worker that is late or descheduled holds up no one. Rethrows the
+  // first exception.
   template <class Body>
   void parallel_for(int count, const Body& body) {
-    run(count, &body,
+    parallel_for(std::span<const int>(&count, 1), body);
+  }
+
+  // The same for tasks in parts, the i-th of which ends at ends[i]. If there is a part for each group, that group
+  // starts on it.
+  template <class Body>
+  void parallel_for(std::span<const int> ends, const Body& body) {
+    run(ends, &body,
         [](const void* context, int task, int worker) { (*static_cast<const Body*>(context))(task, worker); });
   }
 
@@ -40,14 +53,15 @@ class ThreadPool {
     std::atomic<int> next{0};
     int end = 0;
     alignas(64) std::atomic<bool> busy{false};
+    Range group;  // its workers
   };
 
-  void run(int count, const void* context, Call call);
+  void run(std::span<const int> ends, const void* context, Call call);
+  void hand_out(Range tasks, Range workers);
   void drain(int worker);
   void serve(int worker);
-  uint32_t await_job(uint32_t seen);
 
-  std::vector<int> processors_;
+  Workers groups_;
   std::vector<Worker> workers_;
   std::vector<std::thread> threads_;
 

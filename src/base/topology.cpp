@@ -3,10 +3,12 @@
 #include <hwloc.h>
 
 #include <algorithm>
+#include <map>
 #include <memory>
+#include <set>
 
+#include "base/cgroup.h"
 #include "base/error.h"
-#include "base/log.h"
 
 namespace tandem {
 namespace {
@@ -32,54 +34,49 @@ hwloc_topology_t machine() {
   return topology;
 }
 
-}  // namespace
-
-std::vector<Processor> usable_processors() {
+std::vector<Processor> processors_of(hwloc_topology_t topology) {
   const Bitmap allowed = empty_bitmap();
-  if (hwloc_get_cpubind(machine(), allowed.get(), HWLOC_CPUBIND_PROCESS) != 0) hwloc_bitmap_fill(allowed.get());
+  if (hwloc_get_cpubind(topology, allowed.get(), HWLOC_CPUBIND_PROCESS) != 0) hwloc_bitmap_fill(allowed.get());
   std::vector<Processor> processors;
+  std::map<hwloc_obj_t, int> cores_under;
   hwloc_obj_t previous_core = nullptr;
-  for (hwloc_obj_t unit = nullptr; (unit = hwloc_get_next_obj_by_type(machine(), HWLOC_OBJ_PU, unit)) != nullptr;) {
+  for (int index = 0; index < hwloc_get_nbobjs_by_type(topology, HWLOC_OBJ_PU); ++index) {
+    hwloc_obj_t unit = hwloc_get_obj_by_type(topology, HWLOC_OBJ_PU, index);
     if (hwloc_bitmap_isset(allowed.get(), unit->os_index) == 0) continue;
-    hwloc_obj_t core = hwloc_get_ancestor_obj_by_type(machine(), HWLOC_OBJ_CORE, unit);
+    hwloc_obj_t core = hwloc_get_ancestor_obj_by_type(topology, HWLOC_OBJ_CORE, unit);
+    const bool first_of_core = core == nullptr || core != previous_core;
+    int& cores = cores_under[hwloc_get_ancestor_obj_by_type(topology, HWLOC_OBJ_L3CACHE, unit)];
+    cores += first_of_core ? 1 : 0;
     processors.push_back({.id = static_cast<int>(unit->os_index),
                           .node = std::max(0, hwloc_bitmap_first(unit->nodeset)),
-                          .first_of_core = core == nullptr || core != previous_core});
+                          .first_of_core = first_of_core,
+                          .cores_before = cores - 1});
     previous_core = core;
   }
   return processors;
 }
 
-std::vector<int> choose_workers(const std::vector<Processor>& processors, std::optional<int> threads,
-                                const std::vector<int>& nodes) {
-  for (const int node : nodes) {
-    if (std::ranges::count(processors, node, &Processor::node) == 0) {
-      fail("--kt-numa-nodes names node {}, where this process has no processor; see `numactl --hardware`", node);
-    }
-  }
-  std::vector<Processor> spare = processors;
-  std::erase_if(spare, [&](const Processor& p) { return !nodes.empty() && std::ranges::count(nodes, p.node) == 0; });
-  std::ranges::stable_partition(spare, &Processor::first_of_core);
+}  // namespace
 
-  int wanted = threads.value_or(std::ranges::count(spare, true, &Processor::first_of_core));
-  if (wanted > std::ssize(spare)) {
-    log::warning("{} CPU threads were asked for, but only {} processors are usable; using {}", wanted, spare.size(),
-                 spare.size());
-    wanted = static_cast<int>(spare.size());
-  }
+std::vector<int> Machine::nodes() const {
+  std::set<int> distinct;
+  for (const Processor& processor : processors) distinct.insert(processor.node);
+  return {distinct.begin(), distinct.end()};
+}
 
-  std::vector<std::vector<int>> pools(std::max<size_t>(nodes.size(), 1));
-  for (size_t turn = 0; wanted > 0; ++turn) {
-    const size_t pool = turn % pools.size();
-    const auto next = nodes.empty() ? spare.begin() : std::ranges::find(spare, nodes[pool], &Processor::node);
-    if (next == spare.end()) continue;
-    pools[pool].push_back(next->id);
-    spare.erase(next);
-    --wanted;
+Machine usable_machine() {
+  return {processors_of(machine()),
+          hwloc_topology_is_thissystem(machine()) != 0 ? container_processors() : std::nullopt};
+}
+
+Machine synthetic_machine(const char* description) {
+  hwloc_topology_t topology = nullptr;
+  ensure(hwloc_topology_init(&topology) == 0, "hwloc starts");
+  const std::unique_ptr<hwloc_topology, decltype(&hwloc_topology_destroy)> owner(topology, hwloc_topology_destroy);
+  if (hwloc_topology_set_synthetic(topology, description) != 0 || hwloc_topology_load(topology) != 0) {
+    fail("'{}' describes no machine; write it like 'pack:2 [numa] core:8 pu:2'", description);
   }
-  std::vector<int> workers;
-  for (const auto& pool : pools) workers.insert(workers.end(), pool.begin(), pool.end());
-  return workers;
+  return {processors_of(topology)};
 }
 
 void pin_current_thread(int processor) {

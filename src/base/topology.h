@@ -11,14 +11,21 @@ struct Processor {
   int id = 0;  // the operating system's numbers
   int node = 0;
   bool first_of_core = true;
+  int cores_before = 0;  // usable ones that share its last cache
 };
 
-std::vector<Processor> usable_processors();
+struct Machine {
+  std::vector<Processor> processors;
+  std::optional<int> quota;  // how many of them a container may keep busy
 
-// The processor of each worker, pool by pool, with one pool for each entry of `nodes` (one in all if it is empty).
-// Whole cores are used before their second threads. The default is a worker per core; too many are clamped.
-std::vector<int> choose_workers(const std::vector<Processor>& processors, std::optional<int> threads,
-                                const std::vector<int>& nodes);
+  // Those that have any of the processors, in order.
+  [[nodiscard]] std::vector<int> nodes() const;
+};
+
+// This one, unless hwloc's environment variables describe another.
+Machine usable_machine();
+// From hwloc's notation, such as "pack:2 [numa] core:8 pu:2".
+Machine synthetic_machine(const char* description);
 
 // Both are best effort: a container may forbid them, and only speed depends on them.
 void pin_current_thread(int processor);

@@ -24,9 +24,9 @@ class Bench {
         decode_steps_(trace_ && options.decode_tokens > 0 ? trace_->tokens() : options.decode_tokens),
         sequences_(decode_steps_ > 0 ? std::ranges::max(options.batch_sizes) : 1),
         length_(int64_t{std::ranges::max(options.prompt_tokens)} + std::max(decode_steps_, kCheckedSteps)),
-        instance_(sized(engine), routing()) {
+        instance_(sized(engine), exit_on_fault, routing()) {
     const MemoryPlan& plan = instance_.plan();
-    if (length_ > plan.context_length || sequences_ > std::min(plan.slots, instance_.limits().tokens) ||
+    if (length_ > plan.context_length || sequences_ > std::min(plan.slots, instance_.info().step_tokens) ||
         pool_tokens() > int64_t{plan.pages} * kPageTokens) {
       fail("{} sequence(s) of {} tokens exceed the planned limits; lower --prompt-tokens or --batch-sizes", sequences_,
            length_);
@@ -45,7 +45,7 @@ class Bench {
   void run() {
     // Pinned, like the server's engine. The probes' threads would inherit that from this one.
     std::async(std::launch::async, [&] {
-      instance_.pool().pin_caller();
+      instance_.pin_caller();
       check();
       for (const int prompt : options_.prompt_tokens) measure(prompt);
     }).get();
@@ -100,11 +100,15 @@ class Bench {
   // A trace starts from an empty cache, warms it with its first half, and is timed on the second.
   Usage time_decode(Workload& workload, int batch, int prompt) {
     if (!trace_) return workload.decode(batch, prompt, prompt + decode_steps_);
-    ExpertCache* cache = instance_.dispatch().cache();
-    if (cache != nullptr) cache->clear();
+    const auto on_caches = [&](void (ExpertCache::*action)()) {
+      instance_.on_ranks([&](Rank& rank, int /*index*/) {
+        if (ExpertCache* cache = rank.dispatch().cache()) (cache->*action)();
+      });
+    };
+    on_caches(&ExpertCache::clear);
     workload.decode(batch, prompt, prompt + decode_steps_ / 2);
     const Usage usage = workload.decode(batch, prompt + decode_steps_ / 2, prompt + decode_steps_);
-    if (cache != nullptr) cache->fill();
+    on_caches(&ExpertCache::fill);
     return usage;
   }
 

@@ -12,7 +12,8 @@ namespace tandem {
 std::optional<double> check_cpu_experts(Instance& instance) {
   // Activations are rounded to 8 bits twice, by about 0.6% each time, and SwiGLU doubles the first error.
   constexpr double kTolerance = 0.04;
-  const ExpertStore& store = instance.parts().experts;
+  Rank& rank = instance.ranks().front();
+  const ExpertStore& store = rank.parts().experts;
   const int layer = store.layer_count() - 1;
   if (layer < 0 || !store.any_in_ram(layer)) return std::nullopt;
   const ExpertTable table = store.ram_table(layer);
@@ -28,8 +29,8 @@ std::optional<double> check_cpu_experts(Instance& instance) {
     backend.add_experts(table, {x.data(), 1, hidden, hidden}, picks.data(), {out.data(), 1, hidden, hidden});
     return out;
   };
-  const std::vector<float> tuned = compute(instance.cpu());
-  const std::vector<float> plain = compute(*make_cpu_backend(instance.pool(), cpu::kReferenceKernels));
+  const std::vector<float> tuned = compute(rank.cpu());
+  const std::vector<float> plain = compute(*make_cpu_backend(rank.pool(), cpu::kReferenceKernels));
   double error = 0;
   double size = 0;
   for (int i = 0; i < hidden; ++i) {

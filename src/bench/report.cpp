@@ -9,6 +9,13 @@ namespace {
 
 constexpr int kJsonVersion = 1;
 
+std::string describe(Instance& instance, bool gpu) {
+  std::string text;
+  for (Rank& rank : instance.ranks())
+    text += (text.empty() ? "" : " + ") + (gpu ? rank.device() : rank.cpu()).description();
+  return text;
+}
+
 struct Figures {
   double speed;  // tokens a second
   double floor_speed;
@@ -41,10 +48,10 @@ void print_table(Instance& instance, const BenchReport& report) {
   if (report.cpu_expert_error)
     fmt::print("; CPU experts are within {:.2f}% of the reference", 100 * *report.cpu_expert_error);
 
-  fmt::print("\n\nCeilings\n  {}: RAM read {:.1f} GB/s, matrix rate {:.2f} TOP/s\n", instance.cpu().description(),
+  fmt::print("\n\nCeilings\n  {}: RAM read {:.1f} GB/s, matrix rate {:.2f} TOP/s\n", describe(instance, false),
              rates.cpu.memory_read / 1e9, rates.cpu.matrix_flops / 1e12);
   if (rates.gpu) {
-    fmt::print("  {}: memory read {:.0f} GB/s, matrix rate {:.0f} TFLOP/s\n", instance.gpu()->description(),
+    fmt::print("  {}: memory read {:.0f} GB/s, matrix rate {:.0f} TFLOP/s\n", describe(instance, true),
                rates.gpu->memory_read / 1e9, rates.gpu->matrix_flops / 1e12);
     fmt::print("  PCIe upload {:.1f} GB/s; RAM and PCIe at once {:.1f} GB/s\n", rates.gpu->upload / 1e9,
                rates.both_pipes / 1e9);
@@ -98,8 +105,8 @@ void print_json(Instance& instance, const BenchReport& report) {
                   {"dummy_weights", report.dummy_weights},
                   {"routing", report.routing},
                   {"repeats", report.repeats},
-                  {"cpu", instance.cpu().description()},
-                  {"gpu", instance.gpu() != nullptr ? Json(instance.gpu()->description()) : Json()},
+                  {"cpu", describe(instance, false)},
+                  {"gpu", rates.gpu ? Json(describe(instance, true)) : Json()},
                   {"gpu_expert_bytes", instance.plan().gpu_expert_bytes},
                   {"ram_expert_bytes", instance.plan().ram_expert_bytes},
                   {"planned_ram_bytes", instance.plan().ram_bytes},

@@ -27,7 +27,7 @@ void Workload::append(Batch& batch, int sequence, int first, int count, int firs
 }
 
 Usage Workload::prefill(int sequence, int end, int first_scored) {
-  const int step_tokens = instance_.limits().tokens;
+  const int step_tokens = instance_.info().step_tokens;
   std::vector<Batch> batches;
   for (int first = 0; first < end; first += step_tokens) {
     append(batches.emplace_back(), sequence, first, std::min(step_tokens, end - first), first_scored);
@@ -46,14 +46,15 @@ Usage Workload::decode(int batch, int begin, int end) {
 Usage Workload::measure(const std::vector<Batch>& batches) {
   Usage usage{.steps = static_cast<int>(batches.size())};
   const auto add_totals = [&](double sign) {
-    const ExpertTraffic& traffic = instance_.dispatch().traffic();
-    usage.traffic.used_bytes += sign * traffic.used_bytes;
-    usage.traffic.missed_bytes += sign * traffic.missed_bytes;
-    usage.traffic.cpu_seconds += sign * traffic.cpu_seconds;
-    usage.cpu_expert_bytes += sign * static_cast<double>(instance_.cpu().expert_bytes_used());
-    if (Backend* gpu = instance_.gpu()) usage.gpu_expert_bytes += sign * static_cast<double>(gpu->expert_bytes_used());
-    if (const ExpertCache* cache = instance_.dispatch().cache())
-      usage.admissions += sign * static_cast<double>(cache->admissions());
+    const ExpertTotals totals = instance_.expert_totals();
+    usage.traffic.used_bytes += sign * totals.traffic.used_bytes;
+    usage.traffic.missed_bytes += sign * totals.traffic.missed_bytes;
+    usage.traffic.cpu_seconds += sign * totals.traffic.cpu_seconds;
+    usage.cpu_expert_bytes += sign * totals.cpu_bytes;
+    usage.admissions += sign * totals.admissions;
+    for (Rank& rank : instance_.ranks()) {
+      if (Backend* gpu = rank.gpu()) usage.gpu_expert_bytes += sign * static_cast<double>(gpu->expert_bytes_used());
+    }
   };
   logprobs_.clear();
   add_totals(-1);

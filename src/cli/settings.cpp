@@ -10,6 +10,8 @@ namespace {
 
 using Value = const FlagValue&;
 
+constexpr int kMaxRanks = 64;
+
 log::Level read_log_level(Value value) {
   std::string name = value.text();
   std::ranges::transform(name, name.begin(), [](unsigned char c) { return std::tolower(c); });
@@ -24,6 +26,12 @@ DeviceChoice read_device(Value value) {
   const std::string& name = value.choice({"auto", "cpu", "cuda"});
   if (name == "auto") return DeviceChoice::kAuto;
   return name == "cpu" ? DeviceChoice::kCpu : DeviceChoice::kCuda;
+}
+
+GpuTransport read_transport(Value value) {
+  const std::string& name = value.choice({"auto", "nccl", "host"});
+  if (name == "auto") return GpuTransport::kAuto;
+  return name == "nccl" ? GpuTransport::kNccl : GpuTransport::kHost;
 }
 
 std::optional<int> read_chunk_size(Value value) {
@@ -90,8 +98,11 @@ FlagGroup cpu_flags(Settings& s) {
                [&](Value v) { s.engine.cpu_isa = v.choice({"auto", "reference", "avx2", "avx512", "amx"}); }},
               {"--kt-cpuinfer N", "CPU worker threads, clamped to what the machine has",
                [&](Value v) { s.engine.threads = v.integer(1); }},
-              {"--kt-numa-nodes NODE...", "One pool of workers, and one slice of each expert, on each node listed",
+              {"--kt-numa-nodes NODE...",
+               "A pool of workers, and a slice of each expert, on each node listed (default: all)",
                [&](Value v) { s.engine.numa_nodes = v.integers(0); }},
+              {"--kt-threadpool-count N", "Checked against the nodes, which decide",
+               [&](Value v) { s.thread_pools = v.integer(1); }},
           }};
 }
 
@@ -105,8 +116,12 @@ FlagGroup gpu_flags(Settings& s) {
            [&](Value v) { s.engine.gpu_experts_ratio = v.number(0, 1); }},
           {"--mem-fraction-static SHARE", "The most of the GPU's memory that weights and attention state take",
            [&](Value v) { s.engine.gpu_memory_fraction = v.number(0.001, 1); }},
-          {"--tensor-parallel-size, --tp-size, --tp N", "GPUs to use; only 1 is supported",
-           [&](Value v) { s.gpu_count = v.integer(1); }},
+          {"--tensor-parallel-size, --tp-size, --tp N", "GPUs to split the model over; with --device cpu, ranks",
+           [&](Value v) { s.engine.ranks = v.integer(1, kMaxRanks); }},
+          {"--collectives KIND", "How the GPUs add up their parts: auto (default), nccl, or host for through RAM",
+           [&](Value v) { s.engine.transport = read_transport(v); }},
+          {"--share-one-gpu", "Run every rank on the first GPU, for testing",
+           [&](Value) { s.engine.share_one_gpu = true; }},
           {"--pcie-share SHARE",
            "Of the experts that the GPU lacks, the share that it fetches (default: by live timings)",
            [&](Value v) { s.engine.pcie_share = v.number(0, 1); }},
@@ -177,12 +192,11 @@ FlagGroup bench_flags(Settings& s) {
           }};
 }
 
-FlagGroup idle_flags(Settings& s) {
+FlagGroup idle_flags() {
   // Checked all the same, so that a line which is taken now still is once these do something.
   const auto count = [](Value v) { std::ignore = v.integer(0); };
   return {"Taken from SGLang and KTransformers command lines, with no effect",
           {
-              {"--kt-threadpool-count N", "", [&](Value v) { s.thread_pools = v.integer(1); }},
               {"--kt-expert-placement-strategy STRATEGY", "",
                [](Value v) { std::ignore = v.choice({"uniform", "front-loading", "random", "frequency"}); }},
               {"--init-expert-location FILE"},
@@ -231,8 +245,8 @@ FlagGroup refused_flags() {
 
 // The benchmark takes the server's flags too, so that a launch line can be timed as it stands.
 std::vector<FlagGroup> all_flags(Command command, Settings& s) {
-  std::vector groups{general_flags(s), model_flags(s),  cpu_flags(s),  gpu_flags(s),
-                     limit_flags(s),   server_flags(s), idle_flags(s), refused_flags()};
+  std::vector groups{general_flags(s), model_flags(s),  cpu_flags(s), gpu_flags(s),
+                     limit_flags(s),   server_flags(s), idle_flags(), refused_flags()};
   if (command == Command::kBench) groups.insert(groups.begin() + 1, bench_flags(s));
   return groups;
 }
@@ -242,10 +256,11 @@ std::vector<FlagGroup> all_flags(Command command, Settings& s) {
 Settings parse_settings(Command command, std::span<const std::string> arguments) {
   Settings settings;
   const FlagGroup gpu = gpu_flags(settings);
-  const FlagGroup idle = idle_flags(settings);
+  const FlagGroup idle = idle_flags();
   const FlagGroup server = server_flags(settings);
   for (const std::string_view name : parse_flags(all_flags(command, settings), arguments)) {
-    if (gpu.has(name)) settings.gpu_flags.push_back(name);
+    const bool makes_cpu_ranks = name == "--tensor-parallel-size" && settings.engine.device == DeviceChoice::kCpu;
+    if (gpu.has(name) && !makes_cpu_ranks) settings.gpu_flags.push_back(name);
     if (idle.has(name) || (command == Command::kBench && server.has(name))) settings.idle_flags.push_back(name);
   }
   const size_t nodes = settings.engine.numa_nodes.size();

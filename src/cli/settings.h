@@ -26,7 +26,6 @@ struct Settings {
   std::optional<std::string> expert_weights;
 
   EngineOptions engine;  // but for its paths
-  int gpu_count = 1;
   std::optional<int> thread_pools;
   std::optional<std::string> kv_cache_dtype;
 

@@ -3,7 +3,7 @@
 #include <fmt/format.h>
 #include <sys/resource.h>
 
-#include "base/error.h"
+#include "base/topology.h"
 #include "engine/engine.h"
 
 namespace tandem {
@@ -16,14 +16,15 @@ void raise_open_file_limit() {
 }
 
 void review_flags(const Settings& settings) {
-  if (will_use_gpu(settings.engine)) {
-    if (settings.gpu_count > 1) {
-      fail("--tensor-parallel-size is {}, but Tandem supports only one GPU. Leave the flag out", settings.gpu_count);
-    }
-  } else if (!settings.gpu_flags.empty()) {
+  if (!will_use_gpu(settings.engine) && !settings.gpu_flags.empty()) {
     log::warning("{}, so everything runs on the CPU and these GPU flags are ignored: {}",
                  settings.engine.device == DeviceChoice::kCpu ? "--device is cpu" : "There is no GPU to use",
                  fmt::join(settings.gpu_flags, " "));
+  }
+  if (const int nodes = static_cast<int>(usable_machine().nodes().size());
+      settings.engine.numa_nodes.empty() && settings.thread_pools.value_or(nodes) != nodes) {
+    log::info("--kt-threadpool-count is {}, but this machine has {} NUMA node(s), so there is a pool on each of those",
+              settings.thread_pools.value_or(0), nodes);
   }
   if (!settings.idle_flags.empty()) log::info("These flags have no effect: {}", fmt::join(settings.idle_flags, " "));
   if (settings.engine.fp8_cache && settings.kv_cache_dtype != "fp8_e4m3") {

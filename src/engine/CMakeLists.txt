@@ -1,4 +1,4 @@
 tandem_library(engine
   SOURCES checkpoint_checks.cpp engine.cpp generator.cpp instance.cpp plan.cpp prefix_cache.cpp prefix_store.cpp
-          runner.cpp scheduler.cpp sequence.cpp
+          rank.cpp runner.cpp scheduler.cpp sequence.cpp
   DEPENDS tandem_models)

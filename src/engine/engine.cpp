@@ -17,10 +17,9 @@ namespace {
 class Engine final : public Generator {
  public:
   Engine(const EngineOptions& options, FatalHandler on_fatal)
-      : instance_(options),
-        scheduler_(instance_.plan(), instance_.limits().tokens),
-        on_fatal_(std::move(on_fatal)),
-        watchdog_([this, limit = options.watchdog_seconds](const std::stop_token& stop) { watch(stop, limit); }),
+      : on_fatal_(std::move(on_fatal)),
+        instance_(options, [this](const std::string& reason) { report(reason); }),
+        scheduler_(instance_.plan(), instance_.info().step_tokens),
         thread_([this](const std::stop_token& stop) { serve(stop); }) {}
 
   [[nodiscard]] const ModelInfo& info() const override { return instance_.info(); }
@@ -37,7 +36,7 @@ class Engine final : public Generator {
     const std::lock_guard lock(mutex_);
     EngineStats stats = stats_;
     stats.waiting += static_cast<int>(arrivals_.size());
-    stats.seconds_in_step = std::max(0.0, monotonic_seconds() - step_started_);
+    stats.seconds_in_step = instance_.seconds_in_step();
     return stats;
   }
 
@@ -70,33 +69,29 @@ class Engine final : public Generator {
     const Batch batch = scheduler_.next_batch();
     update_stats();
     if (batch.segments.empty()) return;
-    step_started_ = monotonic_seconds();
+    const double start = monotonic_seconds();
     const std::span<const Sample> samples = instance_.run(batch);
-    scheduler_.complete(samples, monotonic_seconds() - step_started_.exchange(INFINITY));
+    scheduler_.complete(samples, monotonic_seconds() - start);
     update_stats();
   }
 
   void update_stats() {
-    const ExpertTraffic& traffic = instance_.dispatch().traffic();
-    const ExpertCache* experts = instance_.dispatch().cache();
+    const ExpertTotals experts = instance_.expert_totals();
     const PrefixCache& prefixes = scheduler_.cache();
-    const auto cpu_bytes = static_cast<double>(instance_.cpu().expert_bytes_used());
-    const uint64_t admitted = experts != nullptr ? experts->admissions() : 0;
     const std::lock_guard lock(mutex_);
-    stats_ = {
-        .running = scheduler_.running(),
-        .waiting = scheduler_.waiting(),
-        .used_tokens = info().pool_tokens - prefixes.available_pages() * kPageTokens,
-        .idle_prefix_tokens = prefixes.idle_pages() * kPageTokens,
-        .ram_prefix_tokens = prefixes.pages_in_ram() * kPageTokens,
-        .expert_hit_bytes = traffic.used_bytes - traffic.missed_bytes,
-        .expert_cpu_bytes = cpu_bytes,
-        .expert_pcie_bytes = traffic.missed_bytes - cpu_bytes,
-        .expert_admitted_bytes = static_cast<double>(admitted * instance_.parts().experts.largest_expert_bytes())};
+    stats_ = {.running = scheduler_.running(),
+              .waiting = scheduler_.waiting(),
+              .used_tokens = info().pool_tokens - prefixes.available_pages() * kPageTokens,
+              .idle_prefix_tokens = prefixes.idle_pages() * kPageTokens,
+              .ram_prefix_tokens = prefixes.pages_in_ram() * kPageTokens,
+              .expert_hit_bytes = experts.traffic.used_bytes - experts.traffic.missed_bytes,
+              .expert_cpu_bytes = experts.cpu_bytes,
+              .expert_pcie_bytes = experts.traffic.missed_bytes - experts.cpu_bytes,
+              .expert_admitted_bytes = experts.admitted_bytes};
   }
 
   void serve(const std::stop_token& stop) {
-    instance_.pool().pin_caller();
+    instance_.pin_caller();
     std::optional<std::string> failure;
     for (bool last = false; !last;) {
       last = stop.stop_requested();
@@ -115,34 +110,19 @@ class Engine final : public Generator {
     }
   }
 
-  void watch(const std::stop_token& stop, double limit) {
-    std::mutex mutex;
-    std::unique_lock lock(mutex);
-    std::condition_variable_any never;
-    const std::chrono::duration<double> period(std::min(1.0, limit / 2));
-    while (!never.wait_for(lock, stop, period, [&] { return stop.stop_requested(); })) {
-      if (monotonic_seconds() - step_started_ > limit) {
-        report(fmt::format("a step has run for over {} s; lower --chunked-prefill-size or raise --watchdog-timeout",
-                           limit));
-      }
-    }
-  }
-
   void report(const std::string& reason) {
     if (!reported_.exchange(true)) on_fatal_(reason);
   }
 
-  Instance instance_;
-  Scheduler scheduler_;
   FatalHandler on_fatal_;
   std::atomic<bool> reported_{false};
-  std::atomic<double> step_started_{INFINITY};
+  Instance instance_;
+  Scheduler scheduler_;
   mutable std::mutex mutex_;
   std::condition_variable_any arrived_;
   std::vector<Arrival> arrivals_;
   bool flush_wanted_ = false;
   EngineStats stats_;
-  std::jthread watchdog_;
   std::jthread thread_;
 };
 
@@ -150,11 +130,16 @@ class Engine final : public Generator {
 
 bool will_use_gpu(const EngineOptions& options) {
   if (options.device == DeviceChoice::kCpu) return false;
+  if (options.ranks > 1) expect_several_ranks();
   const auto obstacle = gpu_obstacle();
   if (obstacle && options.device == DeviceChoice::kCuda) {
     fail("--device cuda cannot work: {}; mend that, or use --device cpu", *obstacle);
   }
   return !obstacle;
+}
+
+int rank_count(const EngineOptions& options) {
+  return options.device == DeviceChoice::kCpu || will_use_gpu(options) ? options.ranks : 1;
 }
 
 std::unique_ptr<Generator> start_engine(const EngineOptions& options, FatalHandler on_fatal) {

@@ -12,6 +12,9 @@ namespace tandem {
 // Whether an engine with these options would use a GPU. Throws if they demand one that is not there.
 bool will_use_gpu(const EngineOptions& options);
 
+// Ranks run on the CPU only where that was asked for: a machine that merely lacks GPUs has no use for them.
+int rank_count(const EngineOptions& options);
+
 // Called once, from any thread, when the engine cannot go on: a GPU fault, or a step that outlasted the watchdog.
 using FatalHandler = std::function<void(const std::string& reason)>;
 

@@ -70,6 +70,7 @@ struct ModelInfo {
   int slots = 0;                       // sequences that run at once
   int step_tokens = 0;
   bool reuses_prefixes = false;
+  int ranks = 1;
 };
 
 struct EngineStats {

@@ -1,55 +1,70 @@
 #pragma once
 
+#include <deque>
 #include <memory>
 
-#include "backend/cpu/kernels.h"
-#include "engine/generator.h"
-#include "engine/runner.h"
+#include "base/team.h"
+#include "base/watchdog.h"
+#include "engine/engine.h"
+#include "engine/rank.h"
 
 namespace tandem {
+
+// Since the start, over all ranks.
+struct ExpertTotals {
+  ExpertTraffic traffic;  // its seconds are the mean of ranks that work at once
+  double cpu_bytes = 0;
+  double admissions = 0;  // of a rank's part of an expert
+  double admitted_bytes = 0;
+};
+
+// Logs the reason and ends the process, whose other threads may be stuck.
+[[noreturn]] void exit_on_fault(const std::string& reason);
 
 // A model that is loaded and ready for batches, with the hardware that it runs on.
 class Instance {
  public:
-  // Reads headers, plans memory and launches the GPU's kernels once. Only then does it read weights.
-  explicit Instance(const EngineOptions& options, ForcedRouting routing = {});
+  // Reads headers, plans memory and launches the GPUs' kernels once. Only then does it read weights. `on_stall` hears
+  // of a step that outlasts the watchdog, at start-up too.
+  explicit Instance(const EngineOptions& options, FatalHandler on_stall = exit_on_fault,
+                    const ForcedRouting& routing = {});
 
-  // From one thread at a time, which does worker 0's share.
+  // These are for one thread at a time, which does rank 0's and its worker 0's share.
+  void pin_caller() { ranks_.front().pool().pin_caller(); }
   std::span<const Sample> run(const Batch& batch);
+  // On every rank's own thread, at once.
+  void on_ranks(const std::function<void(Rank& rank, int index)>& job);
+  ExpertTotals expert_totals();
 
   [[nodiscard]] const ModelInfo& info() const { return info_; }
+  // Its bytes are those of all ranks together.
   [[nodiscard]] const MemoryPlan& plan() const { return plan_; }
-  [[nodiscard]] const StepLimits& limits() const { return limits_; }
-  [[nodiscard]] const Model& model() const { return *model_; }
-  [[nodiscard]] const ModelParts& parts() const { return *parts_; }
-  ExpertDispatch& dispatch() { return *dispatch_; }
   [[nodiscard]] const cpu::Kernels& cpu_kernels() const { return kernels_; }
-  ThreadPool& pool() { return pool_; }
-  Backend& cpu() { return *cpu_; }
-  // Null without one.
-  Backend* gpu() { return gpu_.get(); }
+  std::deque<Rank>& ranks() { return ranks_; }
+  // From any thread.
+  [[nodiscard]] double seconds_in_step() const { return watchdog_.seconds(); }
 
  private:
-  Backend& device() { return gpu_ ? *gpu_ : *cpu_; }
-  void declare_model(const EngineOptions& options, const Config& config, ForcedRouting routing);
-  void make_plan(const EngineOptions& options, int max_positions);
-  void allocate(const EngineOptions& options);
+  void declare_model(const EngineOptions& options, const Config& config, const ForcedRouting& routing);
+  void open_devices(const EngineOptions& options);
+  std::vector<MemoryPlan> make_plans(const EngineOptions& options, int max_positions);
+  void log_plans(const EngineOptions& options, std::span<const MemoryNeeds> needs, std::span<const MemoryPlan> plans);
+  void check_collectives();
   void launch_every_kernel();
   void load_weights();
+  [[nodiscard]] std::string describe_stall(double limit) const;
 
   const cpu::Kernels& kernels_;
-  ThreadPool pool_;
-  std::unique_ptr<Backend> cpu_;
-  std::unique_ptr<Backend> gpu_;
+  std::vector<Workers> workers_;  // by rank
   std::unique_ptr<Checkpoint> checkpoint_;
   std::unique_ptr<Checkpoint> expert_checkpoint_;  // only if it is another
-  std::unique_ptr<ModelParts> parts_;
-  std::unique_ptr<Model> model_;
+  std::unique_ptr<Collectives> collectives_;
+  std::deque<Rank> ranks_;
+  int leader_ = 0;  // the rank with the most experts in RAM, whose timings steer the split of misses for all
   ModelInfo info_;
-  StepLimits limits_;
   MemoryPlan plan_;
-  std::unique_ptr<ExpertDispatch> dispatch_;
-  std::unique_ptr<Runner> runner_;
+  Team team_;
+  Watchdog watchdog_;
 };
 
 }  // namespace tandem

@@ -6,6 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "backend/gpu.h"
+
 namespace tandem {
 
 enum class DeviceChoice : uint8_t { kAuto, kCpu, kCuda };
@@ -21,7 +23,11 @@ struct EngineOptions {
   DeviceChoice device = DeviceChoice::kAuto;
   std::string cpu_isa = "auto";  // or reference, avx2, avx512, amx
   std::optional<int> threads;
-  std::vector<int> numa_nodes;  // one pool of workers, and one slice of each expert, per entry
+  std::vector<int> numa_nodes;  // a group of workers, and a slice of each expert, for each entry; by default all
+
+  int ranks = 1;  // --tensor-parallel-size
+  GpuTransport transport = GpuTransport::kAuto;
+  bool share_one_gpu = false;
 
   std::optional<int> gpu_experts_per_layer;
   std::optional<double> gpu_experts_ratio;  // overrides the count

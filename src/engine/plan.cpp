@@ -28,8 +28,9 @@ size_t pages_for(size_t tokens) { return ceil_div<size_t>(tokens, kPageTokens); 
 
 class Planner {
  public:
-  Planner(const EngineOptions& options, const MemoryNeeds& needs, const MemoryOnHand& on_hand)
+  Planner(const EngineOptions& options, const MemoryNeeds& needs, const MemoryOnHand& on_hand, size_t ranks)
       : options_(options),
+        ranks_(ranks),
         needs_(needs),
         on_hand_(on_hand),
         context_(options.context_length.value_or(needs.max_positions)),
@@ -45,6 +46,9 @@ class Planner {
     }
   }
 
+  [[nodiscard]] MemoryPlan plan() const { return on_hand_.gpu_free ? on_gpu() : on_cpu(); }
+
+ private:
   [[nodiscard]] MemoryPlan on_cpu() const {
     const size_t fixed = fixed_ + needs_.activations + all_experts();
     if (const size_t needed = fixed + state_bytes(least_tokens_); needed > ram_) {
@@ -67,7 +71,6 @@ class Planner {
     return with_experts_in_ram(gpu_budget(needs_.staging));
   }
 
- private:
   [[nodiscard]] size_t gpu_budget(size_t staging) const {
     size_t budget = less_or_zero(*on_hand_.gpu_free, kGpuHeadroom + needs_.activations + staging);
     if (options_.gpu_memory_fraction) {
@@ -136,14 +139,15 @@ class Planner {
   // Where a prompt is cut changes its rounding, so a deterministic server reuses nothing.
   [[nodiscard]] PrefixPlan plan_prefixes(size_t spare_ram, size_t pages) const {
     if (!options_.prefix_cache || options_.deterministic) return {};
-    if (options_.prefix_ram_bytes > spare_ram) {
-      fail("--hicache-size asks for {} of RAM, but the model leaves {}; lower it",
-           log::bytes(*options_.prefix_ram_bytes), log::bytes(spare_ram));
+    const auto asked = options_.prefix_ram_bytes ? std::optional(*options_.prefix_ram_bytes / ranks_) : std::nullopt;
+    if (asked && *asked > spare_ram) {
+      fail("--hicache-size asks for {} of RAM, but the model leaves {}; lower it", log::bytes(*asked),
+           log::bytes(spare_ram));
     }
     constexpr int kSpanPages = kSnapshotTokens / kPageTokens;
     const size_t span_bytes = std::max<size_t>(kSpanPages * needs_.page + needs_.snapshot, 1);
-    const size_t budget = options_.prefix_ram_bytes.value_or(
-        std::min({kDefaultPrefixBytes, spare_ram / 2, pages * kDefaultRamPagesPerPage / kSpanPages * span_bytes}));
+    const size_t budget = asked.value_or(std::min(
+        {kDefaultPrefixBytes / ranks_, spare_ram / 2, pages * kDefaultRamPagesPerPage / kSpanPages * span_bytes}));
     const int spans = static_cast<int>(std::min<size_t>(budget / span_bytes, INT32_MAX / kSnapshotTokens));
     return {.enabled = needs_.snapshot == 0 || spans > 0,
             .ram_pages = spans * kSpanPages,
@@ -171,6 +175,7 @@ class Planner {
   }
 
   const EngineOptions& options_;
+  size_t ranks_;
   const MemoryNeeds& needs_;
   const MemoryOnHand& on_hand_;
   int context_;
@@ -180,6 +185,45 @@ class Planner {
   size_t ram_;
   std::vector<size_t> experts_before_;  // the bytes of the first i experts
 };
+
+size_t ram_before_pages(const MemoryNeeds& needs, bool on_gpu) {
+  return std::reduce(needs.experts.begin(), needs.experts.end(), kRamHeadroom + needs.host_buffers) +
+         (on_gpu ? 0 : needs.dense_weights + needs.activations);
+}
+
+// Each gets what it needs and an equal part of the rest, or all get the same share of what they need.
+std::vector<size_t> divide_ram(std::span<const MemoryNeeds> needs, const MemoryOnHand& on_hand) {
+  std::vector<size_t> shares(needs.size());
+  std::ranges::transform(needs, shares.begin(),
+                         [&](const MemoryNeeds& own) { return ram_before_pages(own, on_hand.gpu_free.has_value()); });
+  const size_t needed = std::reduce(shares.begin(), shares.end());
+  for (size_t& share : shares) {
+    share = needed <= on_hand.ram ? share + (on_hand.ram - needed) / needs.size()
+                                  : static_cast<size_t>(1.0L * share * on_hand.ram / needed);
+  }
+  return shares;
+}
+
+// One scheduler hands out pages and snapshots for all ranks.
+void level(std::vector<MemoryPlan>& plans, std::span<const MemoryNeeds> needs, bool on_gpu) {
+  MemoryPlan least = plans.front();
+  for (const MemoryPlan& plan : plans) {
+    least.pages = std::min(least.pages, plan.pages);
+    least.context_length = std::min(least.context_length, plan.context_length);
+    least.prefixes = {least.prefixes.enabled && plan.prefixes.enabled,
+                      std::min(least.prefixes.ram_pages, plan.prefixes.ram_pages),
+                      std::min(least.prefixes.snapshots, plan.prefixes.snapshots)};
+  }
+  for (size_t rank = 0; rank < plans.size(); ++rank) {
+    MemoryPlan& plan = plans[rank];
+    const MemoryNeeds& own = needs[rank];
+    least.prefixes.bytes = least.prefixes.ram_pages * own.page + least.prefixes.snapshots * own.snapshot;
+    plan.ram_bytes -= plan.prefixes.bytes - least.prefixes.bytes + (on_gpu ? 0 : (plan.pages - least.pages) * own.page);
+    plan.pages = least.pages;
+    plan.context_length = least.context_length;
+    plan.prefixes = least.prefixes;
+  }
+}
 
 }  // namespace
 
@@ -193,8 +237,35 @@ int choose_step_tokens(const EngineOptions& options, const MemoryOnHand& on_hand
 }
 
 MemoryPlan plan_memory(const EngineOptions& options, const MemoryNeeds& needs, const MemoryOnHand& on_hand) {
-  const Planner planner(options, needs, on_hand);
-  return on_hand.gpu_free ? planner.on_gpu() : planner.on_cpu();
+  return Planner(options, needs, on_hand, 1).plan();
+}
+
+std::vector<MemoryPlan> plan_ranks(const EngineOptions& options, std::span<const MemoryNeeds> needs,
+                                   std::span<const MemoryOnHand> on_hand) {
+  if (needs.size() == 1) return {plan_memory(options, needs[0], on_hand[0])};
+  const std::vector<size_t> ram = divide_ram(needs, on_hand[0]);
+  std::vector<MemoryPlan> plans;
+  for (size_t rank = 0; rank < needs.size(); ++rank) {
+    try {
+      const MemoryOnHand own{ram[rank], on_hand[rank].gpu_free, on_hand[rank].gpu_total};
+      plans.push_back(Planner(options, needs[rank], own, needs.size()).plan());
+    } catch (const Error& error) {
+      fail("for rank {} of {} and its share of the RAM, {}", rank, needs.size(), error.what());
+    }
+  }
+  level(plans, needs, on_hand[0].gpu_free.has_value());
+  return plans;
+}
+
+MemoryPlan total_of(std::span<const MemoryPlan> plans) {
+  MemoryPlan total = plans.front();
+  for (const MemoryPlan& plan : plans.subspan(1)) {
+    total.gpu_expert_bytes += plan.gpu_expert_bytes;
+    total.ram_expert_bytes += plan.ram_expert_bytes;
+    total.ram_bytes += plan.ram_bytes;
+    total.prefixes.bytes += plan.prefixes.bytes;
+  }
+  return total;
 }
 
 }  // namespace tandem

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "engine/options.h"
@@ -54,5 +55,10 @@ int choose_step_tokens(const EngineOptions& options, const MemoryOnHand& on_hand
 
 // Throws, with the bytes needed and available, if the model cannot fit.
 MemoryPlan plan_memory(const EngineOptions& options, const MemoryNeeds& needs, const MemoryOnHand& on_hand);
+
+// The same for each rank. They divide the RAM, all of which each entry of `on_hand` names, and get the same pages.
+std::vector<MemoryPlan> plan_ranks(const EngineOptions& options, std::span<const MemoryNeeds> needs,
+                                   std::span<const MemoryOnHand> on_hand);
+MemoryPlan total_of(std::span<const MemoryPlan> plans);
 
 }  // namespace tandem

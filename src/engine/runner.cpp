@@ -13,49 +13,59 @@ int logits_stride(const StepLimits& limits) { return round_up(limits.vocabulary,
 
 }  // namespace
 
-Runner::Runner(Backend& backend, ExpertDispatch& experts, const Model& model, const AttentionState& state,
-               const StepLimits& limits, const MemoryPlan& plan)
-    : backend_(backend),
-      experts_(experts),
+bool is_decoding(const Batch& batch) {
+  return batch.segments.size() <= kMaxReplayedRows && batch.draws.size() == batch.segments.size() &&
+         std::ranges::all_of(batch.segments, [](const Segment& segment) { return segment.tokens.size() == 1; });
+}
+
+Runner::Runner(const Pass& pass, const Model& model, const AttentionState& state, const StepLimits& limits,
+               const MemoryPlan& plan)
+    : pass_(pass),
+      backend_(pass.backend),
       model_(model),
       limits_(limits),
       context_length_(plan.context_length),
       pages_per_slot_(ceil_div(plan.context_length, kPageTokens)),
-      prefixes_(backend, state, plan.prefixes),
-      staged_tokens_{backend.allocate_shared(sizeof(StepToken) * limits.tokens)},
-      staged_page_table_{backend.allocate_shared(sizeof(int32_t) * pages_per_slot_ * plan.slots)},
-      staged_draw_rows_{backend.allocate_shared(sizeof(int32_t) * limits.tokens)},
-      specs_{backend.allocate_shared(sizeof(SampleSpec) * limits.tokens)},
-      samples_{backend.allocate_shared(sizeof(Sample) * limits.tokens)},
-      tokens_{backend.allocate(sizeof(StepToken) * limits.tokens)},
-      page_table_{backend.allocate(sizeof(int32_t) * pages_per_slot_ * plan.slots)},
-      draw_rows_{backend.allocate(sizeof(int32_t) * limits.tokens)},
-      drawn_states_{backend.allocate(sizeof(float) * limits.sampled_rows * limits.hidden)},
-      logits_{backend.allocate(sizeof(float) * limits.sampled_rows * logits_stride(limits))} {}
+      prefixes_(backend_, state, plan.prefixes),
+      staged_tokens_{backend_.allocate_shared(sizeof(StepToken) * limits.tokens)},
+      staged_page_table_{backend_.allocate_shared(sizeof(int32_t) * pages_per_slot_ * plan.slots)},
+      staged_draw_rows_{backend_.allocate_shared(sizeof(int32_t) * limits.tokens)},
+      specs_{backend_.allocate_shared(sizeof(SampleSpec) * limits.tokens)},
+      samples_{backend_.allocate_shared(sizeof(Sample) * limits.tokens)},
+      tokens_{backend_.allocate(sizeof(StepToken) * limits.tokens)},
+      page_table_{backend_.allocate(sizeof(int32_t) * pages_per_slot_ * plan.slots)},
+      draw_rows_{backend_.allocate(sizeof(int32_t) * limits.tokens)},
+      drawn_states_{backend_.allocate(sizeof(float) * limits.sampled_rows * limits.hidden)},
+      logits_{backend_.allocate(sizeof(float) * limits.sampled_rows * logits_stride(limits))} {}
 
 size_t Runner::device_bytes(const StepLimits& limits) {
   constexpr size_t kTables = size_t{16} << 20;
   return sizeof(float) * limits.sampled_rows * (limits.hidden + logits_stride(limits)) + kTables;
 }
 
-std::span<const Sample> Runner::run(const Batch& batch) {
-  Step step = stage_tokens(batch);
+void Runner::prepare(const Batch& batch, int variant) {
+  Step& step = pass_.step = stage_tokens(batch);
   stage_draws(batch);
   prefixes_.begin_step(batch, step);
+  const bool decoding = is_decoding(batch);
+  pass_.experts.begin_step(step.count, decoding, variant);
+  if (!decoding) return;
+  step.position_limit = context_length_;
+  recording_key_ = step.count * ExpertDispatch::kVariants + variant;
+  backend_.prepare_repeatable(recording_key_, [&] { issue(pass_, step.count); });
+}
+
+void Runner::run(const Batch& batch, JointStop& stop) {
   const int draws = static_cast<int>(batch.draws.size());
-  const bool decoding =
-      std::ssize(batch.segments) == step.count && draws == step.count && step.count <= kMaxReplayedRows;
-  const int variant = experts_.begin_step(step.count, decoding);
-  if (decoding) {
-    step.position_limit = context_length_;
-    backend_.run_repeatable(step.count * ExpertDispatch::kVariants + variant,
-                            [&] { issue({backend_, experts_, step}, draws); });
+  if (is_decoding(batch)) {
+    backend_.run_repeatable(recording_key_, [&] { issue(pass_, draws); });
   } else {
-    backend_.run([&] { issue({backend_, experts_, step, batch.unwanted}, draws); });
+    Pass stoppable = pass_;
+    stoppable.stop = &stop;
+    backend_.run([&] { issue(stoppable, draws); });
   }
-  experts_.end_step();
+  pass_.experts.end_step();
   prefixes_.end_step(batch);
-  return {samples_.get(), batch.draws.size()};
 }
 
 Step Runner::stage_tokens(const Batch& batch) {
@@ -113,8 +123,8 @@ void Runner::issue(const Pass& pass, int draws) {
         every_row ? states.rows(first, count) : Rows{drawn_states_.get(), count, states.width, states.width};
     if (!every_row) backend_.gather(states, draw_rows_.get() + first, drawn);
     const Rows logits{logits_.get(), count, limits_.vocabulary, logits_stride(limits_)};
-    backend_.linear(model_.head(), drawn, logits);
-    backend_.sample(logits, specs_.get() + first, samples_.get() + first);
+    model_.vocabulary().score(pass, drawn, logits);
+    if (pass.rank == 0) backend_.sample(logits, specs_.get() + first, samples_.get() + first);
   }
 }
 

@@ -10,14 +10,23 @@
 
 namespace tandem {
 
-// Runs batches through a model.
+// Whether it is a step that may be recorded and replayed.
+bool is_decoding(const Batch& batch);
+
+// Runs batches through one rank's part of a model.
 class Runner {
  public:
-  Runner(Backend& backend, ExpertDispatch& experts, const Model& model, const AttentionState& state,
-         const StepLimits& limits, const MemoryPlan& plan);
+  // `pass` is what all its steps have in common.
+  Runner(const Pass& pass, const Model& model, const AttentionState& state, const StepLimits& limits,
+         const MemoryPlan& plan);
 
-  // A sample for each draw, valid until the next call.
-  std::span<const Sample> run(const Batch& batch);
+  // Does the allocating and recording for a batch. The variant is ExpertDispatch's.
+  void prepare(const Batch& batch, int variant);
+  void run(const Batch& batch, JointStop& stop);
+  // On rank 0, a sample for each draw, valid until the next batch.
+  [[nodiscard]] std::span<const Sample> samples(const Batch& batch) const {
+    return {samples_.get(), batch.draws.size()};
+  }
 
   // What it takes of the back end's memory, at most.
   static size_t device_bytes(const StepLimits& limits);
@@ -28,8 +37,9 @@ class Runner {
   void stage_draws(const Batch& batch);
   void issue(const Pass& pass, int draws);
 
+  Pass pass_;
+  int recording_key_ = 0;
   Backend& backend_;
-  ExpertDispatch& experts_;
   const Model& model_;
   StepLimits limits_;
   int context_length_;

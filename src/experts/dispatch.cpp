@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "base/clock.h"
 #include "base/log.h"
@@ -42,7 +43,8 @@ void ExpertDispatch::prepare(ThreadPool& pool) {
   if (cache_) cache_->fill();
 }
 
-int ExpertDispatch::choose_level(int tokens) {
+int ExpertDispatch::choose_variant(int tokens) {
+  if (!split_ || !link_usable_) return 0;
   const int highest = split_->highest_level(tokens);
   if (options_.pcie_share) return std::min<int>(highest, std::lround(*options_.pcie_share * TailSplit::kTopLevel));
   if (options_.deterministic) return std::min(highest, kFirstLevel);
@@ -50,25 +52,23 @@ int ExpertDispatch::choose_level(int tokens) {
   return tuner_->level();
 }
 
-int ExpertDispatch::begin_step(int tokens, bool decoding) {
+void ExpertDispatch::begin_step(int tokens, bool decoding, int variant) {
   decoding_ = decoding;
   level_ = 0;
-  tuner_ = nullptr;
   started_ = monotonic_seconds();
   missed_before_ = traffic_.missed_bytes;
   store_.publish();
-  if (!split_ || !link_usable_) return 0;
+  if (!split_ || !link_usable_) return;
   if (decoding) {
-    level_ = choose_level(tokens);
+    level_ = std::min(variant, split_->highest_level(tokens));
   } else {
     streamer_->begin_step(tokens);
   }
-  return level_;
 }
 
 void ExpertDispatch::end_step() {
   const double missed = traffic_.missed_bytes - missed_before_;
-  if (tuner_ != nullptr) tuner_->record(monotonic_seconds() - started_, missed);
+  if (TailTuner* tuner = std::exchange(tuner_, nullptr)) tuner->record(monotonic_seconds() - started_, missed);
   if (streamer_) streamer_->end_step();
   if (cache_learns()) cache_->end_step();
 }

@@ -38,8 +38,11 @@ class ExpertDispatch {
   // Once the experts are loaded.
   void prepare(ThreadPool& pool);
 
-  // A `decoding` step may be recorded and replayed. Returns which variant of its operations will be issued.
-  int begin_step(int tokens, bool decoding);
+  // Which variant of its operations a decode step of this many tokens should issue. The step's time then counts
+  // towards later choices.
+  int choose_variant(int tokens);
+  // A `decoding` step may be recorded and replayed. Its variant may be another rank's choice.
+  void begin_step(int tokens, bool decoding, int variant);
   // Gets the CPU and the link going. Whatever is issued before finish() overlaps with their work.
   void start(int layer, Rows x, const Pick* picks);
   // Adds the experts' weighted outputs to `out`.
@@ -52,7 +55,6 @@ class ExpertDispatch {
 
  private:
   [[nodiscard]] bool cache_learns() const { return cache_ && decoding_ && link_usable_ && !options_.deterministic; }
-  int choose_level(int tokens);
   void count_picks(int layer, std::span<const Pick> picks);
   void run_on_cpu(const ExpertTable& table, Rows x, const Pick* picks, Rows out);
 

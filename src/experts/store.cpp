@@ -2,8 +2,28 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cmath>
 
 namespace tandem {
+namespace {
+
+// With the end last. No slice is empty.
+std::vector<int> slice_starts(const Workers& workers, int width, int unit) {
+  const int units = ceil_div(width, unit);
+  const int slices = std::clamp(static_cast<int>(workers.size()), 1, units);
+  std::vector<double> workers_before{0};
+  for (const WorkerGroup& group : workers)
+    workers_before.push_back(workers_before.back() + static_cast<double>(group.processors.size()));
+  std::vector starts{0};
+  for (int slice = 1; slice < slices; ++slice) {
+    const int fair = static_cast<int>(std::lround(units * workers_before[slice] / workers_before[slices]));
+    starts.push_back(unit * std::clamp(fair, starts.back() / unit + 1, units - (slices - slice)));
+  }
+  starts.push_back(width);
+  return starts;
+}
+
+}  // namespace
 
 ExpertTable ExpertStore::Layer::table(const ExpertSlice* slices) const {
   return {slices, shapes.data(), count(), static_cast<int>(shapes.size()), description.picks, description.swiglu_limit};
@@ -18,14 +38,12 @@ int ExpertStore::add_layer(ExpertLayer layer) {
   }
   Layer& added = layers_.emplace_back(Layer{std::move(layer)});
   const int hidden = first.gate.columns;
-  const int unit = cut_columns(first.down.format);
-  const int units = ceil_div(first.gate.rows, unit);
-  const int slices = std::clamp(static_cast<int>(numa_nodes_.size()), 1, units);
-  const auto start = [&](int slice) { return std::min(units * slice / slices * unit, first.gate.rows); };
+  const std::vector<int> starts = slice_starts(workers_, first.gate.rows, cut_columns(first.down.format));
+  const int slices = static_cast<int>(starts.size()) - 1;
   for (int slice = 0; slice < slices; ++slice) {
-    const int width = start(slice + 1) - start(slice);
+    const int width = starts[slice + 1] - starts[slice];
     added.shapes.push_back({first.gate.shape(width, 0, hidden), first.up.shape(width, 0, hidden),
-                            first.down.shape(hidden, start(slice), start(slice + 1))});
+                            first.down.shape(hidden, starts[slice], starts[slice + 1])});
     added.expert_bytes += added.shapes.back().bytes();
   }
   added.homes.resize(static_cast<size_t>(added.count()) * slices);
@@ -86,7 +104,7 @@ void ExpertStore::allocate_in_ram(Layer& layer) {
     const size_t slice_bytes = layer.shapes[slice].bytes();
     const size_t bytes = (layer.count() - layer.gpu_only) * slice_bytes;
     ram_.push_back(
-        {allocate_host(bytes, numa_nodes_.empty() ? std::nullopt : std::optional(numa_nodes_[slice])), bytes});
+        {allocate_host(bytes, workers_.empty() ? std::nullopt : std::optional(workers_[slice].node)), bytes});
     for (int expert = layer.gpu_only; expert < layer.count(); ++expert) {
       layer.homes[expert * layer.shapes.size() + slice] =
           ram_.back().memory.get() + (expert - layer.gpu_only) * slice_bytes;

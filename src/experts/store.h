@@ -32,8 +32,9 @@ struct ExpertId {
 // An expert lives in RAM or on the GPU only. One in RAM may also have a cached copy on the GPU.
 class ExpertStore {
  public:
-  // Each expert is cut into a slice for each entry of `numa_nodes`, as far as its width allows.
-  explicit ExpertStore(std::vector<int> numa_nodes) : numa_nodes_(std::move(numa_nodes)) {}
+  // Each expert is cut into a slice for each group, as far as its width allows. A slice lies on its group's node, and
+  // is as wide as its share of the workers.
+  explicit ExpertStore(Workers workers) : workers_(std::move(workers)) {}
 
   // Returns the layer's index here.
   int add_layer(ExpertLayer layer);
@@ -107,7 +108,7 @@ class ExpertStore {
   void allocate_on_gpu();
   void load(Layer& layer, int expert, ReadBuffer& buffer);
 
-  std::vector<int> numa_nodes_;
+  Workers workers_;
   std::deque<Layer> layers_;
   size_t entries_ = 0;
   Backend* gpu_ = nullptr;

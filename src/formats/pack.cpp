@@ -175,8 +175,8 @@ size_t PublishedRows::lead_row_bytes() const {
   return static_cast<size_t>(geometry.lead_bytes) * columns / geometry.unit_columns;
 }
 
-uint8_t choose_scale_shift(int columns, int columns_each, int first, int end) {
-  if (columns_each >= columns || first / columns_each == (end - 1) / columns_each) return kWholeRowShift;
+uint8_t choose_scale_shift(int columns_each, int first, int end) {
+  if (first / columns_each == (end - 1) / columns_each) return kWholeRowShift;
   return std::countr_zero(static_cast<unsigned>(columns_each | first | round_up(end, kBlockColumns)) / kBlockColumns);
 }
 

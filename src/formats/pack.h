@@ -35,10 +35,10 @@ struct PublishedRows {
   [[nodiscard]] size_t lead_row_bytes() const;  // if they are apart
 };
 
-// The largest that lets columns [first, end) of `columns` be packed, where a scale covers `columns_each` of them.
-uint8_t choose_scale_shift(int columns, int columns_each, int first, int end);
+// The largest that lets columns [first, end) be packed, where a scale covers `columns_each` of them.
+uint8_t choose_scale_shift(int columns_each, int first, int end);
 
-// Writes the panels of `target`: all rows of `source`, from `first_column`, a multiple of cut_columns(). No value
+// Writes the panels of `target`: all rows of `source`, from `first_column`, a multiple of group_columns(). No value
 // changes.
 void pack(const PublishedRows& source, int first_column, const Matrix& target, std::byte* destination);
 

@@ -23,6 +23,11 @@ Geometry geometry_of(Format format) { return kGeometries.at(static_cast<size_t>(
 
 int cut_columns(Format format) { return std::max(kFp8ScaleSpan, geometry_of(format).unit_columns); }
 
+int group_columns(Format format) {
+  const Geometry geometry = geometry_of(format);
+  return geometry.trailer == Trailer::kPanelScales ? kFp8ScaleSpan : geometry.unit_columns;
+}
+
 Matrix Matrix::shaped(Format format, int rows, int columns, uint8_t scale_shift) {
   size_t bytes = span_bytes(format, columns);
   const Trailer trailer = geometry_of(format).trailer;

@@ -82,6 +82,8 @@ struct Geometry {
 const char* name_of(Format format);
 Geometry geometry_of(Format format);
 int cut_columns(Format format);
+// A matrix can be packed from any multiple of this many of its columns on.
+int group_columns(Format format);
 
 // Packed weights, in host or GPU memory. Does not own them.
 struct Matrix {

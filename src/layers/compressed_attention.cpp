@@ -47,20 +47,12 @@ CompressedAttention::CompressedAttention(ModelParts& parts, const std::string& p
       rotation_(rotation),
       down_(parts.weights.linear({{prefix + "wq_a", spec.query_rank}, {prefix + "wkv", spec.head_dim}}, spec.hidden,
                                  spec.storage)),
-      query_up_(parts.weights.matrix({prefix + "wq_b", spec.heads * spec.head_dim}, spec.query_rank, spec.storage)),
-      output_down_(parts.weights.matrix({prefix + "wo_a", spec.output_groups * spec.output_rank},
-                                        spec.heads / spec.output_groups * spec.head_dim, spec.storage)),
-      output_up_(
-          parts.weights.matrix({prefix + "wo_b", spec.hidden, kDummyAttentionGain}, output_down_.rows, spec.storage)),
       query_norm_(parts.weights.norm(prefix + "q_norm", spec.query_rank)),
       key_norm_(parts.weights.norm(prefix + "kv_norm", spec.head_dim)),
-      sinks_(parts.weights.floats({prefix + "attn_sink", "F32", {spec.heads}})),
       window_(parts.state.declare_ring(spec.window, spec.head_dim * sizeof(Bf16), /*spans_pages=*/true)),
       latents_(parts.workspace.declare("latents", down_.rows())),
-      queries_(parts.workspace.declare("projected", query_up_.rows)),
-      fresh_keys_(parts.workspace.declare("fresh keys", spec.head_dim / 2)),
-      attended_(parts.workspace.declare("attended", query_up_.rows)),
-      output_latent_(parts.workspace.declare("output latent", output_down_.rows)) {
+      fresh_keys_(parts.workspace.declare("fresh keys", spec.head_dim / 2)) {
+  declare_heads(parts, prefix);
   if (spec.ratio == 0) return;
   compressor_.emplace(parts, prefix + "compressor.", spec, spec.head_dim, HeadRounding::kFp8BeforeRope,
                       spec.head_dim - rotation.dimensions());
@@ -80,6 +72,29 @@ CompressedAttention::CompressedAttention(ModelParts& parts, const std::string& p
   unquantized.format = Format::kBf16;
   entry_projections_ = parts.weights.linear(projections, spec.hidden, unquantized);
   entry_inputs_ = parts.workspace.declare("entry inputs", entry_projections_.rows());
+}
+
+void CompressedAttention::declare_heads(ModelParts& parts, const std::string& prefix) {
+  DenseWeights& weights = parts.weights;
+  const int dim = spec_.head_dim;
+  const int rank = spec_.output_rank;
+  const int group_heads = spec_.heads / spec_.output_groups;
+  const MatrixSource query_up = weights.find({prefix + "wq_b", spec_.heads * dim}, spec_.query_rank, spec_.storage);
+  const MatrixSource down =
+      weights.find({prefix + "wo_a", spec_.output_groups * rank}, group_heads * dim, spec_.storage);
+  const MatrixSource up = weights.find({prefix + "wo_b", spec_.hidden, kDummyAttentionGain}, down.rows, spec_.storage);
+  share_ = share_of(parts.shard,
+                    HeadGroups{spec_.output_groups, group_heads, fewest_to_fill(dim, group_columns(down.format)),
+                               fewest_to_fill(rank, group_columns(up.format))});
+  // Nothing comes between the output's two products, so a part of a group's heads can go through both on its own.
+  const Range in_group{share_.heads.first % group_heads, std::min(share_.heads.count, group_heads)};
+  query_up_ = &weights.matrix(query_up.part(share_.heads.times(dim)));
+  output_down_ = &weights.matrix(down.part(share_.groups.times(rank)).column_part(in_group.times(dim)));
+  output_up_ = &weights.matrix(up.column_part(share_.groups.times(rank)));
+  sinks_ = weights.floats({prefix + "attn_sink", "F32", {spec_.heads}}).from(share_.heads.first);
+  queries_ = parts.workspace.declare("projected", query_up_->rows);
+  attended_ = parts.workspace.declare("attended", query_up_->rows);
+  output_latent_ = parts.workspace.declare("output latent", output_down_->rows);
 }
 
 void CompressedAttention::offer_entries(const Pass& pass, Rows x, Rows query_latent, Attention& attention) const {
@@ -109,6 +124,7 @@ void CompressedAttention::offer_entries(const Pass& pass, Rows x, Rows query_lat
 
 void CompressedAttention::forward(const Pass& pass, Rows x, Rows out) const {
   Backend& backend = pass.backend;
+  if (share_.idle) return backend.clear(out);
   const Step& step = pass.step;
   const int dim = spec_.head_dim;
   Rope rope = rotation_.of_head(dim);
@@ -118,7 +134,7 @@ void CompressedAttention::forward(const Pass& pass, Rows x, Rows out) const {
   const Rows queries = queries_(step);
   down_(backend, x, latents);
   backend.rms_norm(query_latent, query_norm_.get(), spec_.epsilon, query_latent);
-  backend.linear(query_up_, query_latent, queries);
+  backend.linear(*query_up_, query_latent, queries);
   backend.transform_heads(step, {.head_dim = dim, .normalize = true, .epsilon = spec_.epsilon, .rope = rope}, queries);
   backend.transform_heads(step,
                           {.head_dim = dim,
@@ -130,7 +146,7 @@ void CompressedAttention::forward(const Pass& pass, Rows x, Rows out) const {
                            .copy = fresh_keys_.as<Bf16>()},
                           latents.columns(spec_.query_rank, dim));
 
-  Attention attention{.heads = spec_.heads,
+  Attention attention{.heads = share_.heads.count,
                       .kv_heads = 1,
                       .head_dim = dim,
                       .scale = 1 / std::sqrt(static_cast<float>(dim)),
@@ -144,8 +160,8 @@ void CompressedAttention::forward(const Pass& pass, Rows x, Rows out) const {
   // Values carry their keys' rotation. Undoing the query's leaves only the distance between the two.
   rope.direction = -1;
   backend.transform_heads(step, {.head_dim = dim, .rope = rope}, attended);
-  backend.linear(output_down_, attended, output_latent_(step));
-  backend.linear(output_up_, output_latent_(step), out);
+  backend.linear(*output_down_, attended, output_latent_(step));
+  backend.linear(*output_up_, output_latent_(step), out);
 }
 
 }  // namespace tandem

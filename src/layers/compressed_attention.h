@@ -5,6 +5,7 @@
 
 #include "layers/parts.h"
 #include "layers/rope.h"
+#include "layers/shares.h"
 
 namespace tandem {
 
@@ -52,7 +53,7 @@ class Compressor {
 };
 
 // DeepSeek-V4's attention: all heads share one vector per token as both key and value, and see a window of those
-// plus compressed entries for everything before.
+// plus compressed entries for everything before. A rank has some of the heads, and replicates all that they share.
 class CompressedAttention {
  public:
   CompressedAttention(ModelParts& parts, const std::string& prefix, const CompressedAttentionSpec& spec,
@@ -68,15 +69,17 @@ class CompressedAttention {
     Activation selected;
   };
 
+  void declare_heads(ModelParts& parts, const std::string& prefix);
   // Brings the caches up to date, and tells `attention` which entries each token sees.
   void offer_entries(const Pass& pass, Rows x, Rows query_latent, Attention& attention) const;
 
   CompressedAttentionSpec spec_;
+  HeadShare share_;  // its groups are those of the output
   Rotation rotation_;
   Linear down_;  // the query's latent, then the key
-  const Matrix& query_up_;
-  const Matrix& output_down_;
-  const Matrix& output_up_;
+  const Matrix* query_up_ = nullptr;
+  const Matrix* output_down_ = nullptr;
+  const Matrix* output_up_ = nullptr;
   DeviceArray<const float> query_norm_;
   DeviceArray<const float> key_norm_;
   DeviceArray<const float> sinks_;

@@ -18,6 +18,7 @@ struct MlpSpec {
   const char* down = "down_proj";
 };
 
+// A rank has a part of the width, here and in every routed expert.
 class Mlp {
  public:
   Mlp(ModelParts& parts, const std::string& prefix, const MlpSpec& spec);
@@ -26,8 +27,9 @@ class Mlp {
 
  private:
   float swiglu_limit_;
+  bool idle_ = false;
   Linear gate_up_;
-  const Matrix& down_;
+  const Matrix* down_ = nullptr;
   Activation projected_;
 };
 
@@ -50,7 +52,7 @@ class Moe {
   RouterSpec router_;
   const Matrix& router_weights_;
   std::optional<Mlp> shared_;
-  int layer_;  // in the expert store
+  std::optional<int> layer_;  // in the expert store, unless the experts are too narrow to give this rank a part
   Activation logits_;
   Activation picks_;
 };

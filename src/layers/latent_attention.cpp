@@ -5,9 +5,11 @@ namespace {
 
 constexpr float kIndexNormEpsilon = 1e-6F;
 
-// The same rows of each head.
-void add_head_parts(const MatrixSource& whole, int heads, int first, int count, std::vector<MatrixSource>& parts) {
-  for (int head = 0; head < heads; ++head) parts.push_back(whole.part(head * (whole.rows / heads) + first, count));
+// The same rows of each of a rank's heads.
+void add_head_parts(const MatrixSource& whole, int head_rows, Range heads, Range rows,
+                    std::vector<MatrixSource>& parts) {
+  for (int head = heads.first; head < heads.end(); ++head)
+    parts.push_back(whole.part(head * head_rows + rows.first, rows.count));
 }
 
 }  // namespace
@@ -16,14 +18,16 @@ LatentAttention::LatentAttention(ModelParts& parts, const std::string& prefix, c
                                  Rotation rotation)
     : spec_(spec),
       rotation_(rotation),
-      output_(parts.weights.matrix({prefix + "o_proj", spec.hidden, kDummyAttentionGain}, spec.heads * spec.value_dim,
-                                   spec.storage)),
       query_norm_(parts.weights.norm(prefix + "q_a_layernorm", spec.query_rank, spec.norm_dtype)),
       latent_norm_(parts.weights.norm(prefix + "kv_a_layernorm", spec.latent_rank, spec.norm_dtype)),
-      cache_(parts.state.declare_cache(spec.latent_rank + rotation.dimensions(), 1, spec.latent_rank)),
-      absorbed_(parts.workspace.declare("attended", spec.heads * spec.latent_rank)),
-      values_(parts.workspace.declare("projected", output_.columns)) {
+      cache_(parts.state.declare_cache(spec.latent_rank + rotation.dimensions(), 1, spec.latent_rank)) {
   DenseWeights& weights = parts.weights;
+  const MatrixSource output =
+      weights.find({prefix + "o_proj", spec.hidden, kDummyAttentionGain}, spec.heads * spec.value_dim, spec.storage);
+  heads_ = share_of(parts.shard, spec.heads, fewest_to_fill(spec.value_dim, group_columns(output.format)));
+  output_ = &weights.matrix(output.column_part(heads_.range.times(spec.value_dim)));
+  absorbed_ = parts.workspace.declare("attended", heads_.range.count * spec.latent_rank);
+  values_ = parts.workspace.declare("projected", output_->columns);
   declare_head_matrices(weights, prefix);
   std::vector down{weights.find({prefix + "q_a_proj", spec.query_rank}, spec.hidden, spec.storage),
                    weights.find({prefix + "kv_a_proj_with_mqa", cache_.width}, spec.hidden, spec.storage)};
@@ -48,26 +52,29 @@ LatentAttention::LatentAttention(ModelParts& parts, const std::string& prefix, c
 
 void LatentAttention::declare_head_matrices(DenseWeights& weights, const std::string& prefix) {
   const int heads = spec_.heads;
+  const Range own = heads_.range;
   const int plain = spec_.plain_dim;
   const int rotated = rotation_.dimensions();
   const MatrixSource by_head =
       weights.find({prefix + "q_b_proj", heads * (plain + rotated)}, spec_.query_rank, spec_.storage);
   std::vector<MatrixSource> queries;
-  add_head_parts(by_head, heads, 0, plain, queries);
-  add_head_parts(by_head, heads, plain, rotated, queries);
+  add_head_parts(by_head, plain + rotated, own, {0, plain}, queries);
+  add_head_parts(by_head, plain + rotated, own, {plain, rotated}, queries);
   query_up_ = &weights.stack(queries);
 
   std::vector<MatrixSource> keys;
   std::vector<MatrixSource> values;
   Checkpoint& checkpoint = weights.checkpoint();
   if (checkpoint.contains(prefix + "k_b_proj.weight")) {  // GGUF has them as they are needed
-    keys = {find_stacked_matrices(checkpoint, prefix + "k_b_proj", heads, spec_.latent_rank, plain)};
-    values = {find_stacked_matrices(checkpoint, prefix + "v_b_proj", heads, spec_.value_dim, spec_.latent_rank)};
+    keys = {find_stacked_matrices(checkpoint, prefix + "k_b_proj", heads, spec_.latent_rank, plain)
+                .part(own.times(spec_.latent_rank))};
+    values = {find_stacked_matrices(checkpoint, prefix + "v_b_proj", heads, spec_.value_dim, spec_.latent_rank)
+                  .part(own.times(spec_.value_dim))};
   } else {
     const MatrixSource both =
         weights.find({prefix + "kv_b_proj", heads * (plain + spec_.value_dim)}, spec_.latent_rank, spec_.storage);
-    add_head_parts(both, heads, 0, plain, keys);
-    add_head_parts(both, heads, plain, spec_.value_dim, values);
+    add_head_parts(both, plain + spec_.value_dim, own, {0, plain}, keys);
+    add_head_parts(both, plain + spec_.value_dim, own, {plain, spec_.value_dim}, values);
     transpose_each(keys);
   }
   key_up_ = &weights.stack(keys);
@@ -103,14 +110,16 @@ void LatentAttention::select(const Pass& pass, const Indexer& indexer, Rows quer
 
 void LatentAttention::forward(const Pass& pass, Rows x, Rows out) const {
   Backend& backend = pass.backend;
+  if (heads_.idle) return backend.clear(out);
   const Step& step = pass.step;
+  const int heads = heads_.range.count;
   const int rank = spec_.latent_rank;
   const int rotated = rotation_.dimensions();
   const Rows latents = latents_(step);
   const Rows query_latent = latents.columns(0, spec_.query_rank);
   const Rows queries = queries_(step);
-  const Rows plain_queries = queries.columns(0, spec_.heads * spec_.plain_dim);
-  const Rows rotated_queries = queries.columns(plain_queries.width, spec_.heads * rotated);
+  const Rows plain_queries = queries.columns(0, heads * spec_.plain_dim);
+  const Rows rotated_queries = queries.columns(plain_queries.width, heads * rotated);
   down_(backend, x, latents);
   backend.rms_norm(query_latent, query_norm_.get(), spec_.epsilon, query_latent);
   backend.linear(*query_up_, query_latent, queries);
@@ -126,7 +135,7 @@ void LatentAttention::forward(const Pass& pass, Rows x, Rows out) const {
                           {.head_dim = rotated, .rope = rotation_.at_start(), .cache = cache_, .cache_column = rank},
                           latents.columns(spec_.query_rank + rank, rotated));
 
-  Attention attention{.heads = spec_.heads,
+  Attention attention{.heads = heads,
                       .kv_heads = 1,
                       .head_dim = rank,
                       .scale = spec_.scale,
@@ -141,7 +150,7 @@ void LatentAttention::forward(const Pass& pass, Rows x, Rows out) const {
   backend.linear(*key_up_, plain_queries, absorbed);
   backend.attend(step, attention, absorbed, absorbed);
   backend.linear(*value_up_, absorbed, values_(step));
-  backend.linear(output_, values_(step), out);
+  backend.linear(*output_, values_(step), out);
 }
 
 }  // namespace tandem

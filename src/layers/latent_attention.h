@@ -5,6 +5,7 @@
 
 #include "layers/parts.h"
 #include "layers/rope.h"
+#include "layers/shares.h"
 
 namespace tandem {
 
@@ -26,6 +27,7 @@ struct LatentAttentionSpec {
 // DeepSeek-V3's attention. The cache holds one latent and one rotated key for each token. The heads' keys and values
 // are never made: their matrices are applied to the queries, and to the mixed latents, instead.
 // V3.2 adds an indexer, which chooses the tokens that each token sees.
+// A rank has some of the heads, and replicates the latents, their cache and the indexer.
 class LatentAttention {
  public:
   LatentAttention(ModelParts& parts, const std::string& prefix, const LatentAttentionSpec& spec, Rotation rotation);
@@ -48,12 +50,13 @@ class LatentAttention {
   void select(const Pass& pass, const Indexer& indexer, Rows query_latent, Rows inputs, Attention& attention) const;
 
   LatentAttentionSpec spec_;
+  Share heads_;
   Rotation rotation_;
   Linear down_;                       // the query's latent, the latent, the rotated key, then the indexer's inputs
   const Matrix* query_up_ = nullptr;  // all heads' plain dimensions, then all heads' rotated ones
   const Matrix* key_up_ = nullptr;    // for each head, from its plain query to the latent
   const Matrix* value_up_ = nullptr;
-  const Matrix& output_;
+  const Matrix* output_ = nullptr;
   DeviceArray<const float> query_norm_;
   DeviceArray<const float> latent_norm_;
   const PagedCache& cache_;

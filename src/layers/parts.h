@@ -1,7 +1,7 @@
 #pragma once
 
-#include <atomic>
-
+#include "backend/collectives.h"
+#include "base/joint_stop.h"
 #include "experts/dispatch.h"
 #include "layers/state.h"
 #include "layers/workspace.h"
@@ -17,15 +17,17 @@ using ForcedRouting = std::function<std::vector<int32_t>(int layer, int experts,
 
 // What layers declare their needs to when they are built. Nothing is allocated yet.
 struct ModelParts {
-  ModelParts(Checkpoint& dense, Checkpoint& routed, std::vector<int> numa_nodes)
-      : weights(dense), expert_checkpoint(routed), experts(std::move(numa_nodes)) {}
+  ModelParts(Checkpoint& dense, Checkpoint& routed, Workers workers = {}, Shard own = {})
+      : shard(own), weights(dense), expert_checkpoint(routed), experts(std::move(workers)) {}
 
+  Shard shard;  // this rank's
   DenseWeights weights;
   Checkpoint& expert_checkpoint;
   ExpertStore experts;
   Workspace workspace;
   AttentionState state;
   ForcedRouting forced_routing;  // optional
+  int routed_layers = 0;
   int dummy_converted_bits = 0;  // 4 or 8 to make dummy experts as a converted directory has them
 };
 
@@ -34,10 +36,16 @@ struct Pass {
   Backend& backend;
   ExpertDispatch& experts;
   Step step;
-  const std::atomic<bool>* unwanted = nullptr;
+  int rank = 0;
+  Collectives* collectives = nullptr;  // null where the model is not split
+  JointStop* stop = nullptr;
 
+  // A block of a split model puts out only its part of a sum. The rows have the same stride on every rank.
+  void sum_over_ranks(Rows rows) const {
+    if (collectives != nullptr) collectives->all_reduce(rank, rows.data, static_cast<size_t>(rows.count) * rows.stride);
+  }
   // Models ask between layers, and then skip the rest.
-  [[nodiscard]] bool abandoned() const { return unwanted != nullptr && *unwanted; }
+  [[nodiscard]] bool abandoned() const { return stop != nullptr && stop->stops(rank); }
 };
 
 }  // namespace tandem

@@ -1,6 +1,5 @@
 #include "models/decoder.h"
 
-#include <cmath>
 #include <vector>
 
 #include "models/config_checks.h"
@@ -11,15 +10,15 @@ namespace {
 class Decoder final : public Model {
  public:
   Decoder(const Config& config, ModelParts& parts, const DecoderSpec& spec)
-      : embedding_factor_(spec.embedding_factor), residual_factor_(spec.residual_factor), epsilon_(spec.epsilon) {
+      : embedding_factor_(spec.embedding_factor),
+        residual_factor_(spec.residual_factor),
+        epsilon_(spec.epsilon),
+        vocabulary_(parts, "model.embed_tokens",
+                    config.flag("tie_word_embeddings", false) ? std::nullopt : std::optional("lm_head"),
+                    config.integer("vocab_size", 1, kMaxVocabulary), read_hidden(config)) {
     require_text(config, "hidden_act", "silu");
     const int hidden = read_hidden(config);
-    const int vocabulary = config.integer("vocab_size", 1, kMaxVocabulary);
     DenseWeights& weights = parts.weights;
-    const bool tied = config.flag("tie_word_embeddings", false);
-    const float embedding_gain = tied ? 1 : std::sqrt(static_cast<float>(hidden));
-    embedding_ = &weights.matrix({"model.embed_tokens", vocabulary, embedding_gain}, hidden, {});
-    head_ = tied ? embedding_ : &weights.matrix({"lm_head", vocabulary}, hidden, {});
     final_norm_ = weights.norm("model.norm", hidden, spec.norm_dtype, spec.logit_factor);
     state_ = parts.workspace.declare("state", hidden);
     block_input_ = parts.workspace.declare("block input", hidden);
@@ -43,9 +42,10 @@ class Decoder final : public Model {
     const auto add_block = [&](const DeviceArray<const float>& norm, const auto& blocks) {
       backend.rms_norm(state, norm.get(), epsilon_, x);
       std::visit([&](const auto& block) { block.forward(pass, x, y); }, blocks);
+      pass.sum_over_ranks(y);
       backend.add_scaled(y, residual_factor_, state);
     };
-    backend.embed(pass.step, *embedding_, embedding_factor_, state);
+    vocabulary_.embed(pass, embedding_factor_, state);
     for (const Layer& layer : layers_) {
       if (pass.abandoned()) break;
       add_block(layer.attention_norm, layer.attention);
@@ -55,8 +55,7 @@ class Decoder final : public Model {
     return x;
   }
 
-  [[nodiscard]] const Matrix& embedding() const override { return *embedding_; }
-  [[nodiscard]] const Matrix& head() const override { return *head_; }
+  [[nodiscard]] const Vocabulary& vocabulary() const override { return vocabulary_; }
 
  private:
   struct Layer {
@@ -69,8 +68,7 @@ class Decoder final : public Model {
   float embedding_factor_;
   float residual_factor_;
   float epsilon_;
-  const Matrix* embedding_;
-  const Matrix* head_;
+  Vocabulary vocabulary_;
   std::vector<Layer> layers_;
   DeviceArray<const float> final_norm_;  // times the logits' factor
   Activation state_;

@@ -112,9 +112,7 @@ Moe build_moe(ModelParts& parts, const Settings& settings, int layer, const std:
 class DeepseekV4 final : public Model {
  public:
   DeepseekV4(const Config& config, const Settings& settings, ModelParts& parts)
-      : embedding_(parts.weights.matrix({"embed", settings.vocabulary, std::sqrt(static_cast<float>(settings.hidden))},
-                                        settings.hidden, {})),
-        head_(parts.weights.matrix({"head", settings.vocabulary}, settings.hidden, {})),
+      : vocabulary_(parts, "embed", "head", settings.vocabulary, settings.hidden),
         end_(parts, "hc_head_", "norm", settings.streams, kStreams),
         streams_(parts.workspace.declare("state", kStreams * settings.hidden)),
         block_input_(parts.workspace.declare("block input", settings.hidden)),
@@ -142,22 +140,23 @@ class DeepseekV4 final : public Model {
     const Rows streams = streams_(pass.step);
     const Rows x = block_input_(pass.step);
     const Rows y = block_output_(pass.step);
-    pass.backend.embed(pass.step, embedding_, 1, streams);
+    vocabulary_.embed(pass, 1, streams);
     for (const Layer& layer : layers_) {
       if (pass.abandoned()) break;
       layer.around_attention.collapse(pass, streams, x);
       layer.attention.forward(pass, x, y);
+      pass.sum_over_ranks(y);
       layer.around_attention.expand(pass, streams, y);
       layer.around_moe.collapse(pass, streams, x);
       layer.moe.forward(pass, x, y);
+      pass.sum_over_ranks(y);
       layer.around_moe.expand(pass, streams, y);
     }
     end_.collapse(pass, streams, x);
     return x;
   }
 
-  [[nodiscard]] const Matrix& embedding() const override { return embedding_; }
-  [[nodiscard]] const Matrix& head() const override { return head_; }
+  [[nodiscard]] const Vocabulary& vocabulary() const override { return vocabulary_; }
 
  private:
   struct Layer {
@@ -167,8 +166,7 @@ class DeepseekV4 final : public Model {
     Moe moe;
   };
 
-  const Matrix& embedding_;
-  const Matrix& head_;
+  Vocabulary vocabulary_;
   std::vector<Layer> layers_;
   StreamMixer end_;
   Activation streams_;

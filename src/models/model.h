@@ -4,7 +4,7 @@
 #include <string>
 
 #include "checkpoint/config.h"
-#include "layers/parts.h"
+#include "layers/vocabulary.h"
 
 namespace tandem {
 
@@ -12,11 +12,9 @@ class Model {
  public:
   virtual ~Model() = default;
 
-  // Returns the rows that head() turns into logits.
+  // Returns the rows that the vocabulary turns into logits.
   [[nodiscard]] virtual Rows forward(const Pass& pass) const = 0;
-
-  [[nodiscard]] virtual const Matrix& embedding() const = 0;
-  [[nodiscard]] virtual const Matrix& head() const = 0;
+  [[nodiscard]] virtual const Vocabulary& vocabulary() const = 0;
 };
 
 using ModelBuilder = std::unique_ptr<Model> (*)(const Config& config, ModelParts& parts);

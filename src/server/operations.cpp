@@ -62,7 +62,7 @@ HttpPiece server_info(const Call& call) {
                              {"disable_radix_cache", !info.reuses_prefixes},
                              {"allow_auto_truncate", model.auto_truncate},
                              {"enable_cache_report", model.report_cache},
-                             {"tp_size", 1},
+                             {"tp_size", info.ranks},
                              {"dp_size", 1},
                              {"internal_states", Json::array({state})}})};
 }

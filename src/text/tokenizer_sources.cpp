@@ -49,8 +49,10 @@ std::optional<Splitting> splitting_named(std::string_view name) {
     return {
         {.patterns = {R"(\p{Han}+|)" + by_case(not_han(upper), not_han(lower), R"([\r\n])")}, .ignore_merges = true}};
   }
-  if (name == "smollm" || name == "refact") return {{{R"(\p{N})", std::string(kByteLevelPattern)}}};
-  if (name == "olmo" || name == "gpt-2") return {{.patterns = {std::string(kByteLevelPattern)}, .nfc = name == "olmo"}};
+  if (name == "smollm") return {{{R"(\p{N})", std::string(kByteLevelPattern)}}};
+  // Granite goes by "refact", though unlike that model it does not set digits apart.
+  if (name == "olmo" || name == "gpt-2" || name == "refact")
+    return {{.patterns = {std::string(kByteLevelPattern)}, .nfc = name == "olmo"}};
   return std::nullopt;
 }
 

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
 #include <deque>
 #include <string>
 #include <vector>
@@ -22,6 +21,7 @@ class DeviceArray {
 
   // Null for an array that the model does not have.
   [[nodiscard]] T* get() const { return memory_ != nullptr ? reinterpret_cast<T*>(memory_->get() + offset_) : nullptr; }
+  [[nodiscard]] DeviceArray from(int index) const { return {*memory_, offset_ + index * sizeof(T)}; }
 
  private:
   const Buffer* memory_ = nullptr;
@@ -47,8 +47,9 @@ class DenseWeights {
 
   // The sources one below the other. They are of one format. The reference stays valid.
   const Matrix& stack(std::span<const MatrixSource> sources);
+  const Matrix& matrix(const MatrixSource& source) { return stack({&source, 1}); }
   const Matrix& matrix(const Part& part, int columns, const Storage& published) {
-    return stack(std::array{find(part, columns, published)});
+    return matrix(find(part, columns, published));
   }
   // The same, for any formats.
   Linear linear(std::span<const MatrixSource> sources);

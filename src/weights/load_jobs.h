@@ -1,8 +1,10 @@
 #pragma once
 
 #include <functional>
+#include <mutex>
 #include <vector>
 
+#include "base/clock.h"
 #include "base/thread_pool.h"
 #include "weights/source.h"
 
@@ -14,7 +16,23 @@ struct LoadJob {
   std::function<void(ReadBuffer& buffer)> run;
 };
 
-// Runs them on all workers, and logs progress.
-void run_load_jobs(ThreadPool& pool, const std::vector<LoadJob>& jobs);
+// Runs the jobs of every rank, with one account of their progress in the log. A failure ends them all.
+class Loading {
+ public:
+  // Counts them, before any run.
+  void add(const std::vector<LoadJob>& jobs);
+  // Safe from several threads, each with its own pool.
+  void run(ThreadPool& pool, const std::vector<LoadJob>& jobs);
+
+ private:
+  void note_done(size_t bytes);
+
+  size_t total_ = 0;
+  size_t done_ = 0;
+  double start_ = monotonic_seconds();
+  double reported_ = start_;
+  std::atomic<bool> failed_{false};
+  std::mutex mutex_;
+};
 
 }  // namespace tandem

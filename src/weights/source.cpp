@@ -53,8 +53,16 @@ MatrixSource MatrixSource::part(int first, int count) const {
   return result;
 }
 
+MatrixSource MatrixSource::column_part(Range range) const {
+  MatrixSource result = *this;
+  result.first_column += range.first;
+  result.columns = range.count;
+  return result;
+}
+
 Matrix MatrixSource::shape(int row_count, int first, int end) const {
-  return Matrix::shaped(format, row_count, end - first, choose_scale_shift(columns, scale_columns, first, end));
+  return Matrix::shaped(format, row_count, end - first,
+                        choose_scale_shift(scale_columns, first_column + first, first_column + end));
 }
 
 PublishedRows MatrixSource::read(int first, int count, ReadBuffer& buffer) const {
@@ -73,7 +81,7 @@ void read_packed(const MatrixSource& source, int first_row, int first_column, co
   for (int done = 0; done < target.rows; done += piece_rows) {
     Matrix piece = target;
     piece.rows = std::min(piece_rows, target.rows - done);
-    pack(source.read(first_row + done, piece.rows, buffer), first_column, piece, destination);
+    pack(source.read(first_row + done, piece.rows, buffer), source.first_column + first_column, piece, destination);
     destination += piece.bytes();
   }
 }

@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "base/shard.h"
 #include "checkpoint/checkpoint.h"
 #include "formats/pack.h"
 
@@ -27,9 +28,9 @@ struct ReadBuffer {
   }
 };
 
-// A matrix in a checkpoint, or consecutive rows of one.
+// A matrix in a checkpoint, or a rectangle of one.
 struct MatrixSource {
-  // Gives `count` rows from `first` on, which point into the buffer.
+  // Gives `count` whole rows from `first` on, which point into the buffer.
   using Reader = std::function<PublishedRows(int first, int count, ReadBuffer& buffer)>;
 
   const TensorInfo* tensor = nullptr;  // for messages
@@ -40,13 +41,17 @@ struct MatrixSource {
   int scale_columns = INT32_MAX;  // under one trailing scale
   Reader reader;
   int first_row = 0;
+  int first_column = 0;
 
   // `first` is a multiple of kPanelRows.
   [[nodiscard]] MatrixSource part(int first, int count) const;
+  [[nodiscard]] MatrixSource part(Range row_range) const { return part(row_range.first, row_range.count); }
+  // The range starts at a multiple of group_columns().
+  [[nodiscard]] MatrixSource column_part(Range range) const;
   // Of `row_count` rows when packed, from column `first` to `end`.
   [[nodiscard]] Matrix shape(int row_count, int first, int end) const;
   [[nodiscard]] Matrix shape() const { return shape(rows, 0, columns); }
-  // Throws if a value is not finite.
+  // They are whole. Throws if a value is not finite.
   PublishedRows read(int first, int count, ReadBuffer& buffer) const;
 };
 

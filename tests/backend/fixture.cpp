@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/topology.h"
 #include "support/gpu.h"
+#include "support/workers.h"
 
 namespace tandem::test {
 
@@ -32,8 +33,7 @@ double worst_row_error(const Floats& actual, const std::vector<double>& expected
 }
 
 void BackendTest::SetUp() {
-  const std::vector<Processor> processors = usable_processors();
-  pool = std::make_unique<ThreadPool>(choose_workers(processors, std::min<int>(3, processors.size()), {}));
+  pool = std::make_unique<ThreadPool>(few_workers(3));
   if (on_gpu()) {
     if (const auto obstacle = gpu_obstacle()) GTEST_SKIP() << *obstacle;
     backend = make_test_gpu({.wait_seconds = 20});
@@ -44,7 +44,8 @@ void BackendTest::SetUp() {
       GTEST_SKIP() << error.what();
     }
   }
-  backend->reserve({.tokens = 512, .sampled_rows = 512, .vocabulary = 4096, .hidden = 4096, .picks = 8});
+  backend->reserve(
+      {.tokens = 512, .sampled_rows = 512, .vocabulary = 4096, .hidden = 4096, .picks = 8, .expert_slices = 3});
 }
 
 Floats BackendTest::normal(size_t count, float deviation) {
@@ -84,7 +85,7 @@ Floats BackendTest::download_rows(Rows rows) {
 }
 
 Matrix BackendTest::upload_matrix(const TestMatrix& matrix, int first_row, int rows, int first_column, int columns) {
-  const uint8_t shift = choose_scale_shift(matrix.columns, matrix.scale_columns, first_column, first_column + columns);
+  const uint8_t shift = choose_scale_shift(matrix.scale_columns, first_column, first_column + columns);
   Matrix packed = Matrix::shaped(matrix.format, rows, columns, shift);
   Bytes bytes(packed.bytes());
   pack(matrix.published(first_row, rows), first_column, packed, bytes.data());

@@ -119,8 +119,10 @@ class Experts : public BackendTest {
   // The worst error of any token.
   double error(std::array<Format, 3> formats, int tokens, int slice_count) {
     const int hidden = width_for(formats[0], width_for(formats[1], 144));
-    const int width = width_for(formats[2], 272);
-    const std::array cuts{0, slice_count == 1 ? width : cut_columns(formats[2]), width};
+    // All slices but the last are alike.
+    const int cut = cut_columns(formats[2]);
+    const int width = width_for(formats[2], 272) + (slice_count > 2 ? cut : 0);
+    const std::array cuts{0, slice_count == 1 ? width : cut, slice_count == 2 ? width : 2 * cut, width};
     std::vector<std::array<TestMatrix, 3>> experts;
     std::vector<ExpertSlice> slices;
     for (int expert = 0; expert < kExperts; ++expert) {
@@ -164,16 +166,18 @@ class Experts : public BackendTest {
     return worst_row_error(download_rows(out), expected, hidden);
   }
 
-  // Two 8-bit roundings of about 0.6%, or one to BF16 of about 0.2%.
+  // Two 8-bit roundings of about 0.6%, or one to BF16 of about 0.2%. Random K blocks have weights mostly of one sign,
+  // so a token's outputs err together, and the worst token is further out.
   static double tolerance(Format format) {
-    if (rounds_inputs_to_int8(format)) return 0.025;
+    const bool one_sided = format == Format::kQ4K || format == Format::kQ5K;
+    if (rounds_inputs_to_int8(format)) return one_sided ? 0.05 : 0.025;
     return on_gpu() || GetParam() == "amx" ? 0.004 : 1e-5;
   }
 };
 
-TEST_P(Experts, MatchTheFormulaWholeAndInTwoSlices) {
+TEST_P(Experts, MatchTheFormulaWholeAndInSlices) {
   for (const Format format : all_formats()) {
-    for (const auto& [tokens, slices] : {std::pair{1, 1}, {1, 2}, {9, 2}, {40, 1}, {40, 2}}) {
+    for (const auto& [tokens, slices] : {std::pair{1, 1}, {1, 3}, {9, 3}, {40, 1}, {40, 2}}) {
       if (!is_tuned(format) && slices == 1) continue;
       EXPECT_LT(error({format, format, format}, tokens, slices), tolerance(format))
           << name_of(format) << ", " << tokens << " tokens, " << slices << " slices";

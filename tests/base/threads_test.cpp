@@ -1,6 +1,8 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <array>
+#include <barrier>
 #include <ctime>
 #include <random>
 
@@ -13,8 +15,9 @@ namespace {
 
 // More workers than processors, so that some are always late.
 ThreadPool crowded_pool() {
-  const std::vector<Processor> processors = usable_processors();
-  return ThreadPool({processors.front().id, processors.back().id, processors.back().id, processors.front().id});
+  const std::vector<Processor> processors = usable_machine().processors;
+  return ThreadPool(
+      {{0, {processors.front().id}}, {0, {processors.back().id, processors.back().id, processors.front().id}}});
 }
 
 TEST(ThreadPool, RunsEveryTaskOnce) {
@@ -45,21 +48,16 @@ TEST(ThreadPool, SleepsWhenIdle) {
   EXPECT_LT(std::clock() - before, CLOCKS_PER_SEC / 100);
 }
 
-// Two nodes of two cores, each with two threads.
-const std::vector<Processor> kMachine{{0, 0, true}, {4, 0, false}, {1, 0, true}, {5, 0, false},
-                                      {2, 1, true}, {6, 1, false}, {3, 1, true}, {7, 1, false}};
-
-TEST(ChooseWorkers, TakesWholeCoresFirstAndClamps) {
-  EXPECT_EQ(choose_workers(kMachine, {}, {}), (std::vector{0, 1, 2, 3}));
-  EXPECT_EQ(choose_workers(kMachine, 5, {}), (std::vector{0, 1, 2, 3, 4}));
-  EXPECT_EQ(choose_workers(kMachine, 60, {}).size(), 8);
-}
-
-TEST(ChooseWorkers, GivesEachNamedNodeAPool) {
-  EXPECT_EQ(choose_workers(kMachine, {}, {1}), (std::vector{2, 3}));
-  EXPECT_EQ(choose_workers(kMachine, 6, {1, 0}), (std::vector{2, 3, 6, 0, 1, 4}));
-  EXPECT_EQ(choose_workers(kMachine, {}, {0, 0}), (std::vector{0, 1}));
-  EXPECT_THROW(choose_workers(kMachine, {}, {2}), Error);
+TEST(ThreadPool, EachGroupStartsOnItsOwnPart) {
+  ThreadPool pool = crowded_pool();
+  std::barrier all_started(4);
+  std::array first_task{-1, -1, -1, -1};
+  pool.parallel_for(std::array{30, 33}, [&](int task, int worker) {
+    if (first_task.at(worker) >= 0) return;
+    first_task.at(worker) = task;
+    all_started.arrive_and_wait();
+  });
+  EXPECT_EQ(first_task, (std::array{0, 30, 31, 32}));
 }
 
 }  // namespace

@@ -54,9 +54,9 @@ TEST(LaunchLine, DeepSeekV4OnOneGpu) {
   EXPECT_EQ(engine.watchdog_seconds, 1200);
   EXPECT_EQ(settings.gpu_flags, (Names{"--kt-num-gpu-experts", "--tensor-parallel-size", "--mem-fraction-static"}));
   EXPECT_EQ(settings.idle_flags,
-            (Names{"--kt-threadpool-count", "--kt-gpu-prefill-token-threshold", "--kt-enable-dynamic-expert-update",
-                   "--attention-backend", "--max-prefill-tokens", "--disable-shared-experts-fusion",
-                   "--trust-remote-code", "--cuda-graph-bs", "--cuda-graph-max-bs", "--skip-server-warmup"}));
+            (Names{"--kt-gpu-prefill-token-threshold", "--kt-enable-dynamic-expert-update", "--attention-backend",
+                   "--max-prefill-tokens", "--disable-shared-experts-fusion", "--trust-remote-code", "--cuda-graph-bs",
+                   "--cuda-graph-max-bs", "--skip-server-warmup"}));
   EXPECT_FALSE(engine.prefix_cache);
 }
 
@@ -69,7 +69,7 @@ TEST(LaunchLine, DeepSeekV32WithConvertedExperts) {
     --disable-shared-experts-fusion --kt-method AMXINT4)");
   EXPECT_EQ(settings.port, 31666);
   EXPECT_EQ(settings.served_name, "DeepSeek-V3.2");
-  EXPECT_EQ(settings.gpu_count, 2);
+  EXPECT_EQ(settings.engine.ranks, 2);
   EXPECT_EQ(settings.engine.max_total_tokens, 8192);
 }
 
@@ -90,7 +90,7 @@ TEST(LaunchLine, GlmOnFourGpus) {
     --model-loader-extra-config '{"enable_multithread_load": true, "num_threads": 8}')");
   EXPECT_EQ(settings.model, "iAzure/GLM-4.5-NVFP4");
   EXPECT_EQ(settings.engine.quantization, "modelopt_fp4");
-  EXPECT_EQ(settings.gpu_count, 4);
+  EXPECT_EQ(settings.engine.ranks, 4);
   EXPECT_EQ(settings.idle_flags, Names{"--model-loader-extra-config"});
 }
 

@@ -79,6 +79,29 @@ TEST(Plan, ThePrefixCacheTakesOnlyRamThatIsLeft) {
   EXPECT_FALSE(plan_memory({.prefix_ram_bytes = 0}, kNeeds, machine(256, 80)).prefixes.enabled);
 }
 
+std::vector<MemoryPlan> plan_halves(const EngineOptions& options, const MemoryOnHand& first,
+                                    const MemoryOnHand& second) {
+  MemoryNeeds half = kNeeds;
+  half.experts.assign(kExperts, kExpert / 2);
+  return plan_ranks(options, std::vector{half, half}, std::vector{first, second});
+}
+
+TEST(Plan, EveryGpuAddsToTheCacheWhileRamHoldsOneCopy) {
+  const MemoryPlan one = plan_memory({}, kNeeds, machine(256, 32));
+  const MemoryPlan two = total_of(plan_halves({}, machine(256, 32), machine(256, 32)));
+  EXPECT_NEAR(two.gpu_expert_bytes, 2 * one.gpu_expert_bytes, 0.1 * kGb);
+  EXPECT_EQ(two.ram_expert_bytes, kExperts * kExpert);
+  EXPECT_NEAR(two.prefixes.bytes, 8 * kGb, 0.02 * kGb);
+}
+
+TEST(Plan, RanksDivideTheRamAndGetTheSamePages) {
+  const std::vector<MemoryPlan> plans = plan_halves({.gpu_experts_per_layer = 120}, machine(125, 80), machine(125, 48));
+  EXPECT_EQ(plans[0].pages, plans[1].pages);
+  EXPECT_EQ(plans[0].prefixes.snapshots, plans[1].prefixes.snapshots);
+  EXPECT_LT(total_of(plans).ram_bytes, 125 * kGb);
+  EXPECT_THROW(plan_halves({}, machine(100, 24), machine(100, 24)), Error);
+}
+
 TEST(Plan, RefusesWithTheBytesNeeded) {
   EXPECT_NE(refusal({}, machine(64, 24)).find("the experts need 147.17 GB"), std::string::npos);
   EXPECT_NE(refusal({}, machine(256, 8)).find("dense weights (8.85 GB)"), std::string::npos);

@@ -10,9 +10,9 @@
 #include <utility>
 
 #include "backend/cpu/cpu_backend.h"
-#include "base/topology.h"
 #include "checkpoint/dummy.h"
 #include "support/gpu.h"
+#include "support/workers.h"
 #include "weights/published.h"
 
 namespace tandem {
@@ -27,7 +27,7 @@ constexpr int kMostTokens = 150;
 
 struct Placement {
   Storage storage{Format::kMxfp4};
-  std::vector<int> nodes;
+  int slices = 1;
   int gpu_only = 0;
   DispatchOptions options;
 };
@@ -35,9 +35,7 @@ struct Placement {
 class Rig {
  public:
   explicit Rig(const Placement& placement)
-      : pool_(choose_workers(usable_processors(), std::min<int>(4, usable_processors().size()), {})),
-        store_(placement.nodes),
-        plain_store_({}) {
+      : pool_(test::few_workers(4)), store_(Workers(placement.slices, {0, {0}})), plain_store_({}) {
     for (int index = 0; index < kLayers; ++index) {
       ExpertLayer layer{.picks = kPicks};
       for (int expert = 0; expert < kExperts; ++expert) {
@@ -50,14 +48,20 @@ class Rig {
       store_.add_layer(layer);
       plain_store_.add_layer(layer);
     }
-    gpu_->reserve({.tokens = kMostTokens, .hidden = kHidden, .picks = kPicks, .expert_width = kWidth});
+    gpu_->reserve({.tokens = kMostTokens,
+                   .hidden = kHidden,
+                   .picks = kPicks,
+                   .expert_width = kWidth,
+                   .expert_slices = placement.slices});
     store_.place(gpu_.get(), placement.gpu_only);
     plain_store_.place(nullptr, 0);
     dispatch.emplace(store_, *gpu_, *cpu_, placement.options);
     std::vector<LoadJob> jobs;
     store_.add_load_jobs(jobs);
     plain_store_.add_load_jobs(jobs);
-    run_load_jobs(pool_, jobs);
+    Loading loading;
+    loading.add(jobs);
+    loading.run(pool_, jobs);
     dispatch->prepare(pool_);
   }
 
@@ -68,7 +72,8 @@ class Rig {
     std::generate_n(x.data, values, [&] { return std::normal_distribution<float>()(random_); });
     std::generate_n(picks_.get(), tokens * kPicks,
                     [&] { return Pick{static_cast<int>((first + random_() % spread) % kExperts), 1}; });
-    const int variant = dispatch->begin_step(tokens, decoding);
+    const int variant = decoding ? dispatch->choose_variant(tokens) : 0;
+    dispatch->begin_step(tokens, decoding, variant);
     const auto issue = [&] {
       for (int layer = 0; layer < kLayers; ++layer) {
         const Rows out{out_.get() + layer * values, tokens, kHidden, kHidden};
@@ -151,14 +156,13 @@ TEST_F(Dispatch, EverySplitOfEveryFormatAgrees) {
                                    {Format::kInt4, 96}, {Format::kFp8Rows}, {Format::kInt4},  {Format::kInt4, 0}};
   for (int level = 0; level <= TailSplit::kTopLevel; ++level) {
     const double share = 1.0 * level / TailSplit::kTopLevel;
-    Rig rig({kStorages[level % std::size(kStorages)],
-             std::vector<int>(1 + level % 2),
-             20,
-             {.cache_slots = 10, .pcie_share = share}});
+    const Placement placement{
+        kStorages[level % std::size(kStorages)], 1 + level % 4, 20, {.cache_slots = 10, .pcie_share = share}};
+    Rig rig(placement);
     for (const int tokens : {1, 1, 5, 1}) rig.step(tokens, true);
-    EXPECT_NEAR(rig.share_by_pcie(), share, 0.125);
+    EXPECT_NEAR(rig.share_by_pcie(), share, 0.125 * std::min(placement.slices, 2));
     for (const int tokens : {2, 33}) rig.step(tokens, false);
-    EXPECT_NEAR(rig.share_by_pcie(), share, 0.125);
+    EXPECT_NEAR(rig.share_by_pcie(), share, 0.125 * std::min(placement.slices, 2));
     EXPECT_LT(rig.error(), kTolerance) << "level " << level;
   }
 }

@@ -7,6 +7,7 @@
 #include <numeric>
 #include <set>
 
+#include "checkpoint/dummy.h"
 #include "models/leftovers.h"
 #include "models/model.h"
 #include "support/data.h"
@@ -115,6 +116,21 @@ TEST_P(TensorTable, EveryTensorIsUsedOrIsADraftLayers) {
   EXPECT_NEAR(parts.experts.largest_expert_bytes(), published.expert_bytes, allowed * published.expert_bytes);
   EXPECT_NEAR(parts.weights.bytes(), published.other_bytes, 0.005 * published.other_bytes);
   EXPECT_EQ(parts.state.page_bytes(), static_cast<size_t>(published.cache_bytes_per_token) * kPageTokens);
+}
+
+TEST(RealShapes, Glm45InNvfp4DividesEvenlyOverUpToEightRanks) {
+  const auto file = test::outside_data("glm-4.5/config.reconstructed.json");
+  if (!exists(file)) GTEST_SKIP() << file << " is absent";
+  const Config config =
+      Config::load(file).with_section("quantization_config", Config::parse(R"({"quant_algo": "NVFP4"})", "test"));
+  const auto checkpoint = make_dummy_checkpoint();
+  for (const int ranks : {1, 2, 4, 8}) {
+    ModelParts parts(*checkpoint, *checkpoint, {}, {ranks - 1, ranks});
+    const auto model = find_family(config)(config, parts);
+    EXPECT_EQ(parts.experts.ram_table(0).shapes[0].down.columns, 1536 / ranks);
+    EXPECT_EQ(parts.state.page_bytes(), size_t{376'832} * kPageTokens / ranks);
+    EXPECT_EQ(model->vocabulary().head().rows, 151'552 / ranks);
+  }
 }
 
 constexpr const char* kFp8ByRow = R"({"quant_method": "compressed-tensors", "config_groups": {"group_0": {

@@ -14,7 +14,8 @@ LINES = {"v32-amxint4": launch_lines.DEEPSEEK_V32, "minimax": launch_lines.MINIM
 
 
 @pytest.mark.parametrize(
-    "place", [pytest.param(("--device", "cpu"), id="cpu"), pytest.param(("--tp", 1), id="gpu", marks=pytest.mark.gpu)]
+    "place",
+    [pytest.param(("--device", "cpu"), id="cpu"), pytest.param(("--share-one-gpu",), id="gpu", marks=pytest.mark.gpu)],
 )
 @pytest.mark.parametrize("name", LINES)
 def test_line(subjects, tmp_path, name, place):
@@ -25,4 +26,5 @@ def test_line(subjects, tmp_path, name, place):
     flags = [paths.get(word, word) for word in shlex.split(LINES[name])]
     with serve(*flags, *place, env={"HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "1"}) as server:
         check(server, subject, Rounding.GPU, PREFILL, SHORT)
-        assert ("compute capability" in server.log) == ("--tp" in place)
+        assert ("compute capability" in server.log) == ("cpu" not in place)
+        assert f"{4 if 'glm' in name else 2} rank(s)" in server.log

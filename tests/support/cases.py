@@ -194,6 +194,9 @@ CASES = {
         BIASED,
         faults=(faults.keys_normalised_head_by_head, faults.whole_head_rotated, faults.bias_ignored),
     ),
+    "minimax-wide": Case(
+        lambda: fp8_blocks(families.minimax_m2(intermediate_size=512)), BIASED, faults=(faults.last_expert_missing,)
+    ),
     "minimax-fp8-cache": Case(
         lambda: fp8_blocks(families.minimax_m2(num_hidden_layers=1)),
         tolerances(fp32=(0.005, 0.03), gpu=(0.03, 0.07)),

@@ -1,6 +1,8 @@
 """What this machine can run. Tandem is not asked, so that a fault in its detection fails tests and skips none."""
 
 import ctypes
+import subprocess
+import sys
 from functools import cache
 from pathlib import Path
 
@@ -8,14 +10,24 @@ from support.server import BINARY
 
 
 @cache
-def has_gpu() -> bool:
+def gpu_count() -> int:
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
-        return False
+        return 0
     count = ctypes.c_int()
-    found = driver.cuInit(0) == 0 and driver.cuDeviceGetCount(ctypes.byref(count)) == 0 and count.value > 0
-    return found and b".nv_fatbin" in BINARY.read_bytes()
+    return count.value if driver.cuInit(0) == 0 and driver.cuDeviceGetCount(ctypes.byref(count)) == 0 else 0
+
+
+@cache
+def has_gpu() -> bool:
+    return gpu_count() > 0 and b".nv_fatbin" in BINARY.read_bytes()
+
+
+def has_nccl() -> bool:
+    """Asks a new process, as torch has loaded its own copy into this one."""
+    probe = [sys.executable, "-c", "import ctypes; ctypes.CDLL('libnccl.so.2')"]
+    return subprocess.run(probe, capture_output=True, check=False).returncode == 0
 
 
 def has_avx2() -> bool:

@@ -125,11 +125,11 @@ class Server:
             time.sleep(0.02)
         raise AssertionError(f"not healthy after {PATIENCE_SECONDS} s\n{self.log}")
 
-    def _stop(self) -> None:
+    def _stop(self, expected: int) -> None:
         if self.process.poll() is None:
             os.kill(_binary_under(self.process.pid) or self.process.pid, signal.SIGTERM)
         status = self.process.wait(PATIENCE_SECONDS)
-        assert status == 0, f"exit status {status} after SIGTERM\n{self.log}"
+        assert status == expected, f"exit status {status} after SIGTERM\n{self.log}"
 
 
 def _binary_under(pid: int) -> int | None:
@@ -148,8 +148,8 @@ def _binary_under(pid: int) -> int | None:
 
 
 @contextmanager
-def serve(*flags: object, env: Mapping[str, str] | None = None) -> Iterator[Server]:
-    """Starts `tandem serve` on a free loopback port. On leaving, it must answer SIGTERM with exit status 0."""
+def serve(*flags: object, env: Mapping[str, str] | None = None, status: int = 0) -> Iterator[Server]:
+    """Starts `tandem serve` on a free loopback port. On leaving, it gets SIGTERM and must end with `status`."""
     port = free_port()
     with tempfile.NamedTemporaryFile(prefix="tandem-", suffix=".log") as log:
         process = subprocess.Popen(
@@ -163,7 +163,7 @@ def serve(*flags: object, env: Mapping[str, str] | None = None) -> Iterator[Serv
         try:
             server._wait_until_healthy()
             yield server
-            server._stop()
+            server._stop(status)
         except Exception as error:
             if server.log not in str(error):
                 error.add_note(f"server log:\n{server.log}")

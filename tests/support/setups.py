@@ -10,7 +10,7 @@ from typing import Any
 
 import pytest
 
-from support.hardware import has_amx
+from support.hardware import gpu_count, has_amx
 from support.noise import Rounding
 from support.server import Server, serve
 
@@ -28,6 +28,11 @@ class Setup:
 
     def in_two_slices(self) -> "Setup":
         return replace(self._with("slices", "--kt-numa-nodes", 0, 0), evidence=(*self.evidence, "in 2 slice"))
+
+    def in_ranks(self, count: int) -> "Setup":
+        sharing = ("--share-one-gpu",) if self.marker == "gpu" and gpu_count() < count else ()
+        split = self._with(f"tp{count}", "--tp", count, "--watchdog-timeout", 30, *sharing)
+        return replace(split, evidence=(*self.evidence, f"Rank {count - 1}: "))
 
     def fetching(self, share: float) -> "Setup":
         return self._with(f"pcie{share}", "--pcie-share", share)

@@ -99,11 +99,16 @@ class CpuBackend final : public Backend {
 
   void run(const std::function<void()>& issue) override { issue(); }
   void run_repeatable(int /*key*/, const std::function<void()>& issue) override { issue(); }
+  void prepare_repeatable(int /*key*/, const std::function<void()>& /*issue*/) override {}
 
-  void embed(const Step& step, const Matrix& table, float scale, Rows out) override {
+  void embed(const Step& step, const Matrix& table, int first_token, float scale, Rows out) override {
     context_.for_each(out.count, out.width, [&](int index) {
-      const int id = step.tokens[index].id;
+      const int id = step.tokens[index].id - first_token;
       float* row = out.row(index);
+      if (id < 0 || id >= table.rows) {
+        std::fill_n(row, out.width, 0);
+        return;
+      }
       unpack_row(table, id, row);
       for (int i = 0; i < table.columns; ++i) row[i] *= scale;
       for (int i = table.columns; i < out.width; i += table.columns) std::copy_n(row, table.columns, row + i);
@@ -115,6 +120,19 @@ class CpuBackend final : public Backend {
   void rms_norm(Rows x, const float* weight, float epsilon, Rows out) override {
     context_.for_each(x.count, x.width,
                       [&](int index) { context_.rms_norm(x.row(index), x.width, weight, epsilon, out.row(index)); });
+  }
+
+  void mean_squares(Rows x, int whole_width, Rows means) override {
+    context_.for_each(x.count, x.width, [&](int index) {
+      *means.row(index) = context_.kernels.dot(x.row(index), x.row(index), x.width) / static_cast<float>(whole_width);
+    });
+  }
+
+  void normalize(Rows means, const float* weight, float epsilon, Rows x) override {
+    context_.for_each(x.count, x.width, [&](int index) {
+      const float factor = 1 / std::sqrt(*means.row(index) + epsilon);
+      for (int i = 0; i < x.width; ++i) x.row(index)[i] *= factor * weight[i];
+    });
   }
 
   void clear(Rows out) override {

@@ -20,6 +20,7 @@ void ExpertRunner::add_experts(const ExpertTable& table, Rows x, const Pick* pic
   if (groups_.empty()) return;
   usual_tokens_ = static_cast<int>(assignments_.size() / groups_.size());
   encode_inputs(table.shapes[0], x);
+  task_ends_.resize(table.slice_count);
   slice_starts_.assign(1, 0);
   for (int slice = 0; slice < table.slice_count; ++slice) {
     slice_starts_.push_back(slice_starts_.back() + round_up(table.shapes[slice].gate.rows, kBlockColumns));
@@ -72,14 +73,16 @@ void ExpertRunner::encode_inputs(const ExpertSlice& shape, Rows x) {
   if (shape.up.format != shape.gate.format) encode(shape.up.format, up_inputs_);
 }
 
-// In this phase and the next, tasks run slice by slice, so each pool of workers starts on its own node's memory.
+// In this phase and the next, tasks run slice by slice, so each group of workers starts on its own node's memory.
 void ExpertRunner::gate_and_up(const ExpertTable& table, const Wave& wave) {
   const Kernels& kernels = context_.kernels;
   const int groups = static_cast<int>(wave.groups.size());
   activations_.reset(kernels_for(table.shapes[0].down.format), wave.count, slice_starts_.back());
-  context_.pool.parallel_for(groups * slice_starts_.back() / kBlockColumns, [&](int task, int /*worker*/) {
+  for (int slice = 0; slice < table.slice_count; ++slice)
+    task_ends_[slice] = groups * slice_starts_[slice + 1] / kBlockColumns;
+  context_.pool.parallel_for(task_ends_, [&](int task, int /*worker*/) {
     int slice = 0;
-    while (task * kBlockColumns >= groups * slice_starts_[slice + 1]) ++slice;
+    while (task >= task_ends_[slice]) ++slice;
     const int in_slice = task - groups * slice_starts_[slice] / kBlockColumns;
     const int blocks = table.shapes[slice].down.blocks();
     const int block = in_slice % blocks;
@@ -119,7 +122,8 @@ void ExpertRunner::down(const ExpertTable& table, const Wave& wave) {
   const int groups = static_cast<int>(wave.groups.size());
   const int tiles = ceil_div(static_cast<int>(hidden), kTileRows);
   outputs_.resize(std::max(outputs_.size(), hidden * wave.count * table.slice_count));
-  context_.pool.parallel_for(table.slice_count * groups * tiles, [&](int task, int /*worker*/) {
+  for (int slice = 0; slice < table.slice_count; ++slice) task_ends_[slice] = (slice + 1) * groups * tiles;
+  context_.pool.parallel_for(task_ends_, [&](int task, int /*worker*/) {
     const int slice = task / tiles / groups;
     const Group& group = wave.groups[task / tiles % groups];
     const Matrix& weights = group.slices[slice].down;

@@ -55,6 +55,7 @@ class ExpertRunner {
   std::vector<Assignment> assignments_;
   std::vector<Group> groups_;
   std::vector<int> slice_starts_;  // in the expert's width, in whole blocks, with its end last
+  std::vector<int> task_ends_;     // of each slice, in the current phase
   EncodedRows gate_inputs_;
   EncodedRows up_inputs_;  // only where gate and up differ in format
   EncodedRows activations_;

@@ -1,3 +1,5 @@
+#include "backend/cuda/cuda_backend.h"
+
 #include <algorithm>
 #include <cstring>
 #include <future>
@@ -7,7 +9,6 @@
 #include "backend/cuda/flag_link.h"
 #include "backend/cuda/handles.h"
 #include "backend/cuda/pcie_uplink.h"
-#include "backend/gpu.h"
 #include "base/clock.h"
 #include "base/error.h"
 
@@ -29,10 +30,11 @@ struct Staging {
   size_t bytes = 0;
 };
 
-class CudaBackend final : public Backend {
+class CudaBackend final : public cuda::QueuedBackend {
  public:
-  explicit CudaBackend(const GpuOptions& options) : options_(options) {
-    check(cudaGetDeviceProperties(&properties_, 0), "start-up");
+  CudaBackend(int device, const GpuOptions& options) : options_(options), stream_(cuda::make_stream(device)) {
+    check(cudaGetDeviceProperties(&properties_, device), "start-up");
+    queue_.device = device;
     queue_.stream = stream_.get();
     kernels_ =
         choose_gpu_kernels({properties_.major, properties_.minor}, cuda::compiled_capability(), options.portable);
@@ -44,6 +46,7 @@ class CudaBackend final : public Backend {
     return fmt::format("{} (compute capability {}.{}, {} kernels)", properties_.name, properties_.major,
                        properties_.minor, kernels_.name());
   }
+  [[nodiscard]] cuda::Queue queue() const override { return queue_; }
   HostLink* host_link() override { return link_.get(); }
   Uplink* uplink() override { return uplink_.get(); }
 
@@ -61,6 +64,7 @@ class CudaBackend final : public Backend {
   }
 
   [[nodiscard]] size_t free_bytes() const override {
+    cuda::use_device(queue_.device);
     size_t free = 0;
     size_t total = 0;
     check(cudaMemGetInfo(&free, &total), "start-up");
@@ -89,6 +93,7 @@ class CudaBackend final : public Backend {
   }
 
   Buffer allocate(size_t bytes) override {
+    cuda::use_device(queue_.device);
     void* memory = nullptr;
     check(cudaMalloc(&memory, std::max<size_t>(bytes, 1)), "allocating memory");
     Buffer buffer(static_cast<std::byte*>(memory), cudaFree);
@@ -98,8 +103,10 @@ class CudaBackend final : public Backend {
   }
 
   Buffer allocate_shared(size_t bytes) override {
+    cuda::use_device(queue_.device);
     void* memory = nullptr;
-    check(cudaHostAlloc(&memory, std::max<size_t>(bytes, 1), cudaHostAllocMapped), "pinning host memory");
+    check(cudaHostAlloc(&memory, std::max<size_t>(bytes, 1), cudaHostAllocMapped | cudaHostAllocPortable),
+          "pinning host memory");
     std::memset(memory, 0, bytes);
     return {static_cast<std::byte*>(memory), cudaFreeHost};
   }
@@ -115,6 +122,7 @@ class CudaBackend final : public Backend {
       staging = {allocate_shared(rounded), rounded};
     }
     write(staging.memory.get());
+    cuda::use_device(queue_.device);
     check(cudaMemcpyAsync(destination, staging.memory.get(), bytes, cudaMemcpyDefault, cudaStreamPerThread),
           "an upload");
     check(cudaStreamSynchronize(cudaStreamPerThread), "an upload");
@@ -123,10 +131,12 @@ class CudaBackend final : public Backend {
   }
 
   void copy(void* destination, const void* source, size_t bytes) override {
+    cuda::use_device(queue_.device);
     check(cudaMemcpyAsync(destination, source, bytes, cudaMemcpyDefault, queue_.stream), "a copy");
   }
 
   void run(const std::function<void()>& issue) override {
+    cuda::use_device(queue_.device);
     try {
       issue();
     } catch (...) {
@@ -137,15 +147,21 @@ class CudaBackend final : public Backend {
     link_->check_answered();
   }
 
+  void prepare_repeatable(int key, const std::function<void()>& issue) override {
+    if (!options_.graphs || recordings_.contains(key)) return;
+    cuda::use_device(queue_.device);
+    if (recordings_.size() == kMaxRecordings) recordings_.clear();
+    recordings_.emplace(key, record(*link_, issue));
+  }
+
   void run_repeatable(int key, const std::function<void()>& issue) override {
     if (!options_.graphs) return run(issue);
-    auto found = recordings_.find(key);
-    if (found == recordings_.end()) {
-      if (recordings_.size() == kMaxRecordings) recordings_.clear();
-      found = recordings_.emplace(key, record(*link_, issue)).first;
-    }
-    const Recording& recording = found->second;
-    const auto launch = [&] { check(cudaGraphLaunch(recording.graph.get(), queue_.stream), "launching a graph"); };
+    prepare_repeatable(key, issue);
+    const Recording& recording = recordings_.at(key);
+    const auto launch = [&] {
+      cuda::use_device(queue_.device);
+      check(cudaGraphLaunch(recording.graph.get(), queue_.stream), "launching a graph");
+    };
     std::future<void> launcher;
     run([&] {
       if (launches_block_) {
@@ -158,12 +174,16 @@ class CudaBackend final : public Backend {
     });
   }
 
-  void embed(const Step& step, const Matrix& table, float scale, Rows out) override {
-    cuda::embed(queue_, step, table, scale, out);
+  void embed(const Step& step, const Matrix& table, int first_token, float scale, Rows out) override {
+    cuda::embed(queue_, step, table, first_token, scale, out);
   }
   void linear(const Matrix& matrix, Rows x, Rows out) override { cuda::linear(queue_, matrix, x, out); }
   void rms_norm(Rows x, const float* weight, float epsilon, Rows out) override {
     cuda::rms_norm(queue_, x, weight, epsilon, out);
+  }
+  void mean_squares(Rows x, int whole_width, Rows means) override { cuda::mean_squares(queue_, x, whole_width, means); }
+  void normalize(Rows means, const float* weight, float epsilon, Rows x) override {
+    cuda::normalize(queue_, means, weight, epsilon, x);
   }
   void clear(Rows out) override { cuda::clear(queue_, out); }
   void add_scaled(Rows x, float scale, Rows out) override { cuda::add_scaled(queue_, x, scale, out); }
@@ -241,7 +261,7 @@ class CudaBackend final : public Backend {
   GpuOptions options_;
   cudaDeviceProp properties_{};
   GpuKernels kernels_;
-  Owned<cudaStream_t> stream_ = cuda::make_stream();
+  Owned<cudaStream_t> stream_;
   cuda::Queue queue_;
   Buffer scratch_;
   Buffer expert_bytes_;
@@ -255,20 +275,8 @@ class CudaBackend final : public Backend {
 
 }  // namespace
 
-std::optional<std::string> gpu_obstacle() {
-  int driver = 0;
-  if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0) return "no NVIDIA driver is installed";
-  cudaDeviceProp properties{};
-  if (const cudaError_t status = cudaGetDeviceProperties(&properties, 0); status != cudaSuccess) {
-    return cudaGetErrorString(status);
-  }
-  if (properties.major < 8) {
-    return fmt::format("the {} has compute capability {}.{}, and 8.0 is the least that works", properties.name,
-                       properties.major, properties.minor);
-  }
-  return std::nullopt;
+std::unique_ptr<cuda::QueuedBackend> cuda::make_backend(int device, const GpuOptions& options) {
+  return std::make_unique<CudaBackend>(device, options);
 }
-
-std::unique_ptr<Backend> make_gpu_backend(const GpuOptions& options) { return std::make_unique<CudaBackend>(options); }
 
 }  // namespace tandem

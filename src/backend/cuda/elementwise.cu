@@ -40,9 +40,11 @@ __device__ __noinline__ float weight_of(Matrix matrix, int row, int column) {
 struct Embedded {
   const StepToken* tokens;
   Matrix table;
+  int first_token;
   float scale;
   __device__ float operator()(int row, int column) const {
-    return scale * weight_of(table, tokens[row].id, column % table.columns);
+    const int id = tokens[row].id - first_token;
+    return id >= 0 && id < table.rows ? scale * weight_of(table, id, column % table.columns) : 0;
   }
 };
 
@@ -71,24 +73,56 @@ struct Gathered {
   __device__ float operator()(int row, int column) const { return x.row(indices[row])[column]; }
 };
 
+struct Normalized {
+  Rows x;
+  Rows means;
+  const float* weight;
+  float epsilon;
+  __device__ float operator()(int row, int column) const {
+    return x.row(row)[column] * rsqrtf(*means.row(row) + epsilon) * weight[column];
+  }
+};
+
+// A block takes a row.
+int threads_for(Rows x) { return lesser(round_up(x.width, kWarp), 1024); }
+
+__device__ float sum_of_squares(Rows x) {
+  const float* row = x.row(blockIdx.x);
+  float squares = 0;
+  for (int i = threadIdx.x; i < x.width; i += blockDim.x) squares += row[i] * row[i];
+  return block_reduce(squares, Sum{});
+}
+
+__global__ void mean_squares_kernel(Rows x, int whole_width, Rows means) {
+  await_earlier_kernels();
+  const float squares = sum_of_squares(x);
+  if (threadIdx.x == 0) *means.row(blockIdx.x) = squares / whole_width;
+}
+
 __global__ void rms_norm_kernel(Rows x, const float* weight, float epsilon, Rows out) {
   if (blockIdx.x == 0) prefetch(weight, x.width);
   await_earlier_kernels();
   const float* row = x.row(blockIdx.x);
-  float squares = 0;
-  for (int i = threadIdx.x; i < x.width; i += blockDim.x) squares += row[i] * row[i];
-  const float factor = rsqrtf(block_reduce(squares, Sum{}) / x.width + epsilon);
+  const float factor = rsqrtf(sum_of_squares(x) / x.width + epsilon);
   for (int i = threadIdx.x; i < x.width; i += blockDim.x) out.row(blockIdx.x)[i] = row[i] * factor * weight[i];
 }
 
 }  // namespace
 
-void embed(Queue queue, const Step& step, const Matrix& table, float scale, Rows out) {
-  map("embedding", queue, out, Embedded{step.tokens, table, scale});
+void embed(Queue queue, const Step& step, const Matrix& table, int first_token, float scale, Rows out) {
+  map("embedding", queue, out, Embedded{step.tokens, table, first_token, scale});
 }
 
 void rms_norm(Queue queue, Rows x, const float* weight, float epsilon, Rows out) {
-  launch("a norm", rms_norm_kernel, queue, x.count, lesser(round_up(x.width, kWarp), 1024), 0, x, weight, epsilon, out);
+  launch("a norm", rms_norm_kernel, queue, x.count, threads_for(x), 0, x, weight, epsilon, out);
+}
+
+void mean_squares(Queue queue, Rows x, int whole_width, Rows means) {
+  launch("a norm", mean_squares_kernel, queue, x.count, threads_for(x), 0, x, whole_width, means);
+}
+
+void normalize(Queue queue, Rows means, const float* weight, float epsilon, Rows x) {
+  map("a norm", queue, x, Normalized{x, means, weight, epsilon});
 }
 
 void clear(Queue queue, Rows out) { map("clearing", queue, out, Zero{}); }

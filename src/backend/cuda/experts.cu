@@ -6,6 +6,9 @@
 namespace tandem::cuda {
 namespace {
 
+// Up to this many, launches cost more than the room for every slice's outputs at once.
+constexpr int kTokensToJoinSlices = 32;
+
 // A block for each token, with a thread for each expert. An expert's place among the picks is the number of experts
 // that beat it.
 __global__ void __launch_bounds__(kMaxExperts) route_kernel(Step step, Router router, Rows logits, Pick* picks) {
@@ -101,7 +104,8 @@ __global__ void __launch_bounds__(kMaxExperts)
 }
 
 // A thread for each four columns. Tokens with no pick here are left alone.
-__global__ void weighted_sum_kernel(const Pick* picks, int picks_per_token, const int* rows, Rows outputs, Rows out) {
+__global__ void weighted_sum_kernel(const Pick* picks, int picks_per_token, const int* rows, Rows outputs, int slices,
+                                    Rows out) {
   await_earlier_kernels();
   const int first = blockIdx.x * picks_per_token;
   const bool has_pick = lane_index() < picks_per_token;
@@ -112,12 +116,15 @@ __global__ void weighted_sum_kernel(const Pick* picks, int picks_per_token, cons
   const bool inside = vector < out.width / 4;
   auto* target = reinterpret_cast<float4*>(out.row(blockIdx.x)) + vector;
   float4 sum = inside ? *target : float4{};
+  for (int slice = 0; slice < slices; ++slice) {
+    const Rows own = outputs.rows(slice * (outputs.count / slices), outputs.count / slices);
 #pragma unroll 8
-  for (int i = 0; i < picks_per_token; ++i) {
-    const int row = __shfl_sync(kAllLanes, my_row, i);
-    const float weight = __shfl_sync(kAllLanes, my_weight, i);
-    const float4 x = inside && row >= 0 ? reinterpret_cast<const float4*>(outputs.row(row))[vector] : float4{};
-    sum = {sum.x + weight * x.x, sum.y + weight * x.y, sum.z + weight * x.z, sum.w + weight * x.w};
+    for (int i = 0; i < picks_per_token; ++i) {
+      const int row = __shfl_sync(kAllLanes, my_row, i);
+      const float weight = __shfl_sync(kAllLanes, my_weight, i);
+      const float4 x = inside && row >= 0 ? reinterpret_cast<const float4*>(own.row(row))[vector] : float4{};
+      sum = {sum.x + weight * x.x, sum.y + weight * x.y, sum.z + weight * x.z, sum.w + weight * x.w};
+    }
   }
   if (inside) *target = sum;
 }
@@ -132,7 +139,8 @@ size_t expert_scratch_bytes(const StepLimits& limits) {
   const size_t widest_input = round_up(greater(limits.hidden, limits.expert_width), kBlockColumns);
   const size_t per_pick = sizeof(ExpertTile) + 2 * sizeof(int) + sizeof(Bf16) * widest_input +
                           sizeof(float) * (2 * limits.expert_width + limits.hidden);
-  return per_pick * limits.tokens * limits.picks + 8 * kScratchAlignment;
+  const int rows = greater(limits.tokens, lesser(limits.tokens, kTokensToJoinSlices) * limits.expert_slices);
+  return per_pick * rows * limits.picks + 8 * kScratchAlignment;
 }
 
 void add_experts(Queue queue, const ExpertTable& table, Rows x, const Pick* picks, Rows out,
@@ -153,15 +161,16 @@ void add_experts(Queue queue, const ExpertTable& table, Rows x, const Pick* pick
   launch("grouping by expert", group_kernel, queue, 1, round_up(table.experts, kWarp), 0, table, picks, grouping,
          expert_bytes, bytes_used);
 
-  for (int slice = 0; slice < table.slice_count; ++slice) {
+  for (int slice = 0, slices = 0; slice < table.slice_count; slice += slices) {
     const ExpertSlice& shape = table.shapes[slice];
+    slices = x.count <= kTokensToJoinSlices ? count_alike(&shape, table.slice_count - slice) : 1;
     const int width = shape.gate.rows;
     if (width == 0) continue;
     Queue rest = queue;
-    const Rows gate_up = rest.take_rows(rows, 2 * width);
-    const Rows outputs = rest.take_rows(rows, out.width);
+    const Rows gate_up = rest.take_rows(slices * rows, 2 * width);
+    const Rows outputs = rest.take_rows(slices * rows, out.width);
     const auto product = [&](const int* input_rows, Projection first, int projections) {
-      return ExpertProduct{grouping.tiles, grouping.tile_count, grouping.tile_tokens, input_rows, slice,
+      return ExpertProduct{grouping.tiles, grouping.tile_count, grouping.tile_tokens, input_rows, slice, slices,
                            first,          projections};
     };
     if (shape.gate.format == shape.up.format) {
@@ -175,7 +184,7 @@ void add_experts(Queue queue, const ExpertTable& table, Rows x, const Pick* pick
     swiglu(rest, gate_up, table.swiglu_limit, activations);
     multiply_experts(rest, product(nullptr, kDown, 1), shape.down, activations, outputs);
     launch("summing experts", weighted_sum_kernel, rest, dim3(x.count, ceil_div(out.width, 4 * 256)), 256, 0, picks,
-           table.picks, grouping.rows, outputs, out);
+           table.picks, grouping.rows, outputs, slices, out);
   }
 }
 

@@ -13,7 +13,7 @@ struct SliceFetch {
   const ExpertSlice* in_ram;
   const Pick* picks;
   int pick_count;
-  int slice;
+  int slice;  // the first; grid y runs over those of its shape
   ExpertSlice tail;
   std::byte* staging;  // this slice's part of the first expert's room
   size_t room_bytes;   // of each expert
@@ -35,10 +35,12 @@ __global__ void __launch_bounds__(kMaxFetchedPicks) fetch_kernel(const __grid_co
   __shared__ int first_pick[kMaxExperts];
   __shared__ int missed[kMaxFetchedPicks];
   const int slices = fetch.on_gpu.slice_count;
+  const int slice = fetch.slice + blockIdx.y;
+  std::byte* staging = fetch.staging + blockIdx.y * fetch.tail.bytes();
   const int expert = threadIdx.x < fetch.pick_count ? fetch.picks[threadIdx.x].expert : -1;
   for (int i = threadIdx.x; i < fetch.on_gpu.experts; i += blockDim.x) {
     first_pick[i] = kMaxFetchedPicks;
-    if (blockIdx.x == 0) fetch.fetched[i * slices + fetch.slice].gate.data = nullptr;
+    if (blockIdx.x == 0) fetch.fetched[i * slices + slice].gate.data = nullptr;
   }
   __syncthreads();
   const bool misses =
@@ -50,26 +52,26 @@ __global__ void __launch_bounds__(kMaxFetchedPicks) fetch_kernel(const __grid_co
   const uint32_t place = block_prefix_sum(mine, count);
   if (mine) missed[place] = expert;
   if (mine && blockIdx.x == 0) {
-    fetch.fetched[expert * slices + fetch.slice] = fetch.tail.at(fetch.staging + place * fetch.room_bytes);
+    fetch.fetched[expert * slices + slice] = fetch.tail.at(staging + place * fetch.room_bytes);
   }
   __syncthreads();
 
-  constexpr uint32_t kStride = kBlocks * kMaxFetchedPicks * sizeof(uint4);
+  const uint32_t stride = gridDim.x * kMaxFetchedPicks * sizeof(uint4);
   const uint32_t bytes = fetch.tail.bytes();
   for (uint32_t miss = 0; miss < count; ++miss) {
-    const ExpertSlice whole = fetch.in_ram[missed[miss] * slices + fetch.slice];
-    std::byte* room = fetch.staging + miss * fetch.room_bytes;
+    const ExpertSlice whole = fetch.in_ram[missed[miss] * slices + slice];
+    std::byte* room = staging + miss * fetch.room_bytes;
     for (uint32_t first = (blockIdx.x * blockDim.x + threadIdx.x) * sizeof(uint4); first < bytes;
-         first += kLoadsInFlight * kStride) {
+         first += kLoadsInFlight * stride) {
       uint4 values[kLoadsInFlight];
 #pragma unroll
       for (int i = 0; i < kLoadsInFlight; ++i) {
-        const uint32_t offset = first + i * kStride;
+        const uint32_t offset = first + i * stride;
         if (offset < bytes) values[i] = __ldcs(reinterpret_cast<const uint4*>(source_of(whole, fetch.tail, offset)));
       }
 #pragma unroll
       for (int i = 0; i < kLoadsInFlight; ++i) {
-        if (first + i * kStride < bytes) *reinterpret_cast<uint4*>(room + first + i * kStride) = values[i];
+        if (first + i * stride < bytes) *reinterpret_cast<uint4*>(room + first + i * stride) = values[i];
       }
     }
   }
@@ -81,10 +83,12 @@ void fetch_tails(Queue queue, const TailFetch& fetch) {
   require(fetch.pick_count <= kMaxFetchedPicks, "a fetch has a thread for each pick");
   SliceFetch part{fetch.on_gpu, fetch.in_ram, fetch.picks, fetch.pick_count, 0, {}, fetch.staging, 0, fetch.fetched};
   for (int slice = 0; slice < fetch.on_gpu.slice_count; ++slice) part.room_bytes += fetch.tails[slice].bytes();
-  for (; part.slice < fetch.on_gpu.slice_count; ++part.slice) {
+  while (part.slice < fetch.on_gpu.slice_count) {
+    const int alike = count_alike(fetch.tails + part.slice, fetch.on_gpu.slice_count - part.slice);
     part.tail = fetch.tails[part.slice];
-    launch("fetching experts", fetch_kernel, queue, kBlocks, kMaxFetchedPicks, 0, part);
-    part.staging += part.tail.bytes();
+    launch("fetching experts", fetch_kernel, queue, dim3(ceil_div(kBlocks, alike), alike), kMaxFetchedPicks, 0, part);
+    part.staging += alike * part.tail.bytes();
+    part.slice += alike;
   }
 }
 

@@ -10,7 +10,11 @@ namespace tandem::cuda {
 template <class Handle>
 using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, cudaError_t (*)(Handle)>;
 
-inline Owned<cudaStream_t> make_stream() {
+// What a thread allocates, creates or launches goes to the GPU that it last chose.
+inline void use_device(int device) { check(cudaSetDevice(device), "choosing it"); }
+
+inline Owned<cudaStream_t> make_stream(int device) {
+  use_device(device);
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "making a stream");
   return {stream, cudaStreamDestroy};

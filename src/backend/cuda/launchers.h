@@ -15,6 +15,7 @@ inline constexpr size_t kScratchAlignment = 256;
 // Passed by value: what an operation takes from the scratch memory is free again when the next one starts.
 struct Queue {
   cudaStream_t stream = nullptr;
+  int device = 0;
   int multiprocessors = 0;
   std::byte* scratch = nullptr;
   size_t scratch_bytes = 0;
@@ -34,8 +35,10 @@ struct Queue {
   }
 };
 
-void embed(Queue queue, const Step& step, const Matrix& table, float scale, Rows out);
+void embed(Queue queue, const Step& step, const Matrix& table, int first_token, float scale, Rows out);
 void rms_norm(Queue queue, Rows x, const float* weight, float epsilon, Rows out);
+void mean_squares(Queue queue, Rows x, int whole_width, Rows means);
+void normalize(Queue queue, Rows means, const float* weight, float epsilon, Rows x);
 void clear(Queue queue, Rows out);
 void add_scaled(Queue queue, Rows x, float scale, Rows out);
 void swiglu(Queue queue, Rows gate_up, float limit, Rows out);

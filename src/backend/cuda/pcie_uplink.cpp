@@ -29,11 +29,13 @@ class PcieUplink final : public Uplink {
   explicit PcieUplink(Queue queue) : queue_(queue) {}
 
   Buffer pin(std::byte* memory, size_t bytes) override {
+    use_device(queue_.device);
     if (cudaHostRegister(memory, bytes, cudaHostRegisterMapped) != cudaSuccess) {
       cudaGetLastError();
       return nullptr;
     }
-    Buffer pinned(memory, [](std::byte* start) {
+    Buffer pinned(memory, [device = queue_.device](std::byte* start) {
+      cudaSetDevice(device);
       cudaDeviceSynchronize();  // an upload may still be reading it
       cudaHostUnregister(start);
     });
@@ -43,6 +45,7 @@ class PcieUplink final : public Uplink {
   }
 
   void upload(int lane, std::span<const Copy> copies) override {
+    use_device(queue_.device);
     if (spare_timers_.empty()) spare_timers_.emplace_back();
     timers_.splice(timers_.end(), spare_timers_, spare_timers_.begin());
     Timer& timer = timers_.back();
@@ -95,8 +98,8 @@ class PcieUplink final : public Uplink {
   };
 
   Queue queue_;
-  Owned<cudaStream_t> copy_stream_ = make_stream();
-  Owned<cudaStream_t> fetch_stream_ = make_stream();
+  Owned<cudaStream_t> copy_stream_ = make_stream(queue_.device);
+  Owned<cudaStream_t> fetch_stream_ = make_stream(queue_.device);
   Owned<cudaEvent_t> fork_ = make_event();
   Owned<cudaEvent_t> join_ = make_event();
   std::array<Lane, kLanes> lanes_;

@@ -20,17 +20,19 @@ struct Product {
   const Bf16* rounded_x;  // for the wide kernel
   Rows out;
   ExpertProduct experts;
+  int slice_rows;
 };
 
-// What a block works on: grid x runs over panels, y over tiles of tokens, z over projections.
+// What a block works on: grid x runs over panels, y over tiles of tokens, z over slices and projections.
 struct Work {
   Matrix matrix;
-  int first;  // row of the output
+  int first;           // row of the output
+  int first_pick = 0;  // the same, counted within its slice
   int count;
   int first_panel;
   int end_panel;
   int x_column;
-  int out_column;
+  int out_column = 0;
 
   __device__ Work(const Product& product, int tile_tokens, int block_panels) : matrix(product.matrix) {
     if (product.experts.tiles == nullptr) {
@@ -38,11 +40,15 @@ struct Work {
       count = min(tile_tokens, product.out.count - first);
     } else {
       const ExpertTile tile = product.experts.tiles[blockIdx.y];
-      first = tile.first;
+      const int nth_slice = blockIdx.z / product.experts.projections;
+      const int nth_projection = blockIdx.z % product.experts.projections;
+      first_pick = tile.first;
+      first = nth_slice * product.slice_rows + tile.first;
+      out_column = nth_projection * matrix.rows;
       count = tile.count;
       if (count > 0) {
-        const ExpertSlice& slice = tile.slices[product.experts.slice];
-        const int projection = product.experts.first + blockIdx.z;
+        const ExpertSlice& slice = tile.slices[product.experts.slice + nth_slice];
+        const int projection = product.experts.first + nth_projection;
         matrix = projection == kGate ? slice.gate : projection == kUp ? slice.up : slice.down;
       }
     }
@@ -52,11 +58,10 @@ struct Work {
     first_panel = group * group_panels + blockIdx.x % group_blocks * block_panels;
     end_panel = (group + 1) * group_panels;
     x_column = group * matrix.columns;
-    out_column = blockIdx.z * matrix.rows;
   }
 
   __device__ size_t input_row(const Product& product, int token) const {
-    return product.experts.input_rows != nullptr ? product.experts.input_rows[first + token] : first + token;
+    return product.experts.input_rows != nullptr ? product.experts.input_rows[first_pick + token] : first + token;
   }
 };
 
@@ -261,8 +266,9 @@ void multiply(Queue queue, Product product, int tile_tokens, int tiles) {
   require(vectorizable(product.x) && vectorizable(product.out), "rows of a product are aligned");
   const int groups = matrix.rows / product.group_rows;
   const int group_panels = ceil_div(product.group_rows, kPanelRows);
+  const int depth = product.experts.slices * product.experts.projections;
   if (tile_tokens != kWideTile) {
-    const dim3 grid(groups * group_panels, tiles, product.experts.projections);
+    const dim3 grid(groups * group_panels, tiles, depth);
     // Enough warps to fill the GPU, with as few to a panel as that allows.
     const int wanted = ceil_div<int>(queue.multiprocessors * kNarrowWarpsPerMultiprocessor, grid.x * grid.y * grid.z);
     int warps = 2;
@@ -275,7 +281,7 @@ void multiply(Queue queue, Product product, int tile_tokens, int tiles) {
   auto* rounded = queue.take<Bf16>(static_cast<size_t>(product.x.count) * round_up(product.x.width, kBlockColumns));
   launch("rounding a product's input", round_kernel, queue, product.x.count, 256, 0, product.x, rounded);
   product.rounded_x = rounded;
-  const dim3 grid(groups * ceil_div(group_panels, kWidePanels), tiles, product.experts.projections);
+  const dim3 grid(groups * ceil_div(group_panels, kWidePanels), tiles, depth);
   launch("a wide product", kernels.wide, queue, grid, kWideWarps * kWarp, 0, product);
 }
 
@@ -288,7 +294,8 @@ void linear(Queue queue, const Matrix& matrix, Rows x, Rows out) {
 }
 
 void multiply_experts(Queue queue, const ExpertProduct& experts, const Matrix& shape, Rows x, Rows out) {
-  multiply(queue, {shape, shape.rows, x, nullptr, out, experts}, experts.tile_tokens, experts.tile_count);
+  multiply(queue, {shape, shape.rows, x, nullptr, out, experts, out.count / experts.slices}, experts.tile_tokens,
+           experts.tile_count);
 }
 
 }  // namespace tandem::cuda

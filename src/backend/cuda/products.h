@@ -24,6 +24,7 @@ struct ExpertProduct {
   int tile_tokens = 0;
   const int* input_rows = nullptr;  // the row of x for each row of the output; optional
   int slice = 0;
+  int slices = 1;  // consecutive ones of one shape. Each has as many rows of the output, and of x without `input_rows`.
   Projection first = kGate;
   int projections = 1;  // consecutive ones of one shape and format, side by side in the output
 };

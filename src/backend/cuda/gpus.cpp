@@ -1,0 +1,104 @@
+// Finds the GPUs, and connects them.
+
+#include <algorithm>
+#include <cctype>
+#include <cstdlib>
+#include <fstream>
+#include <mutex>
+#include <numeric>
+
+#include "backend/cuda/collectives.h"
+#include "base/error.h"
+#include "base/log.h"
+
+namespace tandem {
+namespace {
+
+std::optional<std::string> obstacle_of(int device) {
+  cudaDeviceProp properties{};
+  if (const cudaError_t status = cudaGetDeviceProperties(&properties, device); status != cudaSuccess) {
+    return cudaGetErrorString(status);
+  }
+  if (properties.major < 8) {
+    return fmt::format("the {} has compute capability {}.{}, and 8.0 is the least that works", properties.name,
+                       properties.major, properties.minor);
+  }
+  return std::nullopt;
+}
+
+// -1 if it is not known.
+int numa_node_of(int device) {
+  char address[32] = {};
+  cuda::check(cudaDeviceGetPCIBusId(address, sizeof address, device), "start-up");
+  std::ranges::transform(address, address, [](unsigned char c) { return std::tolower(c); });
+  int node = 0;
+  return std::ifstream(fmt::format("/sys/bus/pci/devices/{}/numa_node", address)) >> node ? node : -1;
+}
+
+// Ranks get their workers and RAM in order of node too, so each is near its GPU where the machine is symmetric.
+std::vector<int> choose_devices(const GpuRanks& ranks) {
+  std::vector<int> devices(ranks.count);
+  if (ranks.share_one_gpu) return devices;
+  int visible = 0;
+  cuda::check(cudaGetDeviceCount(&visible), "start-up");
+  if (ranks.count > visible) {
+    fail("--tensor-parallel-size asks for {} GPUs, but {} {} visible; lower it, or check CUDA_VISIBLE_DEVICES",
+         ranks.count, visible, visible == 1 ? "is" : "are");
+  }
+  std::iota(devices.begin(), devices.end(), 0);
+  for (const int device : devices) {
+    if (const auto obstacle = obstacle_of(device))
+      fail("GPU {} cannot be used: {}; choose others with CUDA_VISIBLE_DEVICES", device, *obstacle);
+  }
+  std::ranges::stable_sort(devices, {}, numa_node_of);
+  return devices;
+}
+
+std::unique_ptr<Collectives> connect(std::span<cuda::QueuedBackend* const> backends, const GpuRanks& ranks) {
+  if (ranks.transport == GpuTransport::kAuto && ranks.count == 1) return nullptr;
+  if (ranks.transport == GpuTransport::kHost) return make_staged_collectives(backends);
+  const bool shared = ranks.share_one_gpu && ranks.count > 1;
+  try {
+    if (const auto obstacle = shared ? "it needs a GPU for each rank" : cuda::nccl_obstacle()) throw Error(*obstacle);
+    return make_nccl_collectives(backends);
+  } catch (const Error& error) {
+    if (ranks.transport == GpuTransport::kNccl)
+      fail("--collectives nccl cannot work: {}; leave the flag out", error.what());
+    log::warning("NCCL is not used, so the GPUs exchange their sums through RAM: {}", error.what());
+    return make_staged_collectives(backends);
+  }
+}
+
+}  // namespace
+
+void expect_several_ranks() {
+  // Loading a kernel at its first launch waits for the whole GPU, and streams that share a queue wait for each other.
+  static std::once_flag once;
+  std::call_once(once, [] {
+    setenv("CUDA_MODULE_LOADING", "EAGER", 1);
+    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
+  });
+}
+
+std::optional<std::string> gpu_obstacle() {
+  int driver = 0;
+  if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0) return "no NVIDIA driver is installed";
+  return obstacle_of(0);
+}
+
+Devices open_gpus(const GpuOptions& options, const GpuRanks& ranks) {
+  GpuOptions own = options;
+  // Kernels that start early, behind one that waits for another rank, would take the room that that rank needs.
+  own.portable = options.portable || (ranks.share_one_gpu && ranks.count > 1);
+  Devices devices;
+  std::vector<cuda::QueuedBackend*> backends;
+  for (const int device : choose_devices(ranks)) {
+    std::unique_ptr<cuda::QueuedBackend> backend = cuda::make_backend(device, own);
+    backends.push_back(backend.get());
+    devices.backends.push_back(std::move(backend));
+  }
+  devices.collectives = connect(backends, ranks);
+  return devices;
+}
+
+}  // namespace tandem

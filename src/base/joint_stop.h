@@ -1,0 +1,33 @@
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <climits>
+#include <mutex>
+#include <vector>
+
+namespace tandem {
+
+// Lets ranks that pass the same stopping points, each in its own time, all stop at the same one: the first that none
+// had passed when the flag was seen.
+class JointStop {
+ public:
+  // Without a flag, none stops.
+  JointStop(const std::atomic<bool>* flag, int ranks) : flag_(flag), reached_(ranks) {}
+
+  // Once true for a rank, it stays so.
+  bool stops(int rank) {
+    if (flag_ == nullptr) return false;
+    const std::lock_guard lock(mutex_);
+    if (stop_at_ == INT_MAX && *flag_) stop_at_ = std::ranges::max(reached_) + 1;
+    return ++reached_[rank] >= stop_at_;
+  }
+
+ private:
+  const std::atomic<bool>* flag_;
+  std::mutex mutex_;
+  std::vector<int> reached_;
+  int stop_at_ = INT_MAX;
+};
+
+}  // namespace tandem

@@ -1,0 +1,67 @@
+#include "base/workers.h"
+
+#include <gtest/gtest.h>
+
+#include "base/error.h"
+
+namespace tandem {
+namespace {
+
+// hwloc numbers a core's threads one after the other here.
+Machine two_nodes_with_threads() { return synthetic_machine("pack:2 [numa] core:2 pu:2"); }
+
+TEST(Workers, ByDefaultEveryCoreOfEveryNodeWorks) {
+  EXPECT_EQ(choose_workers(synthetic_machine("pack:2 [numa] core:3 pu:1"), {}, {}),
+            (Workers{{0, {0, 1, 2}}, {1, {3, 4, 5}}}));
+  EXPECT_EQ(choose_workers(two_nodes_with_threads(), {}, {}), (Workers{{0, {0, 2}}, {1, {4, 6}}}));
+  EXPECT_EQ(choose_workers(synthetic_machine("pack:2 group:2 [numa] core:2 pu:1"), {}, {}),
+            (Workers{{0, {0, 1}}, {1, {2, 3}}, {2, {4, 5}}, {3, {6, 7}}}));
+  EXPECT_EQ(choose_workers(synthetic_machine("pack:2 group:2 [numa] core:2 pu:2"), {}, {}),
+            (Workers{{0, {0, 2}}, {1, {4, 6}}, {2, {8, 10}}, {3, {12, 14}}}));
+}
+
+TEST(Workers, AThreadCountIsSpreadOverTheNodesWithWholeCoresFirst) {
+  EXPECT_EQ(choose_workers(two_nodes_with_threads(), 1, {}), (Workers{{0, {0}}}));
+  EXPECT_EQ(choose_workers(two_nodes_with_threads(), 2, {}), (Workers{{0, {0}}, {1, {4}}}));
+  EXPECT_EQ(choose_workers(two_nodes_with_threads(), 5, {}), (Workers{{0, {0, 2, 1}}, {1, {4, 6}}}));
+  EXPECT_EQ(describe(choose_workers(two_nodes_with_threads(), 60, {})), "4 on node 0, 4 on node 1");
+}
+
+TEST(Workers, SpreadOverTheLastCaches) {
+  EXPECT_EQ(choose_workers(synthetic_machine("pack:1 [numa] l3:3 core:4 pu:1"), 4, {}), (Workers{{0, {0, 4, 8, 1}}}));
+}
+
+TEST(Workers, ACpusetThatFavoursOneNodeStillGetsWholeCores) {
+  Machine machine = synthetic_machine("pack:2 [numa] core:3 pu:2");
+  machine.processors.resize(8);
+  EXPECT_EQ(choose_workers(machine, {}, {}), (Workers{{0, {0, 2, 4}}, {1, {6}}}));
+}
+
+TEST(Workers, StayWithinAQuota) {
+  Machine machine = two_nodes_with_threads();
+  machine.quota = 2;
+  for (const auto threads : {std::optional<int>(), std::optional(8)})
+    EXPECT_EQ(choose_workers(machine, threads, {}), (Workers{{0, {0}}, {1, {4}}}));
+}
+
+TEST(Workers, EachNamedNodeGetsAGroup) {
+  EXPECT_EQ(choose_workers(two_nodes_with_threads(), {}, {1}), (Workers{{1, {4, 6}}}));
+  EXPECT_EQ(choose_workers(two_nodes_with_threads(), 6, {1, 0}), (Workers{{1, {4, 6, 5}}, {0, {0, 2, 1}}}));
+  EXPECT_EQ(choose_workers(two_nodes_with_threads(), {}, {0, 0}), (Workers{{0, {0}}, {0, {2}}}));
+  EXPECT_THROW(choose_workers(two_nodes_with_threads(), {}, {2}), Error);
+}
+
+TEST(Workers, RanksStayOnFewNodes) {
+  const Workers all{{0, {0, 1, 2}}, {1, {3, 4, 5}}};
+  using ByRank = std::vector<Workers>;
+  EXPECT_EQ(divide_workers(all, 1), ByRank{all});
+  EXPECT_EQ(divide_workers(all, 2), (ByRank{{all[0]}, {all[1]}}));
+  EXPECT_EQ(divide_workers(all, 3), (ByRank{{{0, {0, 1}}}, {{0, {2}}, {1, {3}}}, {{1, {4, 5}}}}));
+  EXPECT_EQ(divide_workers(all, 4), (ByRank{{{0, {0, 1}}}, {{0, {2}}}, {{1, {3, 4}}}, {{1, {5}}}}));
+  const Workers first{{0, {7}}};
+  const Workers second{{0, {9}}};
+  EXPECT_EQ(divide_workers({{0, {7, 9}}}, 4), (ByRank{first, first, second, second}));
+}
+
+}  // namespace
+}  // namespace tandem
