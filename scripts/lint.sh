@@ -23,8 +23,7 @@ check 'ruff format' '*.py' "$python" -m ruff format --check
 check 'ruff check' '*.py' "$python" -m ruff check
 check mypy '*.py :!tests/' "$python" -m mypy
 # clang 19 cannot parse CUDA 13's device headers, so .cu files are left to nvcc.
-check clang-tidy '*.cpp' --max-args=1 --max-procs="$(nproc)" \
-  clang-tidy-19 -p "$build" --quiet --extra-arg-before=-fno-caret-diagnostics
+check clang-tidy '*.cpp' "$python" scripts/tidy.py "$build"
 
 if ((${#failed[@]})); then
   echo "lint: failed: ${failed[*]}" >&2

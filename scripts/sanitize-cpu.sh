@@ -13,7 +13,7 @@ for kind in "$@"; do
   export TANDEM_BUILD=build/$kind
   ctest --test-dir "$TANDEM_BUILD" --output-on-failure --no-tests=error
   .deps/venv/bin/python -m pytest -q -r f tests/cli tests/eval tests/server/test_protocols.py \
-    tests/models/test_{bad_checkpoints,preemption,prefix_cache}.py
+    tests/models/test_{bad_checkpoints,preemption,prefix_cache,ranks}.py
   .deps/venv/bin/python tests/soak.py --minutes 0.5 --ignore-memory
 done
 echo "The sanitizers found nothing"

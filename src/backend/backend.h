@@ -102,7 +102,7 @@ class Backend {
   // Weight bytes that add_experts() has needed so far, counting an expert once per call. Not during run().
   virtual uint64_t expert_bytes_used() = 0;
 
-  // `specs`, their edits and `samples` are in shared memory.
+  // `specs`, their edits and masks, and `samples` are in shared memory.
   virtual void sample(Rows logits, const SampleSpec* specs, Sample* samples) = 0;
 };
 

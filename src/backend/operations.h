@@ -344,8 +344,8 @@ struct LogitEdit {
   }
 };
 
-// In order: edits, temperature, then top-k, top-p and min-p, each judged on the whole distribution. Tokens that tie
-// at a cut all stay.
+// In order: edits, the mask, temperature, then top-k, top-p and min-p, each judged on the whole distribution. Tokens
+// that tie at a cut all stay.
 struct SampleSpec {
   int32_t given_token = -1;  // if not negative, nothing is drawn and this token is scored
   float temperature = 0;
@@ -356,6 +356,7 @@ struct SampleSpec {
   uint64_t seed = 0;   // differs for every draw
   const LogitEdit* edits = nullptr;
   int32_t edit_count = 0;
+  const uint32_t* allowed = nullptr;  // optional: a bit for each token that may be drawn, the lowest first
 
   // The token with the highest logit / temperature + noise is a fair draw.
   [[nodiscard]] TANDEM_INLINE float gumbel_noise(int token) const {
@@ -374,7 +375,7 @@ struct RankedToken {
 };
 
 struct Sample {
-  RankedToken chosen;  // its token is -1 if the logits were not finite, or the edits left nothing to draw
+  RankedToken chosen;  // its token is -1 if the logits were not finite, or edits and mask left nothing to draw
   RankedToken ranked[kMaxRankedTokens];
 };
 

@@ -61,6 +61,16 @@ TEST_P(Sampling, FrequenciesFollowTemperatureAndCuts) {
   expect_frequencies({.temperature = 1e-30F}, {1, 0, 0, 0, 0});
 }
 
+TEST_P(Sampling, AMaskComesBeforeTheCuts) {
+  const Array<uint32_t> mask{backend->allocate_shared(sizeof(uint32_t) * ceil_div(kVocabulary, 32))};
+  EXPECT_EQ(draw(five_likely_tokens(), {.allowed = mask.get()}, 1)[0].chosen.token, -1);
+  for (const int token : {2049, 1024, 300, 0}) mask.get()[token / 32] |= 1U << token % 32;
+  expect_frequencies({.temperature = 1, .top_k = 2, .allowed = mask.get()}, {0, 0, 0.15, 0.1, 0});
+  const Sample greedy = draw(five_likely_tokens(), {.allowed = mask.get()}, 1)[0];
+  EXPECT_EQ(greedy.chosen.token, 1024);
+  EXPECT_NEAR(greedy.chosen.logprob, std::log(0.15), 1e-5);
+}
+
 TEST_P(Sampling, ReportsTheModelsOwnLogProbabilities) {
   const Sample sample = draw(five_likely_tokens(), {.ranked = 7}, 1, {{2050, 2, 0}, {300, 1, 5}})[0];
   EXPECT_EQ(sample.chosen.token, 300);

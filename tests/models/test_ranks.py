@@ -16,7 +16,7 @@ from support.subject import random_tokens
 from support.workloads import CROWD, DECODE, PREFILL, SHORT, check
 
 # Between them they have uneven shares, replicated keys, cuts inside V4's groups, and ranks with no share.
-FAMILIES = ["v4", "v32", "minimax", "glm-nvfp4", "qwen3", "granite", "olmoe", "llama-tied"]
+FAMILIES = ["v4", "v32", "minimax", "glm-nvfp4", "qwen3", "granite", "olmoe"]
 FORMATS = ["v4-all-heads", "v32-amxint4", "v3-amxint8", "glm", "glm-air-int4", "v32-gguf", "v4-gguf", "v32-fp8-cache"]
 
 
@@ -29,6 +29,11 @@ def serve_and_check(subject, setup, *batches):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_family(subjects, name, setup):
     serve_and_check(subjects(name), setup, SHORT)
+
+
+@pytest.mark.parametrize("setup", [s.in_ranks(n).param() for s in (AVX2, GPU) for n in (2, 3, 4)])
+def test_dense_family(subjects, setup):
+    serve_and_check(subjects("llama-tied"), setup, SHORT)
 
 
 @pytest.mark.parametrize("setup", [AVX2.in_ranks(3).param(), gpu_with(5).fetching(0.5).in_ranks(3).param()])
@@ -59,13 +64,15 @@ def test_prefill_decode_a_crowd_and_a_reused_prefix(subjects, setup):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(("transport", "evidence"), [("nccl", "NCCL"), ("host", "pinned RAM")], ids=["nccl", "host"])
 @pytest.mark.parametrize("name", ["v4", "minimax"])
-def test_nccl_inside_the_graph(subjects, name):
-    if not has_nccl():
+def test_sums_of_one_rank_inside_the_graph(subjects, name, transport, evidence):
+    """All that one GPU can show of NCCL, and all that a sanitizer, which runs one kernel at a time, can."""
+    if transport == "nccl" and not has_nccl():
         pytest.skip("needs libnccl.so.2")
     setup = gpu_with(5)
-    flags = (*setup.flags, "--collectives", "nccl", "--tp", min(gpu_count(), 2))
-    serve_and_check(subjects(name), replace(setup, flags=flags, evidence=("through NCCL",)), PREFILL, SHORT)
+    setup = replace(setup, flags=(*setup.flags, "--collectives", transport), evidence=(f"through {evidence}",))
+    serve_and_check(subjects(name), setup, SHORT)
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,9 @@ def _convert(weight: torch.Tensor, bits: int) -> tuple[torch.Tensor, torch.Tenso
     """Bytes, scales and values."""
     scales = weight.abs().amax(1, keepdim=True) / (127 if bits == 8 else 112)
     step = scales * (1 if bits == 8 else 16)
-    codes = (weight / step).round().to(torch.int8)
+    codes = (weight * (1 / scales)).round().to(torch.int8)
+    if bits == 4:  # rounded a second time
+        codes = codes.sign() * ((codes.abs() + 8) // 16)
     tiled = codes.flatten()[_tiled_order(*weight.shape, bits)]
     return tiled if bits == 8 else tiled[::2] & 15 | tiled[1::2] << 4, scales.flatten(), codes * step
 

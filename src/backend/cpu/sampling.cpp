@@ -29,6 +29,9 @@ int draw(const Kernels& kernels, std::span<const float> logits, const SampleSpec
   std::vector<float> values(logits.begin(), logits.end());
   for (const LogitEdit& edit : std::span(spec.edits, spec.edit_count))
     values[edit.token] = edit.apply(logits[edit.token]);
+  for (size_t token = 0; spec.allowed != nullptr && token < values.size(); ++token) {
+    if ((spec.allowed[token / 32] >> token % 32 & 1) == 0) values[token] = -INFINITY;
+  }
   const auto best = std::ranges::max_element(values);
   const float peak = *best;
   if (!std::isfinite(peak)) return -1;

@@ -12,6 +12,19 @@ __device__ __forceinline__ T reduce_row(int count, T start, Op op, Term term) {
   return block_reduce(start, op);
 }
 
+// The mask is in host memory, so a warp reads 32 of its words at once and passes them round.
+__device__ void apply_mask(const uint32_t* allowed, int count, float* values) {
+  const int words = ceil_div(count, kWarp);
+  for (int first = warp_index() * kWarp; first < words; first += kThreads) {
+    const uint32_t mine = first + lane_index() < words ? allowed[first + lane_index()] : 0;
+    for (int word = 0; word < kWarp; ++word) {
+      const int token = (first + word) * kWarp + lane_index();
+      if ((__shfl_sync(kAllLanes, mine, word) >> lane_index() & 1) == 0 && token < count) values[token] = -INFINITY;
+    }
+  }
+  __syncthreads();
+}
+
 // `values` is room for a row.
 __device__ int draw(const float* logits, int count, const SampleSpec& spec, float* values) {
   for (int i = threadIdx.x; i < count; i += kThreads) values[i] = logits[i];
@@ -21,6 +34,7 @@ __device__ int draw(const float* logits, int count, const SampleSpec& spec, floa
     values[edit.token] = edit.apply(logits[edit.token]);
   }
   __syncthreads();
+  if (spec.allowed != nullptr) apply_mask(spec.allowed, count, values);
   const int best = index_of(reduce_row(count, Rank{0}, Max{}, [&](int i) { return rank_of(values[i], i); }));
   const float peak = values[best];
   if (!isfinite(peak)) return -1;
@@ -77,7 +91,8 @@ __global__ void __launch_bounds__(kThreads)
 
   int token = spec.given_token;
   if (token < 0) {
-    token = spec.temperature == 0 && spec.edit_count == 0 ? best : draw(logits, count, spec, scratch.row(blockIdx.x));
+    const bool plain = spec.temperature == 0 && spec.edit_count == 0 && spec.allowed == nullptr;
+    token = plain ? best : draw(logits, count, spec, scratch.row(blockIdx.x));
   }
   report(result.chosen, ranked(token));
 }
