@@ -5,13 +5,7 @@ set(jinja_subfolder "${TANDEM_LLAMA_CPP}/common")
 set(jinja_dir "${jinja_root}/${jinja_subfolder}")
 
 function(jinja_patch file old new)
-  file(READ "${jinja_dir}/jinja/${file}" source)
-  string(FIND "${source}" "${old}" found)
-  if(found EQUAL -1)
-    message(FATAL_ERROR "cmake/jinja.cmake patches '${old}', which ${file} in ${TANDEM_LLAMA_CPP_ARCHIVE} does not contain.")
-  endif()
-  string(REPLACE "${old}" "${new}" source "${source}")
-  file(WRITE "${jinja_dir}/jinja/${file}" "${source}")
+  tandem_patch("${jinja_dir}/jinja/${file}" "${old}" "${new}")
 endfunction()
 
 # Each of these would silently change a prompt. tests/text/test_chat_templates.py holds them against Jinja2.

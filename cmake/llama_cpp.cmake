@@ -6,9 +6,5 @@ set(TANDEM_LLAMA_CPP "${llama_cpp_release}/vendor/llama.cpp") # inside it
 
 # tandem_extract_llama_cpp(DESTINATION PATTERNS...)
 function(tandem_extract_llama_cpp destination)
-  if(NOT EXISTS "${TANDEM_LLAMA_CPP_ARCHIVE}")
-    message(FATAL_ERROR "${TANDEM_LLAMA_CPP_ARCHIVE} is missing. Run scripts/setup.sh to fetch it.")
-  endif()
-  file(REMOVE_RECURSE "${destination}")
-  file(ARCHIVE_EXTRACT INPUT "${TANDEM_LLAMA_CPP_ARCHIVE}" DESTINATION "${destination}" TOUCH PATTERNS ${ARGN})
+  tandem_extract("${TANDEM_LLAMA_CPP_ARCHIVE}" "${destination}" ${ARGN})
 endfunction()

@@ -21,3 +21,23 @@ function(tandem_library name)
     add_test(NAME ${name} COMMAND ${name}_test)
   endif()
 endfunction()
+
+# tandem_extract(ARCHIVE DESTINATION PATTERNS...) unpacks part of a pinned source archive afresh.
+function(tandem_extract archive destination)
+  if(NOT EXISTS "${archive}")
+    message(FATAL_ERROR "${archive} is missing. Run scripts/setup.sh to fetch it.")
+  endif()
+  file(REMOVE_RECURSE "${destination}")
+  file(ARCHIVE_EXTRACT INPUT "${archive}" DESTINATION "${destination}" TOUCH PATTERNS ${ARGN})
+endfunction()
+
+# tandem_patch(FILE OLD NEW) edits an unpacked source.
+function(tandem_patch file old new)
+  file(READ "${file}" source)
+  string(FIND "${source}" "${old}" found)
+  if(found EQUAL -1)
+    message(FATAL_ERROR "A patch in cmake/ is for '${old}', which ${file} does not contain.")
+  endif()
+  string(REPLACE "${old}" "${new}" source "${source}")
+  file(WRITE "${file}" "${source}")
+endfunction()

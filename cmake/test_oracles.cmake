@@ -3,7 +3,7 @@
 set(oracle_root "${PROJECT_BINARY_DIR}/oracles")
 set(oracle_dir "${oracle_root}/${TANDEM_LLAMA_CPP}")
 if(NOT EXISTS "${oracle_dir}/conversion")
-  set(patterns conversion gguf-py/gguf models/templates/deepseek* ggml/include ggml/src/ggml-quants.*
+  set(patterns conversion gguf-py/gguf models/templates ggml/include ggml/src/ggml-quants.*
     ggml/src/ggml-common.h ggml/src/ggml-impl.h ggml/src/ggml-cpu/ggml-cpu-impl.h)
   list(TRANSFORM patterns PREPEND "${TANDEM_LLAMA_CPP}/")
   tandem_extract_llama_cpp("${oracle_root}" ${patterns})

@@ -5,7 +5,7 @@ set -euo pipefail
 cd "$(dirname "$(realpath "$0")")/.."
 seconds=${1:-300}
 targets=("${@:2}")
-((${#targets[@]})) || targets=(config gguf request safetensors tokenizer)
+((${#targets[@]})) || targets=(answer config gguf request safetensors tokenizer)
 work=build/address/fuzz
 
 for target in "${targets[@]}"; do scripts/build-sanitized.sh address "fuzz_$target"; done

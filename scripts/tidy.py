@@ -44,7 +44,8 @@ def tidy(files: list[Path], flags: Flags) -> str:
     if result.returncode == 0:
         return ""
     if len(files) > 1 and "[clang-diagnostic-error]" in result.stdout:
-        print("Checking one by one, because of", result.stdout.partition("\n")[0], flush=True)
+        clashes = [line for line in result.stdout.splitlines() if "[clang-diagnostic-error]" in line]
+        print("Checking one by one, because of", *clashes[:5], sep="\n  ", flush=True)
         return "".join(tidy([file], flags) for file in files)
     return result.stdout or result.stderr
 

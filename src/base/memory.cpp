@@ -22,6 +22,7 @@ Buffer allocate_host(size_t bytes, std::optional<int> numa_node) {
   if (mapping == MAP_FAILED)
     fail("cannot map {} of RAM; check `ulimit -v` and vm.overcommit_memory", log::bytes(bytes));
   madvise(mapping, mapped, bytes >= kHugePage / 2 ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+  madvise(mapping, mapped, MADV_DONTFORK);  // or run_isolated() would copy the page tables of all experts
   if (numa_node) prefer_numa_node(mapping, mapped, *numa_node);
   void* start = mapping;
   size_t space = mapped;

@@ -1,6 +1,8 @@
 #include "base/topology.h"
 
 #include <hwloc.h>
+#include <sched.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <map>
@@ -81,6 +83,12 @@ Machine synthetic_machine(const char* description) {
 
 void pin_current_thread(int processor) {
   hwloc_set_cpubind(machine(), bitmap_of(processor).get(), HWLOC_CPUBIND_THREAD);
+}
+
+// The main thread of a server is never pinned.
+void unpin_current_thread() {
+  cpu_set_t allowed;
+  if (sched_getaffinity(getpid(), sizeof allowed, &allowed) == 0) sched_setaffinity(0, sizeof allowed, &allowed);
 }
 
 void prefer_numa_node(void* memory, size_t bytes, int node) {

@@ -27,8 +27,9 @@ Machine usable_machine();
 // From hwloc's notation, such as "pack:2 [numa] core:8 pu:2".
 Machine synthetic_machine(const char* description);
 
-// Both are best effort: a container may forbid them, and only speed depends on them.
+// All are best effort: a container may forbid them, and only speed depends on them.
 void pin_current_thread(int processor);
+void unpin_current_thread();
 void prefer_numa_node(void* memory, size_t bytes, int node);
 
 }  // namespace tandem

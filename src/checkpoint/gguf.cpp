@@ -87,7 +87,7 @@ std::optional<fs::path> find_gguf(const fs::path& folder) {
     const std::string name = entry->path().filename().string();
     if (entry.depth() > 0 || name.starts_with('.')) entry.disable_recursion_pending();
     // Vision projectors and importance matrices come in this container too.
-    const bool is_model = name.ends_with(".gguf") && !name.starts_with("mmproj") && name.find("imatrix") != 0;
+    const bool is_model = name.ends_with(".gguf") && !name.starts_with("mmproj") && !name.starts_with("imatrix");
     if (is_model) models.insert(Split(entry->path()).file(0).string());
   }
   if (models.size() > 1) {

@@ -23,6 +23,7 @@ class FlagValue {
 
   [[nodiscard]] std::string_view flag() const { return flag_; }
   [[nodiscard]] const std::string& text() const { return words_.front(); }
+  [[nodiscard]] const std::vector<std::string>& texts() const { return words_; }
   // With a leading ~ expanded: the shell leaves it alone in --flag=~/path.
   [[nodiscard]] std::string path() const;
   [[nodiscard]] const std::string& choice(std::initializer_list<std::string_view> choices) const;

@@ -25,6 +25,13 @@ void load_text_side(const Settings& settings, const ResolvedModel& source, serve
   }
   model.chat_format = load_chat_format(text.path, settings.chat_template);
   if (!model.chat_format && settings.tokenizer) model.chat_format = load_chat_format(source.path);
+  model.markup = choose_markup(model.chat_format.get(), model.tokenizer ? &*model.tokenizer : nullptr,
+                               settings.reasoning_parser, settings.call_parser);
+  if (const CallMarkup* calls = model.markup.calls; model.chat_format) {
+    log::info(
+        "Chats: reasoning is {}parsed; tool calls are {}", model.markup.reasoning ? "" : "not ",
+        calls != nullptr ? fmt::format("parsed as {}", calls->names.substr(0, calls->names.find(' '))) : "not parsed");
+  }
   if (settings.model_sampling_defaults) model.chat_defaults = server::load_sampling_defaults(source.path);
 }
 
@@ -33,7 +40,6 @@ void load(const Settings& settings, server::ServedModel& model) {
   model.name = settings.served_name.value_or(source.name);
   model.model_path = source.name;
   model.auto_truncate = settings.auto_truncate;
-  model.report_cache = settings.report_cache;
   if (settings.max_queued) model.max_queued = *settings.max_queued;
   load_text_side(settings, source, model);
   model.generator = start_engine(engine_options(settings, source), shutdown::report_fault);
@@ -58,7 +64,7 @@ void serve(const Settings& settings) {
   shutdown::catch_signals();
   raise_open_file_limit();
   server::ServedModel model;
-  server::Api api(settings.host, settings.port, settings.api_key);
+  server::Api api(settings.host, settings.port, {settings.api_key, settings.origins});
   review_flags(settings);
   log::info("Listening on {} port {}; requests get 503 until the model is loaded", settings.host, api.http().port());
   load(settings, model);

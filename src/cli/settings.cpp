@@ -51,6 +51,18 @@ std::string read_api_key(Value value) {
   return value.text();
 }
 
+std::vector<std::string> read_origins(Value value) {
+  std::vector<std::string> origins = value.texts();
+  for (std::string& origin : origins) {
+    if (origin.ends_with('/')) origin.pop_back();
+    const size_t scheme_end = origin.find("://");
+    if (origin != "*" &&
+        (scheme_end == std::string::npos || origin.find_first_of("/,\" \r\n", scheme_end + 3) != std::string::npos))
+      value.refuse("origins like http://localhost:3000, with spaces between them, or *");
+  }
+  return origins;
+}
+
 void refuse_lora(Value value) {
   fail<UsageError>("{}: LoRA adapters are not supported. Merge the adapter into the checkpoint", value.flag());
 }
@@ -172,7 +184,12 @@ FlagGroup server_flags(Settings& s) {
                [&](Value v) { s.model_sampling_defaults = v.choice({"model", "openai"}) == "model"; }},
               {"--allow-auto-truncate", "Cut a request that passes the context instead of refusing it",
                [&](Value) { s.auto_truncate = true; }},
-              {"--enable-cache-report", "Add prompt_tokens_details to usage", [&](Value) { s.report_cache = true; }},
+              {"--reasoning-parser NAME", "In place of the one that the chat format implies, or none",
+               [&](Value v) { s.reasoning_parser = v.text(); }},
+              {"--tool-call-parser NAME", "In place of the one that the chat format implies, or none",
+               [&](Value v) { s.call_parser = v.text(); }},
+              {"--allowed-origins ORIGIN...", "Web pages that may call the server, such as http://localhost:3000, or *",
+               [&](Value v) { s.origins = read_origins(v); }},
           }};
 }
 
@@ -222,8 +239,7 @@ FlagGroup idle_flags() {
               {"--skip-server-warmup"},
               {"--enable-metrics"},
               {"--enable-hierarchical-cache"},
-              {"--reasoning-parser NAME"},
-              {"--tool-call-parser NAME"},
+              {"--enable-cache-report"},
               {"--speculative-algorithm NAME"},
               {"--speculative-num-steps N", "", count},
               {"--speculative-eagle-topk N", "", count},

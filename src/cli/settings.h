@@ -37,7 +37,9 @@ struct Settings {
   std::optional<int> max_queued;
   bool model_sampling_defaults = true;
   bool auto_truncate = false;
-  bool report_cache = false;
+  std::vector<std::string> origins;
+  std::string reasoning_parser = "auto";
+  std::string call_parser = "auto";
 
   BenchOptions bench;
 

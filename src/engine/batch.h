@@ -35,8 +35,9 @@ struct Segment {
 // A row of the batch whose logits are wanted.
 struct Draw {
   int row = 0;
-  SampleSpec spec;  // without its edits
+  SampleSpec spec;  // without its edits and mask
   std::vector<LogitEdit> edits;
+  std::span<const uint32_t> allowed;  // empty for all tokens
 };
 
 // One step: prefill, decode or any mix. Rows are counted through the segments, and draws are in order of row.

@@ -68,7 +68,10 @@ class Engine final : public Generator {
   void step() {
     const Batch batch = scheduler_.next_batch();
     update_stats();
-    if (batch.segments.empty()) return;
+    if (batch.segments.empty()) {
+      if (!scheduler_.idle()) std::this_thread::sleep_for(std::chrono::microseconds(500));
+      return;
+    }
     const double start = monotonic_seconds();
     const std::span<const Sample> samples = instance_.run(batch);
     scheduler_.complete(samples, monotonic_seconds() - start);

@@ -5,6 +5,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -29,12 +30,30 @@ struct SamplingParams {
   std::vector<std::pair<int32_t, float>> logit_bias;
 };
 
+// Narrows the tokens that one sequence may draw. It does its work elsewhere, and the sequence sits out the steps for
+// which it is not ready. Every call is quick.
+class Constraint {
+ public:
+  virtual ~Constraint() = default;
+
+  [[nodiscard]] virtual bool ready() const = 0;
+
+  // The rest only when it is ready.
+
+  // Why the sequence cannot go on, or empty.
+  [[nodiscard]] virtual const std::string& problem() const = 0;
+  // A bit for each token of the model, the lowest first.
+  [[nodiscard]] virtual std::span<const uint32_t> allowed() const = 0;
+  virtual void advance(int32_t token) = 0;
+};
+
 struct Request {
   std::vector<int32_t> prompt;
   SamplingParams sampling;
   std::optional<int> score_prompt_from;  // first position to score; at least 1, as nothing predicts position 0
   int top_logprobs = 0;
-  int place_in_batch = 0;  // of those that one client sent together
+  int place_in_batch = 0;                  // of those that one client sent together
+  std::shared_ptr<Constraint> constraint;  // optional
 };
 
 // Log-probabilities are the model's own: before temperature, penalties and bias.
@@ -44,14 +63,17 @@ struct TokenScore {
   std::vector<std::pair<int32_t, float>> top;  // likeliest first
 };
 
-enum class Finish : uint8_t { kNotYet, kStopToken, kLength, kFailed };
+// kRefused is a failure that is the request's own fault.
+enum class Finish : uint8_t { kNotYet, kStopToken, kLength, kFailed, kRefused };
 
 struct Event {
   std::vector<TokenScore> prompt_scores;  // all of them, in the first event
   std::optional<TokenScore> token;        // absent only when max_new_tokens is 0, or on failure
   Finish finish = Finish::kNotYet;
-  std::string error;      // with kFailed
+  std::string error;      // with a failure
   int cached_tokens = 0;  // of the prompt, which were not computed again
+
+  [[nodiscard]] bool failed() const { return finish == Finish::kFailed || finish == Finish::kRefused; }
 };
 
 // Runs on the engine's thread, so it must be quick and must not throw. Returning false ends the request at once.

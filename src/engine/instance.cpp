@@ -120,6 +120,7 @@ std::vector<MemoryPlan> Instance::make_plans(const EngineOptions& options, int m
     step_tokens = std::min(step_tokens, choose_step_tokens(options, own));
   }
   std::vector<MemoryNeeds> needs;
+  needs.reserve(ranks_.size());
   for (Rank& rank : ranks_)
     needs.push_back(rank.work_out_needs(step_tokens, options.context_length.value_or(max_positions), max_positions));
 

@@ -94,20 +94,25 @@ void Runner::stage_pages(const Segment& segment) {
 }
 
 void Runner::stage_draws(const Batch& batch) {
-  size_t edit_count = 0;
-  for (const Draw& draw : batch.draws) edit_count += draw.edits.size();
-  if (edit_count > edit_capacity_) {
-    edit_capacity_ = 2 * edit_count + 1024;
-    edits_.memory = backend_.allocate_shared(sizeof(LogitEdit) * edit_capacity_);
+  size_t bytes = 0;
+  for (const Draw& draw : batch.draws) bytes += std::span(draw.edits).size_bytes() + draw.allowed.size_bytes();
+  if (bytes > edits_and_masks_bytes_) {
+    edits_and_masks_bytes_ = 2 * bytes + 16384;
+    edits_and_masks_ = backend_.allocate_shared(edits_and_masks_bytes_);
   }
-  LogitEdit* next = edits_.get();
+  std::byte* next = edits_and_masks_.get();
+  const auto stage = [&]<class T>(std::span<const T> values) {
+    auto* staged = reinterpret_cast<T*>(next);
+    next = reinterpret_cast<std::byte*>(std::ranges::copy(values, staged).out);
+    return values.empty() ? nullptr : staged;
+  };
   for (size_t i = 0; i < batch.draws.size(); ++i) {
     const Draw& draw = batch.draws[i];
     staged_draw_rows_.get()[i] = draw.row;
     SampleSpec& spec = specs_.get()[i] = draw.spec;
-    spec.edits = next;
+    spec.edits = stage(std::span(draw.edits));
     spec.edit_count = static_cast<int32_t>(draw.edits.size());
-    next = std::ranges::copy(draw.edits, next).out;
+    spec.allowed = stage(draw.allowed);
   }
 }
 

@@ -52,8 +52,8 @@ class Runner {
   Array<int32_t> staged_draw_rows_;
   Array<SampleSpec> specs_;
   Array<Sample> samples_;
-  Array<LogitEdit> edits_;  // reached through the specs, so it may move
-  size_t edit_capacity_ = 0;
+  Buffer edits_and_masks_;  // reached through the specs, so it may move
+  size_t edits_and_masks_bytes_ = 0;
 
   Array<StepToken> tokens_;
   Array<int32_t> page_table_;

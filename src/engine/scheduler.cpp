@@ -2,13 +2,17 @@
 
 #include <algorithm>
 #include <numeric>
+#include <thread>
 #include <utility>
+
+#include "base/clock.h"
 
 namespace tandem {
 namespace {
 
 constexpr int64_t kTurnOfPreempted = -1;
 constexpr int kMostPassedOver = 64;  // bounds the search of a long queue
+constexpr double kConstraintPatienceSeconds = 0.002;
 
 }  // namespace
 
@@ -38,6 +42,16 @@ void Scheduler::drop_finished() {
   std::erase(running_, nullptr);
 }
 
+// Masks usually take microseconds. One that takes long costs the others that patience once.
+void Scheduler::await_constraints() {
+  const double deadline = monotonic_seconds() + kConstraintPatienceSeconds;
+  for (const auto& sequence : running_) {
+    const bool worth_waiting = !sequence->sits_out || running_.size() == 1;
+    while (worth_waiting && sequence->awaits_constraint() && monotonic_seconds() < deadline) std::this_thread::yield();
+    sequence->sits_out = !sequence->check_constraint();
+  }
+}
+
 void Scheduler::grow_running(Batch& batch) {
   for (size_t index = 0; index < running_.size();) {
     if (cache_.grow(running_[index]->lease, running_[index]->length(), batch.moves)) {
@@ -62,6 +76,11 @@ void Scheduler::admit_waiting(Batch& batch) {
   int passed_over = 0;
   for (auto next = waiting_.begin(); next != waiting_.end() && !free_slots_.empty() && passed_over < kMostPassedOver;) {
     Sequence& sequence = *next->second;
+    sequence.sits_out = !sequence.check_constraint();
+    if (sequence.sits_out) {
+      ++next;
+      continue;
+    }
     const std::span<const int32_t> skippable = sequence.skippable_tokens();
     const int reused = cache_.reusable(skippable);
     if (const int more = reused + cache_.stride();
@@ -94,6 +113,7 @@ void Scheduler::share_out_tokens() {
   std::vector<Sequence*> prompts;
   int furthest = 0;
   for (const auto& sequence : running_) {
+    if (sequence->sits_out) continue;
     if (sequence->tokens_left() == 1) {
       give(*sequence, 1);
       decoding.add(sequence->computed, 1);
@@ -120,7 +140,8 @@ void Scheduler::order_snapshots(Sequence& sequence) {
 }
 
 Batch Scheduler::next_batch() {
-  Batch batch;
+  Batch batch{.moves = std::exchange(postponed_moves_, {})};
+  await_constraints();
   drop_finished();
   grow_running(batch);
   admit_waiting(batch);
@@ -132,6 +153,7 @@ Batch Scheduler::next_batch() {
     sequence->add_to_batch(rows, batch);
     rows += sequence->in_step;
   }
+  if (batch.segments.empty()) postponed_moves_ = std::exchange(batch.moves, {});
   if (running_.size() == 1) batch.unwanted = &running_.front()->cancelled();
   return batch;
 }

@@ -19,7 +19,7 @@ class Scheduler {
   void add(Request request, EventSink sink, CancelFlag cancel);
   [[nodiscard]] bool idle() const { return running_.empty() && waiting_.empty(); }
 
-  // Has no segments only if the scheduler is then idle. It is valid until complete().
+  // Has no segments only if all that is left waits for constraints. It is valid until complete().
   Batch next_batch();
   void complete(std::span<const Sample> samples, double seconds);
 
@@ -33,6 +33,7 @@ class Scheduler {
  private:
   void release(Sequence& sequence);
   void drop_finished();
+  void await_constraints();
   void grow_running(Batch& batch);
   void admit_waiting(Batch& batch);
   [[nodiscard]] bool is_being_computed(std::span<const int32_t> prefix) const;
@@ -44,6 +45,7 @@ class Scheduler {
   StepPace pace_;
   PrefixCache cache_;
   std::vector<int> free_slots_;
+  std::vector<StateMove> postponed_moves_;  // of batches that had no segments
   // By turn. The n-th sequence of a batch is n turns behind the one admitted last, so a large batch holds up no one.
   std::multimap<int64_t, std::unique_ptr<Sequence>> waiting_;
   int64_t turn_ = 0;

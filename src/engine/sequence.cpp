@@ -29,6 +29,13 @@ std::span<const int32_t> Sequence::skippable_tokens() const {
   return tokens().first((next_to_score_ < prompt_tokens_ ? next_to_score_ : length()) - 1);
 }
 
+bool Sequence::check_constraint() {
+  if (awaits_constraint()) return false;
+  if (request_.constraint && !request_.constraint->problem().empty())
+    fail(request_.constraint->problem(), Finish::kRefused);
+  return !finished_;
+}
+
 void Sequence::start_at(int position) {
   computed = position;
   if (!cached_tokens_) cached_tokens_ = position;
@@ -51,7 +58,8 @@ void Sequence::add_to_batch(int first_row, Batch& batch) {
                           .min_p = sampling.min_p,
                           .ranked = request_.top_logprobs,
                           .seed = seeds_()},
-                         logit_edits()});
+                         logit_edits(),
+                         request_.constraint ? request_.constraint->allowed() : std::span<const uint32_t>()});
 }
 
 std::vector<LogitEdit> Sequence::logit_edits() const {
@@ -96,10 +104,11 @@ void Sequence::advance(std::span<const Sample> samples) {
     event.finish = Finish::kLength;
   finished_ = event.finish != Finish::kNotYet;
   if (!sink_(std::move(event))) finished_ = true;
+  if (request_.constraint && !finished_) request_.constraint->advance(request_.prompt.back());
 }
 
-void Sequence::fail(const std::string& reason) {
-  if (!is_over()) sink_({.finish = Finish::kFailed, .error = reason});
+void Sequence::fail(const std::string& reason, Finish finish) {
+  if (!is_over()) sink_({.finish = finish, .error = reason});
   finished_ = true;
 }
 

@@ -22,19 +22,24 @@ class Sequence {
   [[nodiscard]] const std::atomic<bool>& cancelled() const { return *cancel_; }
   [[nodiscard]] bool is_over() const { return finished_ || cancelled(); }
 
+  [[nodiscard]] bool awaits_constraint() const { return request_.constraint && !request_.constraint->ready(); }
+  // Whether it can take part in the next step. If its constraint has a problem, that ends it.
+  bool check_constraint();
+
   void start_at(int position);
   // Appends its `in_step` tokens, which become the rows from `first_row` on.
   void add_to_batch(int first_row, Batch& batch);
   [[nodiscard]] int draws_in_step() const { return scored_in_step_ + (generates_in_step() ? 1 : 0); }
   // Takes its samples of the step, and tells the request.
   void advance(std::span<const Sample> samples);
-  void fail(const std::string& reason);
+  void fail(const std::string& reason, Finish finish = Finish::kFailed);
 
   // The scheduler's.
   int slot = -1;
   PrefixCache::Lease lease;
   int computed = 0;  // tokens whose attention state is stored
   int in_step = 0;
+  bool sits_out = false;                 // of the latest step, for its constraint
   std::vector<SnapshotOrder> snapshots;  // that the step takes
 
  private:

@@ -2,14 +2,15 @@
 
 #include <algorithm>
 #include <array>
-#include <cctype>
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
 #include "base/log.h"
+#include "server/anthropic.h"
 #include "server/native.h"
 #include "server/openai.h"
 #include "server/operations.h"
+#include "server/responses.h"
 
 namespace tandem::server {
 namespace {
@@ -61,6 +62,10 @@ constexpr std::array kRoutes{
     Route{"/generate", kPost, generating<native::read_generate>},
     Route{"/v1/completions", kPost, generating<openai::read_completion>},
     Route{"/v1/chat/completions", kPost, generating<openai::read_chat>},
+    Route{"/v1/responses", kPost, generating<responses::read_response>},
+    Route{responses::kStoredPath, kGet, at_once<responses::stored>},
+    Route{"/v1/messages", kPost, generating<anthropic::read_message>},
+    Route{"/v1/messages/count_tokens", kPost, at_once<anthropic::count_tokens>},
     Route{"/v1/models", kGet, describing<openai::model_list>},
     Route{kModelCards, kGet, at_once<model_card>},
     Route{"/get_model_info", kGet, describing<native::model_info>},
@@ -79,29 +84,29 @@ constexpr std::array kRoutes{
     Route{"/metrics/", kGet, at_once<operations::metrics>, /*needs_key=*/false},
 };
 
-// Takes as long wherever the first wrong byte is.
-bool carries_key(std::string_view authorization, std::string_view key) {
-  constexpr std::string_view kScheme = "bearer ";
-  if (authorization.size() != kScheme.size() + key.size()) return false;
-  const auto lower = [](unsigned char c) { return std::tolower(c); };
-  if (!std::ranges::equal(authorization.substr(0, kScheme.size()), kScheme, {}, lower)) return false;
-  const std::string_view given = authorization.substr(kScheme.size());
-  unsigned difference = 0;
-  for (size_t i = 0; i < key.size(); ++i) difference |= static_cast<uint8_t>(given[i] ^ key[i]);
-  return difference == 0;
+ErrorWriter error_writer_for(std::string_view path) {
+  if (path.starts_with("/v1/messages")) return anthropic::error;
+  if (path.starts_with("/v1/responses")) return responses::error;
+  return path.starts_with("/v1/") ? openai::error : native::error;
 }
 
 }  // namespace
 
-Api::Api(const std::string& host, uint16_t port, std::optional<std::string> key)
-    : key_(std::move(key)),
+Api::Api(const std::string& host, uint16_t port, Access access)
+    : access_(std::move(access)),
       http_(
-          host, port, [this](const HttpRequest& request, Waker wake) { return answer(request, std::move(wake)); },
+          host, port,
+          [this](const HttpRequest& request, Waker wake) {
+            std::vector<std::string> headers = access_.origin_headers(request);
+            const bool asks_leave = request.method == "OPTIONS" && !headers.empty();
+            return with_headers(asks_leave ? ready_reply(preflight()) : answer(request, std::move(wake)),
+                                std::move(headers));
+          },
           [](int status, std::string_view message) { return error_piece(native::error, status, message); }) {}
 
 std::unique_ptr<HttpReply> Api::answer(const HttpRequest& request, Waker wake) const {
   const std::string_view path = request.path;
-  const ErrorWriter write_error = path.starts_with("/v1/") ? openai::error : native::error;
+  const ErrorWriter write_error = error_writer_for(path);
   const auto refuse = [&](int status, std::string_view message, std::vector<std::string> headers = {}) {
     HttpPiece piece = error_piece(write_error, status, message);
     piece.headers = std::move(headers);
@@ -109,8 +114,8 @@ std::unique_ptr<HttpReply> Api::answer(const HttpRequest& request, Waker wake) c
   };
 
   const auto* route = std::ranges::find_if(kRoutes, [&](const Route& known) { return known.matches(path); });
-  if (key_ && (route == kRoutes.end() || route->needs_key) && !carries_key(request.authorization, *key_)) {
-    return refuse(401, "Send the server's API key in the header Authorization: Bearer KEY",
+  if ((route == kRoutes.end() || route->needs_key) && !access_.admits(request)) {
+    return refuse(401, "Send the server's API key in the header Authorization: Bearer KEY, or x-api-key",
                   {"WWW-Authenticate: Bearer"});
   }
   if (route == kRoutes.end()) return refuse(404, fmt::format("There is no route {}", path.substr(0, 200)));

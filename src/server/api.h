@@ -2,10 +2,9 @@
 
 #include <atomic>
 #include <memory>
-#include <optional>
 #include <string>
 
-#include "server/http.h"
+#include "server/access.h"
 #include "server/served_model.h"
 
 namespace tandem::server {
@@ -14,7 +13,7 @@ namespace tandem::server {
 class Api {
  public:
   // Throws Error if it cannot listen.
-  Api(const std::string& host, uint16_t port, std::optional<std::string> key);
+  Api(const std::string& host, uint16_t port, Access access);
 
   // The model must stay until the server has stopped.
   void open(const ServedModel& model) { model_ = &model; }
@@ -24,7 +23,7 @@ class Api {
  private:
   [[nodiscard]] std::unique_ptr<HttpReply> answer(const HttpRequest& request, Waker wake) const;
 
-  std::optional<std::string> key_;
+  Access access_;
   std::atomic<const ServedModel*> model_ = nullptr;
   HttpServer http_;
 };

@@ -4,14 +4,15 @@
 #include <charconv>
 
 #include "base/error.h"
+#include "server/form.h"
+#include "text/answer_grammar.h"
 
 namespace tandem::server {
 namespace {
 
 constexpr std::array kUnsupportedFields{
-    // Constrained output
-    "json_schema", "regex", "ebnf", "structural_tag", "grammar", "guided_json", "guided_regex", "guided_choice",
-    "guided_grammar", "structured_outputs",
+    // Other servers' ways to constrain the output
+    "structural_tag", "grammar", "guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs",
     // Other ways to choose or to stop
     "stop_regex", "custom_logit_processor", "use_beam_search", "bad_words", "allowed_token_ids",
     "include_stop_str_in_output",
@@ -66,6 +67,13 @@ void read_sampling(const Field& options, Completion& completion) {
   output.skip_special_tokens = options["skip_special_tokens"].flag(output.skip_special_tokens);
 }
 
+void read_grammar(const Field& options, Completion& completion) {
+  if (auto form = read_form(options)) {
+    completion.grammar = {answer_grammar::after_reasoning({}, ReasoningStart::kOver, std::move(form->format)),
+                          form->exact};
+  }
+}
+
 std::optional<std::string> read_request_id(const Field& id) {
   constexpr size_t kMaxBytes = 256;
   if (id.text().size() > kMaxBytes) id.refuse(fmt::format("passes {} bytes", kMaxBytes));
@@ -78,6 +86,11 @@ void refuse_unsupported(const Field& object) {
   }
 }
 
+void refuse_adapter(const Field& body, const ServedModel& model) {
+  if (body["model"].text().starts_with(model.name + ':'))
+    body["model"].refuse("names a LoRA adapter, and those are not supported");
+}
+
 bool is_batch(const Field& prompts) {
   return prompts.is_list() && (prompts.item(0).is_list() || prompts.item(0).is_text());
 }
@@ -86,10 +99,7 @@ std::vector<Field> split_prompts(const Field& prompts) {
   if (!prompts) prompts.refuse("is required");
   if (!is_batch(prompts)) return {prompts};
   if (prompts.size() > kMaxSequences) prompts.refuse(fmt::format("may hold at most {} prompts", kMaxSequences));
-  std::vector<Field> items;
-  items.reserve(prompts.size());
-  for (size_t i = 0; i < prompts.size(); ++i) items.push_back(prompts.item(i));
-  return items;
+  return prompts.items();
 }
 
 std::vector<int32_t> read_prompt(const Field& prompt, const ServedModel& model) {

@@ -7,6 +7,7 @@
 #include "engine/generator.h"
 #include "server/field.h"
 #include "server/served_model.h"
+#include "text/answer_parser.h"
 #include "text/output_stream.h"
 
 namespace tandem::server {
@@ -22,17 +23,23 @@ struct Completion {
   bool ignore_eos = false;
   int samples = 1;
   OutputOptions output;
-  std::string id;  // by which it can be aborted
+  std::optional<GrammarSource> grammar;
+  std::optional<AnswerParser> parser;  // of a chat
+  std::string id;                      // by which it can be aborted
 };
 
 // Overrides what `options` sets of the sampling and stop fields that all protocols spell alike.
 void read_sampling(const Field& options, Completion& completion);
+
+// The grammar that `options` asks for, of an output that has no reasoning.
+void read_grammar(const Field& options, Completion& completion);
 
 // The id that a client gave its request, if it did.
 std::optional<std::string> read_request_id(const Field& id);
 
 // Throws BadRequest if `object` asks for a feature that Tandem lacks, and without which the answer would differ.
 void refuse_unsupported(const Field& object);
+void refuse_adapter(const Field& body, const ServedModel& model);
 
 // Whether `prompts` is a list of prompts, each a string or a list of token ids, rather than one such prompt.
 bool is_batch(const Field& prompts);

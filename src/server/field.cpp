@@ -57,6 +57,17 @@ Field Field::item(size_t index) const {
   return {index < size() ? &(*value_)[index] : nullptr, fmt::format("{}[{}]", path_, index)};
 }
 
+std::vector<Field> Field::items() const {
+  constexpr size_t kMaxItems = 100'000;
+  if (size() > kMaxItems) refuse(fmt::format("may hold at most {} items", kMaxItems));
+  std::vector<Field> all;
+  all.reserve(size());
+  for (size_t i = 0; i < size(); ++i) all.push_back(item(i));
+  return all;
+}
+
+Json Field::json() const { return *this ? *value_ : Json(); }
+
 bool Field::flag(bool fallback) const {
   if (!*this) return fallback;
   if (!value_->is_boolean()) refuse("must be true or false");

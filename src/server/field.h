@@ -15,7 +15,7 @@ namespace tandem::server {
 // BadRequest that gives the path to it.
 class Field {
  public:
-  explicit Field(const Json& body) : value_(&body) {}
+  explicit Field(const Json& body, std::string path = {}) : value_(&body), path_(std::move(path)) {}
 
   explicit operator bool() const;
   // Tells a null that was written from a key that was left out.
@@ -32,6 +32,8 @@ class Field {
   // Anything but a list counts as a list of one, and an absent value as an empty list.
   [[nodiscard]] size_t size() const;
   [[nodiscard]] Field item(size_t index) const;
+  // Refuses more than 100,000.
+  [[nodiscard]] std::vector<Field> items() const;
 
   [[nodiscard]] bool flag(bool fallback) const;
   [[nodiscard]] float number(float fallback) const;
@@ -40,6 +42,9 @@ class Field {
   // Any 64-bit integer, signed or not.
   [[nodiscard]] std::optional<uint64_t> bits() const;
   [[nodiscard]] std::string_view text(std::string_view fallback = {}) const;
+
+  // A copy.
+  [[nodiscard]] Json json() const;
 
   // Throws "<path> <problem>".
   [[noreturn]] void refuse(std::string_view problem) const;

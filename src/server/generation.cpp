@@ -30,19 +30,19 @@ void fit_to_context(Completion& completion, const ServedModel& model) {
   if (request.score_prompt_from >= static_cast<int>(request.prompt.size())) request.score_prompt_from.reset();
 }
 
-void add_end_tokens(std::vector<int32_t>& stop_tokens, const ServedModel& model) {
-  const ModelInfo& info = model.generator->info();
-  stop_tokens.insert(stop_tokens.end(), info.eos_token_ids.begin(), info.eos_token_ids.end());
-  for (const int32_t token : model.end_tokens) {
-    if (token < info.vocab_size && std::ranges::count(stop_tokens, token) == 0) stop_tokens.push_back(token);
-  }
+void parse(const Update& update, Sequence& sequence) {
+  AnswerParser& parser = *sequence.parser;
+  const bool was_reasoning = parser.is_reasoning();
+  parser.push(update.text);
+  if (update.event.token && (was_reasoning || parser.is_reasoning())) ++sequence.reasoning_tokens;
+  if (update.ending) parser.finish();
 }
 
 size_t count_items(const Completion& completion) {
   const Request& request = completion.request;
   size_t items = request.prompt.size() + request.sampling.stop_token_ids.size() + request.sampling.logit_bias.size();
   for (const std::string& stop : completion.output.stop) items += stop.size();
-  return items * completion.samples;
+  return items * completion.samples + (completion.grammar ? completion.grammar->tag.size() : 0);
 }
 
 }  // namespace
@@ -52,7 +52,7 @@ class Generation::Mailbox {
   Mailbox(std::function<void()> wake, bool every_token) : wake_(std::move(wake)), every_token_(every_token) {}
 
   void post(Update update) {
-    const bool urgent = every_token_ || update.ending || update.event.finish == Finish::kFailed;
+    const bool urgent = every_token_ || update.ending || update.event.failed();
     const std::scoped_lock lock(mutex_);
     updates_.push_back(std::move(update));
     if (urgent && wake_ && !std::exchange(woken_, true)) wake_();
@@ -99,7 +99,7 @@ class Generation::Sink {
       if (stream_->matched_stop()) update.ending = *stream_->matched_stop();
     }
     const bool go_on = !update.ending && event.finish == Finish::kNotYet;
-    if (event.finish != Finish::kFailed) count(event, !go_on);
+    if (!event.failed()) count(event, !go_on);
     update.event = std::move(event);
     mailbox_->post(std::move(update));
     return go_on;
@@ -133,7 +133,11 @@ Generation::~Generation() {
 void Generation::add(Completion completion) {
   Request& request = completion.request;
   fit_to_context(completion, model_);
-  if (!completion.ignore_eos) add_end_tokens(request.sampling.stop_token_ids, model_);
+  // Where a grammar is complete, the end is all that it allows.
+  if (completion.grammar && request.sampling.min_new_tokens > 0)
+    fail<BadRequest>("A least number of tokens cannot go with a grammar");
+  if (!completion.ignore_eos || completion.grammar)
+    std::ranges::copy(model_.all_end_tokens(), std::back_inserter(request.sampling.stop_token_ids));
   validate(request, model_.generator->info());
 
   if (sequences_.size() + completion.samples > kMaxSequences) {
@@ -147,9 +151,12 @@ void Generation::add(Completion completion) {
   std::optional<OutputStream> stream;
   if (model_.tokenizer || !completion.output.stop.empty())
     stream.emplace(model_.require_tokenizer(), completion.output);
+  const auto grammar = completion.grammar ? model_.grammars->compile(std::move(*completion.grammar)) : nullptr;
   for (int sample = 0; sample < completion.samples; ++sample) {
     request.place_in_batch = static_cast<int>(sequences_.size());
-    sequences_.push_back({.prompt_index = prompts_, .id = completion.id, .prompt = request.prompt});
+    sequences_.push_back(
+        {.prompt_index = prompts_, .id = completion.id, .prompt = request.prompt, .parser = completion.parser});
+    if (grammar) request.constraint = Grammars::follow(grammar);
     waiting_.push_back({request, stream, completion.output.no_stop_trim});
     // A wide odd stride, so that the samples of seed 1 do not repeat those of seed 0.
     if (request.sampling.seed) *request.sampling.seed += 0x9e3779b97f4a7c15;
@@ -184,7 +191,8 @@ std::vector<size_t> Generation::collect() {
     Sequence& sequence = sequences_[update.sequence];
     if (sequence.ending) continue;  // an abort and the engine's last words may cross
     sequence.cached_tokens = std::max(sequence.cached_tokens, event.cached_tokens);
-    if (event.finish == Finish::kFailed) failure_ = std::move(event.error);
+    if (event.failed()) failure_ = {event.finish == Finish::kRefused ? 400 : 500, std::move(event.error)};
+    if (sequence.parser) parse(update, sequence);
     if (!event.prompt_scores.empty()) sequence.prompt_scores = std::move(event.prompt_scores);
     if (event.token) sequence.tokens.push_back(std::move(*event.token));
     sequence.text += update.text;

@@ -13,7 +13,8 @@
 
 namespace tandem::server {
 
-// Prompt tokens, stop ids, stop bytes and biases, summed over one request's sequences: each gets its own copy.
+// Prompt tokens, stop ids, stop bytes and biases, summed over one request's sequences, which each get a copy; and the
+// bytes of its grammars.
 inline constexpr size_t kMaxRequestItems = size_t{1} << 24;
 
 struct ReachedLength {};
@@ -31,6 +32,13 @@ struct Sequence {
   std::vector<TokenScore> tokens;  // with the one that stopped it
   std::string text;                // without
   std::optional<Ending> ending;
+  std::optional<AnswerParser> parser;  // of a chat; it has had all the text
+  int reasoning_tokens = 0;
+};
+
+struct Failure {
+  int status;
+  std::string message;
 };
 
 // The sequences of one HTTP request, and their way from the engine's thread to the reader's.
@@ -54,7 +62,7 @@ class Generation {
 
   [[nodiscard]] std::span<const Sequence> sequences() const { return sequences_; }
   [[nodiscard]] bool finished() const { return ended_ == sequences_.size(); }
-  [[nodiscard]] const std::optional<std::string>& failure() const { return failure_; }
+  [[nodiscard]] const std::optional<Failure>& failure() const { return failure_; }
 
  private:
   class Mailbox;
@@ -76,7 +84,7 @@ class Generation {
   size_t prompts_ = 0;
   size_t items_ = 0;
   size_t ended_ = 0;
-  std::optional<std::string> failure_;
+  std::optional<Failure> failure_;
 };
 
 }  // namespace tandem::server

@@ -165,6 +165,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
     HttpRequest request{.method = framing.head_only ? "GET" : std::string(message.method_string()),
                         .path = decode_path(message.target()),
                         .authorization = std::string(message[http::field::authorization]),
+                        .api_key = std::string(message["x-api-key"]),
+                        .origin = std::string(message[http::field::origin]),
                         .body = std::move(message.body())};
     replying_ = true;
     watch_for_hang_up();

@@ -18,6 +18,8 @@ struct HttpRequest {
   std::string method;  // HEAD arrives as GET
   std::string path;    // percent-decoded, without the query
   std::string authorization;
+  std::string api_key;  // x-api-key
+  std::string origin;
   std::string body;
 };
 

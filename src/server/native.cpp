@@ -78,6 +78,7 @@ class Generate final : public Translation {
     const Field params = option("sampling_params");
     refuse_unsupported(params);
     read_sampling(params, completion);
+    read_grammar(params, completion);
     if (params["max_new_tokens"]) completion.max_new_tokens = params["max_new_tokens"].integer(0, 0);
     if (params["max_new_tokens"].is_null()) request.sampling.max_new_tokens = kUntilContextEnds;
     if (params["sampling_seed"]) request.sampling.seed = params["sampling_seed"].bits();

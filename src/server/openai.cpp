@@ -1,8 +1,8 @@
 #include "server/openai.h"
 
-#include <nlohmann/json.hpp>
+#include <fmt/core.h>
 
-#include "base/error.h"
+#include <nlohmann/json.hpp>
 
 namespace tandem::server::openai {
 
@@ -35,19 +35,10 @@ ChoiceTranslation::ChoiceTranslation(const Field& body, const ServedModel& model
       object_(object),
       streamed_(body["stream"].flag(false)),
       closing_usage_(body["stream_options"]["include_usage"].flag(false)),
-      running_usage_(body["stream_options"]["continuous_usage_stats"].flag(false)) {
-  refuse_unsupported(body);
-  if (body["model"].text().starts_with(model.name + ':')) {
-    body["model"].refuse("names a LoRA adapter, and those are not supported");
-  }
-  if (const Field format = body["response_format"]; !format.is_unset() && format["type"].text() != "text") {
-    format.refuse("supports only the type \"text\"");
-  }
-}
+      running_usage_(body["stream_options"]["continuous_usage_stats"].flag(false)) {}
 
-void ChoiceTranslation::read_options(const Field& body, Completion& completion) const {
+void ChoiceTranslation::read_length(const Field& body, Completion& completion) const {
   completion.id = id_;
-  read_sampling(body, completion);
   for (const char* key : {"max_tokens", "max_completion_tokens"}) {
     if (body[key]) completion.max_new_tokens = body[key].integer(0, 0);
   }
@@ -65,7 +56,8 @@ Json ChoiceTranslation::whole(std::span<const Sequence> sequences) {
 
 std::vector<Json> ChoiceTranslation::events(size_t index, const Sequence& sequence, const Sent& sent) {
   Json choice = full_choice(index, sequence, sent);
-  const bool has_news = !sent.anything || sequence.text.size() > sent.text_bytes || !choice["logprobs"].is_null();
+  const bool has_text = choice.contains("delta") ? !choice["delta"].empty() : sequence.text.size() > sent.text_bytes;
+  const bool has_news = !sent.anything || has_text || !choice["logprobs"].is_null();
   std::vector<Json> events;
   if (!has_news && !sequence.ending) return events;
   Json& event = events.emplace_back(envelope(Json::array({std::move(choice)})));
@@ -101,6 +93,7 @@ Json ChoiceTranslation::usage(std::span<const Sequence> sequences) const {
   size_t prompt_tokens = 0;
   size_t cached_tokens = 0;
   size_t completion_tokens = 0;
+  int reasoning_tokens = 0;
   for (size_t i = 0; i < sequences.size(); ++i) {
     const bool repeats_prompt = i > 0 && sequences[i].prompt_index == sequences[i - 1].prompt_index;
     if (!repeats_prompt) {
@@ -108,12 +101,14 @@ Json ChoiceTranslation::usage(std::span<const Sequence> sequences) const {
       cached_tokens += sequences[i].cached_tokens;
     }
     completion_tokens += sequences[i].tokens.size();
+    reasoning_tokens += sequences[i].reasoning_tokens;
   }
-  Json usage{{"prompt_tokens", prompt_tokens},
-             {"completion_tokens", completion_tokens},
-             {"total_tokens", prompt_tokens + completion_tokens}};
-  if (model_.report_cache) usage["prompt_tokens_details"] = {{"cached_tokens", cached_tokens}};
-  return usage;
+  return {{"prompt_tokens", prompt_tokens},
+          {"completion_tokens", completion_tokens},
+          {"total_tokens", prompt_tokens + completion_tokens},
+          {"reasoning_tokens", reasoning_tokens},
+          {"prompt_tokens_details", {{"cached_tokens", cached_tokens}}},
+          {"completion_tokens_details", {{"reasoning_tokens", reasoning_tokens}}}};
 }
 
 Json ChoiceTranslation::full_choice(size_t index, const Sequence& sequence, const Sent& sent) {

@@ -25,7 +25,8 @@ class ChoiceTranslation : public Translation {
  protected:
   ChoiceTranslation(const Field& body, const ServedModel& model, std::string_view id_prefix, std::string_view object);
 
-  void read_options(const Field& body, Completion& completion) const;
+  // And its id.
+  void read_length(const Field& body, Completion& completion) const;
 
   // The protocol's own fields of a choice, for the part of the sequence after `sent`.
   virtual Json choice(size_t index, const Sequence& sequence, const Sent& sent) = 0;

@@ -1,18 +1,14 @@
 #include <nlohmann/json.hpp>
 
-#include "base/error.h"
+#include "server/chat.h"
 #include "server/openai.h"
 
 namespace tandem::server::openai {
 namespace {
 
-// Takes out of the request what the chat format must not show to the model.
-void prepare_for_template(Json& body) {
-  const Field choice = Field(body)["tool_choice"];
-  const std::string_view mode = choice.is_text() ? choice.text() : "";
-  if (!choice.is_unset() && mode != "auto" && mode != "none") choice.refuse(R"(supports only "auto" and "none")");
-  if (mode == "none") body["tools"] = nullptr;
-  body["response_format"] = nullptr;
+void append_to(Json& text, std::string_view more) {
+  if (text.is_null()) text = "";
+  text.get_ref<std::string&>() += more;
 }
 
 class Chat final : public ChoiceTranslation {
@@ -20,30 +16,47 @@ class Chat final : public ChoiceTranslation {
   Chat(const Field& body, Json& json, const ServedModel& model, Generation& generation)
       : ChoiceTranslation(body, model, "chatcmpl-",
                           body["stream"].flag(false) ? "chat.completion.chunk" : "chat.completion"),
-        logprobs_(body["logprobs"].flag(false)) {
-    const Tokenizer& tokenizer = model.require_tokenizer();
-    if (!model.chat_format) {
-      fail<BadRequest>("This model has no chat template. Use /v1/completions, or start with --chat-template");
-    }
-    prepare_for_template(json);
-
-    Completion completion{.request = {.sampling = model.chat_defaults}};
-    completion.request.sampling.max_new_tokens = kUntilContextEnds;
-    // Models mark their tool calls with special tokens, and the client needs to see them.
-    completion.output.skip_special_tokens = body["tools"].is_unset();
-    read_options(body, completion);
+        logprobs_(body["logprobs"].flag(false)),
+        streams_reasoning_(body["stream_reasoning"].flag(true)) {
+    Completion completion = read_conversation(json, model);
+    read_length(body, completion);
     if (logprobs_) completion.request.top_logprobs = body["top_logprobs"].integer(0, 0, kMaxTopLogprobs);
-    completion.request.prompt = tokenizer.encode(model.chat_format->render(json), /*add_special_tokens=*/false);
     generation.add(std::move(completion));
+    progress_.resize(generation.sequences().size());
   }
 
  private:
-  Json choice(size_t /*index*/, const Sequence& sequence, const Sent& sent) override {
+  struct Progress {
+    AnswerReader reader;
+    int calls = 0;
+  };
+
+  Json choice(size_t index, const Sequence& sequence, const Sent& sent) override {
     Json message = Json::object();
-    if (!sent.anything) message["role"] = "assistant";
-    message["content"] = sequence.text.substr(sent.text_bytes);
-    return {{streamed() ? "delta" : "message", std::move(message)},
-            {"logprobs", logprobs_ ? logprobs(std::span(sequence.tokens).subspan(sent.tokens)) : Json()}};
+    if (!sent.anything) message = {{"role", "assistant"}, {"content", ""}};
+    for (const AnswerReader::News& news : progress_[index].reader.read(sequence)) add(news, progress_[index], message);
+    if (!streamed() && message.contains("tool_calls") && message["content"].get_ref<std::string&>().empty())
+      message["content"] = nullptr;
+    Json choice{{streamed() ? "delta" : "message", std::move(message)},
+                {"logprobs", logprobs_ ? logprobs(std::span(sequence.tokens).subspan(sent.tokens)) : Json()}};
+    if (ends_with_calls(sequence)) choice["finish_reason"] = "tool_calls";
+    return choice;
+  }
+
+  void add(const AnswerReader::News& news, Progress& progress, Json& message) const {
+    if (news.part.kind == AnswerPart::kCall) {
+      if (news.starts && news.part.state == AnswerPart::kBroken) return;
+      Json& call = message["tool_calls"].emplace_back();
+      if (news.starts)
+        call = {{"id", new_item_id("call")}, {"type", "function"}, {"function", {{"name", news.part.name}}}};
+      progress.calls += news.starts ? 1 : 0;
+      call["index"] = progress.calls - 1;
+      call["function"]["arguments"] = news.text;
+    } else if (news.part.kind == AnswerPart::kReasoning && !streams_reasoning_) {
+      if (news.ends) append_to(message["reasoning_content"], news.part.text);
+    } else if (!news.text.empty()) {
+      append_to(message[news.part.kind == AnswerPart::kText ? "content" : "reasoning_content"], news.text);
+    }
   }
 
   [[nodiscard]] Json logprobs(std::span<const TokenScore> scores) const {
@@ -63,6 +76,8 @@ class Chat final : public ChoiceTranslation {
   }
 
   bool logprobs_;
+  bool streams_reasoning_;
+  std::vector<Progress> progress_;  // by sequence
 };
 
 }  // namespace

@@ -25,7 +25,11 @@ class Completions final : public ChoiceTranslation {
       : ChoiceTranslation(body, model, "cmpl-", "text_completion"), echo_(body["echo"].flag(false)) {
     Completion completion;
     completion.request.sampling.max_new_tokens = kDefaultMaxTokens;
-    read_options(body, completion);
+    refuse_unsupported(body);
+    refuse_adapter(body, model);
+    read_sampling(body, completion);
+    read_length(body, completion);
+    read_grammar(body, completion);
     skip_special_tokens_ = completion.output.skip_special_tokens;
     logprobs_ = !body["logprobs"].is_unset();
     if (logprobs_) completion.request.top_logprobs = body["logprobs"].integer(0, 0, kMaxTopLogprobs);

@@ -61,7 +61,7 @@ HttpPiece server_info(const Call& call) {
                              {"page_size", kPageTokens},
                              {"disable_radix_cache", !info.reuses_prefixes},
                              {"allow_auto_truncate", model.auto_truncate},
-                             {"enable_cache_report", model.report_cache},
+                             {"enable_cache_report", true},
                              {"tp_size", info.ranks},
                              {"dp_size", 1},
                              {"internal_states", Json::array({state})}})};

@@ -26,6 +26,9 @@ class Translation {
 
   [[nodiscard]] virtual bool streamed() const = 0;
 
+  // Whether each event is named after its "type", in which case no [DONE] follows the last.
+  [[nodiscard]] virtual bool names_events() const { return false; }
+
   virtual Json whole(std::span<const Sequence> sequences) = 0;
 
   // For a stream: the events for what is new in one sequence, and those that follow the end of the last.

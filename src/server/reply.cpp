@@ -9,14 +9,6 @@
 namespace tandem::server {
 namespace {
 
-constexpr std::string_view kEndOfStream = "data: [DONE]\n\n";
-
-std::string server_sent(const std::vector<Json>& events) {
-  std::string text;
-  for (const Json& event : events) text += fmt::format("data: {}\n\n", dump_json(event));
-  return text;
-}
-
 class GenerationReply final : public HttpReply {
  public:
   GenerationReply(const Call& call, RequestReader read)
@@ -30,8 +22,8 @@ class GenerationReply final : public HttpReply {
   std::optional<HttpPiece> poll() override {
     const std::vector<size_t> changed = generation_.collect();
     if (const auto& failure = generation_.failure()) {
-      log::error("{} failed: {}", path_, *failure);
-      return error(500, *failure);
+      if (failure->status == 500) log::error("{} failed: {}", path_, failure->message);
+      return error(failure->status, failure->message);
     }
     if (generation_.finished()) log_summary();
     if (translation_->streamed()) return stream(changed);
@@ -42,6 +34,19 @@ class GenerationReply final : public HttpReply {
   HttpPiece interrupt(std::string_view reason) override { return error(503, reason); }
 
  private:
+  [[nodiscard]] std::string_view end_of_stream() const {
+    return translation_->names_events() ? "" : "data: [DONE]\n\n";
+  }
+
+  [[nodiscard]] std::string server_sent(const std::vector<Json>& events) const {
+    std::string text;
+    for (const Json& event : events) {
+      if (translation_->names_events()) text += fmt::format("event: {}\n", event["type"].get_ref<const std::string&>());
+      text += fmt::format("data: {}\n\n", dump_json(event));
+    }
+    return text;
+  }
+
   // A client that reads slowly gets several tokens in one event, so nothing piles up for it.
   std::optional<HttpPiece> stream(const std::vector<size_t>& changed) {
     std::string text;
@@ -52,7 +57,7 @@ class GenerationReply final : public HttpReply {
     }
     if (generation_.finished()) {
       text += server_sent(translation_->closing_events(generation_.sequences()));
-      text += kEndOfStream;
+      text += end_of_stream();
     }
     if (text.empty()) return std::nullopt;
     stream_started_ = true;
@@ -64,7 +69,8 @@ class GenerationReply final : public HttpReply {
 
   [[nodiscard]] HttpPiece error(int status, std::string_view message) const {
     if (!stream_started_) return error_piece(write_error_, status, message);
-    return {.body = server_sent({write_error_(status, message, /*in_stream=*/true)}).append(kEndOfStream)};
+    return {.body =
+                server_sent(std::vector(1, write_error_(status, message, /*in_stream=*/true))).append(end_of_stream())};
   }
 
   void log_summary() const {

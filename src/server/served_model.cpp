@@ -1,5 +1,7 @@
 #include "server/served_model.h"
 
+#include <algorithm>
+
 #include "base/error.h"
 #include "checkpoint/model_files.h"
 
@@ -11,6 +13,20 @@ const Tokenizer& ServedModel::require_tokenizer() const {
         "This request needs a tokenizer, and the server has none. Send token ids, or set --tokenizer-path");
   }
   return *tokenizer;
+}
+
+std::vector<int32_t> ServedModel::all_end_tokens() const {
+  const ModelInfo& info = generator->info();
+  std::vector<int32_t> all = info.eos_token_ids;
+  for (const int32_t token : end_tokens) {
+    if (token < info.vocab_size && std::ranges::count(all, token) == 0) all.push_back(token);
+  }
+  return all;
+}
+
+GrammarVocabulary ServedModel::grammar_vocabulary() const {
+  if (all_end_tokens().empty()) fail<BadRequest>("this model has no token with which to end");
+  return {require_tokenizer(), generator->info().vocab_size, markup.tokens(require_tokenizer()), all_end_tokens()};
 }
 
 std::string_view ServedModel::token_bytes(int32_t token) const { return tokenizer ? tokenizer->bytes(token) : ""; }

@@ -7,10 +7,11 @@
 #include <string>
 
 #include "engine/generator.h"
+#include "server/grammars.h"
 #include "server/metrics.h"
 #include "server/open_requests.h"
-#include "text/chat_format.h"
-#include "text/tokenizer.h"
+#include "server/response_store.h"
+#include "text/markup.h"
 
 namespace tandem::server {
 
@@ -24,14 +25,21 @@ struct ServedModel {
   std::optional<Tokenizer> tokenizer;       // dummy weights may come without one
   std::unique_ptr<ChatFormat> chat_format;  // null for a base model
   std::vector<int32_t> end_tokens;          // beside those that the configs name
+  Markup markup;
   SamplingParams chat_defaults;
   bool auto_truncate = false;
-  bool report_cache = false;
   size_t max_queued = kDefaultQueuedSequences;
 
   std::unique_ptr<Metrics> metrics = std::make_unique<Metrics>();
   std::unique_ptr<OpenRequests> open_requests = std::make_unique<OpenRequests>();
-  std::unique_ptr<Generator> generator;  // goes first, as its thread uses the above
+  std::unique_ptr<ResponseStore> responses = std::make_unique<ResponseStore>();
+  std::unique_ptr<Generator> generator;  // goes before the above, which its thread uses
+  // It refers to this model, which therefore stays where it is.
+  std::unique_ptr<Grammars> grammars = std::make_unique<Grammars>([this] { return grammar_vocabulary(); });
+
+  // The model's own, from its configs and its tokenizer.
+  [[nodiscard]] std::vector<int32_t> all_end_tokens() const;
+  [[nodiscard]] GrammarVocabulary grammar_vocabulary() const;
 
   // Throws BadRequest if there is none.
   [[nodiscard]] const Tokenizer& require_tokenizer() const;

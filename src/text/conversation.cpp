@@ -71,7 +71,10 @@ std::string read_content(const Json& content, std::string_view part_separator) {
   std::string text;
   for (const Json& part : content) {
     const std::string type = text_member(part, "type");
-    if (type != "text") fail<BadRequest>("only content parts of type 'text' are supported, not '{:.40}'", type);
+    if (type != "text")
+      fail<BadRequest>(
+          "only content parts of type 'text' are supported, not '{:.40}': this server takes no images, audio or files",
+          type);
     if (!member(part, "text").is_string()) fail<BadRequest>("a text part needs a string 'text'");
     if (&part != &content.front()) text += part_separator;
     text += text_member(part, "text");
@@ -108,6 +111,9 @@ Json read_message(const Json& given, std::string_view part_separator, SizeCheck&
   }
   message["content"] = read_content(member(given, "content"), part_separator);
   for (const char* key : {"reasoning_content", "tool_call_id", "name"}) text_member(message, key);
+  // Some clients send it back under vLLM's name.
+  if (const Json& alias = member(given, "reasoning"); alias.is_string() && !message.contains("reasoning_content"))
+    message["reasoning_content"] = alias;
   if (const auto calls = message.find("tool_calls"); calls != message.end()) {
     if (!calls->is_array()) fail<BadRequest>("tool_calls must be a list");
     for (Json& call : *calls) check_call(call, size);

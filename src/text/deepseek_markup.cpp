@@ -11,19 +11,6 @@
 namespace tandem::deepseek {
 namespace {
 
-// Python's json.dumps(value, ensure_ascii=False).
-std::string to_json(const Json& value) {
-  if (value.is_number_float()) return python_float(value.get<double>());
-  if (!value.is_structured()) return value.dump(-1, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace);
-  std::string members;
-  for (const auto& [key, inner] : value.items()) {
-    if (!members.empty()) members += ", ";
-    if (value.is_object()) members += to_json(Json(key)) + ": ";
-    members += to_json(inner);
-  }
-  return value.is_object() ? "{" + members + "}" : "[" + members + "]";
-}
-
 std::string invocation(const Json& call) {
   const Json& function = member(call, "function");
   const Json arguments = parse_arguments(call).value_or(Json::object({{"arguments", member(function, "arguments")}}));
@@ -37,6 +24,18 @@ std::string invocation(const Json& call) {
 }
 
 }  // namespace
+
+std::string to_json(const Json& value) {
+  if (value.is_number_float()) return python_float(value.get<double>());
+  if (!value.is_structured()) return value.dump(-1, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace);
+  std::string members;
+  for (const auto& [key, inner] : value.items()) {
+    if (!members.empty()) members += ", ";
+    if (value.is_object()) members += to_json(Json(key)) + ": ";
+    members += to_json(inner);
+  }
+  return value.is_object() ? "{" + members + "}" : "[" + members + "]";
+}
 
 Json annotated_messages(Conversation& conversation) {
   Json messages = std::move(conversation.messages);

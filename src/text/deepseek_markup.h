@@ -21,6 +21,9 @@ struct Dialect {
   std::string_view call_block;
 };
 
+// Python's json.dumps(value, ensure_ascii=False).
+std::string to_json(const Json& value);
+
 // The encoders find on messages what OpenAI's requests give beside them.
 Json annotated_messages(Conversation& conversation);
 bool wants_thinking(const Json& options);

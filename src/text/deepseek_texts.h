@@ -2,7 +2,7 @@
 
 #include <string_view>
 
-// The fixed texts that DeepSeek-V3.2 and V4 were trained on. Copyright DeepSeek, under the MIT licence.
+// The fixed texts that DeepSeek-V3.1, V3.2 and V4 were trained on. Copyright DeepSeek, under the MIT licence.
 namespace tandem::deepseek {
 
 inline constexpr std::string_view kBos = "<｜begin▁of▁sentence｜>";
@@ -50,6 +50,14 @@ inline constexpr std::string_view kV4BeforeTools =
 
 inline constexpr std::string_view kV4AfterTools =
     "\nYou MUST strictly follow the above defined tool name and parameter schemas to invoke tool calls.\n";
+
+inline constexpr std::string_view kV31BeforeTools = "\n\n## Tools\nYou have access to the following tools:\n";
+inline constexpr std::string_view kV31BeforeExample = "\nIMPORTANT: ALWAYS adhere to this exact format for tool use:\n";
+inline constexpr std::string_view kV31AfterExample =
+    "\n\nWhere:\n"
+    "- `tool_call_name` must be an exact match to one of the available tools\n"
+    "- `tool_call_arguments` must be valid JSON that strictly follows the tool's Parameters Schema\n"
+    "- For multiple tool calls, chain them directly without separators or spaces";
 
 inline constexpr std::string_view kV32BeforeTools =
     "\n\n## Tools\n\n"

@@ -8,7 +8,7 @@ namespace tandem {
 namespace deepseek {
 namespace {
 
-constexpr Dialect kDialect{kV32BeforeTools, kV32AfterTools, "function_calls"};
+constexpr Dialect kV32Dialect{kV32BeforeTools, kV32AfterTools, "function_calls"};
 
 class PromptWriter {
  public:
@@ -49,17 +49,17 @@ class PromptWriter {
     const std::string content = text_member(message, "content");
     const std::string who = role(index);
     if (who == "system") {
-      prompt_ += content + declarations(kDialect, message);
+      prompt_ += content + declarations(kV32Dialect, message);
     } else if (who == "user") {
       prompt_.append(kUser).append(content);
       write_cue(kAssistant);
     } else if (who == "developer") {
       if (thinking_ && index < last_question_) return;  // it goes the way of earlier reasoning
-      prompt_.append(kUser).append(declarations(kDialect, message)).append(kV32BeforeDeveloperText).append(content);
+      prompt_.append(kUser).append(declarations(kV32Dialect, message)).append(kV32BeforeDeveloperText).append(content);
       write_cue(kAssistant);
     } else if (who == "assistant") {
       if (reasons_at(index)) prompt_.append(text_member(message, "reasoning_content")).append(kEndThink);
-      prompt_ += content + invocations(kDialect, member(message, "tool_calls"));
+      prompt_ += content + invocations(kV32Dialect, member(message, "tool_calls"));
       if (!flag_member(message, "wo_eos", false)) prompt_ += kEos;
     } else {
       fail<BadRequest>("DeepSeek-V3.2 has no role '{:.40}'", who);

@@ -53,17 +53,30 @@ std::string render_either_way(const JinjaTemplate& chat_template, Json variables
   }
 }
 
+bool shows_developers(const JinjaTemplate& chat_template) try {
+  const Json variables = Json::parse(R"({"bos_token": "", "eos_token": "", "add_generation_prompt": true,
+    "messages": [{"role": "developer", "content": "INSTRUCTION"}, {"role": "user", "content": "?"}]})");
+  return chat_template(variables).find("INSTRUCTION") != std::string::npos;
+} catch (const BadRequest&) {
+  return false;
+}
+
 }  // namespace
 
 JinjaFormat::JinjaFormat(JinjaTemplate plain_template, JinjaTemplate tool_template,
                          std::map<std::string, std::string> named_tokens)
     : plain_template_(std::move(plain_template)),
       tool_template_(std::move(tool_template)),
-      named_tokens_(std::move(named_tokens)) {}
+      named_tokens_(std::move(named_tokens)),
+      knows_developers_(shows_developers(plain_template_)) {}
 
 std::string JinjaFormat::render(const Json& request) const {
   Conversation conversation(request, "\n");
   const JinjaTemplate& chat_template = conversation.tools.is_null() ? plain_template_ : tool_template_;
+
+  for (Json& message : conversation.messages) {
+    if (!knows_developers_ && message["role"] == "developer") message["role"] = "system";
+  }
 
   Json variables = {{"documents", nullptr}};
   for (const auto& [name, token] : named_tokens_) variables[name] = token;

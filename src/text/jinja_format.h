@@ -21,6 +21,7 @@ class JinjaFormat : public ChatFormat {
   JinjaTemplate plain_template_;
   JinjaTemplate tool_template_;
   std::map<std::string, std::string> named_tokens_;
+  bool knows_developers_;  // a template drops the messages of a role that it does not know
 };
 
 }  // namespace tandem

@@ -24,6 +24,7 @@ void OutputStream::Stop::advance(char byte) {
 OutputStream::OutputStream(Tokenizer tokenizer, OutputOptions options)
     : tokenizer_(std::move(tokenizer)),
       skip_special_tokens_(options.skip_special_tokens),
+      kept_tokens_(std::move(options.kept_tokens)),
       no_stop_trim_(options.no_stop_trim) {
   if (options.stop.size() > kMaxStopStrings) {
     fail<BadRequest>("there are {} stop strings, and the limit is {}", options.stop.size(), kMaxStopStrings);
@@ -37,7 +38,9 @@ OutputStream::OutputStream(Tokenizer tokenizer, OutputOptions options)
 }
 
 std::string OutputStream::push(int32_t token) {
-  if (matched_stop_ || (skip_special_tokens_ && tokenizer_.is_special(token))) return {};
+  const bool skipped =
+      skip_special_tokens_ && tokenizer_.is_special(token) && std::ranges::count(kept_tokens_, token) == 0;
+  if (matched_stop_ || skipped) return {};
   partial_character_ += tokenizer_.bytes(token);
   return settle(utf8::take_text(partial_character_, /*more_may_follow=*/true));
 }

@@ -15,8 +15,9 @@ inline constexpr size_t kMaxStopStringBytes = 1024;
 
 struct OutputOptions {
   bool skip_special_tokens = true;
-  std::vector<std::string> stop;  // matched against the text, so a skipped token never matches
-  bool no_stop_trim = false;      // keeps the matched stop string in the text
+  std::vector<int32_t> kept_tokens;  // special ones that are not skipped
+  std::vector<std::string> stop;     // matched against the text, so a skipped token never matches
+  bool no_stop_trim = false;         // keeps the matched stop string in the text
 };
 
 // Turns one sequence's tokens into text as they arrive. Every returned piece is valid UTF-8 and is never taken back.
@@ -49,6 +50,7 @@ class OutputStream {
 
   Tokenizer tokenizer_;
   bool skip_special_tokens_;
+  std::vector<int32_t> kept_tokens_;
   bool no_stop_trim_;
   std::vector<Stop> stops_;
   std::string partial_character_;

@@ -176,6 +176,7 @@ TEST_P(AttentionOps, LatentAndGroupedHeadsReadBothKindsOfCache) {
           std::ranges::shuffle(chosen, random);
           if (positional > 0 && chosen.size() > kKeep) chosen.resize(kKeep);
           std::vector<const float*> keys;
+          keys.reserve(chosen.size());
           for (const int entry : chosen) keys.push_back(&entries[tokens[i].slot][entry * width]);
           append_attended(attention, &queries[i * heads * dim], keys, {}, expected,
                           rotated.data() + i * heads * positional);

@@ -1,5 +1,5 @@
 # Without TANDEM_FUZZ they are only compiled, so that they keep up with the code.
-foreach(name config gguf request safetensors tokenizer)
+foreach(name answer config gguf request safetensors tokenizer)
   if(TANDEM_FUZZ)
     add_executable(fuzz_${name} ${name}.cpp)
     target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)

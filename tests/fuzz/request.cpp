@@ -1,9 +1,11 @@
 // A body, for every route that takes one, through to its reply.
 
 #include "fuzz/target.h"
+#include "server/anthropic.h"
 #include "server/native.h"
 #include "server/openai.h"
 #include "server/operations.h"
+#include "server/responses.h"
 #include "support/toy_text.h"
 #include "text/deepseek_v4_format.h"
 
@@ -38,10 +40,16 @@ class Parrot final : public Generator {
   ModelInfo info_{"Toy", "toy", 260, 2000, {256}, 2000, 1};
 };
 
-ServedModel make_model(bool deepseek) {
-  ServedModel model{.name = "toy", .max_queued = 8, .generator = std::make_unique<Parrot>()};
-  test::load_toy_text(model);
-  if (deepseek) model.chat_format = std::make_unique<DeepseekV4Format>(DeepseekV4Format::Release::k0731);
+std::unique_ptr<ServedModel> make_model(bool deepseek) {
+  auto model = std::make_unique<ServedModel>();
+  model->name = "toy";
+  model->max_queued = 8;
+  model->generator = std::make_unique<Parrot>();
+  // Grammars compile in other processes, where the fuzzer sees nothing.
+  model->grammars = std::make_unique<Grammars>([]() -> GrammarVocabulary { fail("left out"); });
+  test::load_toy_text(*model);
+  if (deepseek) model->chat_format = std::make_unique<DeepseekV4Format>(DeepseekV4Format::Release::k0731);
+  model->markup = choose_markup(model->chat_format.get(), nullptr, "auto", deepseek ? "auto" : "kimi_k2");
   return model;
 }
 
@@ -62,12 +70,13 @@ auto generating(RequestReader read) {
 
 void fuzz(std::string_view input) {
   using namespace tandem::server;
-  static const ServedModel kJinja = make_model(false);
-  static const ServedModel kDeepseek = make_model(true);
+  static const auto kJinja = make_model(false);
+  static const auto kDeepseek = make_model(true);
   for (const RequestReader read : {native::read_generate, openai::read_completion, openai::read_chat}) {
-    try_route(kJinja, input, generating(read));
+    try_route(*kJinja, input, generating(read));
   }
-  try_route(kDeepseek, input, generating(openai::read_chat));
+  for (const RequestReader read : {openai::read_chat, anthropic::read_message, responses::read_response})
+    try_route(*kDeepseek, input, generating(read));
   for (const auto route : {operations::tokenize, operations::detokenize, operations::abort_request})
-    try_route(kJinja, input, route);
+    try_route(*kJinja, input, route);
 }

@@ -13,6 +13,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 
 from support import expert_families, v4_checkpoints
 from support import gqa_checkpoints as gqa
+from support.families import FAMILIES
 from support.gguf_checkpoints import NARROW_TYPES, as_gguf
 from support.llama_cpp import gguf
 
@@ -28,7 +29,18 @@ MESSAGES = [
 ]
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
 INT4 = {"quant_method": "compressed-tensors", "config_groups": {"a": {"weights": {"num_bits": 4, "group_size": 32}}}}
+BLOCKS = [{"type": "thinking", "thinking": "a"}, {"type": "tool_use", "id": "1", "name": "f", "input": {"a": 1}}]
+RESULT = {"type": "tool_result", "tool_use_id": "1", "content": [{"type": "text", "text": "d"}]}
+ITEMS = [
+    {"role": "developer", "content": [{"type": "input_text", "text": "a"}]},
+    {"type": "reasoning", "summary": [{"type": "summary_text", "text": "b"}]},
+    {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"},
+    {"type": "function_call_output", "call_id": "1", "output": "c"},
+]
 REQUESTS = [
+    {"messages": MESSAGES, "tools": TOOLS, "tool_choice": "required", "response_format": {"type": "json_object"}},
+    {"messages": [{"role": "assistant", "content": BLOCKS}, {"role": "user", "content": [RESULT]}], "max_tokens": 2},
+    {"input": ITEMS, "tools": [{"type": "function", "name": "f"}], "reasoning": {"effort": "low"}, "stream": True},
     {"text": ["abc", "d"], "rid": ["x", "y"], "sampling_params": SAMPLING, "stream": True},
     {"input_ids": [1, 200, 256], "return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 2},
     {"prompt": "abcé", "echo": True, "logprobs": 1, "max_tokens": 2, **SAMPLING},
@@ -76,7 +88,10 @@ def corpora() -> dict[str, list[bytes]]:
     configs.append(expert_families.glm45().config | {"quantization_config": INT4})
     weights = safetensors.torch.save({"a": torch.ones(2, 3).bfloat16(), "b": torch.ones(1)}, {"format": "pt"})
     index = json.dumps({"weight_map": {"a": "a.safetensors", "b": "a.safetensors"}}).encode()
+    answers = [family.says("a", "b" + family.calls).replace("write_file", "edit") for family in FAMILIES.values()]
+    answers.append("<tool_call>\n<function=edit>\n<parameter=note>\nnull\n</parameter>\n</function>\n</tool_call>")
     return {
+        "answer": [answer.encode() for answer in answers],
         "config": [json.dumps(config).encode() for config in configs],
         "gguf": gguf_files(),
         "request": [json.dumps(request).encode() for request in REQUESTS],

@@ -181,7 +181,7 @@ TEST_F(Generate, ARefusalNamesWhatIsWrong) {
       {R"({"text": "a", "token_ids_logprob": [0]})", "token_ids_logprob is not supported"},
       {R"({"text": "a", "lora_path": "x"})", "lora_path is not supported"},
       {R"({"text": ["a", "b"], "sampling_params": {"n": 2049}})", "4096 sequences"},
-      {body(R"({"json_schema": "{}"})", 1), "sampling_params.json_schema is not supported"},
+      {body(R"({"json_schema": "7"})", 1), "sampling_params.json_schema must be a JSON schema"},
       {body(R"({"temperature": "hot"})", 1), "sampling_params.temperature"},
       {body(R"({"temperature": 1e300})", 1), "sampling_params.temperature"},
       {body(R"({"max_new_tokens": 1.5})", 1), "max_new_tokens"},

@@ -110,7 +110,7 @@ TEST_F(Http, StoppingTellsOpenRequestsWhy) {
 }
 
 TEST_F(Http, AnswersUnavailableUntilTheModelIsLoaded) {
-  server::Api loading("127.0.0.1", 0, std::nullopt);
+  server::Api loading("127.0.0.1", 0, {});
   HttpClient early(loading.http().port());
   EXPECT_EQ(early.get("/health").status, 503);
   early.post("/generate", kStream);
@@ -120,7 +120,7 @@ TEST_F(Http, AnswersUnavailableUntilTheModelIsLoaded) {
 }
 
 TEST_F(Http, TheKeyGuardsEverythingButHealthAndMetrics) {
-  server::Api guarded("127.0.0.1", 0, "sesame");
+  server::Api guarded("127.0.0.1", 0, {"sesame"});
   guarded.open(model);
   HttpClient visitor(guarded.http().port());
   for (const char* path : {"/health", "/metrics"}) EXPECT_EQ(visitor.get(path).status, 200);
@@ -135,7 +135,7 @@ TEST_F(Http, TheKeyGuardsEverythingButHealthAndMetrics) {
   EXPECT_EQ(visitor.read_response().status, 401);
 }
 
-TEST_F(Http, ABusyPortIsAnError) { EXPECT_THROW(server::Api("127.0.0.1", port(), std::nullopt), Error); }
+TEST_F(Http, ABusyPortIsAnError) { EXPECT_THROW(server::Api("127.0.0.1", port(), {}), Error); }
 
 }  // namespace
 }  // namespace tandem::test

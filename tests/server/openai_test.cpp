@@ -34,7 +34,8 @@ TEST_F(Completions, CountEachPromptOnce) {
   EXPECT_EQ(result["object"], "text_completion");
   EXPECT_EQ(result["choices"].at(3),
             R"({"index": 3, "text": "3", "logprobs": null, "finish_reason": "stop", "matched_stop": "!"})"_json);
-  EXPECT_EQ(result["usage"], R"({"prompt_tokens": 5, "completion_tokens": 8, "total_tokens": 13})"_json);
+  EXPECT_EQ(result["usage"], R"({"prompt_tokens": 5, "completion_tokens": 8, "total_tokens": 13, "reasoning_tokens": 0,
+    "prompt_tokens_details": {"cached_tokens": 0}, "completion_tokens_details": {"reasoning_tokens": 0}})"_json);
 }
 
 TEST_F(Completions, EchoScoresThePrompt) {
@@ -65,15 +66,15 @@ TEST_F(Completions, StreamOnlyWhatIsNew) {
 }
 
 TEST_F(Completions, RefuseWhatTheyCannotHonour) {
-  for (const char* field : {R"("suffix": "x")", R"("best_of": 2)", R"("regex": "a+")", R"("model": "org/toy:adapter")",
-                            R"("logprobs": true)", R"("max_tokens": -1)", R"("stream_options": 1)"}) {
+  for (const char* field :
+       {R"("suffix": "x")", R"("best_of": 2)", R"("guided_regex": "a+")", R"("model": "org/toy:adapter")",
+        R"("logprobs": true)", R"("max_tokens": -1)", R"("stream_options": 1)"}) {
     refusal(kCompletions, fmt::format(R"({{"prompt": "a", {}}})", field));
   }
   EXPECT_EQ(refusal(kCompletions, "{}"), "prompt is required");
 }
 
 TEST_F(Chat, RendersItsMessagesAndRunsToTheContextsEnd) {
-  model.report_cache = true;
   const Job job = submit(kChat, R"({"model": "any", "messages": [
     {"role": "system", "content": "s"}, {"role": "user", "content": [{"type": "text", "text": "hi"}]}]})");
   EXPECT_EQ(job.request.prompt, tokens_of("[system]s[user]hi[bot]"));
@@ -86,6 +87,7 @@ TEST_F(Chat, RendersItsMessagesAndRunsToTheContextsEnd) {
   EXPECT_EQ(result["choices"], R"([{"index": 0, "message": {"role": "assistant", "content": "yo"}, "logprobs": null,
                                     "finish_reason": "stop", "matched_stop": 256}])"_json);
   EXPECT_EQ(result["usage"], R"({"prompt_tokens": 22, "completion_tokens": 3, "total_tokens": 25,
+    "reasoning_tokens": 0, "completion_tokens_details": {"reasoning_tokens": 0},
                                  "prompt_tokens_details": {"cached_tokens": 0}})"_json);
 }
 
@@ -141,7 +143,7 @@ TEST_F(Chat, ShowsToolsAndTheirMarkupUnlessTheChoiceIsNone) {
 TEST_F(Chat, RefusesWhatItCannotHonour) {
   refusal(kChat, chat_with(R"("tool_choice": "required")"));
   refusal(kChat, chat_with(R"("tool_choice": {"type": "function", "function": {"name": "f"}})"));
-  refusal(kChat, chat_with(R"("response_format": {"type": "json_object"})"));
+  refusal(kChat, chat_with(R"("response_format": {"type": "json_schema"})"));
   refusal(kChat, R"({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]})");
   refusal(kChat, "{}");
   model.chat_format.reset();

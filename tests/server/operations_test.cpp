@@ -57,7 +57,6 @@ TEST_F(Operations, TheCacheIsFlushedOnlyWhenIdle) {
 
 TEST_F(Operations, ReuseIsReportedAndCounted) {
   model.name = "a\"b\n";
-  model.report_cache = true;
   const Job job = submit("/v1/completions", R"({"prompt": "abcd"})");
   job.sink({.token = TokenScore{.token = 'x'}, .cached_tokens = 3});
   job.end();

@@ -73,7 +73,7 @@ class ScriptedServer : public testing::Test {
 
   server::ServedModel model;
   ScriptedGenerator& engine;
-  server::Api api{"127.0.0.1", 0, std::nullopt};
+  server::Api api{"127.0.0.1", 0, {}};
   HttpClient client{port()};
 };
 

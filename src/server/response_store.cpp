@@ -1,0 +1,21 @@
+#include "server/response_store.h"
+
+#include <algorithm>
+
+namespace tandem::server {
+
+void ResponseStore::add(Entry entry) {
+  const auto bytes_of = [](const Entry& each) { return each.response.size() + each.items.size(); };
+  const std::scoped_lock lock(mutex_);
+  bytes_ += bytes_of(entry);
+  entries_.push_front(std::make_shared<Entry>(std::move(entry)));
+  for (; bytes_ > kMaxBytes || entries_.size() > kMaxEntries; entries_.pop_back()) bytes_ -= bytes_of(*entries_.back());
+}
+
+std::shared_ptr<const ResponseStore::Entry> ResponseStore::find(std::string_view id) const {
+  const std::scoped_lock lock(mutex_);
+  const auto found = std::ranges::find_if(entries_, [&](const auto& entry) { return entry->id == id; });
+  return found == entries_.end() ? nullptr : *found;
+}
+
+}  // namespace tandem::server

@@ -1,0 +1,157 @@
+"""A model with random weights says only what a schema, a pattern, a grammar or a tool allows."""
+
+import json
+import re
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import jsonschema
+import pytest
+
+from support import gqa_checkpoints
+from support.checkpoint import write_config
+from support.families import FAMILIES
+from support.schemas import SCHEMAS, SMALL, record
+from support.scripted_model import byte_tokenizer
+from support.server import Server, serve
+from support.setups import CPU, GPU
+
+TOKENIZER = byte_tokenizer(special=["</think>", "<think>", "<tool_call>", "｜DSML｜", "<|unused|>"])
+# It soon ends its reasoning and its turn.
+BIAS = {TOKENIZER.convert_tokens_to_ids(token): bias for token, bias in [("</think>", 3), ("<think>", 9), ("<eos>", 3)]}
+FEW_CALLS = {TOKENIZER.convert_tokens_to_ids(byte): 4 for byte in "s/"}  # as they begin the end of a block
+CHAT = {"messages": [{"role": "user", "content": "Hi"}], "seed": 1, "n": 4, "max_tokens": 2000}
+TOOLS = {
+    "set": record(level=SMALL, unit={"enum": ["C", "F"]}),
+    "tag": record(ids={"type": "array", "items": SMALL, "maxItems": 2}),
+}
+
+
+@contextmanager
+def serve_random(folder: Path, family: str, *flags: object) -> Iterator[Server]:
+    config = {"vocab_size": len(TOKENIZER) + 9, "eos_token_id": TOKENIZER.eos_token_id, "num_hidden_layers": 1}
+    write_config(folder, gqa_checkpoints.llama().config | config)
+    text_side = FAMILIES[family].write_text_side(TOKENIZER, folder / "text")
+    with serve("--model", folder, "--load-format", "dummy", "--tokenizer-path", text_side, *flags) as server:
+        yield server
+
+
+@pytest.fixture(scope="module", params=[CPU.param(), GPU.param()])
+def server(request, tmp_path_factory) -> Iterator[Server]:
+    with serve_random(tmp_path_factory.mktemp("random"), "v4", *request.param.flags) as running:
+        yield running
+
+
+def chat(server, **body):
+    return server.post("/v1/chat/completions", CHAT | body)["choices"]
+
+
+def with_schema(schema, **options):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": schema, **options}}}
+
+
+@pytest.mark.parametrize("schema", SCHEMAS)
+def test_schema(server, schema):
+    for choice in chat(server, **with_schema(schema)):
+        assert choice["finish_reason"] == "stop"
+        jsonschema.validate(json.loads(choice["message"]["content"]), schema)
+
+
+def test_a_string_holds_only_whole_characters(server):
+    """These are the bytes E0, ED, F0, F4, C0 and F5, which can start overlong forms and surrogates."""
+    leads = dict.fromkeys(TOKENIZER.convert_tokens_to_ids(list("àíðôÀõ")), 4)
+    for choice in chat(server, logit_bias=leads, **with_schema({"type": "string", "minLength": 30, "maxLength": 30})):
+        assert len(json.loads(choice["message"]["content"])) == 30
+
+
+def test_the_constraint_starts_after_the_reasoning(server):
+    choices = chat(
+        server,
+        regex="(yes|no)!",
+        reasoning_effort="low",
+        logit_bias=BIAS | {TOKENIZER.convert_tokens_to_ids("<think>"): 0},
+    )
+    assert {choice["message"]["content"] for choice in choices} <= {"yes!", "no!"}
+    assert len({choice["message"].get("reasoning_content") for choice in choices}) == 4
+
+
+def test_every_route_takes_a_grammar(server):
+    ebnf = 'root ::= "(" ("ab" | [0-9]) ")" "é"'
+    for choice in server.post("/v1/completions", {"prompt": "Hi", "n": 8, "ebnf": ebnf, "ignore_eos": True})["choices"]:
+        assert re.fullmatch(r"\((ab|[0-9])\)é", choice["text"])
+    schema = SCHEMAS[0]
+    options = {"json_schema": json.dumps(schema), "max_new_tokens": 900}
+    texts = [server.post("/generate", {"text": "Hi", "sampling_params": options})["text"]]
+    form = {"type": "json_schema", "name": "x", "schema": schema}
+    texts.append(
+        server.post("/v1/responses", {"input": "Hi", "text": {"format": form}})["output"][0]["content"][0]["text"]
+    )
+    texts.append(server.post("/v1/messages", CHAT | {"output_config": {"format": form}})["content"][0]["text"])
+    for text in texts:
+        jsonschema.validate(json.loads(text), schema)
+    closers = {TOKENIZER.convert_tokens_to_ids(byte): 4 for byte in '"}]'}
+    for choice in chat(server, response_format={"type": "json_object"}, logit_bias=closers):
+        assert isinstance(json.loads(choice["message"]["content"]), dict)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_tool_choice(tmp_path, family):
+    tools = [{"type": "function", "function": {"name": name, "parameters": schema}} for name, schema in TOOLS.items()]
+    with serve_random(tmp_path, family, *CPU.flags) as server:
+
+        def names_called(**body):
+            called = []
+            for choice in chat(server, tools=tools, logit_bias=BIAS | FEW_CALLS, n=8, reasoning_effort="none", **body):
+                assert (choice["finish_reason"], choice["message"]["content"]) == ("tool_calls", None)
+                functions = [call["function"] for call in choice["message"]["tool_calls"]]
+                for function in functions:
+                    jsonschema.validate(json.loads(function["arguments"]), TOOLS[function["name"]])
+                called.append([function["name"] for function in functions])
+            return called
+
+        assert all(names_called(tool_choice="required"))
+        assert {len(names) for names in names_called(tool_choice="required", parallel_tool_calls=False)} == {1}
+        assert names_called(tool_choice={"type": "function", "function": {"name": "tag"}}) == [["tag"]] * 8
+
+
+@pytest.mark.parametrize(
+    ("body", "named"),
+    [
+        ({"regex": "(a"}, "grammar cannot be used"),
+        ({"ebnf": "root ::= missing"}, "missing"),
+        ({"regex": "(" * 200_000 + "a" + ")" * 200_000}, "grammar cannot be used"),
+        ({"ebnf": 'root ::= "' + "a" * 2**20 + '"'}, "limit is 1048576"),
+        (with_schema({"type": "nothing"}), "nothing"),
+        (with_schema({"type": "array", "uniqueItems": True}), "uniqueItems"),
+        ({"regex": "a", "ebnf": 'root ::= "a"'}, "only one"),
+        ({"regex": "a", "min_tokens": 5}, "least number"),
+        ({"tool_choice": "required"}, "not among the tools"),
+    ],
+    ids=range(9),
+)
+def test_a_bad_grammar_gets_a_400(server, body, named):
+    reply = server.request("POST", "/v1/chat/completions", CHAT | body | {"stream": True})
+    assert (reply.status, named in reply.json()["message"]) == (400, True), reply.body[:500]
+
+
+def test_a_schema_that_is_not_strict_may_be_followed_in_part(server):
+    [choice] = chat(server, n=1, **with_schema(SCHEMAS[2] | {"uniqueItems": True}, strict=False))
+    jsonschema.validate(json.loads(choice["message"]["content"]), SCHEMAS[2])
+
+
+def test_a_grammar_that_takes_too_long_stalls_no_one(tmp_path):
+    slow = {
+        "ebnf": "\n".join(
+            [*(f'r{i} ::= r{i + 1} r{i + 1} | "" | [a-z]' for i in range(20_000)), 'r20000 ::= "a"', "root ::= r0"]
+        )
+    }
+    with serve_random(tmp_path, "v4", *CPU.flags, "--max-running-requests", 1) as server, ThreadPoolExecutor(6) as pool:
+        waiting = [pool.submit(server.request, "POST", "/v1/chat/completions", CHAT | slow) for _ in range(6)]
+        time.sleep(0.5)
+        chat(server, max_tokens=8)
+        assert chat(server, regex="quick")[0]["message"]["content"] == "quick"
+        assert not any(request.done() for request in waiting)
+        assert [request.result().status for request in waiting] == [400] * 6
