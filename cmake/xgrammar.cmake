@@ -7,11 +7,17 @@ if("${CMAKE_CURRENT_LIST_FILE}" IS_NEWER_THAN "${xgrammar_dir}/ready")
   list(TRANSFORM patterns PREPEND "${xgrammar_release}/")
   tandem_extract("${TANDEM_DEPS_DIR}/${xgrammar_release}.tar.gz" "${PROJECT_BINARY_DIR}/xgrammar" ${patterns})
   set(converter "${xgrammar_dir}/cpp/json_schema_converter.cc")
-  # A string with a length limit let control characters through, which JSON forbids, and had no escapes.
-  tandem_patch("${converter}"
-    [[builder_.AddCharacterClass({{'"', '"'}, {'\\', '\\'}, {'\r', '\r'}, {'\n', '\n'}}, true);]]
-    [[Choice({builder_.AddCharacterClass({{'"', '"'}, {'\\', '\\'}, {0, 0x1f}}, true),
-              ByteString("\\\""), ByteString("\\\\"), ByteString("\\n"), ByteString("\\t")});]])
+  # A string with a length limit let control characters through, which JSON forbids, and had no escapes. It also
+  # took a state for each position, and so many seconds to compile. Now it has a budget of characters instead.
+  tandem_patch("${converter}" [[{'\r', '\r'}, {'\n', '\n'}}, true);
+      int32_t body = Repeat(rule_name + "_characters", character, spec.min_length, spec.max_length);]]
+    [[{0, 0x1f}}, true);
+      const std::string any = R"(([^"\\\x00-\x1f]|\\["\\nt]))";
+      const std::string pattern = any + "{" + std::to_string(spec.min_length) + ",}";
+      const int32_t rule = builder_.AddRuleWithHint(rule_name + "_characters", spec.min_length <= 100
+          ? RegexExpression(pattern, false) : Repeat(rule_name + "_long", character, spec.min_length, -1));
+      builder_.UpdateMaxChars(rule, spec.max_length);
+      int32_t body = RuleRef(rule);]])
   # It skipped keywords such as uniqueItems without a word.
   tandem_patch("${converter}" "bool verbose = false" "bool verbose = true")
   file(TOUCH "${xgrammar_dir}/ready")
