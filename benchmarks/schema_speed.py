@@ -21,7 +21,7 @@ from pathlib import Path
 from tandem_runs import DATA, Json, add_tandem_arguments, read_config
 
 MOST_COST = 0.05
-RECORD = {"id": {"type": "integer", "minimum": 0, "maximum": 9999}, "kind": {"enum": ["cat", "dog"]}}
+RECORD: dict[str, Json] = {"id": {"type": "integer", "minimum": 0, "maximum": 9999}, "kind": {"enum": ["cat", "dog"]}}
 
 
 def endless(**properties: Json) -> Json:

@@ -29,7 +29,8 @@ def group_by_flags(build: Path, files: list[Path]) -> dict[tuple[Path, Flags], l
         command = commands.get(file) or next(c for other, c in commands.items() if file.parent in other.parents)
         words = shlex.split(command)
         flags = tuple(word for word in words[1 : words.index("-o")] if not word.startswith(ONLY_FOR_GCC))
-        groups[file.parent, flags].append(file)
+        is_program = file.parent.name == "fuzz"  # each defines the same entry point
+        groups[file if is_program else file.parent, flags].append(file)
     return groups
 
 

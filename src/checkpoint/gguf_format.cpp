@@ -16,7 +16,7 @@ using Json = nlohmann::json;
 
 constexpr uint64_t kMaxHeaderBytes = 100'000'000;
 constexpr uint64_t kMaxValues = 4'000'000;  // of keys, array elements and tensors together
-constexpr uint32_t kMaxDimensions = 4;
+constexpr uint32_t kMaxGgufDimensions = 4;
 constexpr uint64_t kMaxElements = uint64_t{1} << 48;
 
 constexpr std::array<std::pair<uint32_t, Format>, 20> kBlockTypes{{
@@ -143,7 +143,7 @@ StoredTensor read_tensor(HeaderReader& reader, const File& file) {
     reader.refuse(fmt::format("tensor {:.200} {}", info.name, problem));
   };
   const auto dimensions = reader.number<uint32_t>();
-  if (dimensions < 1 || dimensions > kMaxDimensions) refuse(fmt::format("has {} dimensions", dimensions));
+  if (dimensions < 1 || dimensions > kMaxGgufDimensions) refuse(fmt::format("has {} dimensions", dimensions));
   uint64_t elements = 1;
   for (uint32_t i = 0; i < dimensions; ++i) {
     const auto extent = reader.number<uint64_t>();

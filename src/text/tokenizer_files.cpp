@@ -11,37 +11,37 @@
 namespace tandem {
 namespace {
 
-using Json = nlohmann::json;
+using FileJson = nlohmann::json;
 
 constexpr size_t kMaxStages = 32;
 
 // Null if absent.
-const Json& field(const Json& object, const char* key) {
-  static const Json kNull;
+const FileJson& field(const FileJson& object, const char* key) {
+  static const FileJson kNull;
   const auto value = object.find(key);
   return value == object.end() ? kNull : *value;
 }
 
-const std::string& text(const Json& object, const char* key) {
-  const Json& value = field(object, key);
+const std::string& text(const FileJson& object, const char* key) {
+  const FileJson& value = field(object, key);
   if (!value.is_string()) fail("'{}' should be a string, and is {}", key, value.type_name());
   return value.get_ref<const std::string&>();
 }
 
-const Json& list(const Json& object, const char* key) {
-  const Json& value = field(object, key);
+const FileJson& list(const FileJson& object, const char* key) {
+  const FileJson& value = field(object, key);
   if (!value.is_array()) fail("'{}' should be an array, and is {}", key, value.type_name());
   return value;
 }
 
-bool flag(const Json& object, const char* key, bool fallback = false) {
-  const Json& value = field(object, key);
+bool flag(const FileJson& object, const char* key, bool fallback = false) {
+  const FileJson& value = field(object, key);
   if (value.is_null()) return fallback;
   if (!value.is_boolean()) fail("'{}' should be true or false, and is {}", key, value.type_name());
   return value.get<bool>();
 }
 
-int32_t token_id(const Json& value, std::string_view token) {
+int32_t token_id(const FileJson& value, std::string_view token) {
   if (!value.is_number_unsigned() || value.get<uint64_t>() > kMaxTokenId) {
     fail("the id of '{}' should be a whole number from 0 to {}", token, kMaxTokenId);
   }
@@ -49,16 +49,16 @@ int32_t token_id(const Json& value, std::string_view token) {
 }
 
 // The members of a stage that may be null, single, or a Sequence of further stages.
-std::vector<const Json*> flatten(const Json& stage, const char* members) {
-  std::vector<const Json*> flat;
-  std::vector<const Json*> pending;
+std::vector<const FileJson*> flatten(const FileJson& stage, const char* members) {
+  std::vector<const FileJson*> flat;
+  std::vector<const FileJson*> pending;
   if (!stage.is_null()) pending.push_back(&stage);
   for (size_t seen = 1; !pending.empty(); ++seen) {
     if (seen > kMaxStages) fail("more than {} {} are not supported", kMaxStages, members);
-    const Json* next = pending.back();
+    const FileJson* next = pending.back();
     pending.pop_back();
     if (text(*next, "type") == "Sequence") {
-      const Json& inner = list(*next, members);
+      const FileJson& inner = list(*next, members);
       for (size_t i = inner.size(); i-- > 0;) pending.push_back(&inner[i]);
     } else {
       flat.push_back(next);
@@ -67,9 +67,9 @@ std::vector<const Json*> flatten(const Json& stage, const char* members) {
   return flat;
 }
 
-bool read_normalizer(const Json& stage) {
+bool read_normalizer(const FileJson& stage) {
   const auto normalizers = flatten(stage, "normalizers");
-  for (const Json* normalizer : normalizers) {
+  for (const FileJson* normalizer : normalizers) {
     const std::string& type = text(*normalizer, "type");
     if (type != "NFC") fail("the normalizer '{}' is not supported", type);
   }
@@ -85,10 +85,10 @@ SplitBehavior read_behavior(const std::string& name) {
   fail("the Split behavior '{}' is not supported", name);
 }
 
-SplitStep read_step(const Json& step) {
+SplitStep read_step(const FileJson& step) {
   const std::string& type = text(step, "type");
   if (type == "Split") {
-    const Json& pattern = field(step, "pattern");
+    const FileJson& pattern = field(step, "pattern");
     return {
         .pattern = pattern.contains("String") ? Regex::literal(text(pattern, "String")) : Regex(text(pattern, "Regex")),
         .behavior = read_behavior(text(step, "behavior")),
@@ -101,28 +101,28 @@ SplitStep read_step(const Json& step) {
   return byte_level;
 }
 
-bool is_byte_level(const Json* stage) { return text(*stage, "type") == "ByteLevel"; }
+bool is_byte_level(const FileJson* stage) { return text(*stage, "type") == "ByteLevel"; }
 
-std::vector<SplitStep> read_pre_tokenizer(const Json& stage) {
+std::vector<SplitStep> read_pre_tokenizer(const FileJson& stage) {
   const auto members = flatten(stage, "pretokenizers");
   std::vector<SplitStep> steps;
   steps.reserve(members.size());
-  for (const Json* member : members) steps.push_back(read_step(*member));
+  for (const FileJson* member : members) steps.push_back(read_step(*member));
   if (std::ranges::count_if(members, is_byte_level) != 1 || !is_byte_level(members.back())) {
     fail("a pre-tokenizer that does not end with its only ByteLevel step is not supported");
   }
   return steps;
 }
 
-void check_decoder(const Json& stage) {
+void check_decoder(const FileJson& stage) {
   const auto decoders = flatten(stage, "decoders");
-  for (const Json* decoder : decoders) {
+  for (const FileJson* decoder : decoders) {
     if (!is_byte_level(decoder)) fail("the decoder '{}' is not supported", text(*decoder, "type"));
   }
   if (decoders.size() != 1) fail("there should be one ByteLevel decoder, and there are {}", decoders.size());
 }
 
-std::pair<std::string, std::string> read_merge(const Json& merge) {
+std::pair<std::string, std::string> read_merge(const FileJson& merge) {
   if (merge.is_array() && merge.size() == 2) return {merge[0].get<std::string>(), merge[1].get<std::string>()};
   const std::string both = merge.is_string() ? merge.get<std::string>() : "";
   if (std::ranges::count(both, ' ') != 1) fail(R"(a merge should be "left right" or ["left", "right"])");
@@ -130,26 +130,26 @@ std::pair<std::string, std::string> read_merge(const Json& merge) {
   return {both.substr(0, space), both.substr(space + 1)};
 }
 
-BpeModel read_model(const Json& json) {
+BpeModel read_model(const FileJson& json) {
   // Early files leave out the type.
   if (!json.contains("merges") || json.contains("type")) {
     if (text(json, "type") != "BPE") fail("the model '{}' is not supported", text(json, "type"));
   }
   for (const char* key : {"dropout", "continuing_subword_prefix", "end_of_word_suffix"}) {
-    const Json& value = field(json, key);
+    const FileJson& value = field(json, key);
     if (!value.is_null() && value != 0 && value != "") fail("BPE with {} is not supported", key);
   }
   BpeModel model{.ignore_merges = flag(json, "ignore_merges"),
                  .has_unknown_token = !field(json, "unk_token").is_null() || flag(json, "byte_fallback")};
-  const Json& vocab = field(json, "vocab");
+  const FileJson& vocab = field(json, "vocab");
   if (!vocab.is_object() || vocab.empty()) fail("'vocab' should be an object of tokens and their ids");
   model.vocab.reserve(vocab.size());
   for (const auto& [spelling, id] : vocab.items()) model.vocab.emplace(spelling, token_id(id, spelling));
-  for (const Json& merge : list(json, "merges")) model.merges.push_back(read_merge(merge));
+  for (const FileJson& merge : list(json, "merges")) model.merges.push_back(read_merge(merge));
   return model;
 }
 
-AddedToken read_added_token(const Json& token, const Json& id) {
+AddedToken read_added_token(const FileJson& token, const FileJson& id) {
   const std::string& content = text(token, "content");
   if (content.empty()) fail("an added token is empty");
   if (flag(token, "single_word")) fail("single_word on the added token '{}' is not supported", content);
@@ -162,24 +162,24 @@ AddedToken read_added_token(const Json& token, const Json& id) {
           .rstrip = flag(token, "rstrip")};
 }
 
-void read_template(const Json& processor, TokenizerFile& tokenizer) {
+void read_template(const FileJson& processor, TokenizerFile& tokenizer) {
   int sequences = 0;
-  for (const Json& piece : list(processor, "single")) {
+  for (const FileJson& piece : list(processor, "single")) {
     if (piece.contains("Sequence")) {
       ++sequences;
       continue;
     }
     const std::string& name = text(field(piece, "SpecialToken"), "id");
-    for (const Json& id : list(field(field(processor, "special_tokens"), name.c_str()), "ids")) {
+    for (const FileJson& id : list(field(field(processor, "special_tokens"), name.c_str()), "ids")) {
       (sequences == 0 ? tokenizer.prefix : tokenizer.suffix).push_back(token_id(id, name));
     }
   }
   if (sequences != 1) fail("a TemplateProcessing that holds the text {} times is not supported", sequences);
 }
 
-void read_post_processor(const Json& stage, TokenizerFile& tokenizer) {
+void read_post_processor(const FileJson& stage, TokenizerFile& tokenizer) {
   int templates = 0;
-  for (const Json* processor : flatten(stage, "processors")) {
+  for (const FileJson* processor : flatten(stage, "processors")) {
     if (is_byte_level(processor)) continue;  // it only moves offsets
     const std::string& type = text(*processor, "type");
     if (type != "TemplateProcessing") fail("the post-processor '{}' is not supported", type);
@@ -188,33 +188,33 @@ void read_post_processor(const Json& stage, TokenizerFile& tokenizer) {
   }
 }
 
-TokenizerFile to_tokenizer(const Json& json) {
+TokenizerFile to_tokenizer(const FileJson& json) {
   TokenizerFile tokenizer;
   tokenizer.model = read_model(field(json, "model"));
   tokenizer.nfc = read_normalizer(field(json, "normalizer"));
   tokenizer.steps = read_pre_tokenizer(field(json, "pre_tokenizer"));
   check_decoder(field(json, "decoder"));
   read_post_processor(field(json, "post_processor"), tokenizer);
-  for (const Json& token : field(json, "added_tokens")) {
+  for (const FileJson& token : field(json, "added_tokens")) {
     tokenizer.added_tokens.push_back(read_added_token(token, field(token, "id")));
   }
   return tokenizer;
 }
 
-TokenizerConfig to_config(const Json& json) {
+TokenizerConfig to_config(const FileJson& json) {
   if (flag(json, "split_special_tokens")) fail("split_special_tokens is not supported");
   TokenizerConfig config;
   for (const char* name :
        {"bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"}) {
-    const Json& token = field(json, name);
+    const FileJson& token = field(json, name);
     if (!token.is_null()) config.named_tokens[name] = token.is_object() ? text(token, "content") : text(json, name);
   }
   for (const auto& [id, token] : field(json, "added_tokens_decoder").items()) {
-    config.added_tokens.push_back(read_added_token(token, Json::parse(id, nullptr, /*allow_exceptions=*/false)));
+    config.added_tokens.push_back(read_added_token(token, FileJson::parse(id, nullptr, /*allow_exceptions=*/false)));
   }
-  const Json& templates = field(json, "chat_template");
+  const FileJson& templates = field(json, "chat_template");
   if (templates.is_array()) {
-    for (const Json& entry : templates) config.chat_templates[text(entry, "name")] = text(entry, "template");
+    for (const FileJson& entry : templates) config.chat_templates[text(entry, "name")] = text(entry, "template");
   } else if (!templates.is_null()) {
     config.chat_templates["default"] = text(json, "chat_template");
   }
@@ -222,11 +222,11 @@ TokenizerConfig to_config(const Json& json) {
 }
 
 template <class Result>
-Result read_json_file(const std::filesystem::path& file, Result (*convert)(const Json&)) {
-  const Json json = parse_json_object(read_small_file(file, kMaxTokenizerFileBytes), file.string());
+Result read_json_file(const std::filesystem::path& file, Result (*convert)(const FileJson&)) {
+  const FileJson json = parse_json_object(read_small_file(file, kMaxTokenizerFileBytes), file.string());
   try {
     return convert(json);
-  } catch (const Json::exception& error) {
+  } catch (const FileJson::exception& error) {
     fail("{} is damaged: {:.200}. Download it again.", file.string(), error.what());
   } catch (const Error& error) {
     fail("{}: {}. Use the model's published file, if it is a byte-level BPE tokenizer.", file.string(), error.what());

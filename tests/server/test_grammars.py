@@ -31,10 +31,10 @@ TOOLS = {
 
 
 @contextmanager
-def serve_random(folder: Path, family: str, *flags: object) -> Iterator[Server]:
-    config = {"vocab_size": len(TOKENIZER) + 9, "eos_token_id": TOKENIZER.eos_token_id, "num_hidden_layers": 1}
+def serve_random(folder: Path, family: str, *flags: object, tokenizer=TOKENIZER) -> Iterator[Server]:
+    config = {"vocab_size": len(tokenizer) + 9, "eos_token_id": tokenizer.eos_token_id, "num_hidden_layers": 1}
     write_config(folder, gqa_checkpoints.llama().config | config)
-    text_side = FAMILIES[family].write_text_side(TOKENIZER, folder / "text")
+    text_side = FAMILIES[family].write_text_side(tokenizer, folder / "text")
     with serve("--model", folder, "--load-format", "dummy", "--tokenizer-path", text_side, *flags) as server:
         yield server
 
@@ -65,6 +65,25 @@ def test_a_string_holds_only_whole_characters(server):
     leads = dict.fromkeys(TOKENIZER.convert_tokens_to_ids(list("àíðôÀõ")), 4)
     for choice in chat(server, logit_bias=leads, **with_schema({"type": "string", "minLength": 30, "maxLength": 30})):
         assert len(json.loads(choice["message"]["content"])) == 30
+
+
+def test_long_tokens_fill_a_string_to_its_limit_and_no_further(tmp_path):
+    by_preference = ["abc", 'wxyz"', 'xy"']
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens(by_preference)
+    bias = dict(zip(tokenizer.convert_tokens_to_ids(by_preference), (100, 80, 60), strict=True))
+    with serve_random(tmp_path, "v4", *CPU.flags, tokenizer=tokenizer) as server:
+        for limit, expected in [(2, "xy"), (8, "abcabcxy"), (200, "abc" * 66 + "xy")]:
+            schema = with_schema({"type": "string", "maxLength": limit})
+            choice = chat(server, n=1, temperature=0, logit_bias=bias, **schema)[0]
+            assert json.loads(choice["message"]["content"]) == expected
+
+
+def test_an_unlimited_string_takes_escapes_and_no_raw_controls(server):
+    bias = dict(zip(TOKENIZER.convert_tokens_to_ids(['"', "\\", "u", "Ċ"]), (1.5, 3.5, 2, 4), strict=True))  # Ċ is "\n"
+    texts = [c["message"]["content"] for c in chat(server, n=16, logit_bias=bias, **with_schema({"type": "string"}))]
+    assert all(isinstance(json.loads(text), str) for text in texts)
+    assert any("\\u" in text for text in texts)
 
 
 def test_the_constraint_starts_after_the_reasoning(server):
