@@ -14,6 +14,9 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
 # Given as a flag: CMake 3.25.1 would pass CMAKE_CXX_STANDARD on to CUDA, where it does not know C++20.
 add_compile_options(-std=c++20 "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
 
+if(SKBUILD)
+  include(cmake/wheel_sources.cmake)
+endif()
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
 find_package(fmt REQUIRED)
@@ -23,9 +26,11 @@ include(cmake/cuda.cmake)
 include(cmake/llama_cpp.cmake)
 
 # Each folder depends only on those before it.
-foreach(folder base formats checkpoint backend weights experts layers models text engine bench eval server cli)
+foreach(folder base formats checkpoint backend weights experts layers models text engine
+    advice verify bench chat eval server cli)
   add_subdirectory(src/${folder})
 endforeach()
+include(cmake/install.cmake)
 if(TANDEM_TESTS)
   include(cmake/test_oracles.cmake)
 endif()

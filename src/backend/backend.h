@@ -29,6 +29,8 @@ struct Ceilings {
   double upload = 0;  // from pinned host memory; 0 on the CPU
 };
 
+enum class Probe : uint8_t { kQuick, kThorough };
+
 // The operations that models are written against. They run in order, but may still be running when the call returns.
 // Pointers are into memory from allocate() unless stated.
 class Backend {
@@ -39,13 +41,12 @@ class Backend {
   // Both are null if this back end is the host. Only after reserve().
   virtual HostLink* host_link() = 0;
   virtual Uplink* uplink() = 0;
-  virtual Ceilings measure_ceilings(Format format) = 0;
+  virtual Ceilings measure_ceilings(Format format, Probe probe) = 0;
 
   // ---- Memory
 
   [[nodiscard]] virtual size_t free_bytes() const = 0;
   [[nodiscard]] virtual size_t total_bytes() const = 0;
-  [[nodiscard]] virtual size_t scratch_bytes(const StepLimits& limits) const = 0;
   // Once, before any operation.
   virtual void reserve(const StepLimits& limits) = 0;
   // Zeroed.

@@ -5,6 +5,8 @@
 #include <cstdio>
 #include <ctime>
 
+#include "base/printable.h"
+
 namespace tandem::log {
 namespace {
 
@@ -22,15 +24,7 @@ void write(Level level, std::string_view message) {
   localtime_r(&now, &local);
   std::string line = fmt::format("[{:02}:{:02}:{:02}] {}", local.tm_hour, local.tm_min, local.tm_sec,
                                  kLabels[static_cast<size_t>(level)]);
-  for (const char c : message) {
-    const auto code = static_cast<unsigned char>(c);
-    if (code < 0x20 || code == 0x7f) {
-      line += fmt::format("\\x{:02x}", code);
-    } else {
-      line += c;
-    }
-  }
-  line += '\n';
+  line += printable(message) + '\n';
   std::fwrite(line.data(), 1, line.size(), stderr);
 }
 

@@ -24,7 +24,7 @@ class Bench {
         decode_steps_(trace_ && options.decode_tokens > 0 ? trace_->tokens() : options.decode_tokens),
         sequences_(decode_steps_ > 0 ? std::ranges::max(options.batch_sizes) : 1),
         length_(int64_t{std::ranges::max(options.prompt_tokens)} + std::max(decode_steps_, kCheckedSteps)),
-        instance_(sized(engine), exit_on_fault, routing()) {
+        instance_(sized(engine), open_model(engine), exit_on_fault, routing()) {
     const MemoryPlan& plan = instance_.plan();
     if (length_ > plan.context_length || sequences_ > std::min(plan.slots, instance_.info().step_tokens) ||
         pool_tokens() > int64_t{plan.pages} * kPageTokens) {
@@ -43,14 +43,14 @@ class Bench {
   }
 
   void run() {
-    // Pinned, like the server's engine. The probes' threads would inherit that from this one.
+    // Pinned, like the server's engine. The probes' threads may use what this one may.
     std::async(std::launch::async, [&] {
       instance_.pin_caller();
       check();
       for (const int prompt : options_.prompt_tokens) measure(prompt);
     }).get();
     report_.peak_ram_bytes = peak_ram();
-    report_.rates = measure_machine(instance_);
+    report_.rates = measure_machine(instance_.hardware(), instance_.model().main_format(), Probe::kThorough);
     (options_.json ? print_json : print_table)(instance_, report_);
   }
 

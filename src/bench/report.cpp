@@ -23,11 +23,12 @@ struct Figures {
   double pcie_share;  // of the missed ones
   double cpu_rate;    // bytes a second, while the CPU computes experts
 
-  Figures(Instance& instance, const MachineRates& rates, const Usage& usage)
-      : speed(usage.tokens / usage.seconds), floor_speed(usage.tokens / floor_seconds(instance, rates, usage)) {
+  Figures(Instance& instance, const MachineRates& rates, const Usage& usage) : speed(usage.tokens / usage.seconds) {
     const auto ratio = [](double part, double whole) { return whole > 0 ? part / whole : 0; };
     const double all = usage.gpu_expert_bytes + usage.cpu_expert_bytes;
     const double missed = usage.traffic.missed_bytes;
+    const Work work{usage.seconds, usage.steps, usage.tokens, usage.draws, all, missed};
+    floor_speed = usage.tokens / Floor(instance.model()).seconds(rates, work);
     hit_share = ratio(all - missed, all);
     pcie_share = ratio(missed - usage.cpu_expert_bytes, missed);
     cpu_rate = ratio(usage.cpu_expert_bytes, usage.traffic.cpu_seconds);

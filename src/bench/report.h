@@ -3,7 +3,8 @@
 #include <string>
 #include <vector>
 
-#include "bench/floor.h"
+#include "bench/workload.h"
+#include "engine/floor.h"
 
 namespace tandem {
 

@@ -43,7 +43,7 @@ void File::read(uint64_t offset, std::span<std::byte> destination) const {
   }
 }
 
-std::string File::read_text(uint64_t offset, size_t count) const {
+std::string ByteSource::read_text(uint64_t offset, size_t count) const {
   std::string text(count, '\0');
   read(offset, std::as_writable_bytes(std::span(text)));
   return text;

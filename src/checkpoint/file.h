@@ -9,22 +9,32 @@
 
 namespace tandem {
 
-// An open regular file. Every failure throws an Error that names it.
-class File {
+// A file here or elsewhere. Every failure throws an Error that names it.
+class ByteSource {
+ public:
+  virtual ~ByteSource() = default;
+
+  [[nodiscard]] virtual const std::string& name() const = 0;
+  [[nodiscard]] virtual uint64_t size() const = 0;
+  // Safe from many threads at once.
+  virtual void read(uint64_t offset, std::span<std::byte> destination) const = 0;
+
+  [[nodiscard]] std::string read_text(uint64_t offset, size_t count) const;
+};
+
+// An open regular file.
+class File final : public ByteSource {
  public:
   enum class Mode : uint8_t { kRead, kAppend };  // kAppend creates the file, and can read it too
 
   explicit File(const std::filesystem::path& path, Mode mode = Mode::kRead);
   File(const File&) = delete;
   File& operator=(const File&) = delete;
-  ~File();
+  ~File() override;
 
-  [[nodiscard]] const std::string& name() const { return name_; }
-  [[nodiscard]] uint64_t size() const;
-
-  // Safe from many threads at once.
-  void read(uint64_t offset, std::span<std::byte> destination) const;
-  [[nodiscard]] std::string read_text(uint64_t offset, size_t count) const;
+  [[nodiscard]] const std::string& name() const override { return name_; }
+  [[nodiscard]] uint64_t size() const override;
+  void read(uint64_t offset, std::span<std::byte> destination) const override;
 
   void append(std::string_view bytes);
   void clear();

@@ -33,8 +33,9 @@ class Curl {
 
  private:
   Curl() : library_(dlopen("libcurl.so.4", RTLD_NOW | RTLD_LOCAL)) {
+    if (library_ == nullptr) library_ = dlopen("libcurl-gnutls.so.4", RTLD_NOW | RTLD_LOCAL);  // what Git brings along
     if (library_ == nullptr)
-      fail("downloads and `tandem eval` need libcurl ({}); install it, or pass a model's folder", dlerror());
+      fail("downloads, `tandem chat` and `tandem eval` need libcurl.so.4; install it (the package libcurl4)");
     load(init, "curl_easy_init");
     load(cleanup, "curl_easy_cleanup");
     load(set, "curl_easy_setopt");
@@ -87,6 +88,10 @@ size_t on_body(char* data, size_t /*one*/, size_t size, void* context) {
   return size;
 }
 
+int on_progress(void* context, curl_off_t /*to_get*/, curl_off_t /*got*/, curl_off_t /*to_send*/, curl_off_t /*sent*/) {
+  return *static_cast<Exchange*>(context)->request.cancel ? 1 : 0;
+}
+
 void configure(const Curl& curl, Exchange& exchange) {
   const HttpRequest& request = exchange.request;
   const auto set = [&](CURLoption option, auto value) { curl.set(exchange.handle, option, value); };
@@ -109,7 +114,15 @@ void configure(const Curl& curl, Exchange& exchange) {
   set(CURLOPT_HEADERDATA, &exchange);
   set(CURLOPT_WRITEFUNCTION, &on_body);
   set(CURLOPT_WRITEDATA, &exchange);
-  if (request.first_byte > 0) set(CURLOPT_RANGE, fmt::format("{}-", request.first_byte).c_str());
+  if (request.first_byte > 0 || request.last_byte) {
+    set(CURLOPT_RANGE,
+        fmt::format("{}-{}", request.first_byte, request.last_byte ? std::to_string(*request.last_byte) : "").c_str());
+  }
+  if (request.cancel != nullptr) {
+    set(CURLOPT_NOPROGRESS, 0L);
+    set(CURLOPT_XFERINFOFUNCTION, &on_progress);
+    set(CURLOPT_XFERINFODATA, &exchange);
+  }
   if (!request.bearer_token.empty()) {
     set(CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
     set(CURLOPT_XOAUTH2_BEARER, request.bearer_token.c_str());
@@ -121,6 +134,15 @@ void configure(const Curl& curl, Exchange& exchange) {
 }
 
 }  // namespace
+
+std::optional<std::string> http_obstacle() {
+  try {
+    Curl::get();
+    return std::nullopt;
+  } catch (const Error& error) {
+    return error.what();
+  }
+}
 
 HttpResponse send_request(const HttpRequest& request) {
   if (!request.url.starts_with("https://") && !request.url.starts_with("http://")) {

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -30,7 +32,12 @@ struct HttpRequest {
   uint64_t first_byte = 0;
   BodySink sink;          // none makes it a HEAD request
   std::string json_body;  // makes it a POST, whose answer may take any time
+  std::optional<uint64_t> last_byte;
+  const std::atomic<bool>* cancel = nullptr;  // once set, the request fails within a second
 };
+
+// Why no request can be sent, if none can.
+std::optional<std::string> http_obstacle();
 
 // One HTTP or HTTPS request, following no redirect. Loads libcurl on first use, so that a machine that never
 // downloads does not need it. Certificates come from SSL_CERT_FILE or CURL_CA_BUNDLE where one is set.

@@ -9,6 +9,7 @@
 #include "checkpoint/gguf.h"
 #include "checkpoint/hub_cache.h"
 #include "checkpoint/hub_client.h"
+#include "checkpoint/hub_headers.h"
 #include "checkpoint/model_files.h"
 #include "checkpoint/safetensors_format.h"
 #include "checkpoint/strings.h"
@@ -73,6 +74,22 @@ class Snapshot {
       fetch_all();
     }
     return cache_.snapshot(commit_);
+  }
+
+  std::unique_ptr<Checkpoint> open_headers() {
+    const bool has_gguf = !commit_.empty() && gguf_in_place_of_files(cache_.snapshot(commit_), needed_);
+    if (has_gguf || first_missing().empty() || is_offline()) return open_weights(complete());
+    const HubClient hub(repo_id_);
+    if (commit_.empty()) {  // converted experts may come without a config
+      commit_ = hub.look_up("main", kWeightsIndexFile).file.value_or(RemoteFile{}).commit;
+      if (commit_.empty()) commit_ = require(hub, kSingleWeightsFile).commit;
+    }
+    fetch_if_published(hub, kWeightsIndexFile);
+    if (!has(kWeightsIndexFile)) return open_hub_headers(hub, commit_, {kSingleWeightsFile});
+    std::vector<std::string> shards;
+    for (const auto& [shard, tensors] : read_safetensors_index(cache_.snapshot(commit_) / kWeightsIndexFile))
+      shards.push_back(shard);
+    return open_hub_headers(hub, commit_, shards);
   }
 
  private:
@@ -187,6 +204,11 @@ ResolvedModel resolve_model(const std::string& model, ModelFiles needed) {
     fail("cannot use {} ({}); check its permissions, or set HF_HUB_CACHE to another folder", error.path1().string(),
          error.code().message());
   }
+}
+
+std::unique_ptr<Checkpoint> open_headers(const std::string& model) {
+  if (fs::exists(model) || !is_repo_id(model)) return open_weights(resolve_model(model, ModelFiles::kAll).path);
+  return Snapshot(model, ModelFiles::kAll).open_headers();
 }
 
 ResolvedModel resolve_default_model(ModelFiles needed) {

@@ -2,7 +2,10 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <memory>
 #include <string>
+
+#include "checkpoint/checkpoint.h"
 
 namespace tandem {
 
@@ -22,6 +25,10 @@ struct ResolvedModel {
 // Hugging Face cache, and what is missing there is downloaded into it. Reads the HF_* variables that Python tools read.
 // A folder that lacks the published files stands for the GGUF model in it.
 ResolvedModel resolve_model(const std::string& model, ModelFiles needed);
+
+// The tensors of a model as resolve_model() names it, for planning. Those of a repository that is not in the cache
+// come from the hub, which is asked for headers alone. Throws Error if they cannot be had.
+std::unique_ptr<Checkpoint> open_headers(const std::string& model);
 
 // The first of a short list of small chat models that is cached or downloads.
 ResolvedModel resolve_default_model(ModelFiles needed);

@@ -82,10 +82,11 @@ FileLookup HubClient::look_up(const std::string& revision, const std::string& na
   return {file};
 }
 
-std::string HubClient::transfer(const RemoteFile& file, uint64_t first_byte, const BodySink& sink) const {
+std::string HubClient::transfer(const RemoteFile& file, uint64_t first_byte, const BodySink& sink,
+                                std::optional<uint64_t> last_byte) const {
   std::string url = url_of(file.commit, file.name);
   for (int hop = 0; hop <= kMaxRedirects; ++hop) {
-    const HttpResponse response = send({.url = url, .first_byte = first_byte, .sink = sink});
+    const HttpResponse response = send({.url = url, .first_byte = first_byte, .sink = sink, .last_byte = last_byte});
     if (!response.failure.empty() || response.status / 100 == 2) return response.failure;
     if (response.status == 429 || response.status >= 500) return fmt::format("HTTP {}", response.status);
     if (response.redirect.empty()) refuse(file.name, response);

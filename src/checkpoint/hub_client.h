@@ -31,7 +31,8 @@ class HubClient {
   [[nodiscard]] FileLookup look_up(const std::string& revision, const std::string& name) const;
 
   // Returns why the transfer broke, where another try may help, and otherwise nothing. Throws if the hub refuses.
-  [[nodiscard]] std::string transfer(const RemoteFile& file, uint64_t first_byte, const BodySink& sink) const;
+  [[nodiscard]] std::string transfer(const RemoteFile& file, uint64_t first_byte, const BodySink& sink,
+                                     std::optional<uint64_t> last_byte = {}) const;
 
  private:
   [[nodiscard]] std::string url_of(const std::string& revision, const std::string& name) const;

@@ -57,10 +57,7 @@ class Safetensors final : public StoredTensors {
   const File& add_file(const std::string& name) {
     const File& file = open(folder_ / name);
     std::vector<StoredTensor> tensors = read_safetensors_header(file);
-    const auto is_converted = [](const StoredTensor& tensor) {
-      return tensor.info.name.find(".numa.") != std::string::npos;
-    };
-    if (std::ranges::any_of(tensors, is_converted)) container_ = Container::kConverted;
+    if (holds_converted_experts(tensors)) container_ = Container::kConverted;
     add(file, std::move(tensors));
     return file;
   }

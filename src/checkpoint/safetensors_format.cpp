@@ -1,6 +1,7 @@
 #include "checkpoint/safetensors_format.h"
 
 #include <algorithm>
+#include <cstring>
 #include <limits>
 #include <nlohmann/json.hpp>
 
@@ -28,23 +29,23 @@ int dtype_bits(std::string_view dtype) {
   return found == kBits.end() ? 0 : found->second;
 }
 
-[[noreturn]] void refuse_damaged(const File& file, std::string_view problem) {
+[[noreturn]] void refuse_damaged(const ByteSource& file, std::string_view problem) {
   fail("{} is damaged: {}; download it again", file.name(), problem);
 }
 
-void require_bytes(const File& file, uint64_t needed) {
+void require_bytes(const ByteSource& file, uint64_t needed) {
   if (file.size() < needed) {
     fail("{} is cut short: it needs {} bytes and has {}; download it again", file.name(), needed, file.size());
   }
 }
 
-std::string read_header_text(const File& file) {
+std::string read_header_text(const ByteSource& file) {
   const std::string start = file.read_text(0, std::min<uint64_t>(file.size(), 32));
   refuse_lfs_pointer(start, file.name());
   require_bytes(file, kLengthBytes + 1);
   if (start[kLengthBytes] != '{') fail("{} is not a safetensors file; download it again", file.name());
   uint64_t length = 0;
-  file.read(0, std::as_writable_bytes(std::span(&length, 1)));
+  std::memcpy(&length, start.data(), kLengthBytes);
   if (length > kMaxJsonBytes) {
     refuse_damaged(file, fmt::format("its header claims {} bytes, over the limit of {}", length, kMaxJsonBytes));
   }
@@ -62,7 +63,7 @@ const Json& field(const Json& object, std::string_view key) {
   return found == object.end() ? kAbsent : *found;
 }
 
-StoredTensor parse_tensor(const File& file, const std::string& name, const Json& entry, uint64_t data_start) {
+StoredTensor parse_tensor(const ByteSource& file, const std::string& name, const Json& entry, uint64_t data_start) {
   const auto refuse = [&](std::string_view key, const Json& value) {
     refuse_damaged(file, fmt::format("tensor {:.200} has {} {}", name, key, json_excerpt(value)));
   };
@@ -96,7 +97,7 @@ StoredTensor parse_tensor(const File& file, const std::string& name, const Json&
 }
 
 // A name that the header repeats shows up here too, as a gap where its first entry lay.
-void check_tiling(const File& file, std::vector<StoredTensor>& tensors, uint64_t data_start) {
+void check_tiling(const ByteSource& file, std::vector<StoredTensor>& tensors, uint64_t data_start) {
   std::ranges::sort(tensors, {}, [](const StoredTensor& tensor) { return std::pair(tensor.offset, tensor.bytes); });
   uint64_t end = data_start;
   std::string_view previous;
@@ -117,7 +118,7 @@ void check_tiling(const File& file, std::vector<StoredTensor>& tensors, uint64_t
 
 }  // namespace
 
-std::vector<StoredTensor> read_safetensors_header(const File& file) {
+std::vector<StoredTensor> read_safetensors_header(const ByteSource& file) {
   const std::string text = read_header_text(file);
   const uint64_t data_start = kLengthBytes + text.size();
   const Json header = parse_json_object(text, "the header of " + file.name());
@@ -128,6 +129,11 @@ std::vector<StoredTensor> read_safetensors_header(const File& file) {
   }
   check_tiling(file, tensors, data_start);
   return tensors;
+}
+
+bool holds_converted_experts(const std::vector<StoredTensor>& tensors) {
+  return std::ranges::any_of(
+      tensors, [](const StoredTensor& tensor) { return tensor.info.name.find(".numa.") != std::string::npos; });
 }
 
 std::map<std::string, std::vector<std::string>> read_safetensors_index(const std::filesystem::path& index) {

@@ -29,7 +29,7 @@ void StoredTensors::read(const TensorInfo& tensor, uint64_t offset, std::span<st
   entry.file->read(entry.tensor.offset + offset, destination);
 }
 
-void StoredTensors::add(const File& file, std::vector<StoredTensor> tensors) {
+void StoredTensors::add(const ByteSource& file, std::vector<StoredTensor> tensors) {
   for (StoredTensor& tensor : tensors) {
     std::string key = tensor.info.name;
     const auto [at, is_new] = entries_.try_emplace(std::move(key), Entry{std::move(tensor), &file});

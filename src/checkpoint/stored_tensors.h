@@ -22,14 +22,15 @@ class StoredTensors : public Checkpoint {
 
  protected:
   const File& open(const std::filesystem::path& path) { return files_.emplace_back(path); }
-  void add(const File& file, std::vector<StoredTensor> tensors);
+  // The file must outlive this.
+  void add(const ByteSource& file, std::vector<StoredTensor> tensors);
   // By its name in the files. Null if there is none.
   [[nodiscard]] const TensorInfo* stored(const std::string& name) const;
 
  private:
   struct Entry {
     StoredTensor tensor;
-    const File* file;
+    const ByteSource* file;
     bool used = false;
   };
 

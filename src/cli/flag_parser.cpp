@@ -10,6 +10,8 @@
 #include <optional>
 #include <utility>
 
+#include "cli/suggestion.h"
+
 namespace tandem {
 namespace {
 
@@ -24,23 +26,6 @@ std::optional<Number> to_number(std::string_view text) {
 bool looks_like_flag(std::string_view word) {
   const bool has_space = word.substr(0, word.find('=')).find(' ') != std::string_view::npos;
   return word.size() > 1 && word.starts_with('-') && !has_space && !to_number<double>(word);
-}
-
-const Flag& find_flag(std::span<const FlagGroup> groups, std::string_view typed) {
-  std::vector<const Flag*> matches;
-  std::vector<std::string_view> matching_names;
-  for (const FlagGroup& group : groups) {
-    for (const Flag& flag : group.flags) {
-      if (std::ranges::count(flag.names, typed) > 0) return flag;
-      const auto name = std::ranges::find_if(flag.names, [&](auto candidate) { return candidate.starts_with(typed); });
-      if (name == flag.names.end() || typed.size() <= 2) continue;
-      matches.push_back(&flag);
-      matching_names.push_back(*name);
-    }
-  }
-  if (matches.empty()) fail<UsageError>("Unknown flag {}. --help lists the flags", typed);
-  if (matches.size() > 1) fail<UsageError>("{} is ambiguous: it could be {}", typed, fmt::join(matching_names, ", "));
-  return *matches.front();
 }
 
 }  // namespace
@@ -115,6 +100,29 @@ bool FlagGroup::has(std::string_view name) const {
   return std::ranges::any_of(flags, [&](const Flag& flag) { return flag.names.front() == name; });
 }
 
+const Flag& find_flag(std::span<const FlagGroup> groups, std::string_view typed) {
+  std::vector<const Flag*> matches;
+  std::vector<std::string_view> matching_names;
+  std::vector<std::string_view> all_names;
+  for (const FlagGroup& group : groups) {
+    for (const Flag& flag : group.flags) {
+      if (std::ranges::count(flag.names, typed) > 0) return flag;
+      all_names.insert(all_names.end(), flag.names.begin(), flag.names.end());
+      const auto name = std::ranges::find_if(flag.names, [&](auto candidate) { return candidate.starts_with(typed); });
+      if (name == flag.names.end() || typed.size() <= 2) continue;
+      matches.push_back(&flag);
+      matching_names.push_back(*name);
+    }
+  }
+  if (matches.empty()) {
+    const auto meant = nearest_word(typed, all_names);
+    fail<UsageError>("Unknown flag {:.100}. {}", typed,
+                     meant ? fmt::format("Did you mean {}?", *meant) : "--help lists the flags");
+  }
+  if (matches.size() > 1) fail<UsageError>("{} is ambiguous: it could be {}", typed, fmt::join(matching_names, ", "));
+  return *matches.front();
+}
+
 std::vector<std::string_view> parse_flags(std::span<const FlagGroup> groups, std::span<const std::string> arguments) {
   std::vector<std::string_view> given;
   for (auto next = arguments.begin(); next != arguments.end();) {
@@ -129,8 +137,8 @@ std::vector<std::string_view> parse_flags(std::span<const FlagGroup> groups, std
       if (flag.value.empty()) fail<UsageError>("{} takes no value", name);
       words.emplace_back(word.substr(equals + 1));
     } else if (!flag.value.empty()) {
-      const bool list = flag.value.ends_with("...");
-      while (next != arguments.end() && !looks_like_flag(*next) && (list || words.empty())) words.push_back(*next++);
+      while (next != arguments.end() && !looks_like_flag(*next) && (flag.takes_list() || words.empty()))
+        words.push_back(*next++);
       if (words.empty()) fail<UsageError>("{} needs a value: {}", name, flag.value);
     }
     if (flag.apply) flag.apply(FlagValue(name, std::move(words)));

@@ -49,6 +49,8 @@ struct Flag {
   // The synopsis reads as it does in the help: "--switch", "--main-name, --alias VALUE" or "--list VALUE...".
   Flag(std::string_view synopsis, std::string_view help = {}, Action apply = {});
 
+  [[nodiscard]] bool takes_list() const { return value.ends_with("..."); }
+
   std::string_view synopsis;
   std::string_view help;
   Action apply;
@@ -62,6 +64,9 @@ struct FlagGroup {
 
   [[nodiscard]] bool has(std::string_view name) const;
 };
+
+// By any of its names, or a prefix that only it has. Throws UsageError.
+const Flag& find_flag(std::span<const FlagGroup> groups, std::string_view typed);
 
 // Applies the flags by the rules of Python's argparse, since our users bring command lines written for it.
 // Returns the main name of each flag that was given, once.

@@ -73,6 +73,7 @@ void serve(const Settings& settings) {
     api.open(model);
     log::info("The server is fired up and ready to roll!");
     log::info("Try: {}", request_to_try(api.http().local_url(), model, settings.api_key.has_value()));
+    log::info("Or open {}/ in a browser, for a chat and a live view", api.http().local_url());
   });
   if (cause.signal == SIGTERM) {
     cause = shutdown::wait([&] {

@@ -3,7 +3,8 @@
 #include <algorithm>
 #include <cctype>
 
-#include "cli/flag_parser.h"
+#include "cli/config_file.h"
+#include "cli/tool_flags.h"
 
 namespace tandem {
 namespace {
@@ -71,6 +72,11 @@ FlagGroup general_flags(Settings& s) {
   return {"General",
           {
               {"--help, -h", "Print this text", [&](Value) { s.help = true; }},
+              {"--config FILE", "A YAML file of flags, which those given here override",
+               [&](Value v) {
+                 if (s.config_file) fail<UsageError>("--config is given twice; put the flags into one file");
+                 s.config_file = v.path();
+               }},
               {"--log-level LEVEL", "debug, info (default), warning or error",
                [&](Value v) { s.log_level = read_log_level(v); }},
           }};
@@ -193,22 +199,6 @@ FlagGroup server_flags(Settings& s) {
           }};
 }
 
-FlagGroup bench_flags(Settings& s) {
-  return {"Benchmark",
-          {
-              {"--prompt-tokens TOKENS...", "Lengths of the timed prefills (default 512)",
-               [&](Value v) { s.bench.prompt_tokens = v.sizes(); }},
-              {"--decode-tokens N", "Decode steps to time after each (default 128); 0 for none",
-               [&](Value v) { s.bench.decode_tokens = v.integer(0); }},
-              {"--batch-sizes N...", "Sequences that decode together (default 1)",
-               [&](Value v) { s.bench.batch_sizes = v.integers(1); }},
-              {"--routing ROUTING", "uniform (default), or a trace file for decoding to follow",
-               [&](Value v) { s.bench.trace = v.text() == "uniform" ? std::nullopt : std::optional(v.path()); }},
-              {"--json", "Print the results as JSON", [&](Value) { s.bench.json = true; }},
-              {"--repeats N", "How often to time both (default 3)", [&](Value v) { s.bench.repeats = v.integer(1); }},
-          }};
-}
-
 FlagGroup idle_flags() {
   // Checked all the same, so that a line which is taken now still is once these do something.
   const auto count = [](Value v) { std::ignore = v.integer(0); };
@@ -238,6 +228,7 @@ FlagGroup idle_flags() {
               {"--model-loader-extra-config JSON"},
               {"--skip-server-warmup"},
               {"--enable-metrics"},
+              {"--log-requests"},
               {"--enable-hierarchical-cache"},
               {"--enable-cache-report"},
               {"--speculative-algorithm NAME"},
@@ -259,12 +250,34 @@ FlagGroup refused_flags() {
           }};
 }
 
-// The benchmark takes the server's flags too, so that a launch line can be timed as it stands.
+// Every command takes the server's flags too, so that a launch line can be planned, checked and timed as it stands.
 std::vector<FlagGroup> all_flags(Command command, Settings& s) {
   std::vector groups{general_flags(s), model_flags(s),  cpu_flags(s), gpu_flags(s),
                      limit_flags(s),   server_flags(s), idle_flags(), refused_flags()};
-  if (command == Command::kBench) groups.insert(groups.begin() + 1, bench_flags(s));
+  if (command == Command::kBench) groups.insert(groups.begin(), bench_flags(s.bench));
+  if (command == Command::kPlan) groups.insert(groups.begin(), plan_flags(s.plan));
+  if (command == Command::kVerify) groups.insert(groups.begin(), verify_flags(s.verify));
   return groups;
+}
+
+std::vector<std::string_view> apply_flags(Command command, std::span<const std::string> arguments, Settings& settings) {
+  Settings typed;
+  parse_flags(all_flags(command, typed), arguments);
+  const std::vector<FlagGroup> flags = all_flags(command, settings);
+  std::vector<std::string_view> given;
+  if (typed.config_file && !typed.help) given = apply_config_file(flags, *typed.config_file);
+  for (const std::string_view name : parse_flags(flags, arguments)) {
+    if (std::ranges::count(given, name) == 0) given.push_back(name);
+  }
+  return given;
+}
+
+void check_description(const MachineDescription& machine) {
+  if (!machine.gpu_memory && (machine.gpu_read || machine.upload || machine.gpu_operations || machine.capability))
+    fail<UsageError>("A GPU that flags describe needs its --gpu-memory too");
+  if (machine.sockets && (!machine.cores || *machine.cores % *machine.sockets != 0))
+    fail<UsageError>("--sockets {0} needs --cores, for all of them together and so a multiple of {0}",
+                     *machine.sockets);
 }
 
 }  // namespace
@@ -274,22 +287,32 @@ Settings parse_settings(Command command, std::span<const std::string> arguments)
   const FlagGroup gpu = gpu_flags(settings);
   const FlagGroup idle = idle_flags();
   const FlagGroup server = server_flags(settings);
-  for (const std::string_view name : parse_flags(all_flags(command, settings), arguments)) {
+  for (const std::string_view name : apply_flags(command, arguments, settings)) {
     const bool makes_cpu_ranks = name == "--tensor-parallel-size" && settings.engine.device == DeviceChoice::kCpu;
     if (gpu.has(name) && !makes_cpu_ranks) settings.gpu_flags.push_back(name);
-    if (idle.has(name) || (command == Command::kBench && server.has(name))) settings.idle_flags.push_back(name);
+    if (idle.has(name) || (command != Command::kServe && server.has(name))) settings.idle_flags.push_back(name);
   }
   const size_t nodes = settings.engine.numa_nodes.size();
   if (nodes > 0 && settings.thread_pools && nodes != static_cast<size_t>(*settings.thread_pools)) {
     fail<UsageError>("--kt-threadpool-count is {}, but --kt-numa-nodes lists {}. Give one node for each pool",
                      *settings.thread_pools, nodes);
   }
+  check_description(settings.plan.machine);
   return settings;
 }
 
 std::string flag_help(Command command) {
   Settings unused;
-  return describe_flags(all_flags(command, unused));
+  std::vector<FlagGroup> groups = all_flags(command, unused);
+  std::vector<std::string_view> chief{"--model-path", "--tensor-parallel-size", "--context-length", "--config"};
+  if (command == Command::kServe) chief.insert(chief.begin() + 1, {"--host", "--port", "--api-key"});
+  FlagGroup first{"The flags that matter most. Tandem plans the rest itself"};
+  for (const std::string_view name : chief) {
+    first.flags.push_back(find_flag(groups, name));
+    for (FlagGroup& group : groups) std::erase_if(group.flags, [&](const Flag& flag) { return flag.names[0] == name; });
+  }
+  groups.insert(groups.begin(), first);
+  return describe_flags(groups);
 }
 
 }  // namespace tandem

@@ -7,17 +7,20 @@
 #include <string_view>
 #include <vector>
 
+#include "advice/planning.h"
 #include "base/log.h"
 #include "bench/bench.h"
 #include "engine/options.h"
+#include "verify/verify.h"
 
 namespace tandem {
 
-enum class Command : uint8_t { kServe, kBench };
+enum class Command : uint8_t { kServe, kBench, kPlan, kVerify };
 
 // A command line, parsed. Nothing in it has been checked against files or hardware.
 struct Settings {
   bool help = false;
+  std::optional<std::string> config_file;
   log::Level log_level = log::Level::kInfo;
 
   // Each is a path or a repo id.
@@ -42,13 +45,15 @@ struct Settings {
   std::string call_parser = "auto";
 
   BenchOptions bench;
+  PlanOptions plan;
+  VerifyOptions verify;
 
   // Of the flags that were given:
   std::vector<std::string_view> gpu_flags;
   std::vector<std::string_view> idle_flags;  // those with no effect
 };
 
-// Throws UsageError.
+// The arguments override the file that --config names. Throws UsageError, or Error if that cannot be read.
 Settings parse_settings(Command command, std::span<const std::string> arguments);
 
 std::string flag_help(Command command);

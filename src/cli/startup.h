@@ -3,7 +3,7 @@
 #include "checkpoint/hub.h"
 #include "cli/settings.h"
 
-// The steps that both commands take before they start an engine.
+// The steps that commands take before they start an engine.
 namespace tandem {
 
 // Every connection holds a descriptor, and a benchmark opens more than the usual soft limit of 1,024.

@@ -1,4 +1,5 @@
 tandem_library(engine
-  SOURCES checkpoint_checks.cpp engine.cpp generator.cpp instance.cpp plan.cpp prefix_cache.cpp prefix_store.cpp
-          rank.cpp runner.cpp scheduler.cpp sequence.cpp
+  SOURCES activity_meter.cpp checkpoint_checks.cpp declared_model.cpp engine.cpp floor.cpp generator.cpp hardware.cpp
+          instance.cpp plan.cpp prefix_cache.cpp prefix_store.cpp rank.cpp rates.cpp runner.cpp scheduler.cpp
+          sequence.cpp
   DEPENDS tandem_models)

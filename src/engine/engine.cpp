@@ -8,17 +8,20 @@
 #include "backend/gpu.h"
 #include "base/clock.h"
 #include "base/error.h"
-#include "engine/instance.h"
+#include "base/log.h"
+#include "engine/activity_meter.h"
 #include "engine/scheduler.h"
 
 namespace tandem {
 namespace {
 
+constexpr double kActivitySeconds = 0.25;  // from one reading to the next
+
 class Engine final : public Generator {
  public:
   Engine(const EngineOptions& options, FatalHandler on_fatal)
       : on_fatal_(std::move(on_fatal)),
-        instance_(options, [this](const std::string& reason) { report(reason); }),
+        instance_(options, open_model(options), [this](const std::string& reason) { report(reason); }),
         scheduler_(instance_.plan(), instance_.info().step_tokens),
         thread_([this](const std::stop_token& stop) { serve(stop); }) {}
 
@@ -40,6 +43,15 @@ class Engine final : public Generator {
     return stats;
   }
 
+  Activity activity() override {
+    const std::lock_guard lock(mutex_);
+    if (floor_ == FloorState::kUnwanted) {
+      floor_ = FloorState::kWanted;
+      arrived_.notify_one();
+    }
+    return activity_;
+  }
+
   void flush_cache() override {
     const std::lock_guard lock(mutex_);
     flush_wanted_ = true;
@@ -47,6 +59,8 @@ class Engine final : public Generator {
   }
 
  private:
+  enum class FloorState : uint8_t { kUnwanted, kWanted, kTried };
+
   struct Arrival {
     Request request;
     EventSink sink;
@@ -56,7 +70,16 @@ class Engine final : public Generator {
   // Sleeps while there is nothing to do.
   void take_arrivals(const std::stop_token& stop) {
     std::unique_lock lock(mutex_);
-    if (scheduler_.idle()) arrived_.wait(lock, stop, [&] { return !arrivals_.empty() || flush_wanted_; });
+    if (scheduler_.idle()) {
+      arrived_.wait(lock, stop, [&] { return !arrivals_.empty() || flush_wanted_ || floor_ == FloorState::kWanted; });
+      if (arrivals_.empty() && floor_ == FloorState::kWanted) {
+        floor_ = FloorState::kTried;
+        lock.unlock();
+        measure_floor();
+        lock.lock();
+      }
+      free_since_ = monotonic_seconds();
+    }
     if (std::exchange(flush_wanted_, false)) scheduler_.flush_cache();
     std::vector<Arrival> arrivals = std::exchange(arrivals_, {});
     lock.unlock();
@@ -74,8 +97,27 @@ class Engine final : public Generator {
     }
     const double start = monotonic_seconds();
     const std::span<const Sample> samples = instance_.run(batch);
-    scheduler_.complete(samples, monotonic_seconds() - start);
+    const double end = monotonic_seconds();
+    meter_.count_step(batch, end - start, start - std::exchange(free_since_, end));
+    scheduler_.complete(samples, end - start);
     update_stats();
+  }
+
+  // The probes take memory that no plan has set aside, and serving does not depend on them.
+  void measure_floor() {
+    try {
+      meter_.measure_floor();
+    } catch (const Error& error) {
+      log::warning("The live view has no floor: {}", error.what());
+    }
+  }
+
+  void update_activity() {
+    if (!scheduler_.idle() && monotonic_seconds() < activity_read_ + kActivitySeconds) return;
+    Activity activity = meter_.read();
+    activity_read_ = monotonic_seconds();
+    const std::lock_guard lock(mutex_);
+    activity_ = std::move(activity);
   }
 
   void update_stats() {
@@ -105,6 +147,7 @@ class Engine final : public Generator {
       }
       try {
         step();
+        update_activity();
       } catch (const std::exception& error) {
         failure = error.what();
         scheduler_.fail_all(*failure);
@@ -121,11 +164,16 @@ class Engine final : public Generator {
   std::atomic<bool> reported_{false};
   Instance instance_;
   Scheduler scheduler_;
+  ActivityMeter meter_{instance_};
+  double free_since_ = 0;  // the end of the last step, or of sleep
+  double activity_read_ = 0;
   mutable std::mutex mutex_;
   std::condition_variable_any arrived_;
   std::vector<Arrival> arrivals_;
   bool flush_wanted_ = false;
+  FloorState floor_ = FloorState::kUnwanted;
   EngineStats stats_;
+  Activity activity_ = meter_.read();
   std::jthread thread_;
 };
 

@@ -10,6 +10,8 @@
 #include <utility>
 #include <vector>
 
+#include "engine/activity.h"
+
 namespace tandem {
 
 inline constexpr int kMaxTopLogprobs = 64;
@@ -121,6 +123,8 @@ class Generator {
 
   // These too are safe from any thread, and quick.
   [[nodiscard]] virtual EngineStats stats() const = 0;
+  // At most a moment old. The first call has the machine measured, for the floor, once nothing runs.
+  virtual Activity activity() = 0;
   // Requests submitted afterwards reuse nothing of those that have ended.
   virtual void flush_cache() = 0;
 };

@@ -3,7 +3,6 @@
 #include <deque>
 #include <memory>
 
-#include "base/team.h"
 #include "base/watchdog.h"
 #include "engine/engine.h"
 #include "engine/rank.h"
@@ -26,11 +25,11 @@ class Instance {
  public:
   // Reads headers, plans memory and launches the GPUs' kernels once. Only then does it read weights. `on_stall` hears
   // of a step that outlasts the watchdog, at start-up too.
-  explicit Instance(const EngineOptions& options, FatalHandler on_stall = exit_on_fault,
-                    const ForcedRouting& routing = {});
+  Instance(const EngineOptions& options, ModelSources sources, FatalHandler on_stall = exit_on_fault,
+           const ForcedRouting& routing = {});
 
   // These are for one thread at a time, which does rank 0's and its worker 0's share.
-  void pin_caller() { ranks_.front().pool().pin_caller(); }
+  void pin_caller() { hardware_.pin_caller(); }
   std::span<const Sample> run(const Batch& batch);
   // On every rank's own thread, at once.
   void on_ranks(const std::function<void(Rank& rank, int index)>& job);
@@ -39,31 +38,29 @@ class Instance {
   [[nodiscard]] const ModelInfo& info() const { return info_; }
   // Its bytes are those of all ranks together.
   [[nodiscard]] const MemoryPlan& plan() const { return plan_; }
-  [[nodiscard]] const cpu::Kernels& cpu_kernels() const { return kernels_; }
+  [[nodiscard]] const std::vector<MemoryItem>& memory() const { return memory_; }
+  [[nodiscard]] const DeclaredModel& model() const { return model_; }
+  Hardware& hardware() { return hardware_; }
   std::deque<Rank>& ranks() { return ranks_; }
   // From any thread.
   [[nodiscard]] double seconds_in_step() const { return watchdog_.seconds(); }
 
  private:
-  void declare_model(const EngineOptions& options, const Config& config, const ForcedRouting& routing);
-  void open_devices(const EngineOptions& options);
-  std::vector<MemoryPlan> make_plans(const EngineOptions& options, int max_positions);
+  void allocate(const EngineOptions& options);
   void log_plans(const EngineOptions& options, std::span<const MemoryNeeds> needs, std::span<const MemoryPlan> plans);
   void check_collectives();
   void launch_every_kernel();
   void load_weights();
   [[nodiscard]] std::string describe_stall(double limit) const;
 
-  const cpu::Kernels& kernels_;
-  std::vector<Workers> workers_;  // by rank
-  std::unique_ptr<Checkpoint> checkpoint_;
-  std::unique_ptr<Checkpoint> expert_checkpoint_;  // only if it is another
-  std::unique_ptr<Collectives> collectives_;
+  Hardware hardware_;
+  ModelSources sources_;
+  DeclaredModel model_;
   std::deque<Rank> ranks_;
   int leader_ = 0;  // the rank with the most experts in RAM, whose timings steer the split of misses for all
   ModelInfo info_;
   MemoryPlan plan_;
-  Team team_;
+  std::vector<MemoryItem> memory_;
   Watchdog watchdog_;
 };
 

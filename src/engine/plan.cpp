@@ -102,15 +102,16 @@ class Planner {
              log::bytes(all_experts() - experts_before_[experts]), log::bytes(ram_),
              ceil_div(fewest, needs_.expert_layers));
       }
-      if (experts < *asked) log::warning("{} experts were asked for on the GPU, but only {} fit", *asked, most);
     } else {
       experts = std::max(fewest, experts_within(less_or_zero(budget - fixed_, state_before_experts())));
     }
     // Experts in RAM are pinned, so the system cannot take any of that back. Where it can, the plan leaves it room.
     const int gpu_only = std::min(experts, experts_beyond(ram_ - ram_ / kRamShareLeftFree));
     const size_t cache_bytes = experts_before_[experts] - experts_before_[gpu_only];
-    return finish(gpu_only, cache_bytes > 0 ? static_cast<int>(cache_bytes / largest_expert()) : 0,
-                  budget - fixed_ - experts_before_[experts]);
+    MemoryPlan plan = finish(gpu_only, cache_bytes > 0 ? static_cast<int>(cache_bytes / largest_expert()) : 0,
+                             budget - fixed_ - experts_before_[experts]);
+    plan.experts_turned_away = experts_asked_for().value_or(experts) - experts;
+    return plan;
   }
 
   [[nodiscard]] size_t state_before_experts() const {
@@ -266,6 +267,31 @@ MemoryPlan total_of(std::span<const MemoryPlan> plans) {
     total.prefixes.bytes += plan.prefixes.bytes;
   }
   return total;
+}
+
+std::vector<MemoryItem> itemize_memory(std::span<const MemoryNeeds> needs, std::span<const MemoryPlan> plans,
+                                       bool on_gpu) {
+  MemoryItem dense{"dense_weights"};
+  MemoryItem experts{"experts"};
+  MemoryItem state{"attention_state"};
+  MemoryItem activations{"activations"};
+  MemoryItem prefixes{"prefix_cache"};
+  MemoryItem reserve{"reserve"};
+  const auto device = on_gpu ? &MemoryItem::gpu : &MemoryItem::ram;
+  for (size_t rank = 0; rank < plans.size(); ++rank) {
+    const MemoryNeeds& need = needs[rank];
+    const MemoryPlan& plan = plans[rank];
+    dense.*device += need.dense_weights;
+    experts.ram += plan.ram_expert_bytes;
+    experts.gpu += plan.gpu_expert_bytes;
+    state.*device += need.page * plan.pages + need.slot * plan.slots;
+    activations.*device += need.activations + (on_gpu && plan.ram_expert_bytes > 0 ? need.staging : 0);
+    activations.ram += need.host_buffers;
+    prefixes.ram += plan.prefixes.bytes;
+    reserve.ram += kRamHeadroom;
+    reserve.gpu += on_gpu ? kGpuHeadroom : 0;
+  }
+  return {dense, experts, state, activations, prefixes, reserve};
 }
 
 }  // namespace tandem

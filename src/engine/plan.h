@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "engine/activity.h"
 #include "engine/options.h"
 
 namespace tandem {
@@ -48,6 +49,7 @@ struct MemoryPlan {
   int pages = 0;
   int context_length = 0;
   PrefixPlan prefixes;
+  int experts_turned_away = 0;  // that a flag asked for on the GPU
 };
 
 // Sizes that the needs depend on.
@@ -60,5 +62,9 @@ MemoryPlan plan_memory(const EngineOptions& options, const MemoryNeeds& needs, c
 std::vector<MemoryPlan> plan_ranks(const EngineOptions& options, std::span<const MemoryNeeds> needs,
                                    std::span<const MemoryOnHand> on_hand);
 MemoryPlan total_of(std::span<const MemoryPlan> plans);
+
+// What those ranks hold, and where. On the CPU, pages take RAM only once they are used.
+std::vector<MemoryItem> itemize_memory(std::span<const MemoryNeeds> needs, std::span<const MemoryPlan> plans,
+                                       bool on_gpu);
 
 }  // namespace tandem

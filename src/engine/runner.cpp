@@ -51,7 +51,7 @@ void Runner::prepare(const Batch& batch, int variant) {
   pass_.experts.begin_step(step.count, decoding, variant);
   if (!decoding) return;
   step.position_limit = context_length_;
-  recording_key_ = step.count * ExpertDispatch::kVariants + variant;
+  recording_key_ = (step.count + (pass_.tap != nullptr ? kMaxReplayedRows : 0)) * ExpertDispatch::kVariants + variant;
   backend_.prepare_repeatable(recording_key_, [&] { issue(pass_, step.count); });
 }
 

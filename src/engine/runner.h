@@ -20,6 +20,9 @@ class Runner {
   Runner(const Pass& pass, const Model& model, const AttentionState& state, const StepLimits& limits,
          const MemoryPlan& plan);
 
+  // For all later steps. Every rank needs one, so that they record their steps anew together.
+  void set_tap(BlockTap& tap) { pass_.tap = &tap; }
+
   // Does the allocating and recording for a batch. The variant is ExpertDispatch's.
   void prepare(const Batch& batch, int variant);
   void run(const Batch& batch, JointStop& stop);

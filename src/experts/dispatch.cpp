@@ -22,6 +22,8 @@ size_t ExpertDispatch::staging_bytes(size_t expert_bytes) {
 
 ExpertDispatch::ExpertDispatch(ExpertStore& store, Backend& device, Backend& cpu, const DispatchOptions& options)
     : store_(store), device_(device), cpu_(cpu), options_(options) {
+  for (int layer = 0; layer < store.layer_count(); ++layer)
+    pick_totals_.emplace_back(store.layer(layer).experts.size());
   // The last layer is the last to be all on the GPU.
   if (device.uplink() == nullptr || store.layer_count() == 0 || !store.any_in_ram(store.layer_count() - 1)) return;
   const size_t bytes = staging_bytes(store.largest_expert_bytes());
@@ -41,6 +43,7 @@ void ExpertDispatch::prepare(ThreadPool& pool) {
         "raising `ulimit -l` may help");
   }
   if (cache_) cache_->fill();
+  for (std::vector<uint32_t>& totals : pick_totals_) std::ranges::fill(totals, 0);  // those of the trial steps
 }
 
 int ExpertDispatch::choose_variant(int tokens) {
@@ -110,6 +113,7 @@ void ExpertDispatch::count_picks(int layer, std::span<const Pick> picks) {
   const auto bytes = static_cast<double>(store_.expert_bytes(layer));
   counts_.assign(store_.layer(layer).experts.size(), 0);
   for (const Pick& pick : picks) {
+    ++pick_totals_[layer][pick.expert];
     if (counts_[pick.expert]++ > 0) continue;
     traffic_.used_bytes += bytes;
     if (store_.misses({layer, pick.expert})) traffic_.missed_bytes += bytes;

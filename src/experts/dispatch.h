@@ -50,6 +50,8 @@ class ExpertDispatch {
   void end_step();
 
   [[nodiscard]] const ExpertTraffic& traffic() const { return traffic_; }
+  // How many tokens have picked each expert of a layer, if any of them is in RAM.
+  [[nodiscard]] const std::vector<uint32_t>& pick_totals(int layer) const { return pick_totals_[layer]; }
   // Null without one.
   ExpertCache* cache() { return cache_ ? &*cache_ : nullptr; }
 
@@ -71,6 +73,7 @@ class ExpertDispatch {
   std::map<int, TailTuner> tuners_;  // by tokens in the step
 
   ExpertTraffic traffic_;
+  std::vector<std::vector<uint32_t>> pick_totals_;
   std::vector<int> counts_;  // tokens by expert, in the current layer
   // Of the current step.
   bool decoding_ = false;

@@ -104,7 +104,7 @@ void ExpertStore::allocate_in_ram(Layer& layer) {
     const size_t slice_bytes = layer.shapes[slice].bytes();
     const size_t bytes = (layer.count() - layer.gpu_only) * slice_bytes;
     ram_.push_back(
-        {allocate_host(bytes, workers_.empty() ? std::nullopt : std::optional(workers_[slice].node)), bytes});
+        {allocate_host(bytes, workers_.empty() ? std::nullopt : std::optional(workers_[slice].node)), bytes, &layer});
     for (int expert = layer.gpu_only; expert < layer.count(); ++expert) {
       layer.homes[expert * layer.shapes.size() + slice] =
           ram_.back().memory.get() + (expert - layer.gpu_only) * slice_bytes;
@@ -134,11 +134,19 @@ void ExpertStore::allocate_on_gpu() {
 }
 
 void ExpertStore::add_load_jobs(std::vector<LoadJob>& jobs) {
-  for (Layer& layer : layers_) {
-    for (int expert = 0; expert < layer.count(); ++expert) {
-      jobs.push_back({layer.expert_bytes, [this, &layer, expert](auto& buffer) { load(layer, expert, buffer); }});
-    }
+  for (int layer = 0; layer < layer_count(); ++layer) {
+    for (int expert = 0; expert < layers_[layer].count(); ++expert) jobs.push_back(load_job({layer, expert}));
   }
+}
+
+LoadJob ExpertStore::load_job(ExpertId id) {
+  return {expert_bytes(id.layer), [this, id](ReadBuffer& buffer) { load(layers_[id.layer], id.expert, buffer); }};
+}
+
+void ExpertStore::discard(int layer) {
+  std::ranges::fill(layers_[layer].in_ram, ExpertSlice{});
+  std::ranges::fill(layers_[layer].misses, ExpertSlice{});
+  std::erase_if(ram_, [&](const RamRegion& region) { return region.layer == &layers_[layer]; });
 }
 
 void ExpertStore::load(Layer& layer, int expert, ReadBuffer& buffer) {

@@ -56,6 +56,9 @@ class ExpertStore {
   void place(Backend* gpu, int gpu_only);
   // An expert in RAM appears in the tables once its job has run.
   void add_load_jobs(std::vector<LoadJob>& jobs);
+  LoadJob load_job(ExpertId id);
+  // Frees a layer's RAM for good. Only without a GPU.
+  void discard(int layer);
   // After the jobs, lets the GPU read the experts in RAM. Returns false if the system will not pin them.
   bool open_to_gpu(ThreadPool& pool);
 
@@ -101,6 +104,7 @@ class ExpertStore {
   struct RamRegion {
     Buffer memory;
     size_t bytes;
+    const Layer* layer;
     Buffer pin;
   };
 

@@ -57,6 +57,7 @@ void Moe::forward(const Pass& pass, Rows x, Rows out) const {
     router.picks_by_token = router_.picks_by_token.get();
     pass.backend.linear(router_weights_, x, logits_(pass.step));
     pass.backend.route(pass.step, router, logits_(pass.step), picks);
+    if (pass.tap != nullptr) pass.tap->on_picks(pass, *layer_, picks, router.picks);
     pass.experts.start(*layer_, x, picks);
   }
   if (shared_) {

@@ -42,7 +42,7 @@ class Decoder final : public Model {
     const auto add_block = [&](const DeviceArray<const float>& norm, const auto& blocks) {
       backend.rms_norm(state, norm.get(), epsilon_, x);
       std::visit([&](const auto& block) { block.forward(pass, x, y); }, blocks);
-      pass.sum_over_ranks(y);
+      pass.finish_block(y);
       backend.add_scaled(y, residual_factor_, state);
     };
     vocabulary_.embed(pass, embedding_factor_, state);

@@ -145,11 +145,11 @@ class DeepseekV4 final : public Model {
       if (pass.abandoned()) break;
       layer.around_attention.collapse(pass, streams, x);
       layer.attention.forward(pass, x, y);
-      pass.sum_over_ranks(y);
+      pass.finish_block(y);
       layer.around_attention.expand(pass, streams, y);
       layer.around_moe.collapse(pass, streams, x);
       layer.moe.forward(pass, x, y);
-      pass.sum_over_ranks(y);
+      pass.finish_block(y);
       layer.around_moe.expand(pass, streams, y);
     }
     end_.collapse(pass, streams, x);

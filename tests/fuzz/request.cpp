@@ -17,6 +17,7 @@ class Parrot final : public Generator {
  public:
   [[nodiscard]] const ModelInfo& info() const override { return info_; }
   [[nodiscard]] EngineStats stats() const override { return {}; }
+  Activity activity() override { return {}; }
   void flush_cache() override {}
 
   CancelFlag submit(Request request, EventSink sink) override {

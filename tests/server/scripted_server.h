@@ -37,7 +37,8 @@ class ScriptedGenerator final : public Generator {
  public:
   [[nodiscard]] const ModelInfo& info() const override { return info_; }
   CancelFlag submit(Request request, EventSink sink) override;
-  [[nodiscard]] EngineStats stats() const override { return {}; }
+  [[nodiscard]] EngineStats stats() const override { return shown_stats; }
+  Activity activity() override { return shown_activity; }
   void flush_cache() override { ++flushes; }
 
   // Waits for the next one.
@@ -45,6 +46,9 @@ class ScriptedGenerator final : public Generator {
   [[nodiscard]] bool is_idle();
 
   std::atomic<int> flushes = 0;
+  // Set these only between requests.
+  EngineStats shown_stats;
+  Activity shown_activity;
 
  private:
   ModelInfo info_{"ToyForCausalLM", "toy", 260, kContext, {kEos}, kContext, 1};

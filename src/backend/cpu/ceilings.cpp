@@ -2,21 +2,27 @@
 
 #include <cstring>
 
+#include "backend/cpu/products.h"
 #include "base/clock.h"
 
 namespace tandem::cpu {
 namespace {
 
 constexpr size_t kPieceBytes = size_t{4} << 20;
-constexpr size_t kProbeBytesPerWorker = size_t{512} << 20;  // far more than its share of any cache
 constexpr int kRuns = 5;
+
+// Far more than the caches hold.
+int probe_pieces(int workers, Probe probe) {
+  const size_t each = size_t{probe == Probe::kQuick ? 192U : 512U} << 20;
+  return static_cast<int>(std::max<size_t>(std::min(each * workers, available_ram() / 2) / kPieceBytes, 1));
+}
 
 }  // namespace
 
-RamProbe::RamProbe(const Context& context)
+RamProbe::RamProbe(const Context& context, Probe probe)
     : context_(context),
-      pieces_(
-          static_cast<int>(std::min(kProbeBytesPerWorker * context.pool.size(), available_ram() / 2) / kPieceBytes)),
+      runs_(probe == Probe::kQuick ? 1 : kRuns),
+      pieces_(probe_pieces(context.pool.size(), probe)),
       memory_(allocate_host(pieces_ * kPieceBytes)) {
   context.pool.parallel_for(pieces_, [&](int piece, int /*worker*/) {
     std::memset(memory_.get() + piece * kPieceBytes, piece % 255 + 1, kPieceBytes);
@@ -28,7 +34,7 @@ double RamProbe::read_rate() const {
   for (const int streams : {1, 4, 8}) {
     const size_t length = kPieceBytes / streams - 59 * kLineBytes;  // so that streams start in different cache sets
     for (const size_t prefetch : {0, 2048}) {
-      const double seconds = median_seconds(kRuns, [&] {
+      const double seconds = median_seconds(runs_, [&] {
         context_.pool.parallel_for(pieces_, [&](int piece, int /*worker*/) {
           context_.kernels.read_memory(memory_.get() + piece * kPieceBytes, streams, length, length, prefetch);
         });
@@ -39,12 +45,32 @@ double RamProbe::read_rate() const {
   return best;
 }
 
-Ceilings measure_ceilings(const Context& context, Format format) {
+Ceilings measure_ceilings(const Context& context, Format format, Probe probe) {
   const FormatKernels& kernels = context.kernels.of(format, kTileTokens);
   const int bursts = 32 * context.pool.size();
   const double seconds = median_seconds(
       kRuns, [&] { context.pool.parallel_for(bursts, [&](int /*task*/, int /*worker*/) { kernels.burst(); }); });
-  return {.memory_read = RamProbe(context).read_rate(), .matrix_flops = kernels.burst() * bursts / seconds};
+  return {.memory_read = RamProbe(context, probe).read_rate(), .matrix_flops = kernels.burst() * bursts / seconds};
+}
+
+// The weights are pages that were never written, which are all one page of zeros in the cache.
+ProductRates measure_products(const Context& context, const Matrix& shape) {
+  constexpr int kRowsPerWorker = 16 * kTileRows;
+  Matrix matrix = shape;
+  matrix.rows = kRowsPerWorker * context.pool.size();
+  const Buffer weights = allocate_host(matrix.bytes());
+  matrix.data = weights.get();
+  std::vector<float> x(size_t{kTileTokens} * matrix.columns, 1);
+  std::vector<float> out(size_t{kTileTokens} * matrix.rows);
+  EncodedRows encoded;
+  const auto seconds = [&](int tokens) {
+    return median_seconds(kRuns, [&] {
+      linear(context, encoded, matrix, {x.data(), tokens, matrix.columns, matrix.columns},
+             {out.data(), tokens, matrix.rows, matrix.rows});
+    });
+  };
+  return {.bytes = static_cast<double>(matrix.bytes()) / seconds(1),
+          .operations = 2.0 * matrix.rows * matrix.columns * kTileTokens / seconds(kTileTokens)};
 }
 
 }  // namespace tandem::cpu

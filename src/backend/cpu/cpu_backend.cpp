@@ -80,14 +80,12 @@ class CpuBackend final : public Backend {
   }
   HostLink* host_link() override { return nullptr; }
   Uplink* uplink() override { return nullptr; }
-  Ceilings measure_ceilings(Format format) override { return cpu::measure_ceilings(context_, format); }
+  Ceilings measure_ceilings(Format format, Probe probe) override {
+    return cpu::measure_ceilings(context_, format, probe);
+  }
 
   [[nodiscard]] size_t free_bytes() const override { return available_ram(); }
   [[nodiscard]] size_t total_bytes() const override { return sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE); }
-  [[nodiscard]] size_t scratch_bytes(const StepLimits& limits) const override {
-    return sizeof(float) * limits.tokens * limits.widest_input +
-           cpu::ExpertRunner::scratch_bytes(limits.tokens, limits.hidden, limits.expert_width);
-  }
   // Scratch memory grows on first use.
   void reserve(const StepLimits& /*limits*/) override {}
   Buffer allocate(size_t bytes) override { return allocate_host(bytes); }
@@ -243,6 +241,11 @@ class CpuBackend final : public Backend {
 };
 
 }  // namespace
+
+size_t cpu_scratch_bytes(const StepLimits& limits) {
+  return sizeof(float) * limits.tokens * limits.widest_input +
+         cpu::ExpertRunner::scratch_bytes(limits.tokens, limits.hidden, limits.expert_width);
+}
 
 std::unique_ptr<Backend> make_cpu_backend(ThreadPool& pool, const cpu::Kernels& kernels) {
   return std::make_unique<CpuBackend>(pool, kernels);

@@ -11,7 +11,7 @@ constexpr int kHeadTile = 16;
 constexpr int kKeyTile = 32;
 constexpr int kPadding = 8;  // against bank conflicts
 constexpr int kMaxSplits = kWarp;
-constexpr int kBlocksPerMultiprocessor = 4;
+constexpr int kBlocksPerMultiprocessor = kPartialHeadsPerMultiprocessor / kHeadTile;
 
 // Unnormalised results, indexed [token, head, split].
 struct Partials {
@@ -225,11 +225,6 @@ __global__ void merge_kernel(Partials partials, int splits, int dim, Rows out) {
 }
 
 }  // namespace
-
-size_t attention_scratch_bytes(int multiprocessors) {
-  return sizeof(float) * multiprocessors * kBlocksPerMultiprocessor * kHeadTile * (kMaxHeadDim + 2) +
-         2 * kScratchAlignment;
-}
 
 void attend(Queue queue, const Step& step, const Attention& attention, Rows queries, Rows out) {
   require(vectorizable(queries) && vectorizable(out), "rows of attention are aligned");

@@ -50,7 +50,7 @@ class CudaBackend final : public cuda::QueuedBackend {
   HostLink* host_link() override { return link_.get(); }
   Uplink* uplink() override { return uplink_.get(); }
 
-  Ceilings measure_ceilings(Format /*format*/) override {
+  Ceilings measure_ceilings(Format /*format*/, Probe /*probe*/) override {
     const auto seconds = [&](const std::function<void()>& issue) { return median_seconds(7, [&] { run(issue); }); };
     const size_t bytes = std::min(size_t{8} << 30, free_bytes() / 2);
     const size_t upload_bytes = std::min(bytes, size_t{512} << 20);
@@ -72,18 +72,8 @@ class CudaBackend final : public cuda::QueuedBackend {
   }
   [[nodiscard]] size_t total_bytes() const override { return properties_.totalGlobalMem; }
 
-  [[nodiscard]] size_t scratch_bytes(const StepLimits& limits) const override {
-    constexpr size_t kTokensSelectedAtOnce = 64;
-    const size_t rows = std::max(limits.tokens, limits.sampled_rows);
-    return cuda::kScratchAlignment +
-           std::max({cuda::attention_scratch_bytes(queue_.multiprocessors), cuda::expert_scratch_bytes(limits),
-                     sizeof(Bf16) * rows * round_up(limits.widest_input, kBlockColumns),
-                     sizeof(float) * limits.sampled_rows * limits.vocabulary,
-                     sizeof(float) * kTokensSelectedAtOnce * limits.index_entries});
-  }
-
   void reserve(const StepLimits& limits) override {
-    queue_.scratch_bytes = scratch_bytes(limits);
+    queue_.scratch_bytes = cuda::scratch_bytes(limits, queue_.multiprocessors);
     scratch_ = allocate(queue_.scratch_bytes);
     queue_.scratch = scratch_.get();
     expert_bytes_ = allocate(sizeof(uint64_t));

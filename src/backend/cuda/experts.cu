@@ -6,8 +6,7 @@
 namespace tandem::cuda {
 namespace {
 
-// Up to this many, launches cost more than the room for every slice's outputs at once.
-constexpr int kTokensToJoinSlices = 32;
+static_assert(sizeof(ExpertTile) == kExpertTileBytes);
 
 // A block for each token, with a thread for each expert. An expert's place among the picks is the number of experts
 // that beat it.
@@ -133,14 +132,6 @@ __global__ void weighted_sum_kernel(const Pick* picks, int picks_per_token, cons
 
 void route(Queue queue, const Step& step, const Router& router, Rows logits, Pick* picks) {
   launch("routing", route_kernel, queue, logits.count, round_up(logits.width, kWarp), 0, step, router, logits, picks);
-}
-
-size_t expert_scratch_bytes(const StepLimits& limits) {
-  const size_t widest_input = round_up(greater(limits.hidden, limits.expert_width), kBlockColumns);
-  const size_t per_pick = sizeof(ExpertTile) + 2 * sizeof(int) + sizeof(Bf16) * widest_input +
-                          sizeof(float) * (2 * limits.expert_width + limits.hidden);
-  const int rows = greater(limits.tokens, lesser(limits.tokens, kTokensToJoinSlices) * limits.expert_slices);
-  return per_pick * rows * limits.picks + 8 * kScratchAlignment;
 }
 
 void add_experts(Queue queue, const ExpertTable& table, Rows x, const Pick* picks, Rows out,

@@ -8,6 +8,8 @@
 #include <numeric>
 
 #include "backend/cuda/collectives.h"
+#include "backend/cuda/handles.h"
+#include "backend/gpu_facts.h"
 #include "base/error.h"
 #include "base/log.h"
 
@@ -26,13 +28,32 @@ std::optional<std::string> obstacle_of(int device) {
   return std::nullopt;
 }
 
-// -1 if it is not known.
-int numa_node_of(int device) {
+std::string pci_address_of(int device) {
   char address[32] = {};
   cuda::check(cudaDeviceGetPCIBusId(address, sizeof address, device), "start-up");
   std::ranges::transform(address, address, [](unsigned char c) { return std::tolower(c); });
+  return address;
+}
+
+GpuFact examine(int device) {
+  GpuFact fact;
+  try {
+    cudaDeviceProp properties{};
+    cuda::check(cudaGetDeviceProperties(&properties, device), "start-up");
+    fact = {properties.name, {properties.major, properties.minor}, pci_address_of(device)};
+    cuda::use_device(device);
+    cuda::check(cudaMemGetInfo(&fact.free_bytes, &fact.total_bytes), "start-up");
+    fact.compiled_for = cuda::compiled_capability();
+  } catch (const Error& error) {
+    fact.failure = error.what();
+  }
+  return fact;
+}
+
+// -1 if it is not known.
+int numa_node_of(int device) {
   int node = 0;
-  return std::ifstream(fmt::format("/sys/bus/pci/devices/{}/numa_node", address)) >> node ? node : -1;
+  return std::ifstream(fmt::format("/sys/bus/pci/devices/{}/numa_node", pci_address_of(device))) >> node ? node : -1;
 }
 
 // Ranks get their workers and RAM in order of node too, so each is near its GPU where the machine is symmetric.
@@ -84,6 +105,24 @@ std::optional<std::string> gpu_obstacle() {
   int driver = 0;
   if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0) return "no NVIDIA driver is installed";
   return obstacle_of(0);
+}
+
+int visible_gpus() {
+  int count = 0;
+  return cudaGetDeviceCount(&count) == cudaSuccess ? count : 0;
+}
+
+GpuFacts gather_gpu_facts() {
+  GpuFacts facts{.built_with = CUDART_VERSION};
+  if (cudaDriverGetVersion(&facts.driver) != cudaSuccess || facts.driver == 0) return facts;
+  int count = 0;
+  if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {
+    facts.failure = cudaGetErrorString(status);
+    return facts;
+  }
+  for (int device = 0; device < count; ++device) facts.gpus.push_back(examine(device));
+  if (count > 1) facts.nccl_obstacle = cuda::nccl_obstacle();
+  return facts;
 }
 
 Devices open_gpus(const GpuOptions& options, const GpuRanks& ranks) {

@@ -6,11 +6,9 @@
 
 #include "backend/cuda/check.h"
 #include "backend/gpu_kernels.h"
-#include "backend/operations.h"
+#include "backend/gpu_scratch.h"
 
 namespace tandem::cuda {
-
-inline constexpr size_t kScratchAlignment = 256;
 
 // Passed by value: what an operation takes from the scratch memory is free again when the next one starts.
 struct Queue {
@@ -51,7 +49,6 @@ void compress(Queue queue, const Step& step, const Compression& compression, Row
 void remember(Queue queue, const Step& step, const RecentRows& rows);
 void select_entries(Queue queue, const Step& step, const Selection& selection);
 void attend(Queue queue, const Step& step, const Attention& attention, Rows queries, Rows out);
-size_t attention_scratch_bytes(int multiprocessors);
 
 void collapse_streams(Queue queue, const HyperConnection& connection, Rows streams, Rows mixes, Rows out);
 void expand_streams(Queue queue, Rows streams, Rows mixes, Rows block_output);
@@ -59,7 +56,6 @@ void expand_streams(Queue queue, Rows streams, Rows mixes, Rows block_output);
 void route(Queue queue, const Step& step, const Router& router, Rows logits, Pick* picks);
 void add_experts(Queue queue, const ExpertTable& table, Rows x, const Pick* picks, Rows out,
                  unsigned long long* bytes_used);
-size_t expert_scratch_bytes(const StepLimits& limits);
 void fetch_tails(Queue queue, const TailFetch& fetch);
 
 void sample(Queue queue, Rows logits, const SampleSpec* specs, Sample* samples);

@@ -1,0 +1,43 @@
+#pragma once
+
+#include "advice/speed_model.h"
+
+namespace tandem {
+
+struct PrefillSpeed {
+  int tokens = 0;
+  double seconds = 0;
+};
+
+// What `serve` would do with some flags on some machine.
+struct Forecast {
+  std::optional<std::string> refusal;  // with it, the rest is empty
+  MemoryPlan plan;                     // of all ranks together
+  std::vector<MemoryItem> memory;
+  int step_tokens = 0;
+  DecodeSpeed uniform_decode;
+  DecodeSpeed decode;
+  std::vector<PrefillSpeed> prefills;  // shortest first
+  double request_seconds = 0;          // for an ordinary request, by which changes are ranked
+};
+
+// A model that is declared for some flags and some processors. It keeps a reference to the sources.
+class Forecaster {
+ public:
+  Forecaster(const EngineOptions& options, const ModelSources& sources, const MachineFigures& machine);
+
+  // For the same machine, or one that differs only in its memories and rates.
+  [[nodiscard]] Forecast on(const MachineFigures& machine) const;
+
+  [[nodiscard]] const DeclaredModel& model() const { return model_; }
+  [[nodiscard]] const Workers& workers() const { return workers_; }
+  // One copy of every routed expert.
+  [[nodiscard]] size_t expert_bytes() const;
+
+ private:
+  EngineOptions options_;
+  Workers workers_;
+  DeclaredModel model_;
+};
+
+}  // namespace tandem

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <string>
+
+#include "advice/machine_figures.h"
+
+namespace tandem {
+
+struct PlanOptions {
+  MachineDescription machine;
+  bool json = false;
+};
+
+// Each is a path or a repo id. The model may also be a config's JSON file, and the experts need not be there yet.
+struct PlanSubject {
+  std::string model;
+  std::optional<std::string> experts;
+};
+
+// Prints what `serve` would do, and reads no weights. A model that does not fit is a result, not an error.
+void run_plan(EngineOptions engine, const PlanSubject& subject, const PlanOptions& options);
+
+}  // namespace tandem

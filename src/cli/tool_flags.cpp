@@ -1,0 +1,75 @@
+#include "cli/tool_flags.h"
+
+#include <cmath>
+
+namespace tandem {
+namespace {
+
+using Value = const FlagValue&;
+
+// Memory is sold in these, and called GB.
+double read_gibibytes(Value value) { return value.number(0.001, 1e6) * 0x1p30; }
+
+double read_rate(Value value, double unit) { return value.number(0.001, 1e6) * unit; }
+
+ComputeCapability read_capability(Value value) {
+  const int tenths = static_cast<int>(std::lround(10 * value.number(8, 99)));
+  return {tenths / 10, tenths % 10};
+}
+
+}  // namespace
+
+FlagGroup bench_flags(BenchOptions& options) {
+  return {"Benchmark",
+          {
+              {"--prompt-tokens TOKENS...", "Lengths of the timed prefills (default 512)",
+               [&](Value v) { options.prompt_tokens = v.sizes(); }},
+              {"--decode-tokens N", "Decode steps to time after each (default 128); 0 for none",
+               [&](Value v) { options.decode_tokens = v.integer(0); }},
+              {"--batch-sizes N...", "Sequences that decode together (default 1)",
+               [&](Value v) { options.batch_sizes = v.integers(1); }},
+              {"--routing ROUTING", "uniform (default), or a trace file for decoding to follow",
+               [&](Value v) { options.trace = v.text() == "uniform" ? std::nullopt : std::optional(v.path()); }},
+              {"--json", "Print the results as JSON", [&](Value) { options.json = true; }},
+              {"--repeats N", "How often to time both (default 3)", [&](Value v) { options.repeats = v.integer(1); }},
+          }};
+}
+
+FlagGroup plan_flags(PlanOptions& options) {
+  MachineDescription& machine = options.machine;
+  return {
+      "Plan. These describe another machine; the parts left out are this one's",
+      {
+          {"--ram GIB", "RAM that is free", [&](Value v) { machine.ram = read_gibibytes(v); }},
+          {"--ram-bandwidth GB/S", "What all cores together read",
+           [&](Value v) { machine.ram_read = read_rate(v, 1e9); }},
+          {"--cores N", "Of all sockets together; --cpu-isa names their kernels",
+           [&](Value v) { machine.cores = v.integer(1, 2048); }},
+          {"--sockets N", "Or NUMA nodes (default 1)", [&](Value v) { machine.sockets = v.integer(1, 64); }},
+          {"--gpu-memory GIB", "Of each GPU; --tp counts them",
+           [&](Value v) { machine.gpu_memory = read_gibibytes(v); }},
+          {"--gpu-bandwidth GB/S", "Of its memory (default 900)",
+           [&](Value v) { machine.gpu_read = read_rate(v, 1e9); }},
+          {"--pcie-bandwidth GB/S", "25 (default) for PCIe 4 with 16 lanes, 50 for PCIe 5",
+           [&](Value v) { machine.upload = read_rate(v, 1e9); }},
+          {"--gpu-tflops N", "Dense BF16 (default 150)", [&](Value v) { machine.gpu_operations = read_rate(v, 1e12); }},
+          {"--gpu-capability X.Y", "Its compute capability (default 8.0)",
+           [&](Value v) { machine.capability = read_capability(v); }},
+          {"--json", "Print the plan as JSON", [&](Value) { options.json = true; }},
+      }};
+}
+
+FlagGroup verify_flags(VerifyOptions& options) {
+  return {"Verify",
+          {
+              {"--prompt-tokens N", "Tokens to prefill (default 64)",
+               [&](Value v) { options.prompt_tokens = v.integer(8, 1024); }},
+              {"--decode-tokens N", "Tokens to decode after them (default 8)",
+               [&](Value v) { options.decode_tokens = v.integer(0, 256); }},
+              {"--plant-fault PREFIX", "Have the tuned path read zeros for the tensors so named, to see it fail",
+               [&](Value v) { options.planted_fault = v.text(); }},
+              {"--json", "Print the outcome as JSON", [&](Value) { options.json = true; }},
+          }};
+}
+
+}  // namespace tandem
