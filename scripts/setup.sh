@@ -4,9 +4,10 @@ set -euo pipefail
 
 usage() {
   cat <<'END'
-Usage: scripts/setup.sh [--tests] [--lint] [--sanitize] [--cuda]
+Usage: scripts/setup.sh [--tests] [--browser] [--lint] [--sanitize] [--cuda]
   (nothing)  what building and serving need
   --tests    also GoogleTest, pytest, torch and transformers (5 GB)
+  --browser  also Chromium and its driver, for the web page's tests
   --lint     also clang-format, clang-tidy, ruff and mypy
   --sanitize also clang, with its sanitizers and libFuzzer
   --cuda     also NVIDIA's CUDA 13 compiler, under NVIDIA's licence, for a machine with no toolkit
@@ -29,14 +30,25 @@ boost_package() {
   if grep -qs '^12\.' /etc/debian_version; then echo libboost1.81-dev; else echo libboost-dev; fi
 }
 
+# Ubuntu's packages of these names only lead to a snap.
+add_browser() {
+  if grep -qsx 'ID=debian' /etc/os-release; then
+    packages+=(chromium chromium-driver)
+  else
+    say "only Debian packages Chromium; the web page's tests are skipped unless chromedriver is on the PATH"
+  fi
+}
+
 # "a|b" is satisfied by either, and installs the first.
 packages=(g++ cmake ninja-build pkg-config python3-venv ca-certificates "$(boost_package)" nlohmann-json3-dev
-  libfmt-dev libhwloc-dev libpcre2-dev libutf8proc-dev libssl-dev 'libcurl4-openssl-dev|libcurl4-gnutls-dev')
+  libfmt-dev libhwloc-dev libpcre2-dev libutf8proc-dev libssl-dev libyaml-cpp-dev
+  'libcurl4-openssl-dev|libcurl4-gnutls-dev')
 python_sets=()
 with_cuda=false
 for option in "$@"; do
   case $option in
     --tests) packages+=(libgtest-dev) python_sets+=(test) ;;
+    --browser) add_browser ;;
     --lint) packages+=(git clang-format-19 clang-tidy-19) python_sets+=(lint) ;;
     --sanitize) packages+=(clang-19 libclang-rt-19-dev llvm-19) ;;
     --cuda) with_cuda=true ;;

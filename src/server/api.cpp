@@ -7,10 +7,12 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "server/anthropic.h"
+#include "server/live.h"
 #include "server/native.h"
 #include "server/openai.h"
 #include "server/operations.h"
 #include "server/responses.h"
+#include "server/web_page.h"
 
 namespace tandem::server {
 namespace {
@@ -78,6 +80,7 @@ constexpr std::array kRoutes{
     Route{"/v1/detokenize", kPost, at_once<operations::detokenize>},
     Route{"/abort_request", kPost, at_once<operations::abort_request>},
     Route{"/flush_cache", kGetOrPost, at_once<operations::flush_cache>},
+    Route{"/live", kGet, at_once<live>},
     Route{"/health", kGet, at_once<health>, /*needs_key=*/false},
     Route{"/health_generate", kGet, operations::health_generate, /*needs_key=*/false},
     Route{"/metrics", kGet, at_once<operations::metrics>, /*needs_key=*/false},
@@ -112,16 +115,20 @@ std::unique_ptr<HttpReply> Api::answer(const HttpRequest& request, Waker wake) c
     piece.headers = std::move(headers);
     return ready_reply(std::move(piece));
   };
+  const auto refuse_method = [&](std::string_view methods) {
+    return refuse(405, fmt::format("Use one of {}", methods), {fmt::format("Allow: {}", methods)});
+  };
 
+  if (std::optional<HttpPiece> part = web_page_part(path)) {
+    return request.method == "GET" ? ready_reply(std::move(*part)) : refuse_method(kGet);
+  }
   const auto* route = std::ranges::find_if(kRoutes, [&](const Route& known) { return known.matches(path); });
   if ((route == kRoutes.end() || route->needs_key) && !access_.admits(request)) {
     return refuse(401, "Send the server's API key in the header Authorization: Bearer KEY, or x-api-key",
                   {"WWW-Authenticate: Bearer"});
   }
   if (route == kRoutes.end()) return refuse(404, fmt::format("There is no route {}", path.substr(0, 200)));
-  if (!route->allows(request.method)) {
-    return refuse(405, fmt::format("Use one of {}", route->methods), {fmt::format("Allow: {}", route->methods)});
-  }
+  if (!route->allows(request.method)) return refuse_method(route->methods);
   const ServedModel* model = model_;
   if (model == nullptr) return refuse(503, "The model is still loading", {"Retry-After: 5"});
 

@@ -9,7 +9,7 @@
 
 namespace tandem::server {
 
-// The routes, on a listening socket. They answer 503 until open().
+// The routes, on a listening socket. All but the web page answer 503 until open().
 class Api {
  public:
   // Throws Error if it cannot listen.
