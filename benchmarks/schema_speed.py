@@ -9,16 +9,13 @@ import argparse
 import json
 import re
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
 import urllib.request
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
-from tandem_runs import DATA, Json, add_tandem_arguments, read_config
+from tandem_runs import DATA, Json, add_tandem_arguments, read_config, serve
 
 MOST_COST = 0.05
 RECORD: dict[str, Json] = {"id": {"type": "integer", "minimum": 0, "maximum": 9999}, "kind": {"enum": ["cat", "dog"]}}
@@ -34,20 +31,6 @@ SCHEMAS = {
     "numbers and enums": endless(**RECORD),
     "strings of up to 60": endless(name={"type": "string", "maxLength": 60}, **RECORD),
 }
-
-
-@contextmanager
-def serve(binary: Path, *flags: object) -> Iterator[str]:
-    command = [str(word) for word in (binary, "serve", "--load-format", "dummy", "--port", 0, *flags)]
-    with tempfile.NamedTemporaryFile("w") as log, subprocess.Popen(command, stderr=log) as process:
-        try:
-            while not (ready := re.search(r"curl (http://[^/]+)", Path(log.name).read_text(errors="replace"))):
-                if process.poll() is not None:
-                    sys.exit(Path(log.name).read_text(errors="replace"))
-                time.sleep(0.1)
-            yield ready[1]
-        finally:
-            process.terminate()
 
 
 def seconds_for(url: str, tokens: int, schema: Json | None) -> float:
@@ -79,7 +62,7 @@ def main() -> int:
         (Path(folder) / "config.json").write_text(json.dumps(config))
         for share in options.gpu_shares:
             flags = ["--model", folder, "--tokenizer-path", options.tokenizer, "--kt-gpu-experts-ratio", share]
-            with serve(options.tandem, *flags, "--context-length", 4096) as url:
+            with serve(options.tandem, *flags, "--context-length", 4096) as (url, _):
                 first_use = {name: seconds_for(url, 40, schema) for name, schema in SCHEMAS.items()}
                 compiling = {name: first - seconds_for(url, 40, SCHEMAS[name]) for name, first in first_use.items()}
                 turns = [None, *SCHEMAS.values()]

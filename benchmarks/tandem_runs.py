@@ -1,12 +1,15 @@
-"""Runs `tandem bench` on random weights of a model's shapes."""
+"""Runs Tandem on random weights of a model's shapes."""
 
 import argparse
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +67,21 @@ def bench(binary: Path, config: Json, *flags: object) -> Json:
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "config.json").write_text(json.dumps(config))
         return bench_path(binary, Path(folder), "--load-format", "dummy", *flags)
+
+
+@contextmanager
+def serve(binary: Path, *flags: object) -> Iterator[tuple[str, int]]:
+    """Gives the URL and the process id of a server with random weights."""
+    command = [str(word) for word in (binary, "serve", "--load-format", "dummy", "--port", 0, *flags)]
+    with tempfile.NamedTemporaryFile("w") as log, subprocess.Popen(command, stderr=log) as process:
+        try:
+            while not (ready := re.search(r"curl (http://[^/]+)", Path(log.name).read_text(errors="replace"))):
+                if process.poll() is not None:
+                    sys.exit(Path(log.name).read_text(errors="replace"))
+                time.sleep(0.1)
+            yield ready[1], process.pid
+        finally:
+            process.terminate()
 
 
 def row_of(report: Json, work: str, prompt_tokens: int) -> Json:

@@ -4,13 +4,14 @@ set -euo pipefail
 
 usage() {
   cat <<'END'
-Usage: scripts/setup.sh [--tests] [--browser] [--lint] [--sanitize] [--cuda]
+Usage: scripts/setup.sh [--tests] [--browser] [--lint] [--sanitize] [--cuda] [--check]
   (nothing)  what building and serving need
   --tests    also GoogleTest, pytest, torch and transformers (5 GB)
   --browser  also Chromium and its driver, for the web page's tests
   --lint     also clang-format, clang-tidy, ruff and mypy
   --sanitize also clang, with its sanitizers and libFuzzer
   --cuda     also NVIDIA's CUDA 13 compiler, under NVIDIA's licence, for a machine with no toolkit
+  --check    install nothing, and fail with the command to run if a system package is missing
 END
 }
 
@@ -45,6 +46,7 @@ packages=(g++ cmake ninja-build pkg-config python3-venv ca-certificates "$(boost
   'libcurl4-openssl-dev|libcurl4-gnutls-dev')
 python_sets=()
 with_cuda=false
+only_check=false
 for option in "$@"; do
   case $option in
     --tests) packages+=(libgtest-dev) python_sets+=(test) ;;
@@ -52,6 +54,7 @@ for option in "$@"; do
     --lint) packages+=(git clang-format-19 clang-tidy-19) python_sets+=(lint) ;;
     --sanitize) packages+=(clang-19 libclang-rt-19-dev llvm-19) ;;
     --cuda) with_cuda=true ;;
+    --check) only_check=true ;;
     -h | --help) usage && exit 0 ;;
     *) usage >&2 && exit 2 ;;
   esac
@@ -68,6 +71,7 @@ install_packages() {
     grep -qxF "${package//|/$'\n'}" <<<"$installed" || missing+=("${package%%|*}")
   done
   ((${#missing[@]})) || return 0
+  if $only_check; then die "run this as root first: apt-get install ${missing[*]}"; fi
 
   if ((EUID != 0)); then
     command -v sudo >/dev/null || die "there is no sudo; run this as root first: apt-get install ${missing[*]}"
@@ -106,6 +110,7 @@ install_cuda() {
 
 [[ $(uname -sm) == "Linux x86_64" ]] || die "Tandem needs Linux on x86-64, and this is $(uname -sm)"
 install_packages >&2
+if $only_check; then exit; fi
 mkdir -p "$deps"
 exec 9>"$deps/setup.lock"
 flock 9

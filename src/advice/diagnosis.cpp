@@ -164,11 +164,11 @@ void judge_rates(const MachineFacts& facts, std::vector<Finding>& findings) {
   const MachineRates& rates = *facts.rates;
   const auto cores = std::min<int64_t>(std::ranges::count(facts.usable.processors, true, &Processor::first_of_core),
                                        facts.usable.quota.value_or(INT32_MAX));
-  const std::string ram = fmt::format("{} cores read RAM at {:.0f} GB/s", cores, rates.cpu.memory_read / 1e9);
+  const std::string ram = fmt::format("RAM is read at {:.0f} GB/s, by {} core(s)", rates.cpu.memory_read / 1e9, cores);
   // Under half of what fully populated machines give.
   if (rates.cpu.memory_read < 1.5e9 * static_cast<double>(std::min<int64_t>(cores, 64))) {
     findings.push_back(
-        {Finding::kWarning, "ram bandwidth", ram + ", which is what decoding waits for",
+        {Finding::kWarning, "ram bandwidth", ram + ", and decoding waits for that",
          "See with `dmidecode -t memory` that every channel has a module, and that nothing else is busy"});
   } else {
     findings.push_back({Finding::kGood, "ram bandwidth", ram});

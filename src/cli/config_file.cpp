@@ -65,7 +65,8 @@ const Flag& flag_of(std::span<const FlagGroup> groups, const YAML::Node& key) {
 }  // namespace
 
 std::vector<std::string_view> apply_config_file(std::span<const FlagGroup> groups, const std::filesystem::path& file) {
-  const std::string text = read_small_file(file, kMaxFileBytes);
+  std::string text = read_small_file(file, kMaxFileBytes);
+  if (text.find('\n') == std::string::npos) std::ranges::replace(text, '\r', '\n');  // the parser wants one
   std::vector<std::string_view> given;
   int line = 0;
   try {

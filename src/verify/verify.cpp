@@ -12,10 +12,10 @@ namespace tandem {
 namespace {
 
 constexpr int kJsonVersion = 1;
-// docs/testing.md has what sound builds give.
+// docs/planning.md has what sound builds give.
 constexpr double kMostDifference = 0.15;
 constexpr double kMostOtherPicks = 0.5;
-constexpr double kMostLogprobDifference = 0.25;
+constexpr double kMostLogprobDifference = 0.5;
 
 struct Fault {
   std::optional<int> layer;

@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <future>
 
 #include "helpers.h"
@@ -110,6 +111,33 @@ TEST_F(HubTest, GivesUpOnAFailingServerAndResumesInTheNextRun) {
   hub_.spoil_weights = [](MockReply&) {};
   expect_whole_weights();
   EXPECT_EQ(ranges_asked(), Strings{"bytes=500-"});
+}
+
+// One tensor of 100,000 bytes, after a header of 120.
+std::string shard_with(const std::string& tensor) {
+  const std::string header =
+      fmt::format(R"({{"{}": {{"dtype": "BF16", "shape": [500, 100], "data_offsets": [0, 100000]}}}})", tensor);
+  return std::string("x\0\0\0\0\0\0\0", 8) + fmt::format("{:120}", header) + std::string(100'000, 'w');
+}
+
+TEST_F(HubTest, FetchesHeadersWithoutWeights) {
+  hub_.files = {{"config.json", kConfig},
+                {"model.safetensors.index.json", R"({"weight_map": {"a": "1.safetensors", "b": "2.safetensors"}})"},
+                {"1.safetensors", shard_with("a")},
+                {"2.safetensors", shard_with("b")}};
+  const std::unique_ptr<Checkpoint> headers = open_headers("org/model");
+  EXPECT_EQ(headers->unused(), (Strings{"a", "b"}));
+  EXPECT_EQ(headers->find({"b"})->shape, (std::vector<int64_t>{500, 100}));
+  Strings ranges = ranges_asked();
+  std::ranges::sort(ranges);
+  EXPECT_EQ(ranges, (Strings{"bytes=0-31", "bytes=0-31", "bytes=8-127", "bytes=8-127"}));
+  EXPECT_FALSE(fs::exists(snapshot() / "1.safetensors"));
+}
+
+TEST_F(HubTest, TakesNoHeadersFromAServerThatIgnoresRanges) {
+  hub_.files["model.safetensors"] = shard_with("a");
+  hub_.honours_ranges = false;
+  expect_error([] { open_headers("org/model"); }, {"org/model/model.safetensors", "only as a whole"});
 }
 
 TEST_F(HubTest, StartsAgainWhenTheServerIgnoresARange) {

@@ -57,7 +57,9 @@ class MockHub {
     if (const std::string range = request.header("Range"); !range.empty() && honours_ranges) {
       const size_t first = std::stoul(range.substr(range.find('=') + 1));
       const size_t size = reply.body.size();
-      reply = {206, fmt::format("Content-Range: bytes {}-{}/{}\r\n", first, size - 1, size), reply.body.substr(first)};
+      const size_t last = range.ends_with('-') ? size - 1 : std::stoul(range.substr(range.find('-') + 1));
+      reply = {206, fmt::format("Content-Range: bytes {}-{}/{}\r\n", first, last, size),
+               reply.body.substr(first, last + 1 - first)};
     }
     spoil_weights(reply);
     return reply;

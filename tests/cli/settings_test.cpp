@@ -8,6 +8,7 @@
 
 #include "cli/flag_parser.h"
 #include "support/data.h"
+#include "support/temp_folder.h"
 
 namespace tandem {
 namespace {
@@ -143,12 +144,103 @@ TEST(Flags, TheBenchmarkTakesALaunchLine) {
   expect_refusal("--repeats 2", "Unknown flag");
 }
 
+TEST(Flags, ThatAreMistypedGetASuggestion) {
+  expect_refusal("--modle x", "Did you mean --model?");
+  expect_refusal("--kt_num_gpu_experts 3", "Did you mean --kt-num-gpu-experts?");
+  expect_refusal("-port 3", "Did you mean --port?");
+  expect_refusal("--Context-Lenght=3", "Did you mean --context-length?");
+  expect_refusal("--frobnicate", "--help lists the flags");
+}
+
+TEST(Flags, DescribeWholeParts) {
+  EXPECT_EQ(parse("--gpu-memory 24 --gpu-capability 8.9", Command::kPlan).plan.machine.capability,
+            (ComputeCapability{8, 9}));
+  EXPECT_THROW(parse("--gpu-bandwidth 900", Command::kPlan), UsageError);
+  EXPECT_THROW(parse("--sockets 2", Command::kPlan), UsageError);
+  EXPECT_THROW(parse("--sockets 2 --cores 3", Command::kPlan), UsageError);
+}
+
+class ConfigFile : public testing::Test {
+ protected:
+  std::string flag_for(const std::string& content) {
+    folder_.write("flags.yaml", content);
+    return "--config " + (folder_.path() / "flags.yaml").string();
+  }
+
+ private:
+  test::TempFolder folder_;
+};
+
+TEST_F(ConfigFile, GivesEveryKindOfFlag) {
+  const Settings settings = parse(flag_for(R"(---
+# a comment
+model-path: org/model
+host: "::0"
+tp: 2
+context_length: 16_384
+api-key: "1_2"
+kt-numa-nodes: [1, 0]
+allowed_origins:
+  - http://a
+  - http://b
+disable-radix-cache: true
+disable-cuda-graph: False
+trust-remote-code: yes
+served-model-name:
+lora-paths: []
+model-loader-extra-config: {num_threads: 8}
+)"));
+  EXPECT_EQ(std::tuple(settings.model, settings.host, settings.api_key), std::tuple("org/model", "::0", "1_2"));
+  EXPECT_EQ(std::tuple(settings.engine.ranks, settings.engine.context_length), std::tuple(2, 16384));
+  EXPECT_EQ(settings.engine.numa_nodes, (std::vector{1, 0}));
+  EXPECT_EQ(settings.origins, (std::vector<std::string>{"http://a", "http://b"}));
+  EXPECT_FALSE(settings.engine.prefix_cache);
+  EXPECT_TRUE(settings.engine.cuda_graphs);
+  EXPECT_EQ(settings.served_name, std::nullopt);
+  EXPECT_EQ(settings.idle_flags, (Names{"--trust-remote-code", "--model-loader-extra-config"}));
+}
+
+TEST_F(ConfigFile, YieldsToTheCommandLineWhereverThatNamesIt) {
+  const std::string flag = flag_for("port: 1\nhost: a\n");
+  for (const std::string& line : {"--port 2 " + flag, flag + " --port 2"})
+    EXPECT_EQ(std::tuple(parse(line).port, parse(line).host), std::tuple(2, "a"));
+}
+
+TEST_F(ConfigFile, IsReadHoweverItWasSaved) {
+  std::string utf16 = "\xff\xfe";
+  for (const char c : std::string("port: 7\r\nhost: a\r\n")) utf16 += {c, '\0'};
+  for (const std::string& content :
+       {std::string("\xef\xbb\xbfport: 7\r\nhost: a\r\n"), std::string("port: 7\rhost: a\r"),
+        std::string(R"({"port": 7, "host": "a"})"), std::string("--port: 7\n--host: a"), utf16}) {
+    const Settings settings = parse(flag_for(content));
+    EXPECT_EQ(std::tuple(settings.port, settings.host), std::tuple(7, "a")) << content;
+  }
+  EXPECT_EQ(parse(flag_for("# nothing\n")).port, 30000);
+}
+
+TEST_F(ConfigFile, IsRefusedByLine) {
+  expect_refusal(flag_for("host: a\nprot: 1\n"), "flags.yaml, line 2: Unknown flag --prot. Did you mean --port?");
+  expect_refusal(flag_for("\n\nport: many\n"), "line 3: --port takes a whole number");
+  expect_refusal(flag_for("port: [1, 2]"), "one value");
+  expect_refusal(flag_for("port: {a: 1}"), "nothing nested");
+  expect_refusal(flag_for("tp: 1\ntensor_parallel_size: 2"), "twice");
+  expect_refusal(flag_for("disable-radix-cache: maybe"), "true or false");
+  expect_refusal(flag_for("enable-lora: true"), "LoRA");
+  expect_refusal(flag_for("config: other.yaml"), "another");
+  expect_refusal(flag_for("--port 1"), "like port: 30000");
+  expect_refusal(flag_for("port: 1\n---\nport: 2\n"), "second document");
+  expect_refusal(flag_for("host: [a\n"), "not YAML");
+  expect_refusal(flag_for("host: " + std::string(20'000, '[')), "not YAML");
+  expect_refusal(flag_for("") + " " + flag_for(""), "twice");
+  EXPECT_THROW(parse(flag_for(std::string(70'000, '#'))), Error);
+}
+
 TEST(Flags, AreAllDocumented) {
   const std::string page = test::read_file(TANDEM_SOURCE_DIR "/docs/flags.md");
-  std::istringstream help(flag_help(Command::kBench));
+  std::istringstream help(flag_help(Command::kBench) + flag_help(Command::kPlan) + flag_help(Command::kVerify));
   for (std::string word; help >> word;) {
     if (!word.starts_with("--")) continue;
-    EXPECT_NE(page.find('`' + word.substr(0, word.find_first_of(",)"))), std::string::npos) << word;
+    EXPECT_NE(page.find('`' + word.substr(0, word.find_first_of(",);"))), std::string::npos) << word;
   }
 }
 

@@ -16,7 +16,7 @@ import pytest
 from support import gqa_checkpoints, v4_checkpoints
 from support.checkpoint import add_to_hub_cache, write_config
 from support.launch_lines import DEEPSEEK_V4
-from support.server import BINARY, PATIENCE_SECONDS, refused_start, serve
+from support.server import BINARY, PATIENCE_SECONDS, refused_start, run, serve
 
 READY = "The server is fired up and ready to roll!"
 SHORT = {"input_ids": [5, 6], "sampling_params": {"max_new_tokens": 2, "ignore_eos": True}}
@@ -26,11 +26,6 @@ SHORT = {"input_ids": [5, 6], "sampling_params": {"max_new_tokens": 2, "ignore_e
 def dummy(tmp_path: Path) -> list[object]:
     """Flags for a model that is only a config.json in tmp_path."""
     return ["--model", write_config(tmp_path, gqa_checkpoints.llama().config), "--load-format", "dummy"]
-
-
-def run(*arguments: object) -> subprocess.CompletedProcess[str]:
-    command = [BINARY, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_SECONDS, check=False)
 
 
 @contextmanager
@@ -52,6 +47,24 @@ def test_help_and_version() -> None:
     assert "tandem bench" in run("--help").stdout
     assert "--kt-num-gpu-experts" in run("serve", "--help").stdout
     assert "--decode-tokens" in run("bench", "-h").stdout
+
+
+def test_help_starts_with_the_few_flags_that_matter() -> None:
+    first_group = run("serve", "--help").stdout.split("\n\n")[1]
+    names = re.findall(r"^  (--[\w-]+)", first_group, re.MULTILINE)
+    assert names[:3] == ["--model-path", "--host", "--port"]
+    assert len(names) < 10
+
+
+@pytest.mark.parametrize(("typed", "meant"), [("srve", "serve"), ("docter", "doctor"), ("--plan", "plan")])
+def test_a_mistyped_command_gets_a_suggestion(typed: str, meant: str) -> None:
+    assert f"Did you mean {meant}?" in run(typed).stderr
+
+
+def test_a_config_file_starts_a_server(dummy: list[object], tmp_path: Path) -> None:
+    (tmp_path / "a.yaml").write_text(f"model_path: {dummy[1]}\nload-format: dummy\ncontext_length: 300\nport: 1\n")
+    with serve("--config", tmp_path / "a.yaml") as server:
+        assert server.get("/server_info")["context_length"] == 300
 
 
 @pytest.mark.parametrize("line", ["", "frobnicate", "serve --frobnicate", "serve --enable-lora", "bench --repeats 0"])

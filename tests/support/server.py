@@ -175,6 +175,12 @@ def serve(*flags: object, env: Mapping[str, str] | None = None, status: int = 0)
                 process.wait()
 
 
+def run(*arguments: object, **options: Any) -> subprocess.CompletedProcess[str]:
+    """Any command of `tandem` that ends by itself."""
+    command = [*WRAPPER, str(BINARY), *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_SECONDS, check=False, **options)
+
+
 def refused_start(*flags: object, env: Mapping[str, str] | None = None, seconds: float = 10) -> str:
     """The log of a `tandem serve` that must give up in time, with a failing status and without crashing."""
     result = subprocess.run(
