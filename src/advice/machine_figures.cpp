@@ -4,7 +4,6 @@
 
 #include <algorithm>
 
-#include "backend/cpu/ceilings.h"
 #include "backend/gpu_facts.h"
 #include "engine/engine.h"
 #include "engine/rates.h"
@@ -13,7 +12,7 @@ namespace tandem {
 namespace {
 
 constexpr double kDriverBytes = 0.6e9;  // of a GPU's memory, once a program has opened it
-constexpr double kMostWorkerRead = 10e9;
+constexpr double kAssumedWorkerRead = 10e9;
 
 Figure given_or(std::optional<double> given, double assumed) {
   return given ? Figure{*given, Figure::kGiven} : Figure{assumed, Figure::kAssumed};
@@ -25,26 +24,29 @@ double assumed_worker_operations(std::string_view kernels) {
   return kernels == "avx2" ? 50e9 : 2e9;
 }
 
-void describe_cpu(const MachineDescription& description, const EngineOptions& options, MachineFigures& figures) {
+void describe_cpu(const MachineDescription& description, const EngineOptions& options, const Shapes& shapes,
+                  MachineFigures& figures) {
   const int sockets = description.sockets.value_or(1);
   const int cores = description.cores.value_or(sockets);
   figures.processors = synthetic_machine(fmt::format("pack:{} [numa] core:{} pu:2", sockets, cores / sockets).c_str());
   figures.cpu_kernels = options.cpu_isa == "auto" ? "avx512" : options.cpu_isa;
   figures.ram_read = given_or(description.ram_read, std::min(7e9 * cores, 200e9 * sockets));
-  figures.worker_bytes = kMostWorkerRead;
-  figures.worker_operations = assumed_worker_operations(figures.cpu_kernels);
+  for (const auto& [format, shape] : shapes)
+    figures.worker[format] = {kAssumedWorkerRead, assumed_worker_operations(figures.cpu_kernels)};
 }
 
-void measure_cpu(Hardware& hardware, const MachineRates& rates, const Matrix& shape, MachineFigures& figures) {
+void measure_cpu(Hardware& hardware, const MachineRates& rates, const Shapes& shapes, MachineFigures& figures) {
   ThreadPool& pool = hardware.stations().front().pool;
   int workers = 0;
   for (const Station& station : hardware.stations()) workers += station.pool.size();
-  const cpu::ProductRates products = cpu::measure_products({pool, hardware.cpu_kernels()}, shape);
   figures.cpu_kernels = hardware.cpu_kernels().name;
   figures.ram_read = {rates.cpu.memory_read};
-  figures.worker_bytes =
-      std::min(products.bytes / pool.size(), std::max(kMostWorkerRead, rates.cpu.memory_read / workers));
-  figures.worker_operations = products.operations / pool.size();
+  // One core cannot draw all of the RAM's bandwidth, however fast its kernels are.
+  const double most_read = std::max(kAssumedWorkerRead, rates.cpu.memory_read / workers);
+  for (const auto& [format, shape] : shapes) {
+    const cpu::ProductRates products = cpu::measure_products({pool, hardware.cpu_kernels()}, shape);
+    figures.worker[format] = {std::min(products.bytes / pool.size(), most_read), products.operations / pool.size()};
+  }
 }
 
 // `together` is of all ranks, and `on_hand` was read before the probes took any memory.
@@ -77,7 +79,7 @@ GpuFigures describe_gpu(const MachineDescription& description, const EngineOptio
 }
 
 MachineFigures survey_machine(const MachineDescription& description, const EngineOptions& options,
-                              const Matrix& shape) {
+                              const Shapes& shapes) {
   MachineFigures figures{
       .processors = usable_machine(),
       .ram = description.ram ? Figure{*description.ram, Figure::kGiven} : Figure{static_cast<double>(available_ram())}};
@@ -98,12 +100,12 @@ MachineFigures survey_machine(const MachineDescription& description, const Engin
     Hardware hardware(here);
     hardware.connect(here);
     const std::vector<MemoryOnHand> on_hand = hardware.memory_on_hand();
-    const MachineRates rates = measure_bare_machine(hardware, shape.format);
-    measure_cpu(hardware, rates, shape, figures);
+    const MachineRates rates = measure_bare_machine(hardware, Format::kBf16);
+    measure_cpu(hardware, rates, shapes, figures);
     figures.both_pipes = rates.both_pipes;
     if (rates.gpu) figures.gpu = measured_gpu(hardware, on_hand, *rates.gpu);
   }
-  if (description.cores) describe_cpu(description, options, figures);
+  if (description.cores) describe_cpu(description, options, shapes, figures);
   if (description.ram_read) figures.ram_read = {*description.ram_read, Figure::kGiven};
   if (figures.ram_read.source != Figure::kMeasured) figures.both_pipes = figures.ram_read.value;
   return figures;

@@ -2,10 +2,12 @@
 
 // What a plan needs to know of a machine: this one, or one that flags describe.
 
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "backend/cpu/ceilings.h"
 #include "backend/gpu_kernels.h"
 #include "base/topology.h"
 #include "engine/options.h"
@@ -51,16 +53,18 @@ struct MachineFigures {
   Figure ram;       // that a server may take
   Figure ram_read;  // by all cores together
   double both_pipes = 0;
-  // Of one worker, with the model's main format.
-  double worker_bytes = 0;
-  double worker_operations = 0;
+  std::map<Format, cpu::ProductRates> worker;  // for each of the shapes' formats
   std::optional<GpuFigures> gpu;
 };
 
 // A described GPU, with ordinary figures for what is left out.
 GpuFigures describe_gpu(const MachineDescription& description, const EngineOptions& options);
 
-// Measures the parts that are not described, which takes a few seconds. `shape` is of the model's main matrices.
-MachineFigures survey_machine(const MachineDescription& description, const EngineOptions& options, const Matrix& shape);
+// A matrix of each format.
+using Shapes = std::map<Format, Matrix>;
+
+// Measures the parts that are not described, which takes a few seconds.
+MachineFigures survey_machine(const MachineDescription& description, const EngineOptions& options,
+                              const Shapes& shapes);
 
 }  // namespace tandem

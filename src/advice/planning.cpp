@@ -36,12 +36,19 @@ ModelSources open_subject(EngineOptions& engine, const PlanSubject& subject, std
 }
 
 // Also makes the checks that `serve` starts with.
-Matrix main_shape(const EngineOptions& engine, const ModelSources& sources) {
+Shapes shapes_of(const EngineOptions& engine, const ModelSources& sources) {
   const DeclaredModel whole(engine, sources, std::vector<Workers>(1));
   whole.check(engine);
-  const ModelShare& share = whole.shares().front();
-  const ExpertStore& experts = share.parts->experts;
-  return experts.layer_count() > 0 ? experts.layer(0).experts[0].gate.shape() : share.model->vocabulary().head();
+  Shapes shapes{{Format::kInt4Rows, Matrix::shaped(Format::kInt4Rows, 0, 4096)}};  // for the advice on smaller experts
+  const auto keep_largest = [&](const Matrix& matrix) {
+    if (Matrix& kept = shapes[matrix.format]; matrix.bytes() > kept.bytes()) kept = matrix;
+  };
+  for_each_product(whole.shares().front(), [&](const Matrix& matrix, bool /*is_head*/) { keep_largest(matrix); });
+  for_each_expert_layer(whole, [&](const ExpertStore& store, int layer) {
+    const ExpertSource& expert = store.layer(layer).experts[0];
+    for (const MatrixSource* part : {&expert.gate, &expert.up, &expert.down}) keep_largest(part->shape());
+  });
+  return shapes;
 }
 
 }  // namespace
@@ -49,7 +56,7 @@ Matrix main_shape(const EngineOptions& engine, const ModelSources& sources) {
 void run_plan(EngineOptions engine, const PlanSubject& subject, const PlanOptions& options) {
   std::vector<std::string> notes;
   ModelSources sources = open_subject(engine, subject, notes);
-  const MachineFigures machine = survey_machine(options.machine, engine, main_shape(engine, sources));
+  const MachineFigures machine = survey_machine(options.machine, engine, shapes_of(engine, sources));
   if (!machine.gpu && engine.device != DeviceChoice::kCpu)
     notes.push_back(fmt::format("No GPU is used: {}. --gpu-memory describes one", gpu_obstacle().value_or("")));
   const Forecaster forecaster(engine, sources, machine);

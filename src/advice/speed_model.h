@@ -25,18 +25,27 @@ class SpeedModel {
   [[nodiscard]] double prefill_seconds(int tokens, int step_tokens) const;
 
  private:
-  // Bytes of the experts that a step of this many tokens needs.
-  [[nodiscard]] double expert_bytes(int tokens) const;
-  [[nodiscard]] double expert_operations() const;
+  // What one token takes of some matrices, and how long the CPU would need for each.
+  struct Load {
+    double bytes = 0;
+    double operations = 0;
+    double read_seconds = 0;
+    double operation_seconds = 0;
+  };
+
+  void add(Load& load, const Matrix& matrix, int times) const;
+  // How many times one token's experts a step of this many tokens needs.
+  [[nodiscard]] double expert_spread(int tokens) const;
   [[nodiscard]] double gpu_seconds(const GpuFigures& gpu, double bytes) const;
   [[nodiscard]] double step_seconds(int tokens) const;
 
   const DeclaredModel& model_;
   const MachineFigures& machine_;
-  Floor floor_;
   double ranks_;
-  double cpu_read_;
-  double cpu_operations_;
+  int threads_;
+  Load dense_;
+  Load head_;  // which a prompt passes through once
+  Load experts_;
   // Of all experts.
   double gpu_only_share_ = 0;
   double cached_share_ = 0;

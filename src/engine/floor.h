@@ -23,9 +23,6 @@ class Floor {
 
   [[nodiscard]] double seconds(const MachineRates& rates, const Work& work) const;
 
-  [[nodiscard]] double dense_bytes() const { return dense_bytes_; }
-  [[nodiscard]] double token_operations() const { return token_operations_; }
-
  private:
   double dense_bytes_ = 0;
   double token_operations_ = 0;

@@ -55,7 +55,7 @@ Ceilings measure_ceilings(const Context& context, Format format, Probe probe) {
 
 // The weights are pages that were never written, which are all one page of zeros in the cache.
 ProductRates measure_products(const Context& context, const Matrix& shape) {
-  constexpr int kRowsPerWorker = 16 * kTileRows;
+  constexpr int kRowsPerWorker = 32 * kTileRows;
   Matrix matrix = shape;
   matrix.rows = kRowsPerWorker * context.pool.size();
   const Buffer weights = allocate_host(matrix.bytes());
@@ -64,10 +64,15 @@ ProductRates measure_products(const Context& context, const Matrix& shape) {
   std::vector<float> out(size_t{kTileTokens} * matrix.rows);
   EncodedRows encoded;
   const auto seconds = [&](int tokens) {
-    return median_seconds(kRuns, [&] {
+    constexpr double kProbeSeconds = 0.1;  // long enough for sleeping cores to wake, and to reach their clock
+    std::vector<double> times;
+    for (const double end = monotonic_seconds() + kProbeSeconds; times.size() < kRuns || monotonic_seconds() < end;) {
+      const double start = monotonic_seconds();
       linear(context, encoded, matrix, {x.data(), tokens, matrix.columns, matrix.columns},
              {out.data(), tokens, matrix.rows, matrix.rows});
-    });
+      times.push_back(monotonic_seconds() - start);
+    }
+    return median(times);
   };
   return {.bytes = static_cast<double>(matrix.bytes()) / seconds(1),
           .operations = 2.0 * matrix.rows * matrix.columns * kTileTokens / seconds(kTileTokens)};
