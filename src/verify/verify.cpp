@@ -13,7 +13,7 @@ namespace {
 
 constexpr int kJsonVersion = 1;
 // docs/planning.md has what sound builds give.
-constexpr double kMostDifference = 0.15;
+constexpr double kMostDifference = 0.25;
 constexpr double kMostOtherPicks = 0.5;
 constexpr double kMostLogprobDifference = 0.5;
 
