@@ -37,6 +37,8 @@ std::string word_of(const YAML::Node& scalar, const Flag& flag) {
 // Nothing where the flag is as good as left out.
 std::optional<std::vector<std::string>> words_of(const YAML::Node& value, const Flag& flag) {
   const std::string_view name = flag.names.front();
+  // Most likely a template's unset variable, which would leave the server open.
+  if (value.IsNull() && name == "--api-key") fail<UsageError>("--api-key is empty; give a key, or drop the line");
   if (value.IsNull() || (value.IsSequence() && value.size() == 0)) return std::nullopt;
   std::vector<std::string> words;
   if (flag.value.empty()) {

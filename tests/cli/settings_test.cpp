@@ -225,6 +225,7 @@ TEST_F(ConfigFile, IsRefusedByLine) {
   expect_refusal(flag_for("port: {a: 1}"), "nothing nested");
   expect_refusal(flag_for("tp: 1\ntensor_parallel_size: 2"), "twice");
   expect_refusal(flag_for("disable-radix-cache: maybe"), "true or false");
+  expect_refusal(flag_for("api-key:"), "empty");
   expect_refusal(flag_for("enable-lora: true"), "LoRA");
   expect_refusal(flag_for("config: other.yaml"), "another");
   expect_refusal(flag_for("--port 1"), "like port: 30000");
