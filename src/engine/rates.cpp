@@ -10,6 +10,21 @@
 namespace tandem {
 namespace {
 
+// A failure that left a rank's job would abort the collectives, which a running server still needs.
+void probe_ranks(Hardware& hardware, const std::function<void(int rank)>& probe) {
+  std::vector<std::exception_ptr> failures(hardware.stations().size());
+  hardware.on_ranks([&](int rank) {
+    try {
+      probe(rank);
+    } catch (...) {
+      failures[rank] = std::current_exception();
+    }
+  });
+  for (const std::exception_ptr& failure : failures) {
+    if (failure) std::rethrow_exception(failure);
+  }
+}
+
 double upload_until(const std::stop_token& stop, Backend& gpu) {
   constexpr size_t kBytes = size_t{128} << 20;
   unpin_current_thread();
@@ -23,7 +38,7 @@ double upload_until(const std::stop_token& stop, Backend& gpu) {
 
 double measure_both_pipes(Hardware& hardware, Probe probe) {
   std::vector<std::unique_ptr<cpu::RamProbe>> probes(hardware.stations().size());
-  hardware.on_ranks([&](int rank) {
+  probe_ranks(hardware, [&](int rank) {
     probes[rank] =
         std::make_unique<cpu::RamProbe>(cpu::Context{hardware.stations()[rank].pool, hardware.cpu_kernels()}, probe);
   });
@@ -42,7 +57,7 @@ double measure_both_pipes(Hardware& hardware, Probe probe) {
 Ceilings measure_together(Hardware& hardware, bool gpu, Format format, Probe probe) {
   std::mutex mutex;
   Ceilings total;
-  hardware.on_ranks([&](int rank) {
+  probe_ranks(hardware, [&](int rank) {
     const Station& station = hardware.stations()[rank];
     const Ceilings own = (gpu ? station.gpu : station.cpu)->measure_ceilings(format, probe);
     const std::lock_guard lock(mutex);

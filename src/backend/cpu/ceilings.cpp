@@ -1,6 +1,7 @@
 #include "backend/cpu/ceilings.h"
 
 #include <cstring>
+#include <thread>
 
 #include "backend/cpu/products.h"
 #include "base/clock.h"
@@ -11,10 +12,11 @@ namespace {
 constexpr size_t kPieceBytes = size_t{4} << 20;
 constexpr int kRuns = 5;
 
-// Far more than the caches hold.
+// Far more than the caches hold. Other ranks probe at once, so each keeps to its processors' share of the spare RAM.
 int probe_pieces(int workers, Probe probe) {
-  const size_t each = size_t{probe == Probe::kQuick ? 192U : 512U} << 20;
-  return static_cast<int>(std::max<size_t>(std::min(each * workers, available_ram() / 2) / kPieceBytes, 1));
+  const size_t wanted = size_t{probe == Probe::kQuick ? 192U : 512U} << 20;
+  const size_t spare = available_ram() / 2 / std::max(std::thread::hardware_concurrency(), 1U);
+  return static_cast<int>(std::max<size_t>(std::min(wanted, spare) * workers / kPieceBytes, 1));
 }
 
 }  // namespace
