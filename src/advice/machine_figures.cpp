@@ -68,7 +68,7 @@ GpuFigures describe_gpu(const MachineDescription& description, const EngineOptio
   const ComputeCapability capability = description.capability.value_or(ComputeCapability{8, 0});
   const double memory = description.gpu_memory.value_or(0);
   const GpuKernels kernels = choose_gpu_kernels(capability, capability, options.portable_kernels);
-  return {.description = fmt::format("a GPU as described (compute capability {}.{}{}, {} kernels)", capability.major,
+  return {.description = fmt::format("described GPU (compute capability {}.{}{}, {} kernels)", capability.major,
                                      capability.minor, description.capability ? "" : " assumed", kernels.name()),
           .count = options.ranks,
           .memory = {memory, Figure::kGiven},

@@ -1,5 +1,5 @@
 tandem_library(formats SOURCES pack.cpp panels.cpp DEPENDS tandem_base)
-target_compile_options(tandem_formats PRIVATE -ftree-vectorize -fvect-cost-model=dynamic)
+target_compile_options(tandem_formats PRIVATE -ftree-vectorize $<$<CXX_COMPILER_ID:GNU>:-fvect-cost-model=dynamic>)
 
 # ggml's codebooks (MIT), from the pinned source archive.
 set(ggml_root "${PROJECT_BINARY_DIR}/ggml")

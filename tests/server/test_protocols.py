@@ -76,7 +76,14 @@ def test_a_chat_continues_its_template_with_the_models_defaults(
     chat = {"messages": MESSAGES, "max_completion_tokens": 20, "ignore_eos": True}
     reply = server.post("/v1/chat/completions", chat)
     assert reply["choices"][0]["message"]["content"] == expected
-    assert reply["usage"] == {"prompt_tokens": len(prompt), "completion_tokens": 20, "total_tokens": len(prompt) + 20}
+    assert reply["usage"] == {
+        "prompt_tokens": len(prompt),
+        "completion_tokens": 20,
+        "total_tokens": len(prompt) + 20,
+        "prompt_tokens_details": {"cached_tokens": 0},  # the prompt fills no page
+        "completion_tokens_details": {"reasoning_tokens": 0},
+        "reasoning_tokens": 0,
+    }
     deltas = [event["choices"][0]["delta"] for event in server.stream("/v1/chat/completions", chat)]
     assert "".join(delta["content"] for delta in deltas) == expected
 
