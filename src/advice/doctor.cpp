@@ -19,7 +19,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int kJsonVersion = 1;
+constexpr int kFindingsVersion = 1;
 constexpr std::array kVerdictNames{"ok", "warning", "failure"};
 
 // The first that starts with `start`, or nothing.
@@ -109,7 +109,7 @@ void print_text(const std::vector<Finding>& findings) {
 
 void print_json(const std::vector<Finding>& findings, bool healthy) {
   using Json = nlohmann::ordered_json;
-  Json json{{"version", kJsonVersion}, {"healthy", healthy}};
+  Json json{{"version", kFindingsVersion}, {"healthy", healthy}};
   for (const Finding& finding : findings) {
     json["findings"].push_back({{"check", finding.check},
                                 {"verdict", kVerdictNames[finding.verdict]},
