@@ -35,6 +35,7 @@ class Chat final : public ChoiceTranslation {
     Json message = Json::object();
     if (!sent.anything) message = {{"role", "assistant"}, {"content", ""}};
     for (const AnswerReader::News& news : progress_[index].reader.read(sequence)) add(news, progress_[index], message);
+    if (message.empty()) message["content"] = "";  // its tokens may have no text yet, and clients index this
     if (!streamed() && message.contains("tool_calls") && message["content"].get_ref<std::string&>().empty())
       message["content"] = nullptr;
     Json choice{{streamed() ? "delta" : "message", std::move(message)},
