@@ -4,6 +4,7 @@
 
 #include <cmath>
 #include <map>
+#include <set>
 #include <utility>
 
 #include "base/error.h"
@@ -88,7 +89,7 @@ class Search {
   }
 
   void try_options(std::string action, const EngineOptions& options, Change::Kind kind = Change::kFlags) {
-    if (action.empty()) return;
+    if (action.empty() || !tried_.insert(action).second) return;
     try {
       consider({kind, std::move(action), Forecaster(options, sources_, machine_).on(machine_)});
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the model cannot be built that way
@@ -195,6 +196,7 @@ class Search {
   const MachineFigures& machine_;
   const Forecaster& forecaster_;
   const Forecast& now_;
+  std::set<std::string> tried_;  // candidates coincide where some of their flags were not given
   std::map<Change::Kind, Change> best_;
 };
 

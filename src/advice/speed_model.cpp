@@ -21,12 +21,6 @@ double cache_hit_share(double size) { return std::min(std::pow(size, 0.27), 10 *
 
 }  // namespace
 
-void for_each_expert_layer(const DeclaredModel& model, const std::function<void(const ExpertStore&, int)>& visit) {
-  for (const ModelShare& share : model.shares()) {
-    for (int layer = 0; layer < share.parts->experts.layer_count(); ++layer) visit(share.parts->experts, layer);
-  }
-}
-
 SpeedModel::SpeedModel(const DeclaredModel& model, const MachineFigures& machine, const MemoryPlan& plan, int threads)
     : model_(model), machine_(machine), ranks_(static_cast<double>(model.shares().size())), threads_(threads) {
   for (const ModelShare& share : model.shares())

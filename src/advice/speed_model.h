@@ -51,7 +51,4 @@ class SpeedModel {
   double cached_share_ = 0;
 };
 
-// Calls visit(store, layer) for each rank's part of each layer of experts.
-void for_each_expert_layer(const DeclaredModel& model, const std::function<void(const ExpertStore&, int)>& visit);
-
 }  // namespace tandem

@@ -11,12 +11,10 @@ Floor::Floor(const DeclaredModel& model) {
       dense_bytes_ += static_cast<double>(matrix.bytes());
       (is_head ? draw_operations_ : token_operations_) += operations_of(matrix);
     });
-    const ExpertStore& experts = share.parts->experts;
-    for (int index = 0; index < experts.layer_count(); ++index) {
-      const ExpertLayer& layer = experts.layer(index);
-      token_operations_ += 3 * operations_of(layer.experts[0].gate) * layer.picks;
-    }
   }
+  for_each_expert_layer(model, [&](const ExpertStore& store, int layer) {
+    token_operations_ += 3 * operations_of(store.layer(layer).experts[0].gate) * store.layer(layer).picks;
+  });
 }
 
 double Floor::seconds(const MachineRates& rates, const Work& work) const {
@@ -31,6 +29,12 @@ void for_each_product(const ModelShare& share, const std::function<void(const Ma
   for (const Matrix& matrix : share.parts->weights.matrices()) {
     const bool is_head = &matrix == &vocabulary.head();
     if (is_head || &matrix != &vocabulary.embedding()) visit(matrix, is_head);
+  }
+}
+
+void for_each_expert_layer(const DeclaredModel& model, const std::function<void(const ExpertStore&, int)>& visit) {
+  for (const ModelShare& share : model.shares()) {
+    for (int layer = 0; layer < share.parts->experts.layer_count(); ++layer) visit(share.parts->experts, layer);
   }
 }
 

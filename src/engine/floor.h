@@ -33,6 +33,8 @@ inline double operations_of(const auto& matrix) { return 2.0 * matrix.rows * mat
 
 // Calls visit(matrix, is_head) for each dense matrix that a step multiplies by.
 void for_each_product(const ModelShare& share, const std::function<void(const Matrix&, bool)>& visit);
+// Calls visit(store, layer) for each rank's part of each layer of experts.
+void for_each_expert_layer(const DeclaredModel& model, const std::function<void(const ExpertStore&, int)>& visit);
 
 // How many of a layer's experts a step of this many tokens needs, if picks are independent. For one token it is exact.
 double expected_experts(const ExpertLayer& layer, int tokens);

@@ -31,6 +31,8 @@ class Runner {
     return {samples_.get(), batch.draws.size()};
   }
 
+  [[nodiscard]] const StepLimits& limits() const { return limits_; }
+
   // What it takes of the back end's memory, at most.
   static size_t device_bytes(const StepLimits& limits);
 

@@ -53,15 +53,6 @@ class Recorder final : public BlockTap {
   size_t block_ = 0;
 };
 
-StepLimits recorded_limits(Instance& instance, int tokens) {
-  const Rank& first = instance.ranks().front();
-  StepLimits limits{.tokens = tokens, .hidden = first.model().vocabulary().head().columns};
-  const ExpertStore& experts = first.parts().experts;
-  for (int layer = 0; layer < experts.layer_count(); ++layer)
-    limits.picks = std::max(limits.picks, experts.layer(layer).picks);
-  return limits;
-}
-
 std::string describe_hardware(Instance& instance) {
   Rank& first = instance.ranks().front();
   return fmt::format("{}{}{}", first.gpu() != nullptr ? first.gpu()->description() + " and " : "",
@@ -70,16 +61,17 @@ std::string describe_hardware(Instance& instance) {
 }
 
 void run_steps(Instance& instance, int decode_tokens, TunedRun& run) {
-  const int step_tokens = std::min(run.prompt_tokens, instance.info().step_tokens);
-  Recorder recorder(instance.ranks().front().device(), 2 * instance.model().layers(),
-                    recorded_limits(instance, step_tokens));
+  Rank& first = instance.ranks().front();
+  StepLimits limits = first.runner().limits();
+  limits.tokens = std::min(limits.tokens, run.prompt_tokens);
+  Recorder recorder(first.device(), 2 * instance.model().layers(), limits);
   for (Rank& rank : instance.ranks()) rank.runner().set_tap(recorder);
 
   const int length = run.prompt_tokens + decode_tokens;
   std::vector<int32_t> pages(ceil_div(length, kPageTokens));
   std::iota(pages.begin(), pages.end(), 0);
   for (int done = 0; done < length;) {
-    const int count = std::clamp(run.prompt_tokens - done, 1, step_tokens);
+    const int count = std::clamp(run.prompt_tokens - done, 1, limits.tokens);
     const Sample sample = instance.run({{{std::span(run.tokens).subspan(done, count), done, 0, pages}},
                                         {{count - 1, {.ranked = kComparedLogprobs}}}})[0];
     recorder.append_step(count, run.blocks);

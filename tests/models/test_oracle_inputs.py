@@ -2,17 +2,14 @@
 
 import csv
 import json
-import os
-from pathlib import Path
 
 import pytest
 import torch
 
 from support import v4_checkpoints
+from support.data import DATA
 from support.number_formats import dequantised, hadamard, round_e2m1_by_32, round_e4m3
-from support.server import REPOSITORY
 
-DATA = Path(os.environ.get("TANDEM_TEST_DATA", REPOSITORY.parent / "shared" / "data"))
 DTYPES = {
     "BF16": torch.bfloat16,
     "F32": torch.float32,

@@ -1,21 +1,19 @@
 """`tandem plan` says what `tandem serve` then does."""
 
 import json
-import os
 import re
 import shlex
 import shutil
-from pathlib import Path
 
 import pytest
 
 from support import launch_lines
 from support.checkpoint import write_config
-from support.server import REPOSITORY, run, serve
+from support.data import DATA
+from support.server import run, serve
 from support.setups import CPU, gpu_with
 from support.v4_checkpoints import FLASH_CONFIG
 
-DATA = Path(os.environ.get("TANDEM_TEST_DATA", REPOSITORY.parent / "shared" / "data"))
 GIB = 2**30
 # With these nothing is measured.
 SERVER = ("--cores", 64, "--sockets", 2, "--ram-bandwidth", 400, "--ram", 1000, "--gpu-memory", 32)

@@ -9,9 +9,10 @@ from typing import Any, Self
 import pytest
 from huggingface_hub import try_to_load_from_cache
 
+from support.data import DATA
+
 REPOSITORY = Path(__file__).resolve().parents[2]
 BINARY = Path(os.environ.get("TANDEM_BUILD", REPOSITORY / "build")) / "text_probe"
-DATA = Path(os.environ.get("TANDEM_TEST_DATA", REPOSITORY.parent / "shared" / "data"))
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
