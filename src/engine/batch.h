@@ -9,6 +9,8 @@
 
 namespace tandem {
 
+inline constexpr int kSampledRows = 64;  // whose logits exist at once
+
 // Asks for a copy of what a sequence's slot holds after its first `tokens`, which fill whole pages.
 struct SnapshotOrder {
   int tokens = 0;
@@ -45,6 +47,8 @@ struct Batch {
   std::vector<Segment> segments;
   std::vector<Draw> draws;
   std::vector<StateMove> moves;  // made in order, before the step
+  // If so, the step only keeps its logits, to be drawn from later. It then has at most kSampledRows draws.
+  bool lacks_masks = false;
   // Once this is set, the step may stop between two layers, and its samples and state mean nothing.
   const std::atomic<bool>* unwanted = nullptr;
 };

@@ -8,13 +8,12 @@
 #include "base/error.h"
 #include "checkpoint/dummy.h"
 #include "checkpoint/model_files.h"
+#include "engine/batch.h"
 #include "engine/checkpoint_checks.h"
 #include "engine/runner.h"
 
 namespace tandem {
 namespace {
-
-constexpr int kSampledRows = 64;
 
 StepLimits limits_of(const ModelShare& share, int step_tokens, int context_length) {
   const ExpertStore& experts = share.parts->experts;

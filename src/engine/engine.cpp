@@ -89,14 +89,18 @@ class Engine final : public Generator {
   }
 
   void step() {
-    const Batch batch = scheduler_.next_batch();
+    Batch batch = scheduler_.next_batch();
     update_stats();
     if (batch.segments.empty()) {
       if (!scheduler_.idle()) std::this_thread::sleep_for(std::chrono::microseconds(500));
       return;
     }
     const double start = monotonic_seconds();
-    const std::span<const Sample> samples = instance_.run(batch);
+    std::span<const Sample> samples = instance_.run(batch);
+    if (batch.lacks_masks) {
+      scheduler_.add_masks(batch);
+      samples = instance_.draw(batch);
+    }
     const double end = monotonic_seconds();
     meter_.count_step(batch, end - start, start - std::exchange(free_since_, end));
     scheduler_.complete(samples, end - start);

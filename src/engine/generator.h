@@ -32,8 +32,8 @@ struct SamplingParams {
   std::vector<std::pair<int32_t, float>> logit_bias;
 };
 
-// Narrows the tokens that one sequence may draw. It does its work elsewhere, and the sequence sits out the steps for
-// which it is not ready. Every call is quick.
+// Narrows the tokens that one sequence may draw. It does its work elsewhere, and nothing is drawn for the sequence
+// until it is ready. Every call is quick.
 class Constraint {
  public:
   virtual ~Constraint() = default;

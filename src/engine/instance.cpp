@@ -179,6 +179,12 @@ std::span<const Sample> Instance::run(const Batch& batch) {
   return ranks_.front().runner().samples(batch);
 }
 
+std::span<const Sample> Instance::draw(const Batch& batch) {
+  Runner& runner = ranks_.front().runner();
+  watchdog_.watch([&] { runner.draw(batch); });
+  return runner.samples(batch);
+}
+
 ExpertTotals Instance::expert_totals() {
   ExpertTotals totals;
   for (Rank& rank : ranks_) {

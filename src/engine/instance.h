@@ -31,6 +31,8 @@ class Instance {
   // These are for one thread at a time, which does rank 0's and its worker 0's share.
   void pin_caller() { hardware_.pin_caller(); }
   std::span<const Sample> run(const Batch& batch);
+  // The samples of a batch that lacked masks when it ran.
+  std::span<const Sample> draw(const Batch& batch);
   // On every rank's own thread, at once.
   void on_ranks(const std::function<void(Rank& rank, int index)>& job);
   ExpertTotals expert_totals();

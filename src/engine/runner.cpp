@@ -68,6 +68,15 @@ void Runner::run(const Batch& batch, JointStop& stop) {
   prefixes_.end_step(batch);
 }
 
+void Runner::draw(const Batch& batch) {
+  const int draws = static_cast<int>(batch.draws.size());
+  ensure(!batch.lacks_masks && draws <= limits_.sampled_rows, "a batch's masks and logits are all there");
+  stage_draws(batch);
+  backend_.run([&] { backend_.sample(logits(draws), specs_.get(), samples_.get()); });
+}
+
+Rows Runner::logits(int rows) const { return {logits_.get(), rows, limits_.vocabulary, logits_stride(limits_)}; }
+
 Step Runner::stage_tokens(const Batch& batch) {
   Step step{.tokens = tokens_.get(), .page_table = page_table_.get(), .pages_per_slot = pages_per_slot_};
   for (const Segment& segment : batch.segments) {
@@ -109,7 +118,9 @@ void Runner::stage_draws(const Batch& batch) {
   for (size_t i = 0; i < batch.draws.size(); ++i) {
     const Draw& draw = batch.draws[i];
     staged_draw_rows_.get()[i] = draw.row;
-    SampleSpec& spec = specs_.get()[i] = draw.spec;
+    // A recorded step always samples, and scoring a given token is the least that it can do.
+    SampleSpec& spec = specs_.get()[i] = batch.lacks_masks ? SampleSpec{.given_token = 0} : draw.spec;
+    if (batch.lacks_masks) continue;
     spec.edits = stage(std::span(draw.edits));
     spec.edit_count = static_cast<int32_t>(draw.edits.size());
     spec.allowed = stage(draw.allowed);
@@ -127,9 +138,8 @@ void Runner::issue(const Pass& pass, int draws) {
     const Rows drawn =
         every_row ? states.rows(first, count) : Rows{drawn_states_.get(), count, states.width, states.width};
     if (!every_row) backend_.gather(states, draw_rows_.get() + first, drawn);
-    const Rows logits{logits_.get(), count, limits_.vocabulary, logits_stride(limits_)};
-    model_.vocabulary().score(pass, drawn, logits);
-    if (pass.rank == 0) backend_.sample(logits, specs_.get() + first, samples_.get() + first);
+    model_.vocabulary().score(pass, drawn, logits(count));
+    if (pass.rank == 0) backend_.sample(logits(count), specs_.get() + first, samples_.get() + first);
   }
 }
 

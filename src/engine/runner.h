@@ -26,6 +26,8 @@ class Runner {
   // Does the allocating and recording for a batch. The variant is ExpertDispatch's.
   void prepare(const Batch& batch, int variant);
   void run(const Batch& batch, JointStop& stop);
+  // On rank 0, after the step of a batch that lacked masks then.
+  void draw(const Batch& batch);
   // On rank 0, a sample for each draw, valid until the next batch.
   [[nodiscard]] std::span<const Sample> samples(const Batch& batch) const {
     return {samples_.get(), batch.draws.size()};
@@ -40,6 +42,7 @@ class Runner {
   Step stage_tokens(const Batch& batch);
   void stage_pages(const Segment& segment);
   void stage_draws(const Batch& batch);
+  [[nodiscard]] Rows logits(int rows) const;
   void issue(const Pass& pass, int draws);
 
   Pass pass_;

@@ -13,11 +13,23 @@ namespace {
 constexpr int64_t kTurnOfPreempted = -1;
 constexpr int kMostPassedOver = 64;  // bounds the search of a long queue
 constexpr double kConstraintPatienceSeconds = 0.002;
+constexpr double kPatienceBeforeRedoingSeconds = 0.05;
+
+bool await_constraint(const Sequence& sequence, double deadline) {
+  while (sequence.awaits_constraint()) {
+    if (monotonic_seconds() >= deadline) return false;
+    std::this_thread::yield();
+  }
+  return true;
+}
 
 }  // namespace
 
 Scheduler::Scheduler(const MemoryPlan& plan, int step_tokens)
-    : step_tokens_(step_tokens), cache_(plan.pages, plan.prefixes), free_slots_(plan.slots) {
+    : step_tokens_(step_tokens),
+      resumes_cheaply_(plan.prefixes.enabled),
+      cache_(plan.pages, plan.prefixes),
+      free_slots_(plan.slots) {
   std::iota(free_slots_.rbegin(), free_slots_.rend(), 0);
 }
 
@@ -32,6 +44,13 @@ void Scheduler::release(Sequence& sequence) {
   free_slots_.push_back(std::exchange(sequence.slot, -1));
 }
 
+void Scheduler::preempt(std::unique_ptr<Sequence> sequence) {
+  release(*sequence);
+  sequence->in_step = 0;
+  sequence->lacks_mask = false;
+  waiting_.emplace_hint(waiting_.begin(), kTurnOfPreempted, std::move(sequence));
+}
+
 void Scheduler::drop_finished() {
   std::erase_if(waiting_, [](const auto& entry) { return entry.second->is_over(); });
   for (auto& sequence : running_) {
@@ -42,14 +61,31 @@ void Scheduler::drop_finished() {
   std::erase(running_, nullptr);
 }
 
-// Masks usually take microseconds. One that takes long costs the others that patience once.
+// A mask is usually made while its step runs. If it is late the step's state cannot be taken back, and the sequence
+// must resume from the prefix cache. Where that would cost much or happen often, the mask comes first.
 void Scheduler::await_constraints() {
   const double deadline = monotonic_seconds() + kConstraintPatienceSeconds;
   for (const auto& sequence : running_) {
-    const bool worth_waiting = !sequence->sits_out || running_.size() == 1;
-    while (worth_waiting && sequence->awaits_constraint() && monotonic_seconds() < deadline) std::this_thread::yield();
-    sequence->sits_out = !sequence->check_constraint();
+    const bool runs_ahead = resumes_cheaply_ && !sequence->has_slow_masks;
+    sequence->lacks_mask = runs_ahead && sequence->awaits_constraint();
+    if (!runs_ahead && (!sequence->sits_out || running_.size() == 1)) await_constraint(*sequence, deadline);
+    sequence->sits_out = !sequence->lacks_mask && !sequence->check_constraint();
   }
+}
+
+void Scheduler::add_masks(Batch& batch) {
+  const double start = monotonic_seconds();
+  size_t draws = 0;
+  for (const auto& sequence : running_) {
+    if (sequence->in_step == 0) continue;
+    draws += sequence->draws_in_step();
+    if (!sequence->lacks_mask) continue;
+    sequence->has_slow_masks = !await_constraint(*sequence, start + kConstraintPatienceSeconds);
+    await_constraint(*sequence, start + kPatienceBeforeRedoingSeconds);
+    sequence->lacks_mask = !sequence->check_constraint();
+    if (!sequence->lacks_mask) batch.draws[draws - 1].allowed = sequence->allowed();
+  }
+  batch.lacks_masks = false;
 }
 
 void Scheduler::grow_running(Batch& batch) {
@@ -58,8 +94,7 @@ void Scheduler::grow_running(Batch& batch) {
       ++index;
       continue;
     }
-    release(*running_.back());
-    waiting_.emplace_hint(waiting_.begin(), kTurnOfPreempted, std::move(running_.back()));
+    preempt(std::move(running_.back()));
     running_.pop_back();
   }
 }
@@ -153,6 +188,7 @@ Batch Scheduler::next_batch() {
     sequence->add_to_batch(rows, batch);
     rows += sequence->in_step;
   }
+  if (batch.lacks_masks && batch.draws.size() > kSampledRows) add_masks(batch);
   if (batch.segments.empty()) postponed_moves_ = std::exchange(batch.moves, {});
   if (running_.size() == 1) batch.unwanted = &running_.front()->cancelled();
   return batch;
@@ -167,19 +203,22 @@ void Scheduler::publish(Sequence& sequence) {
 
 void Scheduler::complete(std::span<const Sample> samples, double seconds) {
   StepLoad load;
-  for (const auto& sequence : running_) {
+  for (auto& sequence : running_) {
     if (sequence->in_step == 0) continue;
     const std::span<const Sample> own = samples.first(sequence->draws_in_step());
     samples = samples.subspan(own.size());
-    if (sequence->cancelled()) continue;  // the step may have been abandoned
+    if (sequence->is_over()) continue;  // the step may have been abandoned
     load.add(sequence->computed, sequence->in_step);
-    if (std::ranges::any_of(own, [](const Sample& sample) { return sample.chosen.token < 0; })) {
+    if (sequence->lacks_mask) {
+      preempt(std::move(sequence));
+    } else if (std::ranges::any_of(own, [](const Sample& sample) { return sample.chosen.token < 0; })) {
       sequence->fail("the model's logits were not finite, or left no token to draw");
     } else {
       publish(*sequence);
       sequence->advance(own);
     }
   }
+  std::erase(running_, nullptr);
   if (load.tokens > 0) pace_.record(load, seconds);
   drop_finished();
 }

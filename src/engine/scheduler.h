@@ -21,6 +21,8 @@ class Scheduler {
 
   // Has no segments only if all that is left waits for constraints. It is valid until complete().
   Batch next_batch();
+  // For a batch that lacks masks, once its step has run. A sequence whose mask is too late will take that step again.
+  void add_masks(Batch& batch);
   void complete(std::span<const Sample> samples, double seconds);
 
   void fail_all(const std::string& reason);
@@ -32,6 +34,7 @@ class Scheduler {
 
  private:
   void release(Sequence& sequence);
+  void preempt(std::unique_ptr<Sequence> sequence);
   void drop_finished();
   void await_constraints();
   void grow_running(Batch& batch);
@@ -42,6 +45,7 @@ class Scheduler {
   void publish(Sequence& sequence);
 
   int step_tokens_;
+  bool resumes_cheaply_;  // after pre-emption
   StepPace pace_;
   PrefixCache cache_;
   std::vector<int> free_slots_;

@@ -36,6 +36,10 @@ bool Sequence::check_constraint() {
   return !finished_;
 }
 
+std::span<const uint32_t> Sequence::allowed() const {
+  return request_.constraint ? request_.constraint->allowed() : std::span<const uint32_t>();
+}
+
 void Sequence::start_at(int position) {
   computed = position;
   if (!cached_tokens_) cached_tokens_ = position;
@@ -57,9 +61,10 @@ void Sequence::add_to_batch(int first_row, Batch& batch) {
                           .top_p = sampling.top_p,
                           .min_p = sampling.min_p,
                           .ranked = request_.top_logprobs,
-                          .seed = seeds_()},
+                          .seed = next_seed_},
                          logit_edits(),
-                         request_.constraint ? request_.constraint->allowed() : std::span<const uint32_t>()});
+                         lacks_mask ? std::span<const uint32_t>() : allowed()});
+  batch.lacks_masks |= lacks_mask;
 }
 
 std::vector<LogitEdit> Sequence::logit_edits() const {
@@ -98,6 +103,7 @@ void Sequence::advance(std::span<const Sample> samples) {
     event.token = score_of(samples.back(), request_.top_logprobs);
     request_.prompt.push_back(token);
     ++generated_counts_[token];
+    next_seed_ = seeds_();
     if (std::ranges::count(request_.sampling.stop_token_ids, token) > 0) event.finish = Finish::kStopToken;
   }
   if (event.finish == Finish::kNotYet && generated() >= request_.sampling.max_new_tokens)

@@ -25,6 +25,8 @@ class Sequence {
   [[nodiscard]] bool awaits_constraint() const { return request_.constraint && !request_.constraint->ready(); }
   // Whether it can take part in the next step. If its constraint has a problem, that ends it.
   bool check_constraint();
+  // Once its constraint is ready. Empty for all tokens.
+  [[nodiscard]] std::span<const uint32_t> allowed() const;
 
   void start_at(int position);
   // Appends its `in_step` tokens, which become the rows from `first_row` on.
@@ -40,6 +42,8 @@ class Sequence {
   int computed = 0;  // tokens whose attention state is stored
   int in_step = 0;
   bool sits_out = false;                 // of the latest step, for its constraint
+  bool has_slow_masks = false;           // so it gets them before its steps
+  bool lacks_mask = false;               // though it may be in the step
   std::vector<SnapshotOrder> snapshots;  // that the step takes
 
  private:
@@ -53,6 +57,7 @@ class Sequence {
   int prompt_tokens_;
   std::optional<int> cached_tokens_;
   std::mt19937_64 seeds_;
+  uint64_t next_seed_ = seeds_();  // a draw that is thrown away leaves it
   std::map<int32_t, int> generated_counts_;
   int next_to_score_;
   std::vector<TokenScore> prompt_scores_;

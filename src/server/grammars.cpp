@@ -30,33 +30,51 @@ std::string describe(const std::exception& error) {
   return fmt::format("The grammar cannot be used: {:.400}", error.what());
 }
 
-class GrammarConstraint final : public Constraint, public std::enable_shared_from_this<GrammarConstraint> {
+// Makes one sequence's masks on a thread of its own, which may outlive the sequence.
+class MaskMaker {
  public:
-  explicit GrammarConstraint(std::shared_ptr<Grammars::Compilation> compilation)
-      : compilation_(std::move(compilation)) {}
+  explicit MaskMaker(Grammar grammar) : grammar_(std::move(grammar)) {}
 
-  [[nodiscard]] bool ready() const override { return compilation_->done && !working_; }
-  [[nodiscard]] const std::string& problem() const override {
-    return compilation_->grammar ? problem_ : compilation_->problem;
-  }
-  [[nodiscard]] std::span<const uint32_t> allowed() const override {
-    return cursor_ ? mask_ : compilation_->grammar->first_mask();
-  }
-
-  // Its thread starts on the engine's processor, which is free while the engine waits for the mask. It may then move.
-  void advance(int32_t token) override {
-    working_ = true;
-    std::thread([self = shared_from_this(), token] {
+  // The thread starts on the engine's processor, and must leave it to work while a step runs.
+  static std::shared_ptr<MaskMaker> start(const Grammar& grammar) {
+    auto maker = std::make_shared<MaskMaker>(grammar);
+    std::thread([maker] {
       unpin_current_thread();
-      self->move_past(token);
-      self->working_ = false;
+      maker->serve();
     }).detach();
+    return maker;
   }
+
+  void move_past(int32_t token) { give(token); }
+  void stop() { give(kStop); }
+
+  [[nodiscard]] bool ready() const { return order_ == kNothing; }
+  // Only when it is ready.
+  [[nodiscard]] const TokenMask& mask() const { return mask_; }
+  [[nodiscard]] const std::string& problem() const { return problem_; }
 
  private:
-  void move_past(int32_t token) try {
+  static constexpr int32_t kNothing = -1;
+  static constexpr int32_t kStop = -2;
+
+  void give(int32_t order) {
+    order_ = order;
+    order_.notify_one();
+  }
+
+  void serve() {
+    for (;;) {
+      order_.wait(kNothing);
+      int32_t token = order_;
+      if (token == kStop) return;
+      make_mask(token);
+      order_.compare_exchange_strong(token, kNothing);
+    }
+  }
+
+  void make_mask(int32_t token) try {
     const double start = monotonic_seconds();
-    if (!cursor_) cursor_.emplace(*compilation_->grammar);
+    if (!cursor_) cursor_.emplace(grammar_);
     cursor_->accept(token);
     cursor_->fill(mask_);
     if (monotonic_seconds() - start > kMaxMaskSeconds)
@@ -65,11 +83,39 @@ class GrammarConstraint final : public Constraint, public std::enable_shared_fro
     problem_ = describe(error);
   }
 
-  std::shared_ptr<Grammars::Compilation> compilation_;
-  std::atomic<bool> working_{false};
+  Grammar grammar_;
+  std::atomic<int32_t> order_{kNothing};  // else a token to move past, until that is done
   std::optional<Grammar::Cursor> cursor_;
   TokenMask mask_;
   std::string problem_;
+};
+
+class GrammarConstraint final : public Constraint {
+ public:
+  explicit GrammarConstraint(std::shared_ptr<Grammars::Compilation> compilation)
+      : compilation_(std::move(compilation)) {}
+  GrammarConstraint(const GrammarConstraint&) = delete;
+  GrammarConstraint& operator=(const GrammarConstraint&) = delete;
+  ~GrammarConstraint() override {
+    if (maker_) maker_->stop();
+  }
+
+  [[nodiscard]] bool ready() const override { return maker_ ? maker_->ready() : compilation_->done.load(); }
+  [[nodiscard]] const std::string& problem() const override {
+    return maker_ ? maker_->problem() : compilation_->problem;
+  }
+  [[nodiscard]] std::span<const uint32_t> allowed() const override {
+    return maker_ ? maker_->mask() : compilation_->grammar->first_mask();
+  }
+
+  void advance(int32_t token) override {
+    if (!maker_) maker_ = MaskMaker::start(*compilation_->grammar);
+    maker_->move_past(token);
+  }
+
+ private:
+  std::shared_ptr<Grammars::Compilation> compilation_;
+  std::shared_ptr<MaskMaker> maker_;  // from the first token on, so that a queue holds no threads
 };
 
 }  // namespace

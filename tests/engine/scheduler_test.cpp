@@ -202,6 +202,117 @@ TEST(Scheduler, ACancelledOrFailedRequestFreesItsPagesAndSparesTheRest) {
   EXPECT_EQ(batch.segments[0].tokens[0], 6);
 }
 
+// Its mask is one word: how many tokens it has passed.
+struct ScriptedConstraint final : Constraint {
+  [[nodiscard]] bool ready() const override { return is_ready; }
+  [[nodiscard]] const std::string& problem() const override { return refusal; }
+  [[nodiscard]] std::span<const uint32_t> allowed() const override {
+    EXPECT_TRUE(is_ready);
+    return {&passed, 1};
+  }
+  void advance(int32_t /*token*/) override {
+    ++passed;
+    is_ready = false;
+  }
+
+  bool is_ready = true;
+  std::string refusal;
+  uint32_t passed = 0;
+};
+
+// Two sequences have their first tokens, and the mask for the second one's next is not made yet.
+struct ConstrainedRig : Rig {
+  explicit ConstrainedRig(PrefixPlan prefixes) : Rig(plan_of(3, 12, prefixes), 1024) {
+    send({1, 2}, 20);
+    send({.prompt = extend({}, 511), .sampling = {.max_new_tokens = 5}, .constraint = constraint});
+    while (clients[1].events.empty()) step();
+  }
+  void finish_and_check() {
+    while (!scheduler.idle()) {
+      constraint->is_ready = true;
+      step();
+    }
+    for (const Client& client : clients) client.expect_right_answers();
+    expect_nothing_lost();
+  }
+
+  std::shared_ptr<ScriptedConstraint> constraint = std::make_shared<ScriptedConstraint>();
+};
+
+TEST(Scheduler, AMaskIsMadeWhileItsStepRuns) {
+  ConstrainedRig rig({true, 16, 8});
+  rig.send({.prompt = {3, 4, 5}, .sampling = {.max_new_tokens = 1}, .score_prompt_from = 1});
+  for (uint32_t passed = 1; passed < 3; ++passed) {
+    Batch batch = rig.scheduler.next_batch();
+    ASSERT_TRUE(batch.lacks_masks);
+    const std::vector<Sample> samples = rig.model.run(batch);
+    rig.constraint->is_ready = true;
+    rig.scheduler.add_masks(batch);
+    for (size_t draw = 0; draw < batch.draws.size(); ++draw) ASSERT_EQ(batch.draws[draw].allowed.size(), draw == 1);
+    EXPECT_EQ(batch.draws[1].allowed[0], passed);
+    rig.scheduler.complete(samples, kInstant);
+    EXPECT_EQ(rig.clients[1].events.size(), passed + 1);
+  }
+  rig.finish_and_check();
+}
+
+TEST(Scheduler, ALateMaskCostsItsSequenceTheStepAndHoldsUpOthersOnce) {
+  ConstrainedRig rig({true, 16, 8});
+  const size_t events_before = rig.clients[0].events.size();
+  Batch late = rig.scheduler.next_batch();
+  const std::vector<Sample> samples = rig.model.run(late);
+  rig.scheduler.add_masks(late);
+  rig.scheduler.complete(samples, kInstant);
+  EXPECT_EQ(rig.clients[0].events.size(), events_before + 1);
+  EXPECT_EQ(rig.clients[1].events.size(), 1);
+
+  rig.constraint->is_ready = true;
+  const Batch again = rig.scheduler.next_batch();
+  EXPECT_EQ(again.segments.at(1).position, 256);
+  EXPECT_EQ(again.draws.at(1).spec.seed, late.draws.at(1).spec.seed);
+  EXPECT_EQ(again.draws.at(1).allowed.size(), 1);
+  rig.scheduler.complete(rig.model.run(again), kInstant);
+
+  const Batch without = rig.scheduler.next_batch();
+  EXPECT_EQ(without.segments.size(), 1);
+  rig.scheduler.complete(rig.model.run(without), kInstant);
+  rig.finish_and_check();
+}
+
+TEST(Scheduler, WithoutAPrefixCacheNoStepRunsAheadOfAMask) {
+  ConstrainedRig rig({});
+  const Batch batch = rig.scheduler.next_batch();
+  EXPECT_EQ(batch.segments.size(), 1);
+  rig.scheduler.complete(rig.model.run(batch), kInstant);
+  rig.finish_and_check();
+}
+
+TEST(Scheduler, AStepWithMoreDrawsThanKeptLogitsNeverLacksMasks) {
+  ConstrainedRig rig({true});
+  rig.send({.prompt = rig.extend({}, kSampledRows), .sampling = {.max_new_tokens = 1}, .score_prompt_from = 1});
+  const Batch batch = rig.scheduler.next_batch();
+  ASSERT_GT(batch.draws.size(), kSampledRows);
+  EXPECT_FALSE(batch.lacks_masks);
+  rig.scheduler.complete(rig.model.run(batch), kInstant);
+  EXPECT_EQ(rig.clients[1].events.size(), 1);
+  rig.finish_and_check();
+}
+
+TEST(Scheduler, AConstraintThatFailsDuringAStepGivesNoMoreTokens) {
+  ConstrainedRig rig({true});
+  Batch batch = rig.scheduler.next_batch();
+  const std::vector<Sample> samples = rig.model.run(batch);
+  rig.constraint->refusal = "dead end";
+  rig.constraint->is_ready = true;
+  rig.scheduler.add_masks(batch);
+  rig.scheduler.complete(samples, kInstant);
+  rig.finish();
+  rig.clients[0].expect_right_answers();
+  ASSERT_EQ(rig.clients[1].events.size(), 2);
+  EXPECT_EQ(rig.clients[1].events[1].finish, Finish::kRefused);
+  rig.expect_nothing_lost();
+}
+
 TEST(Scheduler, StopTokensAreBarredUntilTheLeastLength) {
   Rig rig(plan_of(1, 1), 64);
   const Client& client = rig.send({.prompt = {1}, .sampling = {.min_new_tokens = 1, .stop_token_ids = {9}}});

@@ -60,6 +60,16 @@ def test_schema(server, schema):
         jsonschema.validate(json.loads(choice["message"]["content"]), schema)
 
 
+@pytest.mark.parametrize("setup", [setup.param() for one in (CPU, GPU) for setup in (one, one.in_ranks(2))])
+def test_a_mask_made_during_its_step_gives_what_one_made_before_it_does(tmp_path, setup):
+    replies = []
+    for flags in ([], ["--disable-radix-cache"]):
+        with serve_random(tmp_path, "v4", *setup.flags, *flags) as server:
+            replies.append(chat(server, n=1, regex="[a-z]{99}", top_k=5, logprobs=True, top_logprobs=2))
+    assert replies[0] == replies[1]
+    assert len(set(replies[0][0]["message"]["content"])) > 5
+
+
 def test_a_string_holds_only_whole_characters(server):
     """These are the bytes E0, ED, F0, F4, C0 and F5, which can start overlong forms and surrogates."""
     leads = dict.fromkeys(TOKENIZER.convert_tokens_to_ids(list("àíðôÀõ")), 4)
