@@ -35,17 +35,18 @@ MemoryNeeds needs_of(const ModelParts& parts, const StepLimits& limits, bool on_
   std::vector<size_t> expert_bytes;
   for (const ExpertId id : parts.experts.gpu_order()) expert_bytes.push_back(parts.experts.expert_bytes(id.layer));
   const size_t scratch = on_gpu ? cuda::scratch_bytes(limits) : cpu_scratch_bytes(limits);
-  return {.dense_weights = parts.weights.bytes(),
-          .experts = std::move(expert_bytes),
-          .expert_layers = parts.experts.layer_count(),
-          .page = parts.state.page_bytes(),
-          .slot = parts.state.slot_bytes(),
-          .snapshot = parts.state.snapshot_bytes(),
-          .activations = parts.workspace.bytes(limits.tokens) + scratch + Runner::device_bytes(limits),
-          .staging = ExpertDispatch::staging_bytes(parts.experts.largest_expert_bytes()),
-          // The CPU has its own scratch memory, and rows that go to it and come back.
-          .host_buffers = on_gpu ? cpu_scratch_bytes(limits) + 2 * sizeof(float) * limits.tokens * limits.hidden : 0,
-          .max_positions = max_positions};
+  return {
+      .dense_weights = parts.weights.bytes(),
+      .experts = std::move(expert_bytes),
+      .expert_layers = parts.experts.layer_count(),
+      .page = parts.state.page_bytes(),
+      .slot = parts.state.slot_bytes(),
+      .snapshot = parts.state.snapshot_bytes(),
+      .activations = parts.workspace.bytes(limits.tokens) + scratch + Runner::device_bytes(limits),
+      .staging = ExpertDispatch::staging_bytes(parts.experts.largest_expert_bytes()),
+      // The CPU has its own scratch memory, and rows that go to it and come back.
+      .host_buffers = on_gpu ? cpu_expert_scratch_bytes(limits) + 2 * sizeof(float) * limits.tokens * limits.hidden : 0,
+      .max_positions = max_positions};
 }
 
 }  // namespace

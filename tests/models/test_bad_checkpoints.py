@@ -135,8 +135,9 @@ def test_method_that_contradicts_the_files(v4, tmp_path, method):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_model_that_cannot_fit(tmp_path, device):
-    layers, hidden, width = 40, 16384, 32768
-    sizes = {"num_hidden_layers": layers, "compress_ratios": [0] * layers}
+    # The dense weights must fit the GPU, or it is they that are refused.
+    layers, hidden, width = 20, 4096, 32768
+    sizes = {"num_hidden_layers": layers, "compress_ratios": [0] * layers, "n_routed_experts": 1024}
     config = v4_checkpoints.FLASH_CONFIG | sizes | {"hidden_size": hidden, "moe_intermediate_size": width}
     expert_bytes = layers * config["n_routed_experts"] * 3 * hidden * width * 17 / 32
     line = complaint(write_config(tmp_path, config), "--load-format", "dummy", "--device", device)

@@ -243,9 +243,10 @@ class CpuBackend final : public Backend {
 }  // namespace
 
 size_t cpu_scratch_bytes(const StepLimits& limits) {
-  return sizeof(float) * limits.tokens * limits.widest_input +
-         cpu::ExpertRunner::scratch_bytes(limits.tokens, limits.hidden, limits.expert_width);
+  return sizeof(float) * limits.tokens * limits.widest_input + cpu_expert_scratch_bytes(limits);
 }
+
+size_t cpu_expert_scratch_bytes(const StepLimits& limits) { return cpu::ExpertRunner::scratch_bytes(limits); }
 
 std::unique_ptr<Backend> make_cpu_backend(ThreadPool& pool, const cpu::Kernels& kernels) {
   return std::make_unique<CpuBackend>(pool, kernels);

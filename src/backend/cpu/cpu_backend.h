@@ -12,5 +12,7 @@ namespace tandem {
 std::unique_ptr<Backend> make_cpu_backend(ThreadPool& pool, const cpu::Kernels& kernels);
 // What it takes beside its buffers, at most.
 size_t cpu_scratch_bytes(const StepLimits& limits);
+// The part of that for experts, which are all that it computes beside a GPU.
+size_t cpu_expert_scratch_bytes(const StepLimits& limits);
 
 }  // namespace tandem

@@ -10,9 +10,10 @@ constexpr int kBlockPanels = kBlockColumns / kPanelRows;  // of gate, and of up,
 
 }  // namespace
 
-size_t ExpertRunner::scratch_bytes(int tokens, int hidden, int width) {
-  constexpr size_t kSlicesAllowedFor = 8;
-  return sizeof(float) * (size_t{2} * tokens * hidden + kWaveAssignments * (width + kSlicesAllowedFor * hidden));
+size_t ExpertRunner::scratch_bytes(const StepLimits& limits) {
+  const size_t inputs = size_t{2} * limits.tokens * limits.hidden;
+  const size_t per_assignment = limits.expert_width + static_cast<size_t>(limits.expert_slices) * limits.hidden;
+  return sizeof(float) * (inputs + kWaveAssignments * per_assignment);
 }
 
 void ExpertRunner::add_experts(const ExpertTable& table, Rows x, const Pick* picks, Rows out) {

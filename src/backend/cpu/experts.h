@@ -19,7 +19,7 @@ class ExpertRunner {
   [[nodiscard]] uint64_t bytes_used() const { return bytes_used_; }
 
   // An upper bound on the memory that the runner takes.
-  static size_t scratch_bytes(int tokens, int hidden, int width);
+  static size_t scratch_bytes(const StepLimits& limits);
 
  private:
   struct Assignment {
