@@ -67,9 +67,11 @@ def main() -> int:
                 compiling = {name: first - seconds_for(url, 40, SCHEMAS[name]) for name, first in first_use.items()}
                 turns = [None, *SCHEMAS.values()]
                 rounds = [[seconds_for(url, options.tokens, turn) for turn in turns] for _ in range(options.repeats)]
-            plain, *speeds = (options.tokens / statistics.median(times) for times in zip(*rounds, strict=True))
-            for name, speed in zip(SCHEMAS, speeds, strict=True):
-                cost = 1 - speed / plain
+            plain = options.tokens / statistics.median(times[0] for times in rounds)
+            for turn, name in enumerate(SCHEMAS, 1):
+                # Within a round, so that a drift in the machine's speed cancels.
+                cost = 1 - statistics.median(times[0] / times[turn] for times in rounds)
+                speed = options.tokens / statistics.median(times[turn] for times in rounds)
                 print(f"| {share:.0%} | {name} | {speed:.1f} | {plain:.1f} | {cost:.1%} | {compiling[name]:.2f} s |")
                 missed |= cost >= MOST_COST
     return int(missed)

@@ -91,6 +91,15 @@ void unpin_current_thread() {
   if (sched_getaffinity(getpid(), sizeof allowed, &allowed) == 0) sched_setaffinity(0, sizeof allowed, &allowed);
 }
 
+void leave_inherited_processor() {
+  cpu_set_t inherited;
+  cpu_set_t others;
+  if (sched_getaffinity(0, sizeof inherited, &inherited) != 0) return;
+  if (sched_getaffinity(getpid(), sizeof others, &others) != 0) return;
+  CPU_XOR(&others, &others, &inherited);
+  if (CPU_COUNT(&others) > 0) sched_setaffinity(0, sizeof others, &others);
+}
+
 void prefer_numa_node(void* memory, size_t bytes, int node) {
   hwloc_set_area_membind(machine(), memory, bytes, bitmap_of(node).get(), HWLOC_MEMBIND_BIND, HWLOC_MEMBIND_BYNODESET);
 }

@@ -30,6 +30,8 @@ Machine synthetic_machine(const char* description);
 // All are best effort: a container may forbid them, and only speed depends on them.
 void pin_current_thread(int processor);
 void unpin_current_thread();
+// For a thread that a pinned one has started: any processor but that one's, if there is another.
+void leave_inherited_processor();
 void prefer_numa_node(void* memory, size_t bytes, int node);
 
 }  // namespace tandem

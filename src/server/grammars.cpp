@@ -35,11 +35,11 @@ class MaskMaker {
  public:
   explicit MaskMaker(Grammar grammar) : grammar_(std::move(grammar)) {}
 
-  // The thread starts on the engine's processor, and must leave it to work while a step runs.
+  // The thread keeps off the engine's processor. It may take a worker's, as the other workers then take over its tasks.
   static std::shared_ptr<MaskMaker> start(const Grammar& grammar) {
     auto maker = std::make_shared<MaskMaker>(grammar);
     std::thread([maker] {
-      unpin_current_thread();
+      leave_inherited_processor();
       maker->serve();
     }).detach();
     return maker;

@@ -1,6 +1,9 @@
 #include "base/workers.h"
 
 #include <gtest/gtest.h>
+#include <sched.h>
+
+#include <thread>
 
 #include "base/error.h"
 
@@ -61,6 +64,22 @@ TEST(Workers, RanksStayOnFewNodes) {
   const Workers first{{0, {7}}};
   const Workers second{{0, {9}}};
   EXPECT_EQ(divide_workers({{0, {7, 9}}}, 4), (ByRank{first, first, second, second}));
+}
+
+TEST(Workers, AHelperLeavesTheProcessorOfTheWorkerThatStartedIt) {
+  const std::vector<Processor> processors = usable_machine().processors;
+  if (processors.size() < 2) GTEST_SKIP() << "needs two processors";
+  cpu_set_t allowed;
+  CPU_ZERO(&allowed);
+  std::thread([&] {
+    pin_current_thread(processors[0].id);
+    std::thread([&] {
+      leave_inherited_processor();
+      sched_getaffinity(0, sizeof allowed, &allowed);
+    }).join();
+  }).join();
+  EXPECT_FALSE(CPU_ISSET(processors[0].id, &allowed));
+  EXPECT_TRUE(CPU_ISSET(processors[1].id, &allowed));
 }
 
 }  // namespace
