@@ -14,6 +14,7 @@ for kind in "$@"; do
   ctest --test-dir "$TANDEM_BUILD" --output-on-failure --no-tests=error
   .deps/venv/bin/python -m pytest -q -r f tests/cli tests/eval tests/server/test_protocols.py \
     tests/models/test_{bad_checkpoints,preemption,prefix_cache,ranks}.py
+  .deps/venv/bin/python -m pytest -q -r f tests/server/test_grammars.py -k 'mask_made or test_schema'
   .deps/venv/bin/python tests/soak.py --minutes 0.5 --ignore-memory
 done
 echo "The sanitizers found nothing"
