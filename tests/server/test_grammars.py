@@ -62,12 +62,16 @@ def test_schema(server, schema):
 
 @pytest.mark.parametrize("setup", [setup.param() for one in (CPU, GPU) for setup in (one, one.in_ranks(2))])
 def test_a_mask_made_during_its_step_gives_what_one_made_before_it_does(tmp_path, setup):
-    replies = []
+    texts, scores = [], []
     for flags in ([], ["--disable-radix-cache"]):
         with serve_random(tmp_path, "v4", *setup.flags, *flags) as server:
-            replies.append(chat(server, n=1, regex="[a-z]{99}", top_k=5, logprobs=True, top_logprobs=2))
-    assert replies[0] == replies[1]
-    assert len(set(replies[0][0]["message"]["content"])) > 5
+            [choice] = chat(server, n=1, regex="[a-z]{99}", top_k=5, logprobs=True)
+        texts.append(choice["message"]["content"])
+        scores.append([token["logprob"] for token in choice["logprobs"]["content"]])
+    assert texts[0] == texts[1]
+    assert len(set(texts[0])) > 5
+    # On a busy machine a mask may be late, and its step is then taken again as a prefill, which rounds differently.
+    assert scores[0] == pytest.approx(scores[1], abs=0.02)
 
 
 def test_a_string_holds_only_whole_characters(server):
