@@ -12,7 +12,10 @@ for kind in "$@"; do
   scripts/build-sanitized.sh "$kind" all
   export TANDEM_BUILD=build/$kind
   ctest --test-dir "$TANDEM_BUILD" --output-on-failure --no-tests=error
-  .deps/venv/bin/python -m pytest -q -r f tests/cli tests/eval tests/server/test_protocols.py \
+  # UBSan checks an object's type through a pipe, so it reports sound objects once no descriptor is left.
+  left_out=()
+  [[ $kind == thread ]] || left_out=(-k 'not (limit_on_open_files and hard)')
+  .deps/venv/bin/python -m pytest -q -r f "${left_out[@]}" tests/cli tests/eval tests/server/test_protocols.py \
     tests/models/test_{bad_checkpoints,preemption,prefix_cache,ranks}.py
   .deps/venv/bin/python -m pytest -q -r f tests/server/test_grammars.py -k 'mask_made or test_schema'
   .deps/venv/bin/python tests/soak.py --minutes 0.5 --ignore-memory

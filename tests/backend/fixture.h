@@ -2,8 +2,10 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cstring>
 #include <random>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -35,7 +37,8 @@ class BackendTest : public testing::TestWithParam<std::string> {
   T* upload(const std::vector<T>& values) {
     const size_t bytes = values.size() * sizeof(T);
     std::byte* memory = buffers.emplace_back(backend->allocate(bytes)).get();
-    backend->fill(memory, bytes, [&](std::byte* staged) { std::memcpy(staged, values.data(), bytes); });
+    backend->fill(memory, bytes,
+                  [&](std::byte* staged) { std::ranges::copy(std::as_bytes(std::span(values)), staged); });
     return reinterpret_cast<T*>(memory);
   }
   template <class T>
