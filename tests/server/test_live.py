@@ -49,6 +49,7 @@ def test_the_books_add_up(tmp_path, on_gpu, setup):
     assert decode["cpu_bytes"] <= decode["missed_bytes"] * 1.0001
     assert 0 < decode["missed_bytes"] < needed if on_gpu else decode["missed_bytes"] == pytest.approx(needed)
     if setup is CPU:
+        assert [layer["on_gpu"] for layer in live["layers"]] == ["0" * EXPERTS] * LAYERS
         assert decode["cpu_bytes"] == pytest.approx(needed)
         assert all(0 < phase["cpu_expert_seconds"] < phase["seconds"] for phase in (decode, prefill))
         assert not any(item["gpu"] for item in live["memory"])

@@ -1,7 +1,6 @@
 """Drives probe/main.cpp, and finds the outside files that the text tests read."""
 
 import json
-import os
 import subprocess
 from pathlib import Path
 from typing import Any, Self
@@ -9,10 +8,10 @@ from typing import Any, Self
 import pytest
 from huggingface_hub import try_to_load_from_cache
 
+from support import server
 from support.data import DATA
 
-REPOSITORY = Path(__file__).resolve().parents[2]
-BINARY = Path(os.environ.get("TANDEM_BUILD", REPOSITORY / "build")) / "text_probe"
+BINARY = server.BINARY.with_name("text_probe")
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
