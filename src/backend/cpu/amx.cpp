@@ -251,7 +251,7 @@ __attribute__((flatten)) void multiply_16_tokens(const Tile& tile, int first_tok
     for_each_panel([&](auto p) {
       load_tile<5 + p % 3>(weights[p]);
       multiply_tiles<p, 5 + p % 3>();
-      if (first_token == 0) Prefetch<F>(tile, panels[p], block).all_lines();
+      if (first_token == 0) Prefetch<F, CacheLevel::kSecond>(tile, panels[p], block).all_lines();
       weights[p] = widen_block<F>(panels[p], next, rooms[(block + 1) % 2][p]);
     });
     const size_t scale_offset = F::trailing_scale_offset(tile.shape, block);
@@ -274,7 +274,7 @@ __attribute__((flatten)) void multiply_16_tokens(const Tile& tile, int first_tok
 template <class F>
 void multiply(const Tile& tile, TileSums& sums) {
   if (tile.blocks == 0) return void(memset(&sums, 0, sizeof sums));
-  Prefetch<F>::trailers(tile);
+  Prefetch<F, CacheLevel::kSecond>::trailers(tile);
   configure_tiles();  // which also clears them
   for (int first = 0; first < tile.tokens; first += kTileHeight) multiply_16_tokens<F>(tile, first, sums.of + first);
   release_tiles();

@@ -5,7 +5,7 @@ namespace {
 
 struct Avx2 {
   static constexpr int kLanes = 8;
-  static constexpr int kGridStrips = 2;  // whose sums for six tokens fit in the registers
+  static constexpr int kGridStrips = 2;  // that advance together: their sums for six tokens fit in the registers
   using Floats = float __attribute__((vector_size(32)));
   using Ints = int32_t __attribute__((vector_size(32)));
   using Words = uint32_t __attribute__((vector_size(32)));

@@ -37,11 +37,15 @@ struct Avx512 {
     const Shorts low_halves_first{0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30,
                                   1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31};
     const auto pairs = reinterpret_cast<Shorts>(_mm512_permutexvar_epi16(raw(low_halves_first), raw(words)));
-    const Shorts halves[2] = {((pairs << 8) >> 1) & kSignAndMagnitude, (pairs >> 1) & kSignAndMagnitude};
+    // 128 times each low byte, with its sign.
+    const auto low = reinterpret_cast<Shorts>(_mm512_maddubs_epi16(_mm512_set1_epi16(128), raw(pairs)));
+    Shorts halves[2] = {low & kSignAndMagnitude, (pairs >> 1) & kSignAndMagnitude};
+    asm("" : "+m"(halves));  // loads split them, which spares the port that converts
+    const auto* quarters = reinterpret_cast<const __m256i*>(halves);
 #pragma GCC unroll 2
     for (int i = 0; i < 2; ++i) {
-      codes[i] = _mm512_cvtph_ps(_mm512_castsi512_si256(raw(halves[i])));
-      codes[i + 2] = _mm512_cvtph_ps(_mm512_extracti64x4_epi64(raw(halves[i]), 1));
+      codes[i] = _mm512_cvtph_ps(quarters[2 * i]);
+      codes[i + 2] = _mm512_cvtph_ps(quarters[2 * i + 1]);
     }
   }
 

@@ -13,24 +13,43 @@ TANDEM_INLINE const T* opaque(const T* pointer) {
   return pointer;
 }
 
-// Asks for the bytes that one of a tile's panels will need some blocks after this one. A core stalls when it has too
+// Also hides that it is the same as before, so that what it points to is loaded again rather than kept on the stack.
+TANDEM_INLINE const std::byte* reread(const std::byte* pointer) {
+  asm volatile("" : "+r"(pointer));
+  return pointer;
+}
+
+template <class T, int Tokens>
+TANDEM_INLINE std::array<const T*, Tokens> inputs_at(const std::byte* const* inputs, int offset) {
+  std::array<const T*, Tokens> x;
+#pragma GCC unroll 8
+  for (int token = 0; token < Tokens; ++token) x[token] = opaque(reinterpret_cast<const T*>(inputs[token]) + offset);
+  return x;
+}
+
+// Kernels that use weights straight from memory fetch into the first level, so that each line is asked for once. Those
+// that widen them first keep that level for the result.
+enum class CacheLevel : uint8_t { kFirst, kSecond };
+
+// Asks for the bytes that one of a tile's panels will need some spans after this block. A core stalls when it has too
 // many such requests open, so they are best spread through its arithmetic.
-template <class F>
+template <class F, CacheLevel Level>
 class Prefetch {
  public:
   // A block's share of its span; some blocks have one more.
   static constexpr int kLines = F::kSpanWords / F::kSpanBlocks;
 
   TANDEM_INLINE Prefetch(const Tile& tile, const std::byte* panel, unsigned block)
-      : one_more_(lines_before(block + 1) - lines_before(block) > kLines) {
-    const size_t offset = lines_before(block) * kLineBytes + kDistance;
+      : one_more_(lines_before(block % F::kSpanBlocks + 1) - lines_before(block % F::kSpanBlocks) > kLines) {
+    const size_t offset = F::span_offset(block) + kDistance;
     const size_t used = F::trailer_offset(tile.blocks);
-    ahead_ = opaque(panel + (offset < used ? offset : offset + tile.next_panel_offset - used));
+    ahead_ = opaque(panel + (offset < used ? offset : offset + tile.next_panel_offset - used)) +
+             lines_before(block % F::kSpanBlocks) * kLineBytes;
   }
 
   TANDEM_INLINE void line(int index) const {
-    _mm_prefetch(ahead_ + index * kLineBytes, _MM_HINT_T1);
-    if (index == kLines - 1 && one_more_) _mm_prefetch(ahead_ + kLines * kLineBytes, _MM_HINT_T1);
+    fetch(ahead_ + index * kLineBytes);
+    if (index == kLines - 1 && one_more_) fetch(ahead_ + kLines * kLineBytes);
   }
 
   TANDEM_INLINE void all_lines() const {
@@ -43,14 +62,19 @@ class Prefetch {
     for (int index = 0; F::kTrailer != Trailer::kNone && index < tile.panel_count; ++index) {
       for (size_t offset = F::trailer_offset(tile.shape.blocks()); offset < tile.shape.panel_bytes;
            offset += kLineBytes) {
-        _mm_prefetch(tile.panels[index] + tile.next_panel_offset + offset, _MM_HINT_T1);
+        fetch(tile.panels[index] + tile.next_panel_offset + offset);
       }
     }
   }
 
  private:
-  static constexpr size_t kDistance = 4096;
+  static constexpr size_t kSpanBytes = size_t{F::kSpanWords} * kLineBytes;
+  static constexpr size_t kDistance = round_up<size_t>(Level == CacheLevel::kFirst ? 2048 : 4096, kSpanBytes);
+
   TANDEM_INLINE static size_t lines_before(size_t block) { return block * F::kSpanWords / F::kSpanBlocks; }
+  TANDEM_INLINE static void fetch(const std::byte* line) {
+    __builtin_prefetch(line, 0, Level == CacheLevel::kFirst ? 3 : 2);
+  }
 
   const std::byte* ahead_;
   bool one_more_;

@@ -143,24 +143,6 @@ struct SimdFormats {
   static void encode_for_integers(const float* x, int columns, std::byte* encoded) {
     encode_bytes(x, columns, reinterpret_cast<ByteBlock*>(encoded), F::kZero, F::kStep, F::kGroups, kHasSmallSums<F>);
   }
-
-  // One block of a strip, in bytes that match a ByteBlock's codes four by four.
-  template <class F>
-  struct ByteStrip {
-    Words quads[8];
-    Floats scales[F::kGroups];
-    Floats offsets[F::kGroups];
-
-    TANDEM_INLINE explicit ByteStrip(const Strip<F>& strip) {
-#pragma GCC unroll 8
-      for (int i = 0; i < 8; ++i) quads[i] = F::quad(strip, i / 4, i % 4);
-#pragma GCC unroll 2
-      for (int group = 0; group < F::kGroups; ++group) {
-        scales[group] = F::scale(strip, group);
-        if constexpr (F::kHasOffset) offsets[group] = F::offset(strip, group);
-      }
-    }
-  };
 };
 
 }  // namespace tandem::cpu

@@ -1,12 +1,12 @@
 #pragma once
 
-// Matrix products, written once for any `Isa`. Weights go from memory straight into the sums, except where many tokens
-// meet FP32 weights: then a few blocks are widened into the first-level cache, for a grid of strips by tokens.
-
-#include <array>
+// Products of float weights, and the table of kernels, written once for any `Isa`. Weights go from memory straight into
+// the sums, except for many tokens: then a few blocks are widened into the first-level cache, for a grid of strips by
+// tokens.
 
 #include "backend/cpu/prefetch.h"
 #include "backend/cpu/simd_formats.h"
+#include "backend/cpu/simd_integer_products.h"
 #include "backend/cpu/simd_vectors.h"
 
 namespace tandem::cpu {
@@ -17,97 +17,18 @@ struct SimdProducts {
   using Formats = SimdFormats<Isa>;
   using Floats = typename Isa::Floats;
   using Ints = typename Isa::Ints;
-  template <class F>
-  using ByteStrip = typename Formats::template ByteStrip<F>;
   static constexpr int kLanes = Isa::kLanes;
   static constexpr int kPanelStrips = kPanelRows / kLanes;
-  static constexpr int kAnyTokens = 0;
 
   TANDEM_INLINE static void add_to(float* sums, Floats value) { Vectors::store(sums, Vectors::load(sums) + value); }
 
-  // Or g++ reorders the additions, and runs out of registers.
-  template <class Vector>
-  TANDEM_INLINE static void keep_in_register(Vector& sum) {
-    asm volatile("" : "+v"(sum));
-  }
-
-  template <class T, int Tokens>
-  TANDEM_INLINE static std::array<const T*, Tokens> inputs_at(const std::byte* const* inputs, int offset) {
-    std::array<const T*, Tokens> x;
-#pragma GCC unroll 8
-    for (int token = 0; token < Tokens; ++token) x[token] = opaque(reinterpret_cast<const T*>(inputs[token]) + offset);
-    return x;
-  }
-
   // ---- Straight from memory
 
-  // For the tokens from `first` to `end`: `Tokens` at a time, and the rest one by one.
   template <int Tokens, class F>
-  TANDEM_INLINE static void add_bytes(const ByteStrip<F>& strip, const Tile& tile, int first, int end, int block,
-                                      float* sums) {
-    constexpr bool kSmallSums = Formats::template kHasSmallSums<F>;
-    constexpr int kGroupQuads = 8 / F::kGroups;
-    for (; first + Tokens <= end; first += Tokens) {
-      const std::array x = inputs_at<ByteBlock, Tokens>(tile.inputs + first, block);
-      Floats scaled[Tokens];
-#pragma GCC unroll 2
-      for (int group = 0; group < F::kGroups; ++group) {
-        Ints totals[Tokens];
-#pragma GCC unroll 4
-        for (int token = 0; token < Tokens; ++token) totals[token] = x[token]->starts[group] + Ints{};
-#pragma GCC unroll 8
-        for (int i = group * kGroupQuads; i < (group + 1) * kGroupQuads; ++i) {
-#pragma GCC unroll 4
-          for (int token = 0; token < Tokens; ++token) {
-            const Ints codes = load_as<int32_t>(x[token]->codes + 4 * i) + Ints{};
-            totals[token] = Isa::template add_products<kSmallSums, F::kZero>(totals[token], strip.quads[i], codes);
-            keep_in_register(totals[token]);
-          }
-        }
-#pragma GCC unroll 4
-        for (int token = 0; token < Tokens; ++token) {
-          const Floats part = Isa::template finish_sums<kSmallSums>(totals[token]) * strip.scales[group];
-          scaled[token] = group == 0 ? part : scaled[token] + part;
-        }
-      }
-#pragma GCC unroll 4
-      for (int token = 0; token < Tokens; ++token) {
-        float* target = sums + (first + token) * kTileRows;
-        Floats sum = Vectors::load(target) + scaled[token] * x[token]->scale;
-#pragma GCC unroll 2
-        for (int group = 0; F::kHasOffset && group < F::kGroups; ++group) {
-          sum += strip.offsets[group] * x[token]->sums[group];
-        }
-        Vectors::store(target, sum);
-      }
-    }
-    if constexpr (Tokens > 1) add_bytes<1>(strip, tile, first, end, block, sums);
-  }
-
-  template <int Tokens, class F>
-    requires(!F::kIsFloat)
-  TANDEM_INLINE static void add_block(F /*format*/, const Tile& tile, const std::byte* panel, int block, float* sums) {
-    Prefetch<F>(tile, panel, block).all_lines();
-    const auto add_strip = [&](int row) {
-      const ByteStrip<F> strip({tile.shape, panel, row, static_cast<unsigned>(block)});
-      add_bytes<Tokens == kAnyTokens ? 4 : Tokens>(strip, tile, 0, Tokens == kAnyTokens ? tile.tokens : Tokens, block,
-                                                   sums + row);
-    };
-    if constexpr (Tokens == kAnyTokens) {
-#pragma GCC unroll 1
-      for (int row = 0; row < kPanelRows; row += kLanes) add_strip(row);
-    } else {
-#pragma GCC unroll 2
-      for (int row = 0; row < kPanelRows; row += kLanes) add_strip(row);
-    }
-  }
-
-  template <int Tokens, class F>
-    requires(F::kIsFloat)
   TANDEM_INLINE static void add_block(F format, const Tile& tile, const std::byte* panel, int block, float* sums) {
     constexpr int kCells = Tokens * kPanelStrips;
     constexpr int kChains = ceil_div(4, kCells);  // parts of a sum that need not wait for each other
-    const Prefetch<F> prefetch(tile, panel, block);
+    const Prefetch<F, CacheLevel::kFirst> prefetch(tile, panel, block);
     const std::byte* lines = opaque(panel + F::span_offset(block));
     const std::array x = inputs_at<float, Tokens>(tile.inputs, block * kBlockColumns);
     Floats grid[kCells][kChains] = {};
@@ -119,7 +40,7 @@ struct SimdProducts {
         for (int token = 0; token < Tokens; ++token) {
           Floats& sum = grid[token * kPanelStrips + strip][column % kChains];
           sum += weights * x[token][column];
-          keep_in_register(sum);
+          Vectors::keep_in_register(sum);
         }
       });
     }
@@ -219,7 +140,7 @@ struct SimdProducts {
           add_grid<kGridTokens>(chunk, tile.inputs + token, tokens, &sums.of[token][first_panel * kPanelRows],
                                 [&](int block) {
                                   for (int i = grid; i < kGridPanels; i += grids)
-                                    Prefetch<F>(tile, chunk.panels[i], block).all_lines();
+                                    Prefetch<F, CacheLevel::kSecond>(tile, chunk.panels[i], block).all_lines();
                                 });
           token += tokens;
         }
@@ -232,9 +153,9 @@ struct SimdProducts {
   template <class F>
   static void multiply(const Tile& tile, TileSums& sums) {
     memset(&sums, 0, tile.tokens * sizeof sums.of[0]);
-    Prefetch<F>::trailers(tile);
-    if (tile.tokens == 1) return multiply_straight<F, 1>(tile, sums);
+    Prefetch<F, CacheLevel::kSecond>::trailers(tile);
     if constexpr (F::kIsFloat) {
+      if (tile.tokens == 1) return multiply_straight<F, 1>(tile, sums);
       if (tile.tokens == 2) return multiply_straight<F, 2>(tile, sums);
       if constexpr (Formats::template kIsE4m3<F> || std::same_as<F, Bf16Format>) {
         if (tile.tokens == 3) return multiply_straight<F, 3>(tile, sums);
@@ -242,7 +163,7 @@ struct SimdProducts {
       }
       multiply_widened<F>(tile, sums);
     } else {
-      multiply_straight<F, kAnyTokens>(tile, sums);
+      IntegerProducts<Isa, F>::multiply(tile, sums);
     }
   }
 

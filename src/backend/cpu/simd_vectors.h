@@ -20,6 +20,12 @@ struct SimdVectors {
   TANDEM_INLINE static void store(float* address, Floats value) { memcpy(address, &value, sizeof value); }
   TANDEM_INLINE static Floats splat(float value) { return value - Floats{}; }
 
+  // Or g++ reorders the additions, and runs out of registers.
+  template <class Vector>
+  TANDEM_INLINE static void keep_in_register(Vector& sum) {
+    asm volatile("" : "+v"(sum));
+  }
+
   // For x up to 87; zero far below. Relative error under 3e-7.
   TANDEM_INLINE static Floats exp(Floats x) {
     constexpr float kRounder = 0x1.8p23F;
