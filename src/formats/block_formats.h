@@ -40,7 +40,7 @@ struct FiveBitFormat : Packed<32, LeadBytes, 20> {
   template <class Row>
   TANDEM_INLINE static auto quad(const Row& row, int half, int i) {
     const unsigned first = LeadBytes + 5 * row.block;
-    return nibble_quad(row, first + 1, half, i) | spread_bits(row[first] >> (16 * half + 4 * i)) << 4;
+    return nibble_quad(row, first + 1, half, i) | Row::spread_bits(row[first] >> (16 * half + 4 * i)) << 4;
   }
 };
 

@@ -46,9 +46,9 @@ struct SignedCodebookFormat : Packed<256, 2, Bytes - 2> {
   static constexpr int kReach = 62;
 
  protected:
-  template <class Word>
+  template <class Row, class Word>
   TANDEM_INLINE static Word with_signs(Word magnitudes, Word four_signs) {
-    const Word negative = spread_bits(four_signs);
+    const Word negative = Row::spread_bits(four_signs);
     return ((magnitudes + 64 * kLowBits) ^ ((negative << 7) - negative)) + negative;
   }
 
@@ -75,8 +75,8 @@ struct Iq2XxsFormat : SignedCodebookFormat<66> {
   template <class Row>
   TANDEM_INLINE static auto quad(const Row& row, int half, int i) {
     const int octet = 2 * half + i / 2;
-    return with_signs(Row::gather(iq2xxs_grid, 2 * field<8>(row, 1 + 2 * row.block, octet) + i % 2),
-                      signs_of_quad(row[2 + 2 * row.block] >> (7 * octet), i));
+    return with_signs<Row>(Row::gather(iq2xxs_grid, 2 * field<8>(row, 1 + 2 * row.block, octet) + i % 2),
+                           signs_of_quad(row[2 + 2 * row.block] >> (7 * octet), i));
   }
   template <class Row>
   TANDEM_INLINE static auto scale(const Row& row, int /*half*/) {
@@ -92,7 +92,7 @@ struct Iq2XsFormat : SignedCodebookFormat<74> {
   template <class Row>
   TANDEM_INLINE static auto quad(const Row& row, int half, int i) {
     const auto entry = field<16>(row, 1 + 2 * row.block + half, i / 2);
-    return with_signs(Row::gather(iq2xs_grid, 2 * (entry & 511) + i % 2), signs_of_quad(entry >> 9, i));
+    return with_signs<Row>(Row::gather(iq2xs_grid, 2 * (entry & 511) + i % 2), signs_of_quad(entry >> 9, i));
   }
   template <class Row>
   TANDEM_INLINE static auto scale(const Row& row, int half) {
@@ -109,7 +109,7 @@ struct Iq2SFormat : SignedCodebookFormat<82> {
   TANDEM_INLINE static auto quad(const Row& row, int half, int i) {
     const int octet = 2 * half + i / 2;
     const auto index = field<8>(row, 1 + row.block, octet) | field<2>(row, 17, 4 * row.block + octet) << 8;
-    return with_signs(Row::gather(iq2s_grid, 2 * index + i % 2), row[9 + row.block] >> (16 * half + 4 * i));
+    return with_signs<Row>(Row::gather(iq2s_grid, 2 * index + i % 2), row[9 + row.block] >> (16 * half + 4 * i));
   }
   template <class Row>
   TANDEM_INLINE static auto scale(const Row& row, int half) {
@@ -123,8 +123,8 @@ struct Iq3XxsFormat : SignedCodebookFormat<98> {
   static constexpr float kStep = 0.25F;
   template <class Row>
   TANDEM_INLINE static auto quad(const Row& row, int half, int i) {
-    return with_signs(Row::gather(iq3xxs_grid, field<8>(row, 1 + 2 * row.block + half, i)),
-                      signs_of_quad(row[17 + row.block] >> (7 * (2 * half + i / 2)), i));
+    return with_signs<Row>(Row::gather(iq3xxs_grid, field<8>(row, 1 + 2 * row.block + half, i)),
+                           signs_of_quad(row[17 + row.block] >> (7 * (2 * half + i / 2)), i));
   }
   template <class Row>
   TANDEM_INLINE static auto scale(const Row& row, int /*half*/) {
@@ -140,7 +140,7 @@ struct Iq3SFormat : SignedCodebookFormat<110> {
   TANDEM_INLINE static auto quad(const Row& row, int half, int i) {
     const auto index = field<8>(row, 1 + 2 * row.block + half, i) | field<1>(row, 17, 8 * row.block + 4 * half + i)
                                                                         << 8;
-    return with_signs(Row::gather(iq3s_grid, index), row[19 + row.block] >> (16 * half + 4 * i));
+    return with_signs<Row>(Row::gather(iq3s_grid, index), row[19 + row.block] >> (16 * half + 4 * i));
   }
   template <class Row>
   TANDEM_INLINE static auto scale(const Row& row, int /*half*/) {

@@ -21,6 +21,12 @@ struct ByteTable {
   uint64_t high;
 };
 
+// Moves each of the low four bits to the bottom of a byte of its own.
+template <class Word>
+TANDEM_INLINE Word spread_by_multiplying(Word bits) {
+  return ((bits & 15) * 0x00204081) & kLowBits;
+}
+
 // The operations on one row's words. Vectors have the same ones.
 struct ScalarLanes {
   using Word = uint32_t;
@@ -35,6 +41,7 @@ struct ScalarLanes {
   TANDEM_INLINE static Word gather(const void* table, Word index) {
     return load_word(static_cast<const std::byte*>(table) + size_t{4} * index);
   }
+  TANDEM_INLINE static Word spread_bits(Word bits) { return spread_by_multiplying(bits); }
   // Each byte, which is below 16, becomes its entry.
   TANDEM_INLINE static Word look_up(ByteTable table, Word indices) {
     Word found = 0;
@@ -132,12 +139,6 @@ TANDEM_INLINE auto f16_field(const Row& row, unsigned first, unsigned index) {
 template <class Row>
 TANDEM_INLINE auto nibble_quad(const Row& row, unsigned first, int half, int i) {
   return (row[first + i] >> (4 * half)) & kLowNibbles;
-}
-
-// Moves each of the low four bits to the bottom of a byte of its own.
-template <class Word>
-TANDEM_INLINE Word spread_bits(Word bits) {
-  return ((bits & 15) * 0x00204081) & kLowBits;
 }
 
 // One weight of a panel, the slow way.

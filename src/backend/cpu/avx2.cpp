@@ -55,6 +55,8 @@ struct Avx2 {
     return reinterpret_cast<Words>(_mm256_i32gather_epi32(static_cast<const int*>(table), raw(indices), 4));
   }
 
+  TANDEM_INLINE static Words spread_bits(Words bits) { return spread_by_multiplying(bits); }
+
   // Sums of (weight - Zero) * x over each lane's bytes. Small sums are kept as two 16-bit halves, which may wrap on the
   // way and start from what cancels Zero. Other products could saturate, so the weights hand their signs to x.
   TANDEM_INLINE static int32_t start_of_sums(uint32_t front, uint32_t back, bool small_sums) {

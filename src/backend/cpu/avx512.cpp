@@ -59,6 +59,11 @@ struct Avx512 {
     return reinterpret_cast<Words>(_mm512_i32gather_epi32(raw(indices), table, 4));
   }
 
+  TANDEM_INLINE static Words spread_bits(Words bits) {
+    const Words table = spread_by_multiplying(Words{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15});
+    return reinterpret_cast<Words>(_mm512_permutexvar_epi32(raw(bits), raw(table)));
+  }
+
   TANDEM_INLINE static int32_t start_of_sums(int32_t front, int32_t back, bool /*small_sums*/) { return front + back; }
   template <bool SmallSums, int Zero>
   TANDEM_INLINE static Ints add_products(Ints sums, Words weights, Ints x) {

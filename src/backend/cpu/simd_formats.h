@@ -35,6 +35,7 @@ struct StripLanes {
   TANDEM_INLINE static Real from_e8m0(Word code) { return from_bits(code << 23); }
   TANDEM_INLINE static Real from_f16(Word word) { return Isa::widen_f16(word); }
   TANDEM_INLINE static Word gather(const void* table, Word index) { return Isa::gather(table, index); }
+  TANDEM_INLINE static Word spread_bits(Word bits) { return Isa::spread_bits(bits); }
   TANDEM_INLINE static Word look_up(ByteTable table, Word indices) {
     return Isa::look_up(_mm_set_epi64x(static_cast<int64_t>(table.high), static_cast<int64_t>(table.low)), indices);
   }
