@@ -3,6 +3,7 @@
 // Products of integer weights and 8-bit activations, written once for any `Isa`. Weights go from memory straight into
 // the sums. A cell is one strip's sums for one token, and several advance together so that none waits on itself.
 
+#include "backend/cpu/opaque.h"
 #include "backend/cpu/prefetch.h"
 #include "backend/cpu/simd_formats.h"
 #include "backend/cpu/simd_vectors.h"
@@ -130,7 +131,7 @@ class IntegerProducts {
 #pragma GCC unroll 8
       for (unsigned in_span = 0; in_span < F::kSpanBlocks; ++in_span) {
         const unsigned block = span * F::kSpanBlocks | in_span;
-        if (F::kGeometry.span_units() > 1 && block >= blocks) break;
+        if (block >= blocks) break;
 #pragma GCC unroll 1
         for (int first = 0; first < kTilePanels; first += kPanels)
           add_strips(tile, tile.panels + first, block, cells[first / kPanels]);
@@ -143,14 +144,14 @@ class IntegerProducts {
 
   // From token `first` on: `Tokens` at a time, and the rest one by one.
   template <int Tokens>
-  TANDEM_INLINE static void add_tokens(const DecodedBlock& weights, const Tile& tile, int first, int block,
+  TANDEM_INLINE static void add_tokens(const DecodedBlock* weights, const Tile& tile, int first, int block,
                                        float* sums) {
     for (; first + Tokens <= tile.tokens; first += Tokens) {
       const std::array x = inputs_at<ByteBlock, Tokens>(tile.inputs + first, block);
       Floats cells[Tokens];
 #pragma GCC unroll 4
       for (int cell = 0; cell < Tokens; ++cell) cells[cell] = Vectors::load(sums + (first + cell) * kTileRows);
-      add_cells([&](int /*cell*/) -> const DecodedBlock& { return weights; }, [&](int cell) { return x[cell]; },
+      add_cells([&](int /*cell*/) -> const DecodedBlock& { return *weights; }, [&](int cell) { return x[cell]; },
                 [](int /*quad*/) {}, cells);
 #pragma GCC unroll 4
       for (int cell = 0; cell < Tokens; ++cell) Vectors::store(sums + (first + cell) * kTileRows, cells[cell]);
@@ -166,7 +167,7 @@ class IntegerProducts {
 #pragma GCC unroll 1
         for (int row = 0; row < kPanelRows; row += kLanes) {
           const DecodedBlock weights({tile.shape, tile.panels[index], row, static_cast<unsigned>(block)});
-          add_tokens<4>(weights, tile, 0, block, &sums.of[0][index * kPanelRows + row]);
+          add_tokens<4>(&weights, tile, 0, block, &sums.of[0][index * kPanelRows + row]);
         }
       }
     }

@@ -4,6 +4,7 @@
 // the sums, except for many tokens: then a few blocks are widened into the first-level cache, for a grid of strips by
 // tokens.
 
+#include "backend/cpu/opaque.h"
 #include "backend/cpu/prefetch.h"
 #include "backend/cpu/simd_formats.h"
 #include "backend/cpu/simd_integer_products.h"
