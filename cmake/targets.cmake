@@ -3,11 +3,16 @@ if(TANDEM_TESTS)
   enable_testing()
 endif()
 
-# tandem_library(NAME SOURCES ... [DEPENDS ...]) makes the library tandem_NAME, and the test program NAME_test
+# tandem_library(NAME [EXCEPT PREFIX] [SOURCES ...] [DEPENDS ...]) makes the library tandem_NAME from SOURCES and every
+# source file below the current folder whose path does not start with PREFIX. It also makes the test program NAME_test
 # from the C++ files in tests/NAME.
 function(tandem_library name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;DEPENDS")
-  add_library(tandem_${name} STATIC ${arg_SOURCES})
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" EXCEPT "SOURCES;DEPENDS")
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" *.cpp *.cu)
+  if(arg_EXCEPT)
+    list(FILTER sources EXCLUDE REGEX "^${arg_EXCEPT}")
+  endif()
+  add_library(tandem_${name} STATIC ${sources} ${arg_SOURCES})
   target_include_directories(tandem_${name} PUBLIC "${PROJECT_SOURCE_DIR}/src")
   target_link_libraries(tandem_${name} PUBLIC ${arg_DEPENDS})
 

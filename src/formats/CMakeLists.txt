@@ -1,4 +1,4 @@
-tandem_library(formats SOURCES pack.cpp panels.cpp DEPENDS tandem_base)
+tandem_library(formats DEPENDS tandem_base)
 target_compile_options(tandem_formats PRIVATE -ftree-vectorize $<$<CXX_COMPILER_ID:GNU>:-fvect-cost-model=dynamic>)
 
 # ggml's codebooks (MIT), from the pinned source archive.

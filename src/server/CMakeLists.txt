@@ -8,10 +8,7 @@ add_custom_command(OUTPUT web_files.cpp
   VERBATIM)
 
 tandem_library(server
-  SOURCES access.cpp anthropic.cpp anthropic_request.cpp api.cpp chat.cpp completion.cpp field.cpp form.cpp
-          generation.cpp grammars.cpp http.cpp json.cpp live.cpp metrics.cpp native.cpp open_requests.cpp openai.cpp
-          openai_chat.cpp openai_completions.cpp operations.cpp protocol.cpp reply.cpp response_store.cpp responses.cpp
-          responses_request.cpp served_model.cpp web_page.cpp "${CMAKE_CURRENT_BINARY_DIR}/web_files.cpp"
+  SOURCES "${CMAKE_CURRENT_BINARY_DIR}/web_files.cpp"
   DEPENDS tandem_base tandem_checkpoint tandem_text tandem_engine nlohmann_json::nlohmann_json Boost::headers)
 set_source_files_properties(http.cpp PROPERTIES COMPILE_DEFINITIONS BOOST_ASIO_NO_DEPRECATED)
 target_compile_definitions(tandem_server PUBLIC TANDEM_VERSION="${PROJECT_VERSION}")

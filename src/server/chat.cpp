@@ -12,20 +12,15 @@
 namespace tandem::server {
 namespace {
 
-struct ToolChoice {
-  bool forced = false;
-  std::optional<std::string> name;
-};
-
 // With "none" the tools leave the request.
 ToolChoice read_tool_choice(Json& chat) {
   const Field choice = Field(chat)["tool_choice"];
   if (choice.is_unset()) return {};
   if (!choice.is_text()) {
     if (!choice["function"]["name"]) choice.refuse("must name a function");
-    return {true, std::string(choice["function"]["name"].text())};
+    return {.forced = true, .single = true, .allowed = {{std::string(choice["function"]["name"].text())}}};
   }
-  if (choice.text() == "required") return {true};
+  if (choice.text() == "required") return {.forced = true};
   if (choice.text() != "auto" && choice.text() != "none") choice.refuse("must be auto, none, required or a function");
   if (choice.text() == "none") chat["tools"] = nullptr;
   return {};
@@ -39,35 +34,6 @@ void settle_thinking(Json& chat) {
   if (!options["thinking"] && !options["enable_thinking"] && effort.empty()) return;
   const bool thinking = options["thinking"].flag(options["enable_thinking"].flag(effort != "none"));
   chat["chat_template_kwargs"].update({{"thinking", thinking}, {"enable_thinking", thinking}});
-}
-
-// What the answer may be, given the form that its text must have, if any.
-std::optional<Form> shape_answer(const Json& chat, const ToolChoice& choice, const CallMarkup* markup,
-                                 std::optional<Form> text) {
-  const Field body(chat);
-  const bool parallel = body["parallel_tool_calls"].flag(true) && !choice.name;
-  std::vector<answer_grammar::Tool> tools;
-  bool strict = false;
-  for (const Json& tool : member(chat, "tools")) {
-    const Json& function = member(tool, "function");
-    const std::string name = text_member(function, "name");
-    if (choice.name && name != *choice.name) continue;
-    const bool is_strict = flag_member(function, "strict", false);
-    strict = strict || is_strict;
-    tools.push_back({name, is_strict || choice.forced ? member(function, "parameters") : Json()});
-  }
-  if (choice.forced && tools.empty()) body["tool_choice"].refuse("asks for a tool that is not among the tools");
-  if (markup == nullptr && (choice.forced || strict)) {
-    fail<BadRequest>(
-        "Tandem does not know how this model writes tool calls, so it cannot force or constrain them. Start with "
-        "--tool-call-parser");
-  }
-  if (markup == nullptr || tools.empty() || (!choice.forced && !strict && parallel && !text)) return text;
-
-  Json calls = answer_grammar::calls(*markup, tools, parallel);
-  if (choice.forced) return Form{std::move(calls), strict};
-  if (!text) return Form{answer_grammar::text_then_maybe(*markup, std::move(calls)), strict};
-  return Form{answer_grammar::either(std::move(text->format), std::move(calls)), strict || text->exact};
 }
 
 }  // namespace

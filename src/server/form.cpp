@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "text/answer_grammar.h"
+#include "text/conversation.h"
 
 namespace tandem::server {
 namespace {
@@ -31,6 +32,34 @@ std::optional<Form> read_form(const Field& options) {
   if (const Field rules = options["ebnf"]; !rules.is_unset()) forms.push_back({answer_grammar::ebnf(rules.text())});
   if (forms.size() > 1) fail<BadRequest>("Give only one of response_format, json_schema, regex and ebnf");
   return forms.empty() ? std::nullopt : std::optional(std::move(forms[0]));
+}
+
+std::optional<Form> shape_answer(const Json& chat, const ToolChoice& choice, const CallMarkup* markup,
+                                 std::optional<Form> text) {
+  const Field body(chat);
+  const bool parallel = body["parallel_tool_calls"].flag(true) && !choice.single;
+  std::vector<answer_grammar::Tool> tools;
+  bool strict = false;
+  for (const Json& tool : member(chat, "tools")) {
+    const Json& function = member(tool, "function");
+    const std::string name = text_member(function, "name");
+    if (choice.allowed && !choice.allowed->contains(name)) continue;
+    const bool is_strict = flag_member(function, "strict", false);
+    strict = strict || is_strict;
+    tools.push_back({name, is_strict || choice.forced ? member(function, "parameters") : Json()});
+  }
+  if (choice.forced && tools.empty()) body["tool_choice"].refuse("asks for a tool that is not among the tools");
+  if (markup == nullptr && (choice.forced || strict)) {
+    fail<BadRequest>(
+        "Tandem does not know how this model writes tool calls, so it cannot force or constrain them. Start with "
+        "--tool-call-parser");
+  }
+  if (markup == nullptr || tools.empty() || (!choice.forced && !strict && parallel && !text && !choice.allowed)) return text;
+
+  Json calls = answer_grammar::calls(*markup, tools, parallel);
+  if (choice.forced) return Form{std::move(calls), strict};
+  if (!text) return Form{answer_grammar::text_then_maybe(*markup, std::move(calls)), strict};
+  return Form{answer_grammar::either(std::move(text->format), std::move(calls)), strict || text->exact};
 }
 
 }  // namespace tandem::server

@@ -2,8 +2,11 @@
 
 #include <nlohmann/json.hpp>
 #include <optional>
+#include <set>
+#include <string>
 
 #include "server/field.h"
+#include "text/markup.h"
 
 namespace tandem::server {
 
@@ -15,5 +18,17 @@ struct Form {
 
 // From response_format, json_schema, regex or ebnf. Throws BadRequest.
 std::optional<Form> read_form(const Field& options);
+
+// Which calls a chat's answer may or must hold.
+struct ToolChoice {
+  bool forced = false;                           // at least one call
+  bool single = false;                           // at most one
+  std::optional<std::set<std::string>> allowed;  // absent means every declared tool
+};
+
+// The form of a chat's whole answer after its reasoning, given the form that its text must have, if any. Nothing if
+// the answer is free. Throws BadRequest.
+std::optional<Form> shape_answer(const Json& chat, const ToolChoice& choice, const CallMarkup* markup,
+                                 std::optional<Form> text);
 
 }  // namespace tandem::server

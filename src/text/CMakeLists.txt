@@ -5,12 +5,7 @@ find_library(pcre2_library NAMES libpcre2-8.a pcre2-8 REQUIRED)
 find_library(utf8proc_library NAMES libutf8proc.a utf8proc REQUIRED)
 
 tandem_library(text
-  SOURCES
-    added_tokens.cpp answer_grammar.cpp answer_parser.cpp argument_types.cpp bpe.cpp call_parser.cpp chat_format.cpp
-    conversation.cpp deepseek_markup.cpp deepseek_v32_format.cpp deepseek_v4_format.cpp end_tokens.cpp grammar.cpp
-    history.cpp jinja.cpp jinja_format.cpp markup.cpp output_stream.cpp pre_tokenizer.cpp python_text.cpp regex.cpp
-    tokenizer.cpp tokenizer_files.cpp tokenizer_sources.cpp utf8.cpp
-    $<TARGET_OBJECTS:jinja_engine> $<TARGET_OBJECTS:xgrammar>
+  SOURCES $<TARGET_OBJECTS:jinja_engine> $<TARGET_OBJECTS:xgrammar>
   DEPENDS tandem_base tandem_checkpoint nlohmann_json::nlohmann_json "${pcre2_library}" "${utf8proc_library}")
 target_include_directories(tandem_text SYSTEM PRIVATE "${jinja_dir}" ${xgrammar_includes})
 

@@ -1,3 +1,1 @@
-tandem_library(weights
-  SOURCES converted.cpp dense_weights.cpp load_jobs.cpp published.cpp source.cpp
-  DEPENDS tandem_backend tandem_checkpoint)
+tandem_library(weights DEPENDS tandem_backend tandem_checkpoint)
