@@ -186,7 +186,7 @@ ResolvedModel resolve_folder(const std::string& folder) {
 
 }  // namespace
 
-ResolvedModel resolve_model(const std::string& model, ModelFiles needed) {
+ResolvedModel resolve_model(const std::string& model, ModelFiles needed, const HubOptions& /*options*/) {
   try {
     if (fs::is_directory(model)) {
       ResolvedModel found = resolve_folder(model);
@@ -206,7 +206,7 @@ ResolvedModel resolve_model(const std::string& model, ModelFiles needed) {
   }
 }
 
-std::unique_ptr<Checkpoint> open_headers(const std::string& model) {
+std::unique_ptr<Checkpoint> open_headers(const std::string& model, const HubOptions& /*options*/) {
   if (fs::exists(model) || !is_repo_id(model)) return open_weights(resolve_model(model, ModelFiles::kAll).path);
   return Snapshot(model, ModelFiles::kAll).open_headers();
 }

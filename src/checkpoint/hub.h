@@ -6,6 +6,7 @@
 #include <string>
 
 #include "checkpoint/checkpoint.h"
+#include "checkpoint/hub_options.h"
 
 namespace tandem {
 
@@ -24,11 +25,11 @@ struct ResolvedModel {
 // `model` is a folder, a GGUF file, a `models--org--name` cache folder or a repo id. A repo id is looked up in the
 // Hugging Face cache, and what is missing there is downloaded into it. Reads the HF_* variables that Python tools read.
 // A folder that lacks the published files stands for the GGUF model in it.
-ResolvedModel resolve_model(const std::string& model, ModelFiles needed);
+ResolvedModel resolve_model(const std::string& model, ModelFiles needed, const HubOptions& options = {});
 
 // The tensors of a model as resolve_model() names it, for planning. Those of a repository that is not in the cache
 // come from the hub, which is asked for headers alone. Throws Error if they cannot be had.
-std::unique_ptr<Checkpoint> open_headers(const std::string& model);
+std::unique_ptr<Checkpoint> open_headers(const std::string& model, const HubOptions& options = {});
 
 // The first of a short list of small chat models that is cached or downloads.
 ResolvedModel resolve_default_model(ModelFiles needed);

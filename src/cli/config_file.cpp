@@ -8,6 +8,7 @@
 #include <sstream>
 
 #include "checkpoint/file.h"
+#include "cli/yaml_to_json.h"
 
 namespace tandem {
 namespace {
@@ -46,7 +47,7 @@ std::optional<std::vector<std::string>> words_of(const YAML::Node& value, const 
     if (!YAML::convert<bool>::decode(value, on)) fail<UsageError>("{} takes true or false", name);
     if (!on) return std::nullopt;
   } else if (flag.value == "JSON" && value.IsMap()) {
-    words.push_back(YAML::Dump(value));
+    words.push_back(yaml_to_json(value));
   } else if (value.IsSequence()) {
     if (value.size() > 1 && !flag.takes_list()) fail<UsageError>("{} takes one value, not a list", name);
     for (const YAML::Node& item : value) words.push_back(word_of(item, flag));

@@ -7,6 +7,7 @@
 #include <charconv>
 #include <cmath>
 #include <cstdlib>
+#include <nlohmann/json.hpp>
 #include <optional>
 #include <utility>
 
@@ -42,6 +43,17 @@ const std::string& FlagValue::choice(std::initializer_list<std::string_view> cho
   return text();
 }
 
+const std::string& FlagValue::json_object() const {
+  constexpr int kMaxDepth = 32;
+  const auto check_depth = [&](int depth, auto /*event*/, const nlohmann::json& /*parsed*/) {
+    if (depth > kMaxDepth) refuse(fmt::format("JSON that is nested at most {} deep", kMaxDepth));
+    return true;
+  };
+  if (!nlohmann::json::parse(text(), check_depth, /*allow_exceptions=*/false).is_object())
+    refuse(R"(a JSON object, in single quotes for the shell: '{"name": true}')");
+  return text();
+}
+
 double FlagValue::number(double min, double max) const {
   const auto number = to_number<double>(text());
   if (!number || std::isnan(*number) || *number < min || *number > max) {
@@ -56,6 +68,12 @@ int FlagValue::integer(int min, int max) const {
     refuse(max == kAnySize ? fmt::format("a whole number of at least {}", min)
                            : fmt::format("a whole number from {} to {}", min, max));
   }
+  return *number;
+}
+
+uint64_t FlagValue::natural() const {
+  const auto number = to_number<uint64_t>(text());
+  if (!number) refuse("a whole number of at least 0");
   return *number;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <span>
 #include <string>
@@ -27,8 +28,11 @@ class FlagValue {
   // With a leading ~ expanded: the shell leaves it alone in --flag=~/path.
   [[nodiscard]] std::string path() const;
   [[nodiscard]] const std::string& choice(std::initializer_list<std::string_view> choices) const;
+  // The text, once it is known to be a JSON object.
+  [[nodiscard]] const std::string& json_object() const;
   [[nodiscard]] double number(double min, double max) const;
   [[nodiscard]] int integer(int min, int max = kAnySize) const;
+  [[nodiscard]] uint64_t natural() const;
   [[nodiscard]] std::vector<int> integers(int min) const;
   // A positive count with an optional suffix: 16k and 1.5M in powers of ten, 16Ki and 1Mi in powers of two.
   [[nodiscard]] int size() const;

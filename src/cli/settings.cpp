@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cctype>
+#include <regex>
 
+#include "checkpoint/strings.h"
 #include "cli/config_file.h"
 #include "cli/tool_flags.h"
 
@@ -64,6 +66,18 @@ std::vector<std::string> read_origins(Value value) {
   return origins;
 }
 
+std::vector<std::string> read_hosts(Value value) {
+  constexpr size_t kMaxLength = 260;
+  const std::regex form(R"(\*|([a-z0-9_][a-z0-9_.-]*|\[[0-9a-f:.]+\])(:[0-9]{1,5})?)");
+  std::vector<std::string> hosts;
+  for (const std::string& text : value.texts()) {
+    hosts.push_back(lower_case(text));
+    if (text.size() > kMaxLength || !std::regex_match(hosts.back(), form))
+      value.refuse("names like llm.example.com or myhost:8080, with no scheme and with spaces between them, or *");
+  }
+  return hosts;
+}
+
 void refuse_lora(Value value) {
   fail<UsageError>("{}: LoRA adapters are not supported. Merge the adapter into the checkpoint", value.flag());
 }
@@ -89,6 +103,12 @@ FlagGroup model_flags(Settings& s) {
           {"--model-path, --model MODEL",
            "A folder, a GGUF file or a Hugging Face repo id (default: a small chat model)",
            [&](Value v) { s.model = v.path(); }},
+          {"--revision REVISION", "The branch, tag or commit of the model's repository (default main)",
+           [&](Value v) { s.hub.revision = v.text(); }},
+          {"--download-dir FOLDER", "The Hugging Face cache to use (default: HF_HUB_CACHE)",
+           [&](Value v) { s.hub.cache = v.path(); }},
+          {"--json-model-override-args JSON", "Entries that replace those of the model's config",
+           [&](Value v) { s.engine.config_overrides = v.json_object(); }},
           {"--load-format FORMAT", "auto, safetensors, gguf, or dummy for random weights from config.json alone",
            [&](Value v) { s.engine.dummy_weights = v.choice({"auto", "safetensors", "gguf", "dummy"}) == "dummy"; }},
           {"--kt-weight-path MODEL", "Where the routed experts come from (default: the model)",
@@ -164,39 +184,50 @@ FlagGroup limit_flags(Settings& s) {
           {"--disable-radix-cache", "Reuse nothing of earlier prompts", [&](Value) { s.engine.prefix_cache = false; }},
           {"--hicache-size GB", "RAM for the prefix cache (default: up to 8)",
            [&](Value v) { s.engine.prefix_ram_bytes = static_cast<size_t>(1e9 * v.number(0, 1e6)); }},
+          {"--hicache-ratio RATIO", "The same as a multiple of the attention state; the size overrides it",
+           [&](Value v) { s.engine.prefix_ram_ratio = v.number(0, 1e6); }},
           {"--watchdog-timeout SECONDS", "Exit if one step takes longer (default 300)",
            [&](Value v) { s.engine.watchdog_seconds = v.number(0.001, 1e9); }},
       }};
 }
 
 FlagGroup server_flags(Settings& s) {
-  return {"Server",
-          {
-              {"--host ADDRESS", "Where to listen (default 127.0.0.1); ::0 is every IPv6 and IPv4 address",
-               [&](Value v) { s.host = v.text(); }},
-              {"--port PORT", "Default 30000; 0 picks a free one",
-               [&](Value v) { s.port = static_cast<uint16_t>(v.integer(0, UINT16_MAX)); }},
-              {"--api-key KEY", "Demand this bearer token on every route but /health* and /metrics",
-               [&](Value v) { s.api_key = read_api_key(v); }},
-              {"--max-queued-requests N", "Sequences that may wait; more get a 503 (default 16384)",
-               [&](Value v) { s.max_queued = v.integer(0); }},
-              {"--served-model-name NAME", "The model's id in replies (default: as given to --model)",
-               [&](Value v) { s.served_name = read_served_name(v); }},
-              {"--tokenizer-path MODEL", "Where the tokenizer and chat template come from (default: the model)",
-               [&](Value v) { s.tokenizer = v.path(); }},
-              {"--chat-template FILE", "A Jinja template to use in place of the model's",
-               [&](Value v) { s.chat_template = v.path(); }},
-              {"--sampling-defaults SOURCE", "For chats: model (default) reads generation_config.json, openai does not",
-               [&](Value v) { s.model_sampling_defaults = v.choice({"model", "openai"}) == "model"; }},
-              {"--allow-auto-truncate", "Cut a request that passes the context instead of refusing it",
-               [&](Value) { s.auto_truncate = true; }},
-              {"--reasoning-parser NAME", "In place of the one that the chat format implies, or none",
-               [&](Value v) { s.reasoning_parser = v.text(); }},
-              {"--tool-call-parser NAME", "In place of the one that the chat format implies, or none",
-               [&](Value v) { s.call_parser = v.text(); }},
-              {"--allowed-origins ORIGIN...", "Web pages that may call the server, such as http://localhost:3000, or *",
-               [&](Value v) { s.origins = read_origins(v); }},
-          }};
+  return {
+      "Server",
+      {
+          {"--host ADDRESS", "Where to listen (default 127.0.0.1); ::0 is every IPv6 and IPv4 address",
+           [&](Value v) { s.host = v.text(); }},
+          {"--port PORT", "Default 30000; 0 picks a free one",
+           [&](Value v) { s.port = static_cast<uint16_t>(v.integer(0, UINT16_MAX)); }},
+          {"--api-key KEY", "Demand this bearer token on every route but /health* and /metrics",
+           [&](Value v) { s.api_key = read_api_key(v); }},
+          {"--max-queued-requests N", "Sequences that may wait; more get a 503 (default 16384)",
+           [&](Value v) { s.max_queued = v.integer(0); }},
+          {"--served-model-name NAME", "The model's id in replies (default: as given to --model)",
+           [&](Value v) { s.served_name = read_served_name(v); }},
+          {"--tokenizer-path MODEL", "Where the tokenizer and chat template come from (default: the model)",
+           [&](Value v) { s.tokenizer = v.path(); }},
+          {"--chat-template FILE", "A Jinja template to use in place of the model's",
+           [&](Value v) { s.chat_template = v.path(); }},
+          {"--default-chat-template-kwargs JSON", "Template variables for the chats that do not set them",
+           [&](Value v) { s.template_kwargs = v.json_object(); }},
+          {"--preferred-sampling-params JSON", "Sampling defaults on all routes, which override the model's",
+           [&](Value v) { s.preferred_sampling = v.json_object(); }},
+          {"--random-seed N", "Seeds the generator from which unseeded requests draw their seeds",
+           [&](Value v) { s.engine.random_seed = v.natural(); }},
+          {"--sampling-defaults SOURCE", "For chats: model (default) reads generation_config.json, openai does not",
+           [&](Value v) { s.model_sampling_defaults = v.choice({"model", "openai"}) == "model"; }},
+          {"--allow-auto-truncate", "Cut a request that passes the context instead of refusing it",
+           [&](Value) { s.auto_truncate = true; }},
+          {"--reasoning-parser NAME", "In place of the one that the chat format implies, or none",
+           [&](Value v) { s.reasoning_parser = v.text(); }},
+          {"--tool-call-parser NAME", "In place of the one that the chat format implies, or none",
+           [&](Value v) { s.call_parser = v.text(); }},
+          {"--allowed-origins ORIGIN...", "Web pages that may call the server, such as http://localhost:3000, or *",
+           [&](Value v) { s.origins = read_origins(v); }},
+          {"--allowed-hosts HOST...", "Names other than localhost by which a local server with no key is reached, or *",
+           [&](Value v) { s.hosts = read_hosts(v); }},
+      }};
 }
 
 FlagGroup idle_flags() {

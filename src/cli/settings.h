@@ -10,6 +10,7 @@
 #include "advice/planning.h"
 #include "base/log.h"
 #include "bench/bench.h"
+#include "checkpoint/hub_options.h"
 #include "engine/options.h"
 #include "verify/verify.h"
 
@@ -27,6 +28,7 @@ struct Settings {
   std::optional<std::string> model;
   std::optional<std::string> tokenizer;
   std::optional<std::string> expert_weights;
+  HubOptions hub;  // the revision is the model's
 
   EngineOptions engine;  // but for its paths
   std::optional<int> thread_pools;
@@ -41,6 +43,9 @@ struct Settings {
   bool model_sampling_defaults = true;
   bool auto_truncate = false;
   std::vector<std::string> origins;
+  std::vector<std::string> hosts;  // in lower case: name, name:port, [IPv6], [IPv6]:port or *
+  std::string template_kwargs;     // a JSON object, or empty
+  std::string preferred_sampling;  // a JSON object, or empty
   std::string reasoning_parser = "auto";
   std::string call_parser = "auto";
 

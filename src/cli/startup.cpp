@@ -37,6 +37,10 @@ ResolvedModel find_model(const Settings& settings) {
   return settings.model ? resolve_model(*settings.model, needed) : resolve_default_model(needed);
 }
 
+ResolvedModel find_tokenizer(const Settings& settings, const ResolvedModel& model) {
+  return settings.tokenizer ? resolve_model(*settings.tokenizer, ModelFiles::kTokenizer) : model;
+}
+
 EngineOptions engine_options(const Settings& settings, const ResolvedModel& model) {
   EngineOptions options = settings.engine;
   options.model_path = model.path;

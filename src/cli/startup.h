@@ -15,6 +15,9 @@ void review_flags(const Settings& settings);
 // Downloads the model if need be.
 ResolvedModel find_model(const Settings& settings);
 
+// Where the tokenizer and the chat template come from: --tokenizer-path, or else `model`.
+ResolvedModel find_tokenizer(const Settings& settings, const ResolvedModel& model);
+
 EngineOptions engine_options(const Settings& settings, const ResolvedModel& model);
 
 }  // namespace tandem

@@ -18,6 +18,7 @@ struct EngineOptions {
   std::optional<std::filesystem::path> expert_path;  // --kt-weight-path
   std::optional<std::string> expert_method;          // --kt-method, checked against the files
   std::optional<std::string> quantization;           // checked against the files
+  std::string config_overrides;                      // --json-model-override-args: a JSON object, or empty
   bool dummy_weights = false;
 
   DeviceChoice device = DeviceChoice::kAuto;
@@ -36,6 +37,7 @@ struct EngineOptions {
   bool cuda_graphs = true;
   bool portable_kernels = false;
   bool deterministic = false;
+  std::optional<uint64_t> random_seed;  // of the generator from which unseeded requests draw their seeds
   bool fp8_cache = false;
 
   std::optional<int> context_length;
@@ -44,6 +46,7 @@ struct EngineOptions {
   std::optional<int> step_tokens;  // --chunked-prefill-size
   bool prefix_cache = true;
   std::optional<size_t> prefix_ram_bytes;  // --hicache-size
+  std::optional<double> prefix_ram_ratio;  // --hicache-ratio, to the attention state; the size overrides it
   double watchdog_seconds = 300;
 };
 

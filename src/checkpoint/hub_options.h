@@ -1,0 +1,14 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+namespace tandem {
+
+// Which state of a repository is meant, and where its files are kept.
+struct HubOptions {
+  std::string revision;         // a branch, tag or commit; empty for main
+  std::filesystem::path cache;  // holds the `models--org--name` folders; empty for the one that the environment names
+};
+
+}  // namespace tandem
