@@ -9,15 +9,8 @@ namespace tandem {
 namespace {
 
 constexpr std::string_view kWhiteSpace = " \t\r\n";
-constexpr size_t kMaxSpacesBeforeReasoning = 64;
 
 }  // namespace
-
-ReasoningStart reasoning_start(std::string_view prompt, const std::optional<ReasoningMarkup>& markup) {
-  prompt = python_rstrip(prompt);
-  if (!markup || prompt.ends_with(kReasoningClose)) return ReasoningStart::kOver;
-  return markup->always || prompt.ends_with(kReasoningOpen) ? ReasoningStart::kInside : ReasoningStart::kMayOpen;
-}
 
 AnswerParser::AnswerParser(Options options)
     : options_(std::move(options)),
@@ -34,26 +27,18 @@ void AnswerParser::push(std::string_view text) {
   }
 }
 
-void AnswerParser::finish() {
+void AnswerParser::finish(bool /*ends_turn*/) {
   if (state_ == State::kCalls) end_calls(calls_->finish(answer_));
   const bool reasoning = is_reasoning() || (state_ == State::kStart && options_.start == ReasoningStart::kInside);
   const AnswerPart::Kind kind = reasoning ? AnswerPart::kReasoning : AnswerPart::kText;
   add(kind, std::string(std::exchange(held_newlines_, 0), '\n') + std::exchange(unread_, {}));
 }
 
-// Models also repeat the marker that the prompt ended with.
 bool AnswerParser::read_start() {
-  const size_t spaces = std::min({unread_.find_first_not_of(kWhiteSpace), unread_.size(), kMaxSpacesBeforeReasoning});
-  const std::string_view ahead = std::string_view(unread_).substr(spaces);
-  for (const auto& [marker, next] : {std::pair{kReasoningOpen, State::kReasoning}, {kReasoningClose, State::kText}}) {
-    if (ahead.starts_with(marker)) {
-      unread_.erase(0, spaces + marker.size());
-      state_ = next;
-      return true;
-    }
-    if (marker.starts_with(ahead)) return false;
-  }
-  state_ = options_.start == ReasoningStart::kInside ? State::kReasoning : State::kText;
+  const auto opening = read_opening(unread_, options_.start);
+  if (!opening) return false;
+  unread_.erase(0, opening->tag_bytes);
+  state_ = opening->reasons ? State::kReasoning : State::kText;
   return true;
 }
 

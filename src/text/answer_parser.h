@@ -9,11 +9,6 @@
 
 namespace tandem {
 
-// Where a prompt leaves the model.
-enum class ReasoningStart : uint8_t { kInside, kMayOpen, kOver };
-
-ReasoningStart reasoning_start(std::string_view prompt, const std::optional<ReasoningMarkup>& markup);
-
 // Parts a model's output into reasoning, text and tool calls as it comes. The result does not depend on where the
 // output was cut, and nothing is taken back.
 class AnswerParser {
@@ -23,13 +18,15 @@ class AnswerParser {
     ReasoningStart start = ReasoningStart::kOver;
     const CallMarkup* calls = nullptr;  // optional
     std::shared_ptr<const ToolTypes> types;
+    bool constrained = false;  // a grammar shapes the output, so only the markup that it enforces starts a call
   };
 
   explicit AnswerParser(Options options);
 
   void push(std::string_view text);
-  // Call once at the end, for what was held back.
-  void finish();
+  // Call once at the end, for what was held back. `ends_turn` is false if the model was interrupted, by the length
+  // limit, a stop string or an abort. A call that lacks its closing tags is then incomplete.
+  void finish(bool ends_turn = true);
 
   [[nodiscard]] const Answer& answer() const { return answer_; }
   [[nodiscard]] bool is_reasoning() const { return state_ == State::kReasoning; }

@@ -2,27 +2,26 @@
 
 // How models mark their reasoning and their tool calls.
 
+#include <nlohmann/json_fwd.hpp>
 #include <optional>
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "text/chat_format.h"
+#include "text/reasoning.h"
 #include "text/tokenizer.h"
 
 namespace tandem {
 
-inline constexpr std::string_view kReasoningOpen = "<think>";
-inline constexpr std::string_view kReasoningClose = "</think>";
+// A family of markups. It selects the tags that the parser accepts, misspelt ones included (see call_syntax.h).
+enum class CallDialect : uint8_t { kDsml, kDeepseekV3, kKimi, kMinimax, kGlm, kHermes, kQwenCoder, kGranite };
 
-struct ReasoningMarkup {
-  bool trims_newlines = true;  // the chat format puts them back around the reasoning
-  bool always = false;         // an answer starts inside it, unless the prompt has closed it
-};
-
-// The markers are as the model was trained to write them, and are read whatever their white space.
+// The markers as the model was trained to write them.
 struct CallMarkup {
-  std::string_view names;       // for --tool-call-parser, with spaces between
+  std::string_view names;  // for --tool-call-parser, with spaces between
+  CallDialect dialect;
   std::string_view lead;        // newlines that part the calls from the text before them
   std::string_view block_open;  // empty if each call stands alone
   std::string_view block_close;
@@ -47,12 +46,17 @@ struct Markup {
   std::optional<ReasoningMarkup> reasoning;
   const CallMarkup* calls = nullptr;
   bool format_omits_tools = false;  // it writes calls, but leaves declaring the tools to its caller
+  bool format_omits_calls = false;  // it drops the tool_calls of a history; see write_calls()
 
   // The special tokens that a parser needs to see.
   [[nodiscard]] std::vector<int32_t> tokens(const Tokenizer& tokenizer) const;
 };
 
 std::span<const CallMarkup> call_markups();
+
+// An assistant message's `tool_calls` as the model would write them, without the markup's lead. Arguments that hold no
+// JSON object are written as none. Where calls are numbered, the first gets `first_number`.
+std::string write_calls(const CallMarkup& markup, const nlohmann::ordered_json& tool_calls, int first_number = 0);
 
 // From what the format writes for a call and for reasoning. The names, SGLang's, override that; "auto" does not, and
 // "none" turns a parser off. Throws Error for an unknown one.

@@ -25,7 +25,10 @@ OutputStream::OutputStream(Tokenizer tokenizer, OutputOptions options)
     : tokenizer_(std::move(tokenizer)),
       skip_special_tokens_(options.skip_special_tokens),
       kept_tokens_(std::move(options.kept_tokens)),
-      no_stop_trim_(options.no_stop_trim) {
+      no_stop_trim_(options.no_stop_trim),
+      reasoning_start_(options.reasoning_start),
+      trims_newlines_(options.reasoning && options.reasoning->trims_newlines),
+      phase_(options.reasoning && !options.stop.empty() ? Phase::kOpening : Phase::kAnswer) {
   if (options.stop.size() > kMaxStopStrings) {
     fail<BadRequest>("there are {} stop strings, and the limit is {}", options.stop.size(), kMaxStopStrings);
   }
@@ -42,16 +45,44 @@ std::string OutputStream::push(int32_t token) {
       skip_special_tokens_ && tokenizer_.is_special(token) && std::ranges::count(kept_tokens_, token) == 0;
   if (matched_stop_ || skipped) return {};
   partial_character_ += tokenizer_.bytes(token);
-  return settle(utf8::take_text(partial_character_, /*more_may_follow=*/true));
+  return settle(utf8::take_text(partial_character_, /*more_may_follow=*/true), /*last=*/false);
 }
 
 std::string OutputStream::finish() {
   if (matched_stop_) return {};
-  const std::string text = settle(utf8::take_text(partial_character_, /*more_may_follow=*/false));
+  const std::string text = settle(utf8::take_text(partial_character_, /*more_may_follow=*/false), /*last=*/true);
   return text + std::exchange(held_, {});
 }
 
-std::string OutputStream::settle(const std::string& text) {
+std::string OutputStream::settle(const std::string& text, bool last) {
+  unread_ += text;
+  const std::string reasoning = take_reasoning(last);
+  return phase_ == Phase::kAnswer ? reasoning + match_stops(std::exchange(unread_, {})) : reasoning;
+}
+
+std::string OutputStream::take_reasoning(bool last) {
+  size_t end = 0;
+  if (phase_ == Phase::kOpening) {
+    const auto opening = read_opening(unread_, reasoning_start_);
+    if (!opening && !last) return {};
+    const auto [reasons, tag_bytes] = opening.value_or(OutputOpening{reasoning_start_ == ReasoningStart::kInside, 0});
+    phase_ = reasons ? Phase::kReasoning : Phase::kMargin;
+    end = tag_bytes;
+  }
+  while (phase_ == Phase::kReasoning && end < unread_.size()) {
+    reasoning_close_.advance(unread_[end++]);
+    if (reasoning_close_.matched == kReasoningClose.size()) phase_ = Phase::kMargin;
+  }
+  if (phase_ == Phase::kMargin) {
+    if (trims_newlines_) end = std::min(unread_.size(), unread_.find_first_not_of('\n', end));
+    if (end < unread_.size()) phase_ = Phase::kAnswer;
+  }
+  std::string reasoning = unread_.substr(0, end);
+  unread_.erase(0, end);
+  return reasoning;
+}
+
+std::string OutputStream::match_stops(const std::string& text) {
   for (const char byte : text) {
     held_ += byte;
     const Stop* found = nullptr;

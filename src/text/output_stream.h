@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "text/reasoning.h"
 #include "text/tokenizer.h"
 
 namespace tandem {
@@ -18,6 +19,9 @@ struct OutputOptions {
   std::vector<int32_t> kept_tokens;  // special ones that are not skipped
   std::vector<std::string> stop;     // matched against the text, so a skipped token never matches
   bool no_stop_trim = false;         // keeps the matched stop string in the text
+  // If set, stop strings apply only to the text after the reasoning. Both are as AnswerParser takes them.
+  std::optional<ReasoningMarkup> reasoning;
+  ReasoningStart reasoning_start = ReasoningStart::kOver;
 };
 
 // Turns one sequence's tokens into text as they arrive. Every returned piece is valid UTF-8 and is never taken back.
@@ -46,15 +50,26 @@ class OutputStream {
     size_t matched = 0;
   };
 
-  std::string settle(const std::string& text);
+  // kMargin is the newlines after the reasoning, which are no part of the answer.
+  enum class Phase : uint8_t { kOpening, kReasoning, kMargin, kAnswer };
+
+  std::string settle(const std::string& text, bool last);
+  // Removes from unread_, and returns, the text to which stop strings do not apply.
+  std::string take_reasoning(bool last);
+  std::string match_stops(const std::string& text);
 
   Tokenizer tokenizer_;
   bool skip_special_tokens_;
   std::vector<int32_t> kept_tokens_;
   bool no_stop_trim_;
   std::vector<Stop> stops_;
+  ReasoningStart reasoning_start_;
+  bool trims_newlines_;
+  Phase phase_;
+  Stop reasoning_close_{std::string(kReasoningClose)};
   std::string partial_character_;
-  std::string held_;  // may yet turn out to start a stop string
+  std::string unread_;  // the start of the output, until it shows whether the model reasons
+  std::string held_;    // may yet turn out to start a stop string
   std::optional<std::string> matched_stop_;
 };
 
