@@ -36,6 +36,36 @@ function(tandem_extract archive destination)
   file(ARCHIVE_EXTRACT INPUT "${archive}" DESTINATION "${destination}" TOUCH PATTERNS ${ARGN})
 endfunction()
 
+# tandem_unpack(NAME ARCHIVE FOLDER PATTERNS...) unpacks the PATTERNS below the archive's FOLDER into the build
+# folder's NAME/FOLDER, and there applies patches/NAME/*.patch in the order of their names. It does so again whenever
+# a patch or an argument changes.
+function(tandem_unpack name archive folder)
+  file(GLOB patches CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/patches/${name}/*.patch")
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${patches})
+  set(recipe "${ARGV}")
+  foreach(patch IN LISTS patches)
+    file(READ "${patch}" text)
+    string(APPEND recipe "${text}")
+  endforeach()
+  string(SHA256 recipe "${recipe}")
+  set(destination "${PROJECT_BINARY_DIR}/${name}")
+  if(EXISTS "${destination}/${recipe}.ready")
+    return()
+  endif()
+
+  find_program(TANDEM_PATCH patch REQUIRED)
+  list(TRANSFORM ARGN PREPEND "${folder}/" OUTPUT_VARIABLE patterns)
+  tandem_extract("${archive}" "${destination}" ${patterns})
+  foreach(patch IN LISTS patches)
+    execute_process(COMMAND "${TANDEM_PATCH}" --strip=1 --fuzz=0 --force --no-backup-if-mismatch --input "${patch}"
+      WORKING_DIRECTORY "${destination}/${folder}" RESULT_VARIABLE status OUTPUT_VARIABLE log ERROR_VARIABLE log)
+    if(NOT status EQUAL 0)
+      message(FATAL_ERROR "${patch} does not apply to ${archive}:\n${log}")
+    endif()
+  endforeach()
+  file(TOUCH "${destination}/${recipe}.ready")
+endfunction()
+
 # tandem_patch(FILE OLD NEW) edits an unpacked source.
 function(tandem_patch file old new)
   file(READ "${file}" source)
