@@ -2,19 +2,22 @@
 
 #include <csignal>
 #include <cstdlib>
+#include <filesystem>
+#include <nlohmann/json.hpp>
 
 #include "checkpoint/model_files.h"
 #include "cli/shutdown.h"
 #include "cli/startup.h"
 #include "engine/engine.h"
 #include "server/api.h"
+#include "server/chat.h"
 #include "text/end_tokens.h"
 
 namespace tandem {
 namespace {
 
 void load_text_side(const Settings& settings, const ResolvedModel& source, server::ServedModel& model) {
-  const ResolvedModel text = settings.tokenizer ? resolve_model(*settings.tokenizer, ModelFiles::kTokenizer) : source;
+  const ResolvedModel text = find_tokenizer(settings, source);
   model.tokenizer_path = text.name;
   const bool optional = settings.engine.dummy_weights && !settings.tokenizer;
   if (optional && !has_tokenizer(text.path)) {
@@ -35,14 +38,36 @@ void load_text_side(const Settings& settings, const ResolvedModel& source, serve
   if (settings.model_sampling_defaults) model.chat_defaults = server::load_sampling_defaults(source.path);
 }
 
+void set_request_defaults(const Settings& settings, server::ServedModel& model) {
+  const auto parsed = [](const std::string& text) {
+    return text.empty() ? nullptr : std::make_shared<const server::Json>(server::parse_object(text));
+  };
+  model.preferred_sampling = parsed(settings.preferred_sampling);
+  model.template_kwargs = parsed(settings.template_kwargs);
+  model.default_seeds =
+      std::make_unique<server::DefaultSeeds>(settings.engine.random_seed, settings.engine.deterministic);
+  server::check_preferred_sampling(model);
+}
+
+// A folder's own name, which says nothing of where it lies.
+std::string last_component(const std::filesystem::path& path) {
+  const std::filesystem::path whole = std::filesystem::absolute(path).lexically_normal();
+  return (whole.has_filename() ? whole : whole.parent_path()).filename();
+}
+
 void load(const Settings& settings, server::ServedModel& model) {
+  set_request_defaults(settings, model);
   const ResolvedModel source = find_model(settings);
   model.name = settings.served_name.value_or(source.name);
+  if (std::error_code ignored; std::filesystem::exists(model.name, ignored))
+    model.public_name = last_component(model.name);
   model.model_path = source.name;
   model.auto_truncate = settings.auto_truncate;
   if (settings.max_queued) model.max_queued = *settings.max_queued;
   load_text_side(settings, source, model);
+  server::check_template_kwargs(model);
   model.generator = start_engine(engine_options(settings, source), shutdown::report_fault);
+  server::check_preferred_sampling(model);  // again, now that the vocabulary is known
 }
 
 std::string request_to_try(const std::string& url, const server::ServedModel& model, bool needs_key) {
@@ -64,7 +89,7 @@ void serve(const Settings& settings) {
   shutdown::catch_signals();
   raise_open_file_limit();
   server::ServedModel model;
-  server::Api api(settings.host, settings.port, {settings.api_key, settings.origins});
+  server::Api api(settings.host, settings.port, {settings.api_key, settings.origins, settings.hosts});
   review_flags(settings);
   log::info("Listening on {} port {}; requests get 503 until the model is loaded", settings.host, api.http().port());
   load(settings, model);

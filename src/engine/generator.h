@@ -56,6 +56,7 @@ struct Request {
   int top_logprobs = 0;
   int place_in_batch = 0;                  // of those that one client sent together
   std::shared_ptr<Constraint> constraint;  // optional
+  std::string cache_salt;                  // only requests with the same one share cached prefixes
 };
 
 // Log-probabilities are the model's own: before temperature, penalties and bias.
@@ -72,8 +73,9 @@ struct Event {
   std::vector<TokenScore> prompt_scores;  // all of them, in the first event
   std::optional<TokenScore> token;        // absent only when max_new_tokens is 0, or on failure
   Finish finish = Finish::kNotYet;
-  std::string error;      // with a failure
-  int cached_tokens = 0;  // of the prompt, which were not computed again
+  std::string error;           // with a failure
+  int cached_tokens = 0;       // of the prompt, which were not computed again
+  double prefill_seconds = 0;  // of the steps that computed the rest of it
 
   [[nodiscard]] bool failed() const { return finish == Finish::kFailed || finish == Finish::kRefused; }
 };

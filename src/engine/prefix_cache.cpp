@@ -33,17 +33,18 @@ int PrefixCache::stride() const {
   return plan_.snapshots > 0 ? kSnapshotTokens : kPageTokens;
 }
 
-PrefixCache::Key PrefixCache::key_after(std::span<Node* const> path, std::span<const int32_t> tokens) {
-  Key key{path.empty() ? 0 : path.back()->id, {}};
-  std::ranges::copy(tokens.subspan(path.size() * kPageTokens, kPageTokens), key.second.begin());
+PrefixCache::Key PrefixCache::key_after(const std::string& salt, std::span<Node* const> path,
+                                        std::span<const int32_t> tokens) {
+  Key key = path.empty() ? Key{0, salt, {}} : Key{path.back()->id, {}, {}};
+  std::ranges::copy(tokens.subspan(path.size() * kPageTokens, kPageTokens), std::get<2>(key).begin());
   return key;
 }
 
 // As far as a sequence can resume.
-std::vector<PrefixCache::Node*> PrefixCache::find_path(std::span<const int32_t> tokens) {
+std::vector<PrefixCache::Node*> PrefixCache::find_path(const std::string& salt, std::span<const int32_t> tokens) {
   std::vector<Node*> path;
   while (path.size() < tokens.size() / kPageTokens) {
-    const auto found = nodes_.find(key_after(path, tokens));
+    const auto found = nodes_.find(key_after(salt, path, tokens));
     if (found == nodes_.end()) break;
     path.push_back(&found->second);
   }
@@ -51,13 +52,13 @@ std::vector<PrefixCache::Node*> PrefixCache::find_path(std::span<const int32_t> 
   return path;
 }
 
-int PrefixCache::reusable(std::span<const int32_t> tokens) {
-  return static_cast<int>(find_path(tokens).size()) * kPageTokens;
+int PrefixCache::reusable(const Lease& lease, std::span<const int32_t> tokens) {
+  return static_cast<int>(find_path(lease.salt_, tokens).size()) * kPageTokens;
 }
 
 bool PrefixCache::acquire(Lease& lease, std::span<const int32_t> reused, int length, int slot,
                           std::vector<StateMove>& moves) {
-  std::vector<Node*> path = find_path(reused);
+  std::vector<Node*> path = find_path(lease.salt_, reused);
   const auto in_use = std::ranges::count_if(path, [](const Node* node) { return node->users > 0; });
   if (ceil_div(length, kPageTokens) - in_use > available_pages()) return false;
 
@@ -85,7 +86,7 @@ bool PrefixCache::grow(Lease& lease, int length, std::vector<StateMove>& moves) 
 
 void PrefixCache::publish(Lease& lease, std::span<const int32_t> computed) {
   while (plan_.enabled && lease.nodes_.size() < computed.size() / kPageTokens) {
-    const auto [entry, is_new] = nodes_.try_emplace(key_after(lease.nodes_, computed));
+    const auto [entry, is_new] = nodes_.try_emplace(key_after(lease.salt_, lease.nodes_, computed));
     Node& node = entry->second;
     if (is_new) {
       node = {.id = ++last_id_, .key = &entry->first, .users = 1};
@@ -107,7 +108,7 @@ void PrefixCache::release(Lease& lease) {
   std::for_each(lease.nodes_.rbegin(), lease.nodes_.rend(), [&](Node* node) {
     if (--node->users == 0) node->place = idle_.insert(idle_.end(), node);
   });
-  lease = {};
+  lease = Lease(std::move(lease.salt_));
 }
 
 std::optional<int> PrefixCache::reserve_snapshot() {

@@ -5,6 +5,8 @@
 #include <map>
 #include <optional>
 #include <span>
+#include <string>
+#include <tuple>
 #include <vector>
 
 #include "engine/batch.h"
@@ -24,10 +26,15 @@ class PrefixCache {
   // The pages of one sequence. The first ones are in the tree, and are never written again.
   class Lease {
    public:
+    // Leases with different salts share nothing.
+    explicit Lease(std::string salt) : salt_(std::move(salt)) {}
+
     [[nodiscard]] std::span<const int32_t> pages() const { return pages_; }
+    [[nodiscard]] const std::string& salt() const { return salt_; }
 
    private:
     friend PrefixCache;
+    std::string salt_;
     std::vector<int32_t> pages_;
     std::vector<Node*> nodes_;
   };
@@ -37,7 +44,7 @@ class PrefixCache {
   // What can be reused comes in multiples of this many tokens; 0 if nothing can.
   [[nodiscard]] int stride() const;
   // How many of these tokens need not be computed.
-  int reusable(std::span<const int32_t> tokens);
+  int reusable(const Lease& lease, std::span<const int32_t> tokens);
 
   // Fills an empty lease with pages for `length` tokens, starting with `reused`, which is all reusable. Without
   // enough pages it changes nothing, and returns false.
@@ -65,8 +72,9 @@ class PrefixCache {
   }
 
  private:
-  using Key = std::pair<uint64_t, std::array<int32_t, kPageTokens>>;  // the parent's id, and the page's tokens
-  using Queue = std::list<Node*>;                                     // least recently used first
+  // The parent's id, or 0 and the salt for a first page; and the page's tokens.
+  using Key = std::tuple<uint64_t, std::string, std::array<int32_t, kPageTokens>>;
+  using Queue = std::list<Node*>;  // least recently used first
 
   struct Node {
     uint64_t id = 0;
@@ -79,8 +87,8 @@ class PrefixCache {
     Queue::iterator snapshot_place;
   };
 
-  static Key key_after(std::span<Node* const> path, std::span<const int32_t> tokens);
-  std::vector<Node*> find_path(std::span<const int32_t> tokens);
+  static Key key_after(const std::string& salt, std::span<Node* const> path, std::span<const int32_t> tokens);
+  std::vector<Node*> find_path(const std::string& salt, std::span<const int32_t> tokens);
   void use(Node& node);
   int take_page(std::vector<StateMove>& moves);
   void set_page(Node& node, int page);

@@ -99,10 +99,10 @@ void Scheduler::grow_running(Batch& batch) {
   }
 }
 
-bool Scheduler::is_being_computed(std::span<const int32_t> prefix) const {
+bool Scheduler::is_being_computed(const std::string& salt, std::span<const int32_t> prefix) const {
   return std::ranges::any_of(running_, [&](const auto& other) {
-    return other->computed < std::ssize(prefix) && other->length() >= std::ssize(prefix) &&
-           std::ranges::equal(prefix, other->tokens().first(prefix.size()));
+    return other->lease.salt() == salt && other->computed < std::ssize(prefix) &&
+           other->length() >= std::ssize(prefix) && std::ranges::equal(prefix, other->tokens().first(prefix.size()));
   });
 }
 
@@ -117,9 +117,9 @@ void Scheduler::admit_waiting(Batch& batch) {
       continue;
     }
     const std::span<const int32_t> skippable = sequence.skippable_tokens();
-    const int reused = cache_.reusable(skippable);
-    if (const int more = reused + cache_.stride();
-        more > reused && more <= std::ssize(skippable) && is_being_computed(skippable.first(more))) {
+    const int reused = cache_.reusable(sequence.lease, skippable);
+    if (const int more = reused + cache_.stride(); more > reused && more <= std::ssize(skippable) &&
+                                                   is_being_computed(sequence.lease.salt(), skippable.first(more))) {
       ++passed_over;
       ++next;
       continue;
@@ -215,7 +215,7 @@ void Scheduler::complete(std::span<const Sample> samples, double seconds) {
       sequence->fail("the model's logits were not finite, or left no token to draw");
     } else {
       publish(*sequence);
-      sequence->advance(own);
+      sequence->advance(own, seconds);
     }
   }
   std::erase(running_, nullptr);

@@ -39,7 +39,7 @@ class Scheduler {
   void await_constraints();
   void grow_running(Batch& batch);
   void admit_waiting(Batch& batch);
-  [[nodiscard]] bool is_being_computed(std::span<const int32_t> prefix) const;
+  [[nodiscard]] bool is_being_computed(const std::string& salt, std::span<const int32_t> prefix) const;
   void share_out_tokens();
   void order_snapshots(Sequence& sequence);
   void publish(Sequence& sequence);

@@ -4,9 +4,13 @@
 #include <utility>
 
 #include "base/entropy.h"
+#include "base/log.h"
 
 namespace tandem {
 namespace {
+
+constexpr int kLongPromptTokens = 4096;
+constexpr double kProgressSeconds = 5;
 
 TokenScore score_of(const Sample& sample, int ranked) {
   TokenScore score{sample.chosen.token, sample.chosen.logprob};
@@ -17,7 +21,8 @@ TokenScore score_of(const Sample& sample, int ranked) {
 }  // namespace
 
 Sequence::Sequence(Request request, EventSink sink, CancelFlag cancel)
-    : request_(std::move(request)),
+    : lease(std::move(request.cache_salt)),
+      request_(std::move(request)),
       sink_(std::move(sink)),
       cancel_(std::move(cancel)),
       prompt_tokens_(length()),
@@ -42,7 +47,10 @@ std::span<const uint32_t> Sequence::allowed() const {
 
 void Sequence::start_at(int position) {
   computed = position;
-  if (!cached_tokens_) cached_tokens_ = position;
+  if (cached_tokens_) return;
+  cached_tokens_ = position;
+  if (prompt_tokens_ - position >= kLongPromptTokens)
+    log::info("Prefill: starting on {} tokens, of which {} are cached", prompt_tokens_, position);
 }
 
 void Sequence::add_to_batch(int first_row, Batch& batch) {
@@ -89,15 +97,28 @@ std::vector<LogitEdit> Sequence::logit_edits() const {
   return list;
 }
 
-void Sequence::advance(std::span<const Sample> samples) {
+void Sequence::count_prefill(double seconds) {
+  prefill_seconds_ += seconds;
+  const int done = computed - *cached_tokens_;
+  if (computed >= prompt_tokens_ || done <= 0 || prefill_seconds_ - progress_logged_ < kProgressSeconds) return;
+  progress_logged_ = prefill_seconds_;
+  const double rate = done / prefill_seconds_;
+  log::info("Prefill: {} of {} tokens ({}%), at {:.0f} tokens/s; about {:.0f} s to go", computed, prompt_tokens_,
+            int64_t{100} * computed / prompt_tokens_, rate, (prompt_tokens_ - computed) / rate);
+}
+
+void Sequence::advance(std::span<const Sample> samples, double seconds) {
   const bool generates = generates_in_step();
   const int scored = std::exchange(scored_in_step_, 0);
   computed += std::exchange(in_step, 0);
   for (const Sample& sample : samples.first(scored)) prompt_scores_.push_back(score_of(sample, request_.top_logprobs));
   next_to_score_ += scored;
+  if (generated() == 0) count_prefill(seconds);
   if (computed < length()) return;
 
-  Event event{.prompt_scores = std::exchange(prompt_scores_, {}), .cached_tokens = *cached_tokens_};
+  Event event{.prompt_scores = std::exchange(prompt_scores_, {}),
+              .cached_tokens = *cached_tokens_,
+              .prefill_seconds = prefill_seconds_};
   if (generates) {
     const int32_t token = samples.back().chosen.token;
     event.token = score_of(samples.back(), request_.top_logprobs);

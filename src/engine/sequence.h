@@ -32,8 +32,8 @@ class Sequence {
   // Appends its `in_step` tokens, which become the rows from `first_row` on.
   void add_to_batch(int first_row, Batch& batch);
   [[nodiscard]] int draws_in_step() const { return scored_in_step_ + (generates_in_step() ? 1 : 0); }
-  // Takes its samples of the step, and tells the request.
-  void advance(std::span<const Sample> samples);
+  // Takes its samples of a step that took `seconds`, and tells the request.
+  void advance(std::span<const Sample> samples, double seconds);
   void fail(const std::string& reason, Finish finish = Finish::kFailed);
 
   // The scheduler's.
@@ -50,12 +50,15 @@ class Sequence {
   [[nodiscard]] int generated() const { return length() - prompt_tokens_; }
   [[nodiscard]] bool generates_in_step() const { return tokens_left() == 0 && request_.sampling.max_new_tokens > 0; }
   [[nodiscard]] std::vector<LogitEdit> logit_edits() const;
+  void count_prefill(double seconds);
 
   Request request_;
   EventSink sink_;
   CancelFlag cancel_;
   int prompt_tokens_;
   std::optional<int> cached_tokens_;
+  double prefill_seconds_ = 0;
+  double progress_logged_ = 0;  // at that many of them
   std::mt19937_64 seeds_;
   uint64_t next_seed_ = seeds_();  // a draw that is thrown away leaves it
   std::map<int32_t, int> generated_counts_;

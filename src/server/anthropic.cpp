@@ -1,5 +1,6 @@
 #include "server/anthropic.h"
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "server/chat.h"
@@ -47,8 +48,7 @@ class Message final : public Translation {
   Message(const Field& body, const ServedModel& model, Generation& generation)
       : model_(model), streamed_(body["stream"].flag(false)) {
     if (!body["max_tokens"]) body["max_tokens"].refuse("is required");
-    Json chat = to_chat(body);
-    Completion completion = read_conversation(chat, model);
+    Completion completion = read_request(body, model);
     // Agents ask for more than many contexts hold, so it is only a limit.
     completion.request.sampling.max_new_tokens = body["max_tokens"].integer(0, 1);
     completion.id = id_;
@@ -57,6 +57,7 @@ class Message final : public Translation {
 
   [[nodiscard]] bool streamed() const override { return streamed_; }
   [[nodiscard]] bool names_events() const override { return true; }
+  [[nodiscard]] bool reports_aborts() const override { return false; }
 
   Json whole(std::span<const Sequence> sequences) override {
     Json message = empty_message(sequences[0]);
@@ -67,9 +68,8 @@ class Message final : public Translation {
     return message;
   }
 
-  std::vector<Json> events(size_t /*index*/, const Sequence& sequence, const Sent& sent) override {
-    std::vector<Json> events;
-    if (!sent.anything) events.push_back({{"type", "message_start"}, {"message", empty_message(sequence)}});
+  std::vector<Json> events(size_t /*index*/, const Sequence& sequence, const Sent& /*sent*/) override {
+    std::vector<Json> events = opening_events(sequence);
     const auto add = [&](const char* type) -> Json& {
       return events.emplace_back(Json{{"type", type}, {"index", blocks_}});
     };
@@ -93,7 +93,21 @@ class Message final : public Translation {
     return events;
   }
 
+  std::vector<Json> keep_alive_events(size_t /*index*/, const Sequence& sequence, const Sent& /*sent*/) override {
+    std::vector<Json> events = opening_events(sequence);
+    events.push_back({{"type", "ping"}});
+    return events;
+  }
+
+  std::vector<Json> failure_events(const Failure& failure) override { return std::vector(1, error(failure)); }
+
  private:
+  // Before the first token, its usage does not know the cached tokens. The closing events correct that.
+  std::vector<Json> opening_events(const Sequence& sequence) {
+    if (std::exchange(started_, true)) return {};
+    return std::vector(1, Json{{"type", "message_start"}, {"message", empty_message(sequence)}});
+  }
+
   [[nodiscard]] Json empty_message(const Sequence& sequence) const {
     return {{"id", id_},
             {"type", "message"},
@@ -107,6 +121,7 @@ class Message final : public Translation {
 
   const ServedModel& model_;
   bool streamed_;
+  bool started_ = false;
   std::string id_ = new_item_id("msg");
   AnswerReader reader_;
   int blocks_ = 0;  // that have ended
@@ -120,16 +135,24 @@ std::unique_ptr<Translation> read_message(Json& body, const ServedModel& model, 
 
 HttpPiece count_tokens(const Call& call) {
   const Json body = parse_object(call.request.body);
-  Json chat = to_chat(Field(body));
-  return {.body = dump_json({{"input_tokens", read_conversation(chat, call.model).request.prompt.size()}})};
+  return {.body = dump_json({{"input_tokens", read_request(Field(body), call.model).request.prompt.size()}})};
 }
 
-Json error(int status, std::string_view message, bool /*in_stream*/) {
+Json error(const Failure& failure) {
+  const int status = failure.status;
   const char* type = status < 500 ? "invalid_request_error" : "api_error";
   if (status == 401) type = "authentication_error";
+  if (status == 403) type = "permission_error";
   if (status == 404) type = "not_found_error";
+  if (status == 413) type = "request_too_large";
   if (status == 503) type = "overloaded_error";
-  return {{"type", "error"}, {"error", {{"type", type}, {"message", message}}}};
+  std::string message = failure.message;
+  if (const auto& overflow = failure.overflow) {
+    // A prompt that fills the context exactly leaves no room for a token.
+    message = fmt::format("prompt is too long: {} tokens > {} maximum. {}", overflow->prompt_tokens,
+                          std::min(overflow->context, overflow->prompt_tokens - 1), kOverflowRemedy);
+  }
+  return {{"type", "error"}, {"error", {{"type", type}, {"message", std::move(message)}}}};
 }
 
 }  // namespace tandem::server::anthropic

@@ -7,9 +7,9 @@ namespace tandem::server::anthropic {
 std::unique_ptr<Translation> read_message(Json& body, const ServedModel& model, Generation& generation);
 HttpPiece count_tokens(const Call& call);
 
-Json error(int status, std::string_view message, bool in_stream);
+Json error(const Failure& failure);
 
-// The same request as an OpenAI chat. Throws BadRequest.
-Json to_chat(const Field& body);
+// Reads it by way of an OpenAI chat. Throws BadRequest.
+Completion read_request(const Field& body, const ServedModel& model);
 
 }  // namespace tandem::server::anthropic

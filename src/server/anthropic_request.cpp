@@ -1,70 +1,135 @@
 #include <fmt/core.h>
 
+#include <algorithm>
+#include <array>
 #include <nlohmann/json.hpp>
 
 #include "server/anthropic.h"
+#include "server/chat.h"
+#include "server/toolbox.h"
 
 namespace tandem::server::anthropic {
 namespace {
 
-// Claude Code starts with such a block, which differs in every request and would defeat the prefix cache.
-constexpr std::string_view kBillingBlock = "x-anthropic-billing-header";
+// Claude Code starts its system prompt with such a line, which differs in every request and would defeat the prefix
+// cache.
+constexpr std::string_view kBillingLine = "x-anthropic-billing-header";
 
-[[noreturn]] void refuse_block(const Field& block) {
-  block["type"].refuse(fmt::format(
-      "is '{:.40}', which is not supported: this server takes no images, audio or documents", block["type"].text()));
+// The types of the tools that Anthropic's own servers run start so, and end with a date.
+constexpr auto kServerTools = std::to_array<std::string_view>(
+    {"web_search", "web_fetch", "code_execution", "tool_search_tool", "mcp_toolset", "advisor"});
+
+void add_block(const Field& block, Json& parts);
+
+void add_blocks(const Field& content, Json& parts) {
+  for (const Field& block : content.items()) add_block(block, parts);
 }
 
-// A string, or text blocks.
-Json text_parts(const Field& content) {
+void add_document(const Field& block, Json& parts) {
+  const Field source = block["source"];
+  if (source.is_object() && source["type"].text() != "text" && source["type"].text() != "content")
+    return parts.push_back({{"type", "file"}});
+  for (const Field& heading : {block["title"], block["context"], source.is_text() ? source : block["url"]}) {
+    if (!heading.is_unset()) parts.push_back(text_part(heading.text()));
+  }
+  add_blocks(!source.is_object() ? block["content"] : source["data"] ? source["data"] : source["content"], parts);
+}
+
+// Anything that may stand in a user's message or a tool's result. The chat format decides what becomes of a picture.
+void add_block(const Field& block, Json& parts) {
+  const std::string_view type = block.is_text() ? "text" : block["type"].text();
+  if (type == "text") {
+    parts.push_back(text_part(block.is_text() ? block.text() : block["text"].text()));
+  } else if (type == "image") {
+    parts.push_back({{"type", "image_url"}});
+  } else if (type == "container_upload") {
+    parts.push_back({{"type", "file"}});
+  } else if (type == "document" || type == "search_result") {
+    add_document(block, parts);
+  } else if (type == "compaction") {
+    add_blocks(block["content"], parts);
+  } else if (type.ends_with("_tool_use") || type.ends_with("_tool_result")) {
+    parts.push_back(text_part(hosted_tool_record(block)));
+  } else {
+    block["type"].refuse(fmt::format("is '{:.40}', which is not supported", type));
+  }
+}
+
+void add_block_or_reference(const Field& block, Toolbox& toolbox, Json& parts) {
+  if (block.is_text() || block["type"].text() != "tool_reference") return add_block(block, parts);
+  parts.push_back(text_part(toolbox.announce(std::string(block["tool_name"].text()))));
+}
+
+Json system_parts(const Field& system) {
   Json parts = Json::array();
-  for (const Field& block : content.items()) {
-    if (!block.is_text() && block["type"].text() != "text") refuse_block(block);
+  for (const Field& block : system.items()) {
     const std::string_view text = block.is_text() ? block.text() : block["text"].text();
-    if (!text.starts_with(kBillingBlock)) parts.push_back({{"type", "text"}, {"text", text}});
+    if (!text.starts_with(kBillingLine)) {
+      add_block(block, parts);
+    } else if (const size_t rest = text.find_first_not_of("\r\n", text.find('\n')); rest != std::string_view::npos) {
+      parts.push_back(text_part(text.substr(rest)));
+    }
   }
   return parts;
 }
 
+Json result_message(const Field& block, Toolbox& toolbox) {
+  Json parts = Json::array();
+  if (block["is_error"].flag(false)) parts.push_back(text_part("[The tool reported an error.]"));
+  for (const Field& inner : block["content"].items()) add_block_or_reference(inner, toolbox, parts);
+  return {{"role", "tool"}, {"tool_call_id", block["tool_use_id"].text()}, {"content", std::move(parts)}};
+}
+
 // Each result becomes a message of its own, before the rest.
-void add_turn(const Field& turn, Json& messages) {
+void add_turn(const Field& turn, Toolbox& toolbox, Json& messages) {
   const std::string_view role = turn["role"].text();
-  if (role != "user" && role != "assistant" && role != "system") turn["role"].refuse("must be user or assistant");
+  if (role != "user" && role != "assistant" && role != "system" && role != "developer")
+    turn["role"].refuse("must be user, assistant or system");
   if (!turn["content"]) turn["content"].refuse("is required");
-  Json message{{"role", role}, {"content", Json::array()}};
+  Json parts = Json::array();
+  Json calls = Json::array();
   std::string reasoning;
   bool has_results = false;
   for (const Field& block : turn["content"].items()) {
     const std::string_view type = block.is_text() ? "text" : block["type"].text();
-    if (type == "text") {
-      message["content"].push_back({{"type", "text"}, {"text", block.is_text() ? block.text() : block["text"].text()}});
-    } else if (type == "thinking") {
+    if (role != "assistant" && (type == "thinking" || type == "tool_use"))
+      block["type"].refuse(fmt::format("is '{}', which only an assistant's message may hold", type));
+    if (type == "thinking") {
       reasoning += block["thinking"].text();
     } else if (type == "tool_use") {
-      const Json function{{"name", block["name"].text()}, {"arguments", block["input"].json()}};
-      message["tool_calls"].push_back({{"id", block["id"].text()}, {"type", "function"}, {"function", function}});
+      calls.push_back(history_call(block["id"].text(), block["name"].text(), block["input"].json()));
     } else if (type == "tool_result") {
       has_results = true;
-      messages.push_back(
-          {{"role", "tool"}, {"tool_call_id", block["tool_use_id"].text()}, {"content", text_parts(block["content"])}});
+      messages.push_back(result_message(block, toolbox));
     } else if (type != "redacted_thinking") {
-      refuse_block(block);
+      add_block_or_reference(block, toolbox, parts);
     }
   }
+  if (has_results && parts.empty() && calls.empty() && reasoning.empty()) return;
+  Json& message = messages.emplace_back(Json{{"role", role}});
   if (!reasoning.empty()) message["reasoning_content"] = std::move(reasoning);
-  if (!has_results || !message["content"].empty()) messages.push_back(std::move(message));
+  if (!calls.empty()) message["tool_calls"] = std::move(calls);
+  message["content"] = std::move(parts);
 }
 
-void add_tools(const Field& body, Json& chat) {
+Toolbox read_tools(const Field& body) {
+  Toolbox toolbox;
   for (const Field& tool : body["tools"].items()) {
-    if (tool["type"].text("custom") != "custom") continue;  // one that Anthropic's own servers run or define
-    Json function{{"name", tool["name"].text()},
-                  {"description", tool["description"].text()},
-                  {"parameters", tool["input_schema"].json()}};
-    if (tool["strict"].flag(false)) function["strict"] = true;
-    chat["tools"].push_back({{"type", "function"}, {"function", std::move(function)}});
+    const std::string_view type = tool["type"].text("custom");
+    if (type == "custom" || tool["input_schema"]) {
+      toolbox.add({.name = std::string(tool["name"].text())}, tool);
+    } else if (std::ranges::any_of(kServerTools, [&](std::string_view known) { return type.starts_with(known); })) {
+      toolbox.leave_out(type);
+    } else {
+      tool["type"].refuse(fmt::format(
+          "is '{:.40}', a tool whose definition only Anthropic's models know. Give it an input_schema", type));
+    }
   }
-  const Field choice = body["tool_choice"];
+  if (!body["mcp_servers"].is_unset()) toolbox.leave_out("mcp_servers");
+  return toolbox;
+}
+
+void add_tool_choice(const Field& choice, Json& chat) {
   const std::string_view type = choice["type"].text("auto");
   if (type == "tool") {
     chat["tool_choice"] = {{"type", "function"}, {"function", {{"name", choice["name"].text()}}}};
@@ -73,32 +138,35 @@ void add_tools(const Field& body, Json& chat) {
   } else {
     choice["type"].refuse("must be auto, any, tool or none");
   }
-  chat["parallel_tool_calls"] = !choice["disable_parallel_tool_use"].flag(false);
+  if (choice["disable_parallel_tool_use"].flag(false)) chat["parallel_tool_calls"] = false;
 }
 
 }  // namespace
 
-Json to_chat(const Field& body) {
+Completion read_request(const Field& body, const ServedModel& model) {
+  Json chat = common_chat_fields(body, model);
+  Toolbox toolbox = read_tools(body);
   Json messages = Json::array();
-  if (Json system = text_parts(body["system"]); !system.empty())
+  if (Json system = system_parts(body["system"]); !system.empty())
     messages.push_back({{"role", "system"}, {"content", std::move(system)}});
   if (!body["messages"].is_list() || body["messages"].size() == 0)
     body["messages"].refuse("must be a list of messages");
-  for (const Field& turn : body["messages"].items()) add_turn(turn, messages);
+  Field effort = body["output_config"]["effort"];
+  for (const Field& turn : body["messages"].items()) {
+    add_turn(turn, toolbox, messages);
+    if (turn["output_config"]["effort"]) effort = turn["output_config"]["effort"];
+  }
 
-  const bool thinks = body["thinking"]["type"].text("disabled") != "disabled";
-  Json chat{
-      {"continue_final_message", messages.back()["role"] == "assistant" && !messages.back().contains("tool_calls")},
-      {"chat_template_kwargs", {{"thinking", thinks}}},
-      {"reasoning_effort", body["output_config"]["effort"].json()},
-      {"stop", body["stop_sequences"].json()}};
-  chat["messages"] = std::move(messages);
-  for (const char* key : {"model", "temperature", "top_p", "top_k", "seed"}) chat[key] = body[key].json();
-  add_tools(body, chat);
+  chat["continue_final_message"] = messages.back()["role"] == "assistant" && !messages.back().contains("tool_calls");
+  if (effort) chat["reasoning_effort"] = effort.text();
+  if (const Field stops = body["stop_sequences"]) chat["stop"] = stops.json();
   if (const Field format = body["output_format"] ? body["output_format"] : body["output_config"]["format"]) {
     chat["response_format"] = {{"type", format["type"].text()}, {"json_schema", {{"schema", format["schema"].json()}}}};
   }
-  return chat;
+  add_tool_choice(body["tool_choice"], chat);
+  const size_t announced = toolbox.declare_in(chat);
+  chat["messages"] = std::move(messages);
+  return read_conversation(chat, model, {.thinks = false, .announced_tools = announced});
 }
 
 }  // namespace tandem::server::anthropic

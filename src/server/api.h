@@ -21,7 +21,12 @@ class Api {
   HttpServer& http() { return http_; }
 
  private:
+  // As in HttpRoutes. Only a request that passed the screen is answered.
+  [[nodiscard]] std::optional<HttpPiece> screen(const HttpRequest& request) const;
   [[nodiscard]] std::unique_ptr<HttpReply> answer(const HttpRequest& request, Waker wake) const;
+  [[nodiscard]] HttpPiece refuse(const HttpRequest& request, const Failure& failure) const;
+  // With the headers that let an allowed page read it.
+  [[nodiscard]] HttpPiece readable(const HttpRequest& request, HttpPiece piece) const;
 
   Access access_;
   std::atomic<const ServedModel*> model_ = nullptr;

@@ -6,10 +6,28 @@
 
 namespace tandem::server {
 
-// Its prompt, sampling, grammar and parser. The caller sets its length. Throws BadRequest.
-Completion read_conversation(Json& chat, const ServedModel& model);
+// What a protocol knows beyond the fields of a chat.
+struct ChatExtras {
+  std::optional<bool> thinks;  // if neither the request nor the server's defaults say; else the model decides
+  size_t announced_tools = 0;  // the last of `tools`, whose definitions are in the messages
+};
 
-// Whether it ended by asking for tools, with no call broken off.
+// Its prompt, sampling, grammar and parser. The caller sets its length. Throws BadRequest.
+Completion read_conversation(Json& chat, const ServedModel& model, const ChatExtras& extras = {});
+
+// Throws Error if --default-chat-template-kwargs would fail every chat.
+void check_template_kwargs(const ServedModel& model);
+
+// Starts a chat from another protocol's body, with the fields that all of them spell alike. Throws BadRequest.
+Json common_chat_fields(const Field& body, const ServedModel& model);
+
+// A part of a chat message's content, and an entry of its tool_calls.
+Json text_part(std::string_view text);
+Json history_call(std::string_view id, std::string_view name, Json arguments);
+// What a hosted tool did, in a conversation that began at its owner's server, as text.
+std::string hosted_tool_record(const Field& item);
+
+// Whether the model ended its turn, and asked for a tool in it.
 bool ends_with_calls(const Sequence& sequence);
 
 // A random one, such as "call_5f3a...".

@@ -1,5 +1,8 @@
 #include "server/completion.h"
 
+#include <fmt/format.h>
+
+#include <algorithm>
 #include <array>
 #include <charconv>
 
@@ -21,6 +24,27 @@ constexpr std::array kUnsupportedFields{
     "truncate_prompt_tokens", "chat_template", "functions", "web_search_options",
     // Other outputs
     "token_ids_logprob", "prompt_logprobs", "return_hidden_states", "return_routed_experts", "audio"};
+
+constexpr auto kPreferredFields = std::to_array<std::string_view>({"temperature",
+                                                                   "top_p",
+                                                                   "top_k",
+                                                                   "min_p",
+                                                                   "frequency_penalty",
+                                                                   "presence_penalty",
+                                                                   "repetition_penalty",
+                                                                   "seed",
+                                                                   "sampling_seed",
+                                                                   "logit_bias",
+                                                                   "stop",
+                                                                   "stop_token_ids",
+                                                                   "ignore_eos",
+                                                                   "no_stop_trim",
+                                                                   "skip_special_tokens",
+                                                                   "spaces_between_special_tokens",
+                                                                   "max_new_tokens",
+                                                                   "max_tokens",
+                                                                   "min_new_tokens",
+                                                                   "min_tokens"});
 
 std::vector<std::pair<int32_t, float>> read_logit_bias(const Field& field) {
   std::vector<std::pair<int32_t, float>> biases;
@@ -54,17 +78,55 @@ void read_sampling(const Field& options, Completion& completion) {
   sampling.frequency_penalty = options["frequency_penalty"].number(sampling.frequency_penalty);
   sampling.presence_penalty = options["presence_penalty"].number(sampling.presence_penalty);
   sampling.repetition_penalty = options["repetition_penalty"].number(sampling.repetition_penalty);
-  sampling.seed = options["seed"].bits();
-  sampling.stop_token_ids = options["stop_token_ids"].integers();
-  sampling.logit_bias = read_logit_bias(options["logit_bias"]);
+  for (const char* key : {"seed", "sampling_seed"}) {
+    if (options[key]) sampling.seed = options[key].bits();
+  }
+  if (options["stop_token_ids"]) sampling.stop_token_ids = options["stop_token_ids"].integers();
+  if (options["logit_bias"]) sampling.logit_bias = read_logit_bias(options["logit_bias"]);
+  for (const char* key : {"min_tokens", "min_new_tokens"})
+    sampling.min_new_tokens = options[key].integer(sampling.min_new_tokens, 0);
 
   completion.samples = options["n"].integer(1, 1, kMaxSequences);
-  completion.ignore_eos = options["ignore_eos"].flag(false);
+  completion.ignore_eos = options["ignore_eos"].flag(completion.ignore_eos);
 
   OutputOptions& output = completion.output;
-  output.stop = read_stop_strings(options["stop"]);
-  output.no_stop_trim = options["no_stop_trim"].flag(false);
+  if (options["stop"]) output.stop = read_stop_strings(options["stop"]);
+  output.no_stop_trim = options["no_stop_trim"].flag(output.no_stop_trim);
   output.skip_special_tokens = options["skip_special_tokens"].flag(output.skip_special_tokens);
+}
+
+Completion default_completion(const ServedModel& model, const SamplingParams& sampling) {
+  Completion completion{.request = {.sampling = sampling}};
+  if (!model.preferred_sampling) return completion;
+  const Field preferred(*model.preferred_sampling);
+  read_sampling(preferred, completion);
+  for (const char* key : {"max_tokens", "max_new_tokens"})
+    completion.request.sampling.max_new_tokens = preferred[key].integer(completion.request.sampling.max_new_tokens, 1);
+  return completion;
+}
+
+void check_preferred_sampling(const ServedModel& model) try {
+  if (!model.preferred_sampling) return;
+  for (const auto& [key, value] : Field(*model.preferred_sampling).members()) {
+    if (std::ranges::find(kPreferredFields, key) == kPreferredFields.end())
+      fail<BadRequest>("{:.40} cannot be a default; use {}", key, fmt::join(kPreferredFields, ", "));
+  }
+  Completion completion = default_completion(model, {.max_new_tokens = kUntilContextEnds - 1});
+  completion.request.prompt = {0};
+  ModelInfo limits = model.generator ? model.generator->info() : ModelInfo{.vocab_size = INT_MAX};
+  limits.context_length = INT_MAX;
+  validate(completion.request, limits);
+} catch (const BadRequest& error) {
+  fail("--preferred-sampling-params: {}", error.what());
+}
+
+std::string read_cache_salt(const Field& cache_salt, const Field& extra_key) {
+  constexpr size_t kMaxBytes = 1024;
+  for (const Field& field : {cache_salt, extra_key}) {
+    if (field.text().size() > kMaxBytes) field.refuse(fmt::format("passes {} bytes", kMaxBytes));
+  }
+  if (cache_salt.text().empty() && extra_key.text().empty()) return {};
+  return fmt::format("{}:{}{}", cache_salt.text().size(), cache_salt.text(), extra_key.text());
 }
 
 void read_grammar(const Field& options, Completion& completion) {
@@ -80,15 +142,14 @@ std::optional<std::string> read_request_id(const Field& id) {
   return id ? std::optional<std::string>(id.text()) : std::nullopt;
 }
 
-void refuse_unsupported(const Field& object) {
+void refuse_unsupported(const Field& object, const ServedModel& model) {
   for (const char* key : kUnsupportedFields) {
     if (const Field field = object[key]; !field.is_unset()) field.refuse("is not supported. Leave it out");
   }
-}
-
-void refuse_adapter(const Field& body, const ServedModel& model) {
-  if (body["model"].text().starts_with(model.name + ':'))
-    body["model"].refuse("names a LoRA adapter, and those are not supported");
+  if (object["best_of"].integer(1, 1) > object["n"].integer(1, 1, kMaxSequences))
+    object["best_of"].refuse("above n is not supported");
+  if (object["model"].text().starts_with(model.name + ':'))
+    object["model"].refuse("names a LoRA adapter, and those are not supported");
 }
 
 bool is_batch(const Field& prompts) {

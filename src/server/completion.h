@@ -22,6 +22,7 @@ struct Completion {
   std::optional<int> max_new_tokens;  // the client's own, which has to fit
   bool ignore_eos = false;
   int samples = 1;
+  bool reports_logprobs = false;
   OutputOptions output;
   std::optional<GrammarSource> grammar;
   std::optional<AnswerParser> parser;  // of a chat
@@ -31,6 +32,14 @@ struct Completion {
 // Overrides what `options` sets of the sampling and stop fields that all protocols spell alike.
 void read_sampling(const Field& options, Completion& completion);
 
+// What a request starts from: `sampling`, the route's own defaults, under those of --preferred-sampling-params.
+Completion default_completion(const ServedModel& model, const SamplingParams& sampling = {});
+// Throws Error for a key or a value that no request could use.
+void check_preferred_sampling(const ServedModel& model);
+
+// Requests share cached prefixes only if they agree in both of these.
+std::string read_cache_salt(const Field& cache_salt, const Field& extra_key);
+
 // The grammar that `options` asks for, of an output that has no reasoning.
 void read_grammar(const Field& options, Completion& completion);
 
@@ -38,8 +47,7 @@ void read_grammar(const Field& options, Completion& completion);
 std::optional<std::string> read_request_id(const Field& id);
 
 // Throws BadRequest if `object` asks for a feature that Tandem lacks, and without which the answer would differ.
-void refuse_unsupported(const Field& object);
-void refuse_adapter(const Field& body, const ServedModel& model);
+void refuse_unsupported(const Field& object, const ServedModel& model);
 
 // Whether `prompts` is a list of prompts, each a string or a list of token ids, rather than one such prompt.
 bool is_batch(const Field& prompts);

@@ -30,6 +30,7 @@ Field::operator bool() const { return value_ != nullptr && !value_->is_null(); }
 bool Field::is_null() const { return value_ != nullptr && value_->is_null(); }
 bool Field::is_text() const { return *this && value_->is_string(); }
 bool Field::is_list() const { return *this && value_->is_array(); }
+bool Field::is_object() const { return *this && value_->is_object(); }
 bool Field::is_unset() const { return !*this || unset(*value_); }
 
 Field Field::operator[](std::string_view key) const {

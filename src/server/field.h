@@ -22,6 +22,7 @@ class Field {
   [[nodiscard]] bool is_null() const;
   [[nodiscard]] bool is_text() const;
   [[nodiscard]] bool is_list() const;
+  [[nodiscard]] bool is_object() const;
   // Absent, false, "", {}, or a list of only such values: what clients send for a feature they do not use.
   [[nodiscard]] bool is_unset() const;
 

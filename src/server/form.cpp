@@ -54,7 +54,8 @@ std::optional<Form> shape_answer(const Json& chat, const ToolChoice& choice, con
         "Tandem does not know how this model writes tool calls, so it cannot force or constrain them. Start with "
         "--tool-call-parser");
   }
-  if (markup == nullptr || tools.empty() || (!choice.forced && !strict && parallel && !text && !choice.allowed)) return text;
+  if (markup == nullptr || tools.empty() || (!choice.forced && !strict && parallel && !text && !choice.allowed))
+    return text;
 
   Json calls = answer_grammar::calls(*markup, tools, parallel);
   if (choice.forced) return Form{std::move(calls), strict};

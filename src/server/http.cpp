@@ -1,5 +1,8 @@
 #include "server/http.h"
 
+#include <poll.h>
+
+#include <array>
 #include <boost/asio/as_tuple.hpp>
 #include <boost/asio/co_spawn.hpp>
 #include <boost/asio/detached.hpp>
@@ -14,7 +17,6 @@
 #include <boost/beast/http/parser.hpp>
 #include <boost/beast/http/read.hpp>
 #include <boost/beast/http/string_body.hpp>
-#include <charconv>
 #include <chrono>
 #include <future>
 #include <unordered_set>
@@ -23,6 +25,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/log.h"
+#include "server/http_wire.h"
 
 namespace tandem::server {
 namespace {
@@ -36,10 +39,12 @@ using Parser = http::request_parser<http::string_body>;
 
 constexpr auto kAwait = asio::as_tuple(asio::use_awaitable);
 constexpr std::chrono::seconds kClientPatience{300};  // to send one request, or to read one piece of a reply
+constexpr std::chrono::milliseconds kPollInterval{500};
 constexpr std::chrono::seconds kLinger{5};
 constexpr std::chrono::seconds kStopGrace{2};
 constexpr double kRestSeconds = 1;
-constexpr size_t kWorkerThreads = 4;
+constexpr double kSlowUploadSeconds = 10;
+constexpr size_t kLargeBodyBytes = size_t{2} << 20;
 constexpr size_t kReadBytes = size_t{16} << 10;
 
 class ReadyReply final : public HttpReply {
@@ -52,68 +57,55 @@ class ReadyReply final : public HttpReply {
   HttpPiece piece_;
 };
 
-std::string decode_path(std::string_view target) {
-  target = target.substr(0, target.find('?'));
-  std::string path;
-  for (size_t i = 0; i < target.size(); ++i) {
-    uint8_t byte = 0;
-    const char* digits = target.data() + i + 1;
-    if (target[i] == '%' && i + 2 < target.size() && std::from_chars(digits, digits + 2, byte, 16).ptr == digits + 2) {
-      path += static_cast<char>(byte);
-      i += 2;
-    } else {
-      path += target[i];
-    }
-  }
-  return path;
+// Nothing if the client is gone, or there is no error.
+std::optional<Failure> describe_bad_http(ErrorCode error) {
+  const bool from_parser = error.category() == make_error_code(http::error::bad_method).category();
+  if (!from_parser || error == http::error::end_of_stream) return std::nullopt;
+  if (error == http::error::body_limit)
+    return Failure{413, fmt::format("The body is over the limit of {} MiB", kMaxBodyBytes >> 20)};
+  if (error == http::error::header_limit)
+    return Failure{431, fmt::format("The headers are over the limit of {} KiB", kMaxHeaderBytes >> 10)};
+  return Failure{400, fmt::format("This is not an HTTP/1 request: {}", error.message())};
 }
 
-// Turns the pieces of one reply into bytes on the wire.
-struct Framing {
-  bool keep_alive = false;
-  bool can_chunk = true;  // an HTTP/1.0 stream ends by closing instead
-  bool head_only = false;
-  bool started = false;
-  bool chunked = false;
+HttpRequest read_head(const Parser& parser, bool on_loopback) {
+  const auto& message = parser.get();
+  HttpRequest request{.method = message.method() == http::verb::head ? "GET" : std::string(message.method_string()),
+                      .path = decode_path(message.target()),
+                      .on_loopback = on_loopback,
+                      .has_body = parser.chunked() || (parser.is_header_done() && !parser.is_done())};
+  for (const auto& field : message) request.headers.emplace(lower_case(field.name_string()), field.value());
+  return request;
+}
 
-  std::string frame(const HttpPiece& piece) {
-    std::string bytes = std::exchange(started, true) ? "" : head(piece);
-    if (head_only) return bytes;
-    if (!chunked) return bytes + piece.body;
-    if (!piece.body.empty()) bytes += fmt::format("{:x}\r\n{}\r\n", piece.body.size(), piece.body);
-    if (piece.last) bytes += "0\r\n\r\n";
-    return bytes;
-  }
-
-  std::string head(const HttpPiece& first) {
-    chunked = !first.last && can_chunk;
-    keep_alive = keep_alive && (first.last || chunked);
-    const std::string_view phrase = http::obsolete_reason(http::int_to_status(first.status));
-    std::string bytes = fmt::format("HTTP/1.1 {} {}\r\nContent-Type: {}\r\nConnection: {}\r\n", first.status, phrase,
-                                    first.content_type, keep_alive ? "keep-alive" : "close");
-    for (const std::string& header : first.headers) bytes += header + "\r\n";
-    if (first.last) bytes += fmt::format("Content-Length: {}\r\n", first.body.size());
-    if (chunked) bytes += "Transfer-Encoding: chunked\r\n";
-    return bytes + "\r\n";
-  }
-};
+void log_refusal(const HttpRequest& request, const HttpPiece& piece) {
+  if (piece.status < 400 || piece.status >= 500) return;
+  log::warning("{:.16} {:.200}: {} {:.600}", request.method, request.path, piece.status, piece.reason);
+}
 
 class Connection;
 
 // Once the server runs, only the I/O thread changes this.
 struct Shared {
-  HttpHandler handler;
-  HttpRefusal refusal;
+  HttpRoutes routes;
+  MemoryBudget budget;
+  bool on_loopback = false;
   std::unordered_set<Connection*> connections;
   bool closing = false;                    // no more requests are read
   std::optional<std::string> stop_reason;  // and the open ones are interrupted
   asio::io_context io{1};
-  asio::thread_pool workers{kWorkerThreads};
+  // Work that may take seconds has threads of its own, so that ordinary requests never queue behind it.
+  asio::thread_pool readers{4};
+  asio::thread_pool large_readers{2};
+  asio::thread_pool large_writers{2};
 };
 
+// One client's socket. It reads a request, has the routes answer it, writes the reply's pieces, and starts again.
+// All of it runs on the I/O thread, but for the routes' own work.
 class Connection : public std::enable_shared_from_this<Connection> {
  public:
-  Connection(Shared& shared, tcp::socket socket) : shared_(shared), stream_(std::move(socket)), news_(shared.io) {
+  Connection(Shared& shared, tcp::socket socket)
+      : shared_(shared), stream_(std::move(socket)), news_(shared.io), memory_(shared.budget) {
     ErrorCode ignored;
     stream_.socket().set_option(tcp::no_delay(true), ignored);
     buffer_.reserve(kReadBytes);
@@ -127,6 +119,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     } catch (const std::exception& error) {
       log::error("Dropped a connection: {}", error.what());
     }
+    self->memory_.release();
     self->close();
   }
 
@@ -152,98 +145,151 @@ class Connection : public std::enable_shared_from_this<Connection> {
  private:
   // One request and its reply. Says whether the connection can take another.
   asio::awaitable<bool> exchange() {
-    Parser parser;
-    const ErrorCode error = co_await read(parser);
-    if (error) {
-      co_await refuse(error);
+    HttpRequest request;
+    Framing framing;
+    std::optional<HttpPiece> refusal;
+    const bool is_whole = co_await read(request, framing, refusal);
+    if (!is_whole) {
+      uploading_since_.reset();
+      memory_.release();
+      if (refusal) co_await refuse_and_linger(request, *refusal);
       co_return false;
     }
-    auto& message = parser.get();
-    Framing framing{.keep_alive = message.keep_alive(),
-                    .can_chunk = message.version() >= 11,
-                    .head_only = message.method() == http::verb::head};
-    HttpRequest request{.method = framing.head_only ? "GET" : std::string(message.method_string()),
-                        .path = decode_path(message.target()),
-                        .authorization = std::string(message[http::field::authorization]),
-                        .api_key = std::string(message["x-api-key"]),
-                        .origin = std::string(message[http::field::origin]),
-                        .body = std::move(message.body())};
     replying_ = true;
     watch_for_hang_up();
     std::unique_ptr<HttpReply> reply;
-    if (request.body.empty()) {
-      reply = shared_.handler(request, waker());
+    if (refusal) {
+      reply = ready_reply(std::move(*refusal));
+    } else if (request.body.empty()) {
+      reply = shared_.routes.answer(request, waker());
     } else {
-      reply = co_await asio::co_spawn(shared_.workers, handle(request, waker()), asio::use_awaitable);
+      asio::thread_pool& pool = request.body.size() > kLargeBodyBytes ? shared_.large_readers : shared_.readers;
+      reply = co_await asio::co_spawn(pool, answer(request, waker()), asio::use_awaitable);
       std::string().swap(request.body);
     }
-    const bool delivered = co_await deliver(*reply, framing);
+    const bool delivered = co_await deliver(request, *reply, framing);
+    memory_.release();
     replying_ = false;
     resting_since_ = monotonic_seconds();
     co_return (delivered && framing.keep_alive && !hung_up_);
   }
 
-  asio::awaitable<std::unique_ptr<HttpReply>> handle(const HttpRequest& request, Waker wake) const {
-    co_return shared_.handler(request, std::move(wake));
+  asio::awaitable<std::unique_ptr<HttpReply>> answer(const HttpRequest& request, Waker wake) const {
+    co_return shared_.routes.answer(request, std::move(wake));
   }
 
-  asio::awaitable<ErrorCode> read(Parser& parser) {
+  static asio::awaitable<std::optional<HttpPiece>> next_piece(HttpReply& reply) { co_return reply.poll(); }
+
+  // Says whether the whole request has come. One that is refused by its headers is not read further.
+  asio::awaitable<bool> read(HttpRequest& request, Framing& framing, std::optional<HttpPiece>& refusal) {
+    Parser parser;
     parser.header_limit(kMaxHeaderBytes);
     parser.body_limit(kMaxBodyBytes);
     stream_.expires_after(kClientPatience);
-    ErrorCode error = std::get<0>(co_await http::async_read_header(stream_, buffer_, parser, kAwait));
+    ErrorCode error = co_await skip_empty_lines();
+    if (!error) error = std::get<0>(co_await http::async_read_header(stream_, buffer_, parser, kAwait));
     resting_since_.reset();
-    if (error || parser.is_done()) co_return error;
-    if (beast::iequals(parser.get()[http::field::expect], "100-continue")) {
-      co_await write("HTTP/1.1 100 Continue\r\n\r\n");
+    auto& message = parser.get();
+    request = read_head(parser, shared_.on_loopback);
+    request.memory = &memory_;
+    framing.keep_alive = message.keep_alive();
+    framing.can_chunk = message.version() >= 11;
+    framing.head_only = message.method() == http::verb::head;
+    if (!error) refusal = shared_.routes.screen(request);
+    if (refusal) co_return parser.is_done();
+
+    bool awaits_leave = beast::iequals(message[http::field::expect], "100-continue");
+    uploading_since_ = monotonic_seconds();
+    while (!error && !parser.is_done()) {
+      if (!make_room(parser.content_length().value_or(message.body().capacity()))) {
+        refusal = shared_.routes.refuse(request, unavailable(kBudgetIsSpent));
+        co_return false;
+      }
+      if (std::exchange(awaits_leave, false)) {
+        const Framing::Frame leave{.body = "HTTP/1.1 100 Continue\r\n\r\n"};
+        co_await write(leave);
+      }
+      error = std::get<0>(co_await http::async_read_some(stream_, buffer_, parser, kAwait));
     }
-    error = std::get<0>(co_await http::async_read(stream_, buffer_, parser, kAwait));
-    co_return error;
+    uploading_since_.reset();
+    if (const std::optional<Failure> failure = describe_bad_http(error))
+      refusal = shared_.routes.refuse(request, *failure);
+    request.body = std::move(message.body());
+    co_return !error;
   }
 
-  asio::awaitable<void> refuse(ErrorCode error) {
-    const bool from_parser = error.category() == make_error_code(http::error::bad_method).category();
-    if (!from_parser || error == http::error::end_of_stream) co_return;
-    HttpPiece piece;
-    if (error == http::error::body_limit) {
-      piece = shared_.refusal(413, fmt::format("The body is over the limit of {} MiB", kMaxBodyBytes >> 20));
-    } else if (error == http::error::header_limit) {
-      piece = shared_.refusal(431, fmt::format("The headers are over the limit of {} KiB", kMaxHeaderBytes >> 10));
-    } else {
-      piece = shared_.refusal(400, fmt::format("This is not an HTTP/1 request: {}", error.message()));
+  // Some clients end a body with a line end that its length does not count.
+  asio::awaitable<ErrorCode> skip_empty_lines() {
+    for (;;) {
+      const std::string_view pending(static_cast<const char*>(buffer_.data().data()), buffer_.size());
+      buffer_.consume(std::min(pending.find_first_not_of("\r\n"), pending.size()));
+      if (buffer_.size() > 0) co_return ErrorCode();
+      const auto [error, count] = co_await stream_.async_read_some(buffer_.prepare(kReadBytes), kAwait);
+      if (error) co_return error;
+      buffer_.commit(count);
     }
-    const std::string bytes = Framing().frame(piece);
-    co_await write(bytes);
-    // Closing with unread input would reset the connection before the client has seen the refusal.
+  }
+
+  // When the budget is spent, uploads that drag on lose their connections.
+  bool make_room(size_t bytes) {
+    if (memory_.grow_to(bytes)) return true;
+    const double now = monotonic_seconds();
+    for (Connection* other : shared_.connections) {
+      if (other == this || now - other->uploading_since_.value_or(now) <= kSlowUploadSeconds) continue;
+      other->memory_.release();
+      other->close();
+    }
+    return memory_.grow_to(bytes);
+  }
+
+  // Closing with unread input would reset the connection before the client has seen the refusal.
+  asio::awaitable<void> refuse_and_linger(const HttpRequest& request, const HttpPiece& refusal) {
+    log_refusal(request, refusal);
+    const Framing::Frame frame = Framing().frame(refusal);
+    co_await write(frame);
+    ErrorCode error;
     stream_.socket().shutdown(tcp::socket::shutdown_send, error);
     stream_.expires_after(kLinger);
+    buffer_.clear();
     while (!error) error = std::get<0>(co_await stream_.async_read_some(buffer_.prepare(kReadBytes), kAwait));
   }
 
-  asio::awaitable<bool> deliver(HttpReply& reply, Framing& framing) {
+  asio::awaitable<bool> deliver(const HttpRequest& request, HttpReply& reply, Framing& framing) {
     while (!hung_up_) {
-      const std::optional<HttpPiece> piece = shared_.stop_reason ? reply.interrupt(*shared_.stop_reason) : reply.poll();
+      has_news_ = false;
+      std::optional<HttpPiece> piece;
+      if (shared_.stop_reason) {
+        piece = reply.interrupt(*shared_.stop_reason);
+      } else if (reply.is_large()) {
+        piece = co_await asio::co_spawn(shared_.large_writers, next_piece(reply), asio::use_awaitable);
+      } else {
+        piece = reply.poll();
+      }
       if (!piece) {
-        news_.expires_at(asio::steady_timer::time_point::max());
-        co_await news_.async_wait(kAwait);
+        news_.expires_after(kPollInterval);
+        if (!has_news_) co_await news_.async_wait(kAwait);
+        if (!has_news_ && peer_has_closed()) hung_up_ = true;
         continue;
       }
+      if (!framing.started) log_refusal(request, *piece);
       if (shared_.closing) framing.keep_alive = false;
-      const std::string bytes = framing.frame(*piece);
-      const bool written = co_await write(bytes);
+      const Framing::Frame frame = framing.frame(*piece);
+      const bool written = co_await write(frame);
       if (!written || piece->last) co_return written;
     }
     co_return false;
   }
 
-  asio::awaitable<bool> write(std::string_view bytes) {
+  asio::awaitable<bool> write(const Framing::Frame& frame) {
     stream_.expires_after(kClientPatience);
-    const auto [error, count] = co_await asio::async_write(stream_, asio::buffer(bytes), kAwait);
+    const std::array<asio::const_buffer, 3> buffers{asio::buffer(frame.before), asio::buffer(frame.body),
+                                                    asio::buffer(frame.after)};
+    const auto [error, count] = co_await asio::async_write(stream_, buffers, kAwait);
     co_return !error;
   }
 
-  // A peek leaves the next request where it is, so the watch may outlast this one. It then uses up the only notice
-  // of a hang-up, which the waiting read would never get.
+  // Sees a hang-up at once, unless unread bytes come before it. A peek leaves the next request where it is, so the
+  // watch may outlast this one. It then uses up the only notice of a hang-up, which the waiting read would never get.
   void watch_for_hang_up() {
     stream_.socket().async_receive(asio::buffer(&peeked_, 1), tcp::socket::message_peek,
                                    [self = shared_from_this()](ErrorCode error, size_t /*count*/) {
@@ -253,8 +299,16 @@ class Connection : public std::enable_shared_from_this<Connection> {
                                    });
   }
 
-  // No news is lost: deliver() polls and starts to wait without yielding the I/O thread in between.
-  void wake() { news_.cancel(); }
+  // Also behind unread bytes.
+  bool peer_has_closed() {
+    pollfd watched{.fd = stream_.socket().native_handle(), .events = POLLRDHUP};
+    return !stream_.socket().is_open() || ::poll(&watched, 1, 0) > 0;
+  }
+
+  void wake() {
+    has_news_ = true;
+    news_.cancel();
+  }
 
   Waker waker() {
     return [weak = weak_from_this(), &io = shared_.io] {
@@ -266,13 +320,22 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   Shared& shared_;
   beast::tcp_stream stream_;
-  beast::flat_buffer buffer_;
-  asio::steady_timer news_;  // never expires: cancelling it is the signal
+  beast::flat_buffer buffer_{2 * kMaxHeaderBytes};  // the limit also bounds a chunk's header
+  asio::steady_timer news_;                         // cancelled to end a wait for the reply's next piece
+  MemoryBudget::Lease memory_;
   char peeked_ = 0;
   std::optional<double> resting_since_;
+  std::optional<double> uploading_since_;
   bool replying_ = false;
+  bool has_news_ = false;
   bool hung_up_ = false;
 };
+
+bool is_loopback(const asio::ip::address& address) {
+  if (address.is_v6() && address.to_v6().is_v4_mapped())
+    return asio::ip::make_address_v4(asio::ip::v4_mapped, address.to_v6()).is_loopback();
+  return address.is_loopback();
+}
 
 ErrorCode listen_on(tcp::acceptor& acceptor, const tcp::endpoint& endpoint) {
   ErrorCode error;
@@ -297,12 +360,18 @@ tcp::endpoint resolve(asio::io_context& io, const std::string& host, uint16_t po
 
 }  // namespace
 
+bool is_local_address(const std::string& text) {
+  ErrorCode error;
+  const asio::ip::address address = asio::ip::make_address(text, error);
+  return !error && (is_loopback(address) || address.is_unspecified());
+}
+
 std::unique_ptr<HttpReply> ready_reply(HttpPiece piece) { return std::make_unique<ReadyReply>(std::move(piece)); }
 
 class HttpServer::Impl {
  public:
-  Impl(const std::string& host, uint16_t port, HttpHandler handler, HttpRefusal refusal)
-      : shared_{.handler = std::move(handler), .refusal = std::move(refusal)}, acceptor_(shared_.io) {
+  Impl(const std::string& host, uint16_t port, HttpRoutes routes)
+      : shared_{.routes = std::move(routes)}, acceptor_(shared_.io) {
     const tcp::endpoint wanted = resolve(shared_.io, host, port);
     ErrorCode error = listen_on(acceptor_, wanted);
     if (error == asio::error::address_family_not_supported && wanted.address().is_unspecified()) {
@@ -313,6 +382,7 @@ class HttpServer::Impl {
       fail("Cannot listen on port {} of {}: {}. Choose another --port or --host", port, host, error.message());
     }
     endpoint_ = acceptor_.local_endpoint();
+    shared_.on_loopback = is_loopback(endpoint_.address());
     asio::co_spawn(shared_.io, accept(), asio::detached);
     io_thread_ = std::async(std::launch::async, [this] {
       shared_.io.run();
@@ -342,7 +412,7 @@ class HttpServer::Impl {
       });
     }
     io_thread_.get();
-    shared_.workers.join();
+    for (asio::thread_pool* pool : {&shared_.readers, &shared_.large_readers, &shared_.large_writers}) pool->join();
   }
 
  private:
@@ -376,8 +446,8 @@ class HttpServer::Impl {
   std::future<void> io_thread_;
 };
 
-HttpServer::HttpServer(const std::string& host, uint16_t port, HttpHandler handler, HttpRefusal refusal)
-    : impl_(std::make_unique<Impl>(host, port, std::move(handler), std::move(refusal))) {}
+HttpServer::HttpServer(const std::string& host, uint16_t port, HttpRoutes routes)
+    : impl_(std::make_unique<Impl>(host, port, std::move(routes))) {}
 
 HttpServer::~HttpServer() {
   try {

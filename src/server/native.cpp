@@ -21,7 +21,7 @@ Json finish_reason(const Sequence& sequence) {
   if (!sequence.ending) return nullptr;
   if (const auto* token = std::get_if<int32_t>(&*sequence.ending)) return {{"type", "stop"}, {"matched", *token}};
   if (const auto* text = std::get_if<std::string>(&*sequence.ending)) return {{"type", "stop"}, {"matched", *text}};
-  if (std::holds_alternative<Aborted>(*sequence.ending)) {
+  if (sequence.was_aborted()) {
     return {{"type", "abort"}, {"message", "Aborted"}, {"status_code", nullptr}, {"err_type", nullptr}};
   }
   return {{"type", "length"}, {"length", sequence.tokens.size()}};
@@ -33,7 +33,7 @@ class Generate final : public Translation {
       : model_(model),
         streamed_(body["stream"].flag(false)),
         text_in_logprobs_(body["return_text_in_logprobs"].flag(false)) {
-    refuse_unsupported(body);
+    refuse_unsupported(body, model);
     if (body["text"] && body["input_ids"]) fail<BadRequest>("Give text or input_ids, not both");
     if (!body["text"] && !body["input_ids"]) fail<BadRequest>("Give text or input_ids");
     const Field given = body["text"] ? body["text"] : body["input_ids"];
@@ -65,6 +65,12 @@ class Generate final : public Translation {
 
   std::vector<Json> closing_events(std::span<const Sequence> /*sequences*/) override { return {}; }
 
+  std::vector<Json> keep_alive_events(size_t index, const Sequence& sequence, const Sent& sent) override {
+    return events(index, sequence, sent);
+  }
+
+  std::vector<Json> failure_events(const Failure& failure) override { return std::vector(1, error(failure)); }
+
  private:
   void add_prompt(const Field& body, std::span<const Field> prompts, size_t index, Generation& generation) {
     // These options are given once for the whole batch, or as a list with an entry for each prompt.
@@ -73,16 +79,15 @@ class Generate final : public Translation {
       if (field.is_list() && field.size() != prompts.size()) field.refuse("must have one entry for each prompt");
       return field.item(index);
     };
-    Completion completion;
+    Completion completion = default_completion(model_);
     Request& request = completion.request;
     const Field params = option("sampling_params");
-    refuse_unsupported(params);
+    refuse_unsupported(params, model_);
     read_sampling(params, completion);
     read_grammar(params, completion);
     if (params["max_new_tokens"]) completion.max_new_tokens = params["max_new_tokens"].integer(0, 0);
     if (params["max_new_tokens"].is_null()) request.sampling.max_new_tokens = kUntilContextEnds;
-    if (params["sampling_seed"]) request.sampling.seed = params["sampling_seed"].bits();
-    request.sampling.min_new_tokens = params["min_new_tokens"].integer(0, 0);
+    request.cache_salt = read_cache_salt(option("cache_salt"), option("extra_key"));
     request.prompt = read_prompt(prompts[index], model_);
 
     completion.id = read_request_id(option("rid")).value_or(new_request_id());
@@ -95,6 +100,7 @@ class Generate final : public Translation {
       // The first row is never scored, wherever it lies.
       request.score_prompt_from = *report.logprobs_from + 1;
       request.top_logprobs = option("top_logprobs_num").integer(0, 0, kMaxTopLogprobs);
+      completion.reports_logprobs = true;
       report.top_logprobs = request.top_logprobs > 0;
     }
     reports_.push_back(report);
@@ -112,7 +118,7 @@ class Generate final : public Translation {
     if (sequence.ending) {
       meta["e2e_latency"] = std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
     }
-    if (report.logprobs_from) {
+    if (report.logprobs_from && (sequence.times || sequence.ending)) {
       // A truncated prompt may end before the first row.
       const auto reported = std::span(sequence.prompt).subspan(std::min(*report.logprobs_from, sequence.prompt.size()));
       const auto unscored = reported.first(reported.size() - sequence.prompt_scores.size());
@@ -126,19 +132,20 @@ class Generate final : public Translation {
 
   void add_rows(Json& meta, const std::string& side, std::span<const int32_t> unscored,
                 std::span<const TokenScore> scores, bool with_top) const {
-    Json rows = Json::array();
-    Json top_rows = Json::array();
+    JsonListWriter rows;
+    JsonListWriter top_rows;
     for (const int32_t token : unscored) {
-      rows.push_back(row(nullptr, token));
-      top_rows.push_back(nullptr);
+      rows.add(row(nullptr, token));
+      top_rows.add(nullptr);
     }
     for (const TokenScore& score : scores) {
-      rows.push_back(row(score.logprob, score.token));
-      Json& top = top_rows.emplace_back(Json::array());
+      rows.add(row(score.logprob, score.token));
+      Json top = Json::array();
       for (const auto& [token, logprob] : score.top) top.push_back(row(logprob, token));
+      top_rows.add(top);
     }
-    meta[side + "_token_logprobs"] = std::move(rows);
-    if (with_top) meta[side + "_top_logprobs"] = std::move(top_rows);
+    meta[side + "_token_logprobs"] = rows.take();
+    if (with_top) meta[side + "_top_logprobs"] = top_rows.take();
   }
 
   [[nodiscard]] Json row(Json logprob, int32_t token) const {
@@ -164,7 +171,7 @@ Json model_info(const ServedModel& model) {
   return {{"model_path", model.model_path},
           {"tokenizer_path", model.tokenizer_path},
           {"is_generation", true},
-          {"preferred_sampling_params", nullptr},
+          {"preferred_sampling_params", model.preferred_sampling ? *model.preferred_sampling : Json()},
           {"weight_version", kWeightVersion},
           {"has_image_understanding", false},
           {"has_audio_understanding", false},
@@ -172,6 +179,13 @@ Json model_info(const ServedModel& model) {
           {"architectures", Json::array({info.architecture})}};
 }
 
-Json error(int /*status*/, std::string_view message, bool /*in_stream*/) { return {{"error", {{"message", message}}}}; }
+Json error(const Failure& failure) {
+  std::string message = failure.message;
+  if (failure.overflow && failure.overflow->new_tokens == 0) {
+    message = fmt::format("The input ({} tokens) is longer than the model's context length ({} tokens). {}",
+                          failure.overflow->prompt_tokens, failure.overflow->context, kOverflowRemedy);
+  }
+  return {{"error", {{"message", std::move(message)}}}};
+}
 
 }  // namespace tandem::server::native

@@ -9,6 +9,6 @@ std::unique_ptr<Translation> read_generate(Json& body, const ServedModel& model,
 
 Json model_info(const ServedModel& model);
 
-Json error(int status, std::string_view message, bool in_stream);
+Json error(const Failure& failure);
 
 }  // namespace tandem::server::native

@@ -1,6 +1,6 @@
 #include "server/open_requests.h"
 
-#include "base/error.h"
+#include "server/failure.h"
 
 namespace tandem::server {
 
@@ -11,17 +11,12 @@ OpenRequests::Ticket OpenRequests::open(Entry entry, size_t most_sequences, cons
         "The queue is full: {} sequences are open, {} more were sent, and the limit is {}. Try again later", sequences_,
         entry.sequences, most_sequences);
   }
-  if (items_ + entry.items > kMaxOpenItems) {
-    fail<Overloaded>("The queue is full: open requests may hold {} tokens together. Try again later", kMaxOpenItems);
-  }
   submit();
   sequences_ += entry.sequences;
-  items_ += entry.items;
   const auto place = entries_.insert(entries_.end(), std::move(entry));
   return {&*place, [this, place](Entry* closed) {
             const std::scoped_lock closing(mutex_);
             sequences_ -= closed->sequences;
-            items_ -= closed->items;
             entries_.erase(place);
           }};
 }

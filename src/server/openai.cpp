@@ -18,14 +18,19 @@ Json model_card(const ServedModel& model) {
 
 Json model_list(const ServedModel& model) { return {{"object", "list"}, {"data", Json::array({model_card(model)})}}; }
 
-Json error(int status, std::string_view message, bool in_stream) {
-  Json error{{"object", "error"},
-             {"message", message},
-             {"type", status < 500 ? "invalid_request_error" : "server_error"},
-             {"param", nullptr},
-             {"code", status}};
-  if (in_stream) return {{"error", std::move(error)}};
-  return error;
+Json error_object(const Failure& failure) {
+  return {{"object", "error"},
+          {"message", failure.message},
+          {"type", failure.status < 500 ? "invalid_request_error" : "server_error"},
+          {"param", nullptr},
+          {"code", failure.overflow ? Json("context_length_exceeded") : Json(failure.status)}};
+}
+
+Json error(const Failure& failure) {
+  Json body = error_object(failure);
+  body["code"] = failure.status;
+  body["error"] = error_object(failure);
+  return body;
 }
 
 ChoiceTranslation::ChoiceTranslation(const Field& body, const ServedModel& model, std::string_view id_prefix,
@@ -42,8 +47,6 @@ void ChoiceTranslation::read_length(const Field& body, Completion& completion) c
   for (const char* key : {"max_tokens", "max_completion_tokens"}) {
     if (body[key]) completion.max_new_tokens = body[key].integer(0, 0);
   }
-  completion.request.sampling.min_new_tokens = body["min_tokens"].integer(0, 0);
-  if (body["best_of"].integer(1, 1) > completion.samples) body["best_of"].refuse("above n is not supported");
 }
 
 Json ChoiceTranslation::whole(std::span<const Sequence> sequences) {
@@ -69,6 +72,19 @@ std::vector<Json> ChoiceTranslation::closing_events(std::span<const Sequence> se
   std::vector<Json> events;
   if (closing_usage_) events.emplace_back(envelope(Json::array()))["usage"] = usage(sequences);
   return events;
+}
+
+// Not a comment line, which SGLang's own benchmark would parse as JSON.
+std::vector<Json> ChoiceTranslation::keep_alive_events(size_t index, const Sequence& sequence, const Sent& /*sent*/) {
+  Json choice{{"index", index}, {"finish_reason", nullptr}, {"matched_stop", nullptr}, {"logprobs", nullptr}};
+  choice.update(empty_choice(index));
+  std::vector events(1, envelope(Json::array({std::move(choice)})));
+  if (running_usage_) events.back()["usage"] = usage({&sequence, 1});
+  return events;
+}
+
+std::vector<Json> ChoiceTranslation::failure_events(const Failure& failure) {
+  return std::vector(1, Json{{"error", error_object(failure)}});
 }
 
 std::string ChoiceTranslation::token_label(int32_t token) const {
@@ -115,7 +131,7 @@ Json ChoiceTranslation::full_choice(size_t index, const Sequence& sequence, cons
   Json full{{"index", index}, {"finish_reason", nullptr}, {"matched_stop", nullptr}};
   if (sequence.ending) {
     full["finish_reason"] = std::holds_alternative<ReachedLength>(*sequence.ending) ? "length" : "stop";
-    if (std::holds_alternative<Aborted>(*sequence.ending)) full["finish_reason"] = "abort";
+    if (sequence.was_aborted()) full["finish_reason"] = "abort";
     if (const auto* token = std::get_if<int32_t>(&*sequence.ending)) full["matched_stop"] = *token;
     if (const auto* text = std::get_if<std::string>(&*sequence.ending)) full["matched_stop"] = *text;
   }

@@ -12,7 +12,9 @@ std::unique_ptr<Translation> read_chat(Json& body, const ServedModel& model, Gen
 Json model_card(const ServedModel& model);
 Json model_list(const ServedModel& model);
 
-Json error(int status, std::string_view message, bool in_stream);
+// OpenAI's error object, and a body that has it both under "error" and, as SGLang does, at the top.
+Json error_object(const Failure& failure);
+Json error(const Failure& failure);
 
 // What completions and chats share: most options, and all of the reply around its choices.
 class ChoiceTranslation : public Translation {
@@ -21,6 +23,8 @@ class ChoiceTranslation : public Translation {
   Json whole(std::span<const Sequence> sequences) final;
   std::vector<Json> events(size_t index, const Sequence& sequence, const Sent& sent) final;
   std::vector<Json> closing_events(std::span<const Sequence> sequences) final;
+  std::vector<Json> keep_alive_events(size_t index, const Sequence& sequence, const Sent& sent) final;
+  std::vector<Json> failure_events(const Failure& failure) final;
 
  protected:
   ChoiceTranslation(const Field& body, const ServedModel& model, std::string_view id_prefix, std::string_view object);
@@ -30,6 +34,8 @@ class ChoiceTranslation : public Translation {
 
   // The protocol's own fields of a choice, for the part of the sequence after `sent`.
   virtual Json choice(size_t index, const Sequence& sequence, const Sent& sent) = 0;
+  // Those of a streamed choice that adds nothing.
+  virtual Json empty_choice(size_t index) = 0;
 
   [[nodiscard]] const ServedModel& model() const { return model_; }
   // Differs for any two tokens, also where they are no text.

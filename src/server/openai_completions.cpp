@@ -13,25 +13,24 @@ size_t count_characters(std::string_view text) {
 }
 
 struct LogprobColumns {
-  Json tokens = Json::array();
-  Json token_logprobs = Json::array();
-  Json top_logprobs = Json::array();
-  Json text_offset = Json::array();
+  JsonListWriter tokens;
+  JsonListWriter token_logprobs;
+  JsonListWriter top_logprobs;
+  JsonListWriter text_offset;
 };
 
 class Completions final : public ChoiceTranslation {
  public:
   Completions(const Field& body, const ServedModel& model, Generation& generation)
       : ChoiceTranslation(body, model, "cmpl-", "text_completion"), echo_(body["echo"].flag(false)) {
-    Completion completion;
-    completion.request.sampling.max_new_tokens = kDefaultMaxTokens;
-    refuse_unsupported(body);
-    refuse_adapter(body, model);
+    Completion completion = default_completion(model, {.max_new_tokens = kDefaultMaxTokens});
+    refuse_unsupported(body, model);
+    completion.request.cache_salt = read_cache_salt(body["cache_salt"], body["extra_key"]);
     read_sampling(body, completion);
     read_length(body, completion);
     read_grammar(body, completion);
     skip_special_tokens_ = completion.output.skip_special_tokens;
-    logprobs_ = !body["logprobs"].is_unset();
+    completion.reports_logprobs = logprobs_ = !body["logprobs"].is_unset();
     if (logprobs_) completion.request.top_logprobs = body["logprobs"].integer(0, 0, kMaxTopLogprobs);
     if (logprobs_ && echo_) completion.request.score_prompt_from = 1;
 
@@ -43,6 +42,7 @@ class Completions final : public ChoiceTranslation {
       if (!echo_ || !model.tokenizer) continue;
       const bool verbatim = prompt.is_text() && kept.size() == completion.request.prompt.size();
       echo = verbatim ? std::string(prompt.text()) : model.tokenizer->decode(kept, skip_special_tokens_);
+      generation.add_items(echo.size() / sizeof(int32_t) * completion.samples);
     }
     next_offsets_.resize(generation.sequences().size());
   }
@@ -53,6 +53,8 @@ class Completions final : public ChoiceTranslation {
     text.append(sequence.text, sent.text_bytes);
     return {{"text", std::move(text)}, {"logprobs", logprobs_ ? logprobs(index, sequence, sent) : Json()}};
   }
+
+  Json empty_choice(size_t /*index*/) override { return {{"text", ""}}; }
 
   Json logprobs(size_t index, const Sequence& sequence, const Sent& sent) {
     LogprobColumns columns;
@@ -66,10 +68,10 @@ class Completions final : public ChoiceTranslation {
       if (!skip_special_tokens_ || !is_special(score.token))
         offset += count_characters(model().token_bytes(score.token));
     }
-    return {{"tokens", std::move(columns.tokens)},
-            {"token_logprobs", std::move(columns.token_logprobs)},
-            {"top_logprobs", std::move(columns.top_logprobs)},
-            {"text_offset", std::move(columns.text_offset)}};
+    return {{"tokens", columns.tokens.take()},
+            {"token_logprobs", columns.token_logprobs.take()},
+            {"top_logprobs", columns.top_logprobs.take()},
+            {"text_offset", columns.text_offset.take()}};
   }
 
   void add_prompt_rows(LogprobColumns& columns, const Sequence& sequence) const {
@@ -88,14 +90,15 @@ class Completions final : public ChoiceTranslation {
   }
 
   void add_row(LogprobColumns& columns, int32_t token, const TokenScore* score, size_t offset) const {
-    columns.tokens.push_back(token_label(token));
-    columns.text_offset.push_back(offset);
-    Json& logprob = columns.token_logprobs.emplace_back();
-    Json& top = columns.top_logprobs.emplace_back();
-    if (score == nullptr) return;
-    logprob = score->logprob;
-    top = Json::object();
-    for (const auto& [other, other_logprob] : score->top) top.emplace(token_label(other), other_logprob);
+    columns.tokens.add(token_label(token));
+    columns.text_offset.add(offset);
+    columns.token_logprobs.add(score != nullptr ? Json(score->logprob) : Json());
+    Json top;
+    if (score != nullptr) {
+      top = Json::object();
+      for (const auto& [other, other_logprob] : score->top) top.emplace(token_label(other), other_logprob);
+    }
+    columns.top_logprobs.add(top);
   }
 
   [[nodiscard]] bool is_special(int32_t token) const {

@@ -1,5 +1,7 @@
 #include "server/operations.h"
 
+#include <fmt/format.h>
+
 #include <nlohmann/json.hpp>
 
 #include "backend/views.h"
@@ -36,8 +38,10 @@ class OneTokenReply final : public HttpReply {
 
 HttpPiece metrics(const Call& call) {
   const Generator& engine = *call.model.generator;
+  const bool hides_path = !call.has_key && !call.model.public_name.empty();
   return {.content_type = "text/plain; version=0.0.4; charset=utf-8",
-          .body = call.model.metrics->render(call.model.name, engine.info(), engine.stats())};
+          .body = call.model.metrics->render(hides_path ? call.model.public_name : call.model.name, engine.info(),
+                                             engine.stats())};
 }
 
 HttpPiece server_info(const Call& call) {
@@ -71,7 +75,8 @@ HttpPiece flush_cache(const Call& call) {
   if (!call.model.open_requests->empty()) {
     return {.status = 400,
             .content_type = kPlainText,
-            .body = "The cache was not flushed: requests are running or waiting.\n"};
+            .body = "The cache was not flushed: requests are running or waiting.\n",
+            .reason = "Requests are running or waiting"};
   }
   call.model.generator->flush_cache();
   return {.content_type = kPlainText, .body = "Cache flushed.\n"};
@@ -89,16 +94,21 @@ HttpPiece abort_request(const Call& call) {
 HttpPiece tokenize(const Call& call) {
   const Json json = parse_object(call.request.body);
   const Field body(json);
+  refuse_unsupported(body, call.model);
   const Field prompts = body["prompt"];
   if (!prompts) prompts.refuse("is missing");
   if (prompts.size() > kMaxSequences) prompts.refuse(fmt::format("may hold at most {} texts", kMaxSequences));
   const Tokenizer& tokenizer = call.model.require_tokenizer();
   Json tokens = Json::array();
   Json counts = Json::array();
+  size_t total = 0;
   for (size_t i = 0; i < prompts.size(); ++i) {
     if (!prompts.item(i).is_text()) prompts.item(i).refuse("must be a string");
-    tokens.push_back(tokenizer.encode(prompts.item(i).text(), body["add_special_tokens"].flag(true)));
-    counts.push_back(tokens.back().size());
+    const std::vector<int32_t> ids = tokenizer.encode(prompts.item(i).text(), body["add_special_tokens"].flag(true));
+    total += ids.size();
+    if (total > kMaxRequestItems) prompts.refuse(fmt::format("makes more than {} tokens", kMaxRequestItems));
+    tokens.push_back(verbatim_json(fmt::format("[{}]", fmt::join(ids, ","))));
+    counts.push_back(ids.size());
   }
   return {.body = dump_json({{"tokens", std::move(prompts.is_list() ? tokens : tokens[0])},
                              {"count", std::move(prompts.is_list() ? counts : counts[0])},
@@ -106,7 +116,7 @@ HttpPiece tokenize(const Call& call) {
 }
 
 HttpPiece detokenize(const Call& call) {
-  constexpr size_t kMaxTokens = size_t{1} << 21;  // a long token has a hundred times the bytes of its id
+  constexpr size_t kMaxTokens = size_t{1} << 21;
   const Json json = parse_object(call.request.body);
   const Field body(json);
   const Field given = body["tokens"];
@@ -114,6 +124,7 @@ HttpPiece detokenize(const Call& call) {
   const Tokenizer& tokenizer = call.model.require_tokenizer();
   const int vocabulary = std::max(tokenizer.vocab_size(), call.model.generator->info().vocab_size);
   size_t total = 0;
+  size_t bytes = 0;
   const auto decode = [&](const Field& list) {
     if (!list.is_list()) list.refuse("must be a list of token ids");
     const std::vector<int32_t> ids = list.integers();
@@ -121,7 +132,9 @@ HttpPiece detokenize(const Call& call) {
     if (total > kMaxTokens) given.refuse(fmt::format("must hold under {} ids", kMaxTokens));
     for (const int32_t id : ids) {
       if (id < 0 || id >= vocabulary) list.refuse(fmt::format("holds {}, outside 0 to {}", id, vocabulary - 1));
+      bytes += tokenizer.bytes(id).size();
     }
+    if (bytes > kMaxBodyBytes) given.refuse(fmt::format("spell more than {} MiB of text", kMaxBodyBytes >> 20));
     return tokenizer.decode(ids, body["skip_special_tokens"].flag(true));
   };
   if (given.size() == 0 || !given.item(0).is_list()) return {.body = dump_json({{"text", decode(given)}})};

@@ -1,13 +1,22 @@
 #include "server/reply.h"
 
-#include <chrono>
+#include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "base/clock.h"
 #include "base/error.h"
 #include "base/log.h"
+#include "server/request_log.h"
 
 namespace tandem::server {
 namespace {
+
+// A stream's headers wait this long for the first token, so that an early failure still gets its own status.
+constexpr double kFirstKeepAliveSeconds = 2;
+constexpr double kKeepAliveSeconds = 5;
+// A request that holds more than this may take tens of milliseconds to write one piece.
+constexpr size_t kLargeReplyBytes = size_t{4} << 20;
+constexpr size_t kLargeReplyLogprobs = 10'000;
 
 class GenerationReply final : public HttpReply {
  public:
@@ -16,90 +25,121 @@ class GenerationReply final : public HttpReply {
     Json body = parse_object(call.request.body);
     translation_ = read(body, call.model, generation_);
     sent_.resize(generation_.sequences().size());
+    // A protocol may keep parts of the body, to repeat them in its reply.
+    bytes_ = call.request.body.size() + generation_.bytes();
+    if (call.request.memory != nullptr && !call.request.memory->grow_to(bytes_)) throw Overloaded(kBudgetIsSpent);
     generation_.start(call.wake, translation_->streamed());
+  }
+  GenerationReply(const GenerationReply&) = delete;
+  GenerationReply& operator=(const GenerationReply&) = delete;
+  ~GenerationReply() override {
+    if (!logged_) log_outcome("cancelled, as the client left");
+  }
+
+  [[nodiscard]] bool is_large() const override {
+    return bytes_ > kLargeReplyBytes || generation_.logprobs() > kLargeReplyLogprobs;
   }
 
   std::optional<HttpPiece> poll() override {
     const std::vector<size_t> changed = generation_.collect();
     if (const auto& failure = generation_.failure()) {
       if (failure->status == 500) log::error("{} failed: {}", path_, failure->message);
-      return error(failure->status, failure->message);
+      return fail_with(*failure);
     }
-    if (generation_.finished()) log_summary();
+    if (generation_.finished()) {
+      const bool aborted = std::ranges::any_of(generation_.sequences(), &Sequence::was_aborted);
+      log_outcome(aborted ? "aborted" : "");
+      if (aborted && !translation_->reports_aborts()) {
+        return fail_with(
+            {.message = "The request was aborted through /abort_request", .headers = {"x-should-retry: false"}});
+      }
+    }
     if (translation_->streamed()) return stream(changed);
     if (!generation_.finished()) return std::nullopt;
     return HttpPiece{.body = dump_json(translation_->whole(generation_.sequences()))};
   }
 
-  HttpPiece interrupt(std::string_view reason) override { return error(503, reason); }
-
- private:
-  [[nodiscard]] std::string_view end_of_stream() const {
-    return translation_->names_events() ? "" : "data: [DONE]\n\n";
+  HttpPiece interrupt(std::string_view reason) override {
+    log_outcome("interrupted");
+    return fail_with({503, std::string(reason)});
   }
 
-  [[nodiscard]] std::string server_sent(const std::vector<Json>& events) const {
-    std::string text;
+ private:
+  void log_outcome(std::string_view outcome) {
+    if (!std::exchange(logged_, true)) log_request(path_, generation_, monotonic_seconds() - start_, outcome);
+  }
+
+  void append_events(const std::vector<Json>& events, std::string& text) const {
     for (const Json& event : events) {
       if (translation_->names_events()) text += fmt::format("event: {}\n", event["type"].get_ref<const std::string&>());
-      text += fmt::format("data: {}\n\n", dump_json(event));
+      text += "data: ";
+      append_json(event, text);
+      text += "\n\n";
     }
-    return text;
+  }
+
+  HttpPiece stream_piece(std::string text, bool last) {
+    if (last && !translation_->names_events()) text += "data: [DONE]\n\n";
+    last_piece_ = monotonic_seconds();
+    return {.content_type = "text/event-stream; charset=utf-8",
+            .headers = {"Cache-Control: no-cache", "X-Accel-Buffering: no"},
+            .body = std::move(text),
+            .last = last};
+  }
+
+  // A grammar that is still being compiled may yet earn a 400.
+  [[nodiscard]] bool needs_keep_alive() const {
+    const double now = monotonic_seconds();
+    if (last_piece_) return now - *last_piece_ >= kKeepAliveSeconds;
+    return now - start_ >= kFirstKeepAliveSeconds && !generation_.awaits_grammar();
   }
 
   // A client that reads slowly gets several tokens in one event, so nothing piles up for it.
   std::optional<HttpPiece> stream(const std::vector<size_t>& changed) {
+    const std::span<const Sequence> sequences = generation_.sequences();
     std::string text;
     for (const size_t index : changed) {
-      const Sequence& sequence = generation_.sequences()[index];
-      text += server_sent(translation_->events(index, sequence, sent_[index]));
+      const Sequence& sequence = sequences[index];
+      append_events(translation_->events(index, sequence, sent_[index]), text);
       sent_[index] = {.anything = true, .tokens = sequence.tokens.size(), .text_bytes = sequence.text.size()};
     }
     if (generation_.finished()) {
-      text += server_sent(translation_->closing_events(generation_.sequences()));
-      text += end_of_stream();
+      append_events(translation_->closing_events(sequences), text);
+    } else if (text.empty()) {
+      if (!needs_keep_alive()) return std::nullopt;
+      const size_t open = std::ranges::find_if(sequences, [](auto& each) { return !each.ending; }) - sequences.begin();
+      append_events(translation_->keep_alive_events(open, sequences[open], sent_[open]), text);
     }
-    if (text.empty()) return std::nullopt;
-    stream_started_ = true;
-    return HttpPiece{.content_type = "text/event-stream; charset=utf-8",
-                     .headers = {"Cache-Control: no-cache"},
-                     .body = std::move(text),
-                     .last = generation_.finished()};
+    return stream_piece(std::move(text), generation_.finished());
   }
 
-  [[nodiscard]] HttpPiece error(int status, std::string_view message) const {
-    if (!stream_started_) return error_piece(write_error_, status, message);
-    return {.body =
-                server_sent(std::vector(1, write_error_(status, message, /*in_stream=*/true))).append(end_of_stream())};
+  HttpPiece fail_with(const Failure& failure) {
+    logged_ = true;
+    if (!last_piece_ && !translation_->streams_failure(failure)) return error_piece(write_error_, failure);
+    if (failure.status < 500) log::warning("POST {}: {} in a stream: {:.600}", path_, failure.status, failure.message);
+    std::string text;
+    append_events(translation_->failure_events(failure), text);
+    return stream_piece(std::move(text), /*last=*/true);
   }
 
-  void log_summary() const {
-    size_t prompt_tokens = 0;
-    size_t cached_tokens = 0;
-    size_t new_tokens = 0;
-    for (const Sequence& sequence : generation_.sequences()) {
-      prompt_tokens += sequence.prompt.size();
-      cached_tokens += sequence.cached_tokens;
-      new_tokens += sequence.tokens.size();
-    }
-    const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start_;
-    log::info("{}: {} prompt tokens, {} of them cached, and {} new ones in {:.2f} s", path_, prompt_tokens,
-              cached_tokens, new_tokens, elapsed.count());
-  }
-
-  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+  double start_ = monotonic_seconds();
   std::string path_;
   ErrorWriter write_error_;
   Generation generation_;
   std::unique_ptr<Translation> translation_;
   std::vector<Sent> sent_;
-  bool stream_started_ = false;
+  size_t bytes_ = 0;
+  std::optional<double> last_piece_;  // of a stream that has begun
+  bool logged_ = false;
 };
 
 }  // namespace
 
-HttpPiece error_piece(ErrorWriter write_error, int status, std::string_view message) {
-  return {.status = status, .body = dump_json(write_error(status, message, /*in_stream=*/false))};
+HttpPiece error_piece(ErrorWriter write_error, const Failure& failure) {
+  return {.status = failure.status,
+          .headers = failure.headers,
+          .body = dump_json(write_error(failure)),
+          .reason = failure.message};
 }
 
 std::unique_ptr<HttpReply> generate_reply(const Call& call, RequestReader read) {

@@ -14,9 +14,10 @@ struct Call {
   const ServedModel& model;
   ErrorWriter write_error;
   Waker wake;
+  bool has_key = true;  // a few routes answer without it
 };
 
-HttpPiece error_piece(ErrorWriter write_error, int status, std::string_view message);
+HttpPiece error_piece(ErrorWriter write_error, const Failure& failure);
 
 // Reads a request and starts its generation. The reply is one JSON value, or server-sent events.
 // Throws BadRequest or Overloaded, in which case nothing has reached the engine.

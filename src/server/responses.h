@@ -3,6 +3,7 @@
 // OpenAI's Responses API.
 
 #include "server/reply.h"
+#include "server/toolbox.h"
 
 namespace tandem::server::responses {
 
@@ -11,11 +12,16 @@ inline constexpr std::string_view kStoredPath = "/v1/responses/";
 std::unique_ptr<Translation> read_response(Json& body, const ServedModel& model, Generation& generation);
 HttpPiece stored(const Call& call);
 
-Json error(int status, std::string_view message, bool in_stream);
+Json error(const Failure& failure);
 
-// A request's input as a list of items, after those of the response that it continues. Both throw BadRequest.
-Json read_items(const Field& body, const ResponseStore& store);
-// The same request as an OpenAI chat.
-Json to_chat(const Field& body, const Json& items);
+// The steps from a request to a Completion, by way of an OpenAI chat. Each throws BadRequest.
+
+// The whole conversation as the text of a JSON list: the items of the response that it continues, and then its input,
+// with stored items in place of references to them.
+std::string gather_items(const Field& body, const ResponseStore& store);
+// Those of the request, and those that items add.
+Toolbox read_tools(const Field& body, const Field& items);
+Json read_tool_choice(const Field& choice, const Toolbox& toolbox);
+Completion read_request(const Field& body, const Field& items, const ServedModel& model, Toolbox& toolbox);
 
 }  // namespace tandem::server::responses

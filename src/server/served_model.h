@@ -7,7 +7,9 @@
 #include <string>
 
 #include "engine/generator.h"
+#include "server/default_seeds.h"
 #include "server/grammars.h"
+#include "server/json.h"
 #include "server/metrics.h"
 #include "server/open_requests.h"
 #include "server/response_store.h"
@@ -18,6 +20,7 @@ namespace tandem::server {
 // All that the protocols know about what they serve.
 struct ServedModel {
   std::string name;
+  std::string public_name;  // if `name` is a local path: what clients without the key see instead
   std::string model_path;
   std::string tokenizer_path;
   std::time_t created = std::time(nullptr);
@@ -27,9 +30,13 @@ struct ServedModel {
   std::vector<int32_t> end_tokens;          // beside those that the configs name
   Markup markup;
   SamplingParams chat_defaults;
+  // JSON objects, or null: --preferred-sampling-params and --default-chat-template-kwargs.
+  std::shared_ptr<const Json> preferred_sampling;
+  std::shared_ptr<const Json> template_kwargs;
   bool auto_truncate = false;
   size_t max_queued = kDefaultQueuedSequences;
 
+  std::unique_ptr<DefaultSeeds> default_seeds = std::make_unique<DefaultSeeds>();
   std::unique_ptr<Metrics> metrics = std::make_unique<Metrics>();
   std::unique_ptr<OpenRequests> open_requests = std::make_unique<OpenRequests>();
   std::unique_ptr<ResponseStore> responses = std::make_unique<ResponseStore>();

@@ -2,6 +2,7 @@
 #include <deque>
 
 #include "engine/scripted_model.h"
+#include "support/captured_log.h"
 
 namespace tandem::test {
 namespace {
@@ -277,6 +278,32 @@ TEST(Scheduler, ALateMaskCostsItsSequenceTheStepAndHoldsUpOthersOnce) {
   EXPECT_EQ(without.segments.size(), 1);
   rig.scheduler.complete(rig.model.run(without), kInstant);
   rig.finish_and_check();
+}
+
+TEST(Scheduler, OnlyRequestsWithTheSameSaltSharePrefixes) {
+  Rig rig(plan_of(4, 32, {.enabled = true}), 1024);
+  const std::vector<int32_t> prompt = rig.extend({}, 2 * kPageTokens + 1);
+  const auto send = [&](const char* salt) -> Client& {
+    return rig.send({.prompt = prompt, .sampling = {.max_new_tokens = 1}, .cache_salt = salt});
+  };
+  const std::array first{&send(""), &send("a"), &send("b")};
+  rig.finish();
+  for (const Client* client : first) EXPECT_EQ(client->events.at(0).cached_tokens, 0);
+  const Client& same = send("a");
+  const Client& other = send("c");
+  rig.finish();
+  EXPECT_EQ(same.events.at(0).cached_tokens, 2 * kPageTokens);
+  EXPECT_EQ(other.events.at(0).cached_tokens, 0);
+  rig.expect_nothing_lost();
+}
+
+TEST(Scheduler, ALongPrefillLogsItsProgress) {
+  Rig rig(plan_of(1, 8), 100);
+  const CapturedLog log;
+  const Client& client = rig.send(rig.extend({}, 400), 1);
+  while (!rig.scheduler.idle()) rig.step(0, 4);
+  EXPECT_NE(log.text().find("200 of 400 tokens (50%), at 25 tokens/s; about 8 s to go"), std::string::npos);
+  EXPECT_EQ(client.events.at(0).prefill_seconds, 16);
 }
 
 TEST(Scheduler, WithoutAPrefixCacheNoStepRunsAheadOfAMask) {

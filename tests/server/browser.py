@@ -24,7 +24,7 @@ FLAGS = [
     "--disable-dev-shm-usage",
     "--disable-gpu",
     "--no-proxy-server",
-    f"--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE {HOST}",
+    f"--host-resolver-rules=MAP *.test {HOST}, MAP * ~NOTFOUND, EXCLUDE {HOST}",
     "--window-size=1280,900",
 ]
 

@@ -129,7 +129,7 @@ TEST_F(Generate, ABatchKeepsItsOrderAndEachPromptsOptions) {
   const Job b = engine.take();
   EXPECT_EQ(a2.request.prompt, tokens_of("a"));
   EXPECT_NE(a2.request.sampling.seed.value(), a1.request.sampling.seed.value());
-  EXPECT_EQ(b.request.sampling.seed, std::nullopt);
+  EXPECT_NE(b.request.sampling.seed, a1.request.sampling.seed);
   b.emit('3', Finish::kLength);
   a1.emit('1', Finish::kLength);
   a2.emit('2', Finish::kLength);

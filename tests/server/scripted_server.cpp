@@ -53,7 +53,7 @@ bool ScriptedGenerator::is_idle() {
 ScriptedServer::ScriptedServer()
     : model{.name = "org/toy", .model_path = "/models/toy", .generator = std::make_unique<ScriptedGenerator>()},
       engine(static_cast<ScriptedGenerator&>(*model.generator)) {
-  log::set_level(log::Level::kWarning);
+  log::set_level(log::Level::kError);
   load_toy_text(model);
   api.open(model);
 }
@@ -83,8 +83,7 @@ std::string ScriptedServer::refusal(std::string_view path, std::string_view body
   const Response response = client.read_response();
   EXPECT_EQ(response.status, 400) << body.substr(0, 200);
   EXPECT_TRUE(engine.is_idle()) << body.substr(0, 200);
-  const Json error = Json::parse(response.body);
-  return path.starts_with("/v1/") ? error.at("message") : error.at("error").at("message");
+  return Json::parse(response.body).at("error").at("message");
 }
 
 std::vector<int32_t> tokens_of(std::string_view text) {
@@ -96,6 +95,7 @@ std::vector<Json> parse_events(std::string_view stream) {
   constexpr std::string_view kPrefix = "data: ";
   std::vector<Json> events;
   while (!stream.empty() && stream != "data: [DONE]\n\n") {
+    if (stream.starts_with("event: ")) stream.remove_prefix(stream.find('\n') + 1);
     const size_t end = stream.find("\n\n");
     if (!stream.starts_with(kPrefix) || end == std::string_view::npos) throw std::runtime_error("not an event");
     events.push_back(Json::parse(stream.substr(kPrefix.size(), end - kPrefix.size())));

@@ -35,7 +35,7 @@ struct Job {
 
 class ScriptedGenerator final : public Generator {
  public:
-  [[nodiscard]] const ModelInfo& info() const override { return info_; }
+  [[nodiscard]] const ModelInfo& info() const override { return shown_info; }
   CancelFlag submit(Request request, EventSink sink) override;
   [[nodiscard]] EngineStats stats() const override { return shown_stats; }
   Activity activity() override { return shown_activity; }
@@ -47,11 +47,11 @@ class ScriptedGenerator final : public Generator {
 
   std::atomic<int> flushes = 0;
   // Set these only between requests.
+  ModelInfo shown_info{"ToyForCausalLM", "toy", 260, kContext, {kEos}, kContext, 1};
   EngineStats shown_stats;
   Activity shown_activity;
 
  private:
-  ModelInfo info_{"ToyForCausalLM", "toy", 260, kContext, {kEos}, kContext, 1};
   std::mutex mutex_;
   std::condition_variable submitted_;
   std::deque<Job> jobs_;

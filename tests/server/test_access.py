@@ -39,10 +39,10 @@ def test_only_listed_origins_may_read_replies(server, folder):
     assert allowed(server, "OPTIONS", PAGE) == (200, PAGE)
     assert allowed(server, "POST", PAGE, HELLO | {"stream": True}) == (200, PAGE)
     assert allowed(server, "POST", PAGE) == (401, PAGE)
-    assert allowed(server, "OPTIONS", PAGE + "0") == (401, None)
+    assert allowed(server, "OPTIONS", PAGE + "0") == (403, None)
     with serve("--model", folder) as closed:
-        assert allowed(closed, "OPTIONS", PAGE) == (405, None)
-        assert allowed(closed, "POST", PAGE, HELLO) == (200, None)
+        assert allowed(closed, "OPTIONS", PAGE) == (403, None)
+        assert allowed(closed, "POST", PAGE, HELLO) == (403, None)
 
 
 def test_anthropic_client(server):

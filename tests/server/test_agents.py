@@ -1,5 +1,6 @@
 """The official clients run a tool loop against a scripted model of each family, and their types accept every reply."""
 
+import itertools
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -167,6 +168,30 @@ def test_anthropic_messages(agent, stream):
     second = send([*messages, {"role": "assistant", "content": first.content}, {"role": "user", "content": results}])
     assert [getattr(block, block.type) for block in second.content] == [*agent.thought(REFLECTION), ANSWER]
     assert (second.stop_reason, second.usage.cache_read_input_tokens) == ("end_turn", total(first.usage) - 1)
+
+
+def test_a_late_instruction_reaches_the_model_in_every_protocol(agent):
+    """The model answers only once the cue is in its context, and thinks only if it was cued to answer."""
+    options = {"model": "any", "extra_body": {"temperature": 0, "thinking": {"type": "enabled"}}}
+    if not agent.family.reasoning:
+        del options["extra_body"]["thinking"]
+    question = {"role": "user", "content": "Go"}
+    for role, late in itertools.product(["system", "developer"], [False, True]):
+        instruction = {"role": role, "content": CUE}
+        history = [question, instruction] if late else [{"role": "system", "content": "Hi"}, instruction, question]
+        assert agent.openai.chat.completions.create(messages=history, **options).choices[0].message.content == ANSWER
+        assert agent.openai.responses.create(input=history, **options).output_text == ANSWER
+        assert agent.anthropic.messages.create(messages=history, max_tokens=99, **options).content[-1].text == ANSWER
+
+
+@both_ways
+def test_calls_of_a_namespace_pass_the_clients_validation(agent, stream):
+    namespace = {"type": "namespace", "name": "disk", "description": "Files"}
+    namespace["tools"] = [{"type": "function", **function} for function in FUNCTIONS]
+    options = {"model": "any", "input": "Go", "tools": [namespace], "reasoning": {"effort": agent.effort}}
+    reply = agent.openai.responses.create(**options, temperature=0, stream=stream)
+    output = list(reply)[-1].response.output if stream else reply.output
+    assert [(item.namespace, item.name) for item in output[-2:]] == [("disk", name) for name, _ in CALLS]
 
 
 def test_strict_tools_allow_what_the_model_was_trained_to_write(agent):

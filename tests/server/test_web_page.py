@@ -43,7 +43,9 @@ def moe(tmp_path_factory) -> Iterator[Server]:
     """It has 2 layers of 24 experts, and talks nonsense."""
     folder = gqa_checkpoints.qwen3_moe().write(tmp_path_factory.mktemp("moe"))
     toy_tokenizer().save_pretrained(folder)
-    with serve("--model", folder, "--device", "cpu", "--context-length", 128) as server:
+    with serve(
+        "--model", folder, "--device", "cpu", "--context-length", 128, "--allowed-hosts", "listed.test"
+    ) as server:
         yield server
 
 
@@ -194,6 +196,48 @@ def test_stopping_and_broken_streams(browser, moe):
             "The connection closed before the reply ended",
         ]
         assert [message["content"] for message in proxy.chats[-1]] == ["One", "So far", "Two", "Then", "Three"]
+
+
+class Relay(BaseHTTPRequestHandler):
+    """A reverse proxy. Like nginx, it sends the server's own address as Host unless it is told to keep the client's."""
+
+    def do_GET(self):
+        body = self.rfile.read(int(self.headers["Content-Length"] or 0)) or None
+        headers = {name: value for name, value in self.headers.items() if name != "Host" or self.server.keeps_host}
+        reply = self.server.behind.request(self.command, self.path, body, headers)
+        ProxyHandler.answer(self, reply.status, {"Content-Type": reply.headers["Content-Type"]}, [reply.body])
+
+    do_POST = do_GET  # noqa: N815
+    log_message = ProxyHandler.log_message
+
+
+@pytest.mark.parametrize(("name", "keeps_host"), [("listed.test", True), ("other.test", False), ("other.test", True)])
+def test_the_page_behind_a_reverse_proxy(browser, moe, name, keeps_host):
+    with ThreadingHTTPServer((HOST, 0), Relay) as proxy:
+        proxy.behind, proxy.keeps_host = moe, keeps_host
+        threading.Thread(target=proxy.serve_forever, args=(0.02,)).start()
+        try:
+            browser.open(f"http://{name}:{proxy.server_port}/")
+            if (name, keeps_host) == ("other.test", True):
+                assert "--allowed-hosts" in browser.text("body")
+            else:
+                say(browser, "Hello")
+                assert (browser.texts("#messages .error"), len(browser.texts(".markdown"))) == ([], 1)
+        finally:
+            proxy.shutdown()
+
+
+def test_another_sites_page_cannot_make_the_server_act(browser, moe):
+    browser.open(f"http://other.test:{moe.port}/")  # a refusal, which has no security policy of its own
+    before, logged = moe.metrics()["sglang:num_requests_total"], len(moe.log)
+    script = """
+        for (const server of arguments[0]) {
+          await fetch(`${server}/generate`, { method: "POST", mode: "no-cors", body: '{"text": "a"}' }).catch(() => {});
+          await fetch(`${server}/flush_cache`, { mode: "no-cors", referrerPolicy: "no-referrer" }).catch(() => {});
+        }"""
+    browser.run(script, [f"http://{host}:{moe.port}" for host in (HOST, "listed.test")])
+    assert moe.metrics()["sglang:num_requests_total"] == before
+    assert [moe.log[logged:].count(f"{route}: 403") for route in ("POST /generate", "GET /flush_cache")] == [2, 2]
 
 
 def test_a_large_model_on_a_gpu(browser, moe):

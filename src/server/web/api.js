@@ -13,7 +13,8 @@ export class ApiError extends Error {
 
 async function request(path, options) {
   const headers = keyHeaders();
-  const response = await fetch(path, { ...options, headers: { ...options.headers, ...headers } });
+  // The last header tells the server that this is its own page, whatever a proxy does to Host.
+  const response = await fetch(path, { ...options, headers: { ...options.headers, ...headers, "X-Tandem-Page": "1" } });
   if (response.ok) return response;
   if (response.status === 401) {
     if (headers.Authorization !== keyHeaders().Authorization) return request(path, options);
