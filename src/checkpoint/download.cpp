@@ -185,8 +185,10 @@ void check_disk(const HubClient& hub, const RepoCache& cache, const std::vector<
   }
   const uint64_t available = fs::space(cache.folder()).available;
   if (needed > available) {
-    fail("downloading {} needs {} in {}, and {} is free; make room, or set HF_HUB_CACHE to a folder on a larger disk",
-         hub.repo_id(), log::bytes(needed), cache.folder().parent_path().string(), log::bytes(available));
+    fail(
+        "downloading {} needs {} in {}, and {} is free; make room, or name a larger disk with --download-dir or "
+        "HF_HUB_CACHE",
+        hub.repo_id(), log::bytes(needed), cache.folder().parent_path().string(), log::bytes(available));
   }
   if (files.size() > 1) log::info("{}: {} to download, in {} files", hub.repo_id(), log::bytes(needed), files.size());
 }

@@ -30,6 +30,7 @@ class Curl {
   decltype(&curl_easy_perform) perform;
   decltype(&curl_easy_getinfo) info;
   decltype(&curl_easy_strerror) describe;
+  decltype(&curl_getdate) read_date;
 
  private:
   Curl() : library_(dlopen("libcurl.so.4", RTLD_NOW | RTLD_LOCAL)) {
@@ -42,6 +43,7 @@ class Curl {
     load(perform, "curl_easy_perform");
     load(info, "curl_easy_getinfo");
     load(describe, "curl_easy_strerror");
+    load(read_date, "curl_getdate");
     cleanup(init());  // the first call sets the library up, and must be alone
   }
 
@@ -142,6 +144,11 @@ std::optional<std::string> http_obstacle() {
   } catch (const Error& error) {
     return error.what();
   }
+}
+
+std::optional<int64_t> parse_http_date(const std::string& text) {
+  const int64_t seconds = Curl::get().read_date(text.c_str(), nullptr);
+  return seconds < 0 ? std::nullopt : std::optional(seconds);
 }
 
 HttpResponse send_request(const HttpRequest& request) {

@@ -39,6 +39,9 @@ struct HttpRequest {
 // Why no request can be sent, if none can.
 std::optional<std::string> http_obstacle();
 
+// Seconds since 1970, for a date in any of HTTP's three forms.
+std::optional<int64_t> parse_http_date(const std::string& text);
+
 // One HTTP or HTTPS request, following no redirect. Loads libcurl on first use, so that a machine that never
 // downloads does not need it. Certificates come from SSL_CERT_FILE or CURL_CA_BUNDLE where one is set.
 HttpResponse send_request(const HttpRequest& request);

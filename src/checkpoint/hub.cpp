@@ -1,6 +1,7 @@
 #include "checkpoint/hub.h"
 
 #include <array>
+#include <chrono>
 #include <vector>
 
 #include "base/error.h"
@@ -27,6 +28,11 @@ constexpr std::array kSmallFiles{"config.json",           "generation_config.jso
                                  "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja",
                                  "hf_quant_config.json",  "tiktoken.model"};
 
+// A model that is usable as it is cached does not wait out the hub's whole window for files that may not exist.
+constexpr std::chrono::seconds kPatienceWhenCached{30};
+
+std::string revision_in(const HubOptions& options) { return options.revision.empty() ? "main" : options.revision; }
+
 bool is_offline() {
   const std::string value = lower_case(first_variable({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"}));
   return value == "1" || value == "true" || value == "yes" || value == "on";
@@ -49,24 +55,23 @@ std::optional<fs::path> gguf_in_place_of_files(const fs::path& folder, ModelFile
 // revisions never mix.
 class Snapshot {
  public:
-  Snapshot(std::string repo_id, ModelFiles needed)
+  Snapshot(std::string repo_id, ModelFiles needed, const HubOptions& options)
       : repo_id_(std::move(repo_id)),
+        revision_(revision_in(options)),
         needed_(needed),
         key_file_(needed == ModelFiles::kTokenizer ? "tokenizer.json" : "config.json"),
-        cache_(RepoCache::of(repo_id_)),
-        commit_(cache_.main_commit()) {}
+        cache_(RepoCache::of(repo_id_, options.cache)),
+        commit_(cache_.commit_of(revision_)) {}
 
   fs::path complete() {
-    if (!commit_.empty()) {
-      if (const auto gguf = gguf_in_place_of_files(cache_.snapshot(commit_), needed_)) return *gguf;
-    }
+    if (const auto gguf = cached_gguf()) return *gguf;
     const std::string missing = first_missing();
     if (is_offline()) {
       if (!missing.empty()) {
         fail(
             "{} is not a folder here, its {} is not in {}, and HF_HUB_OFFLINE forbids a download; unset that, or pass "
             "a model's folder",
-            repo_id_, missing, cache_.folder().string());
+            repo_id_, at_revision(missing), cache_.folder().string());
       }
     } else if (missing.empty()) {
       try_small_files();
@@ -77,11 +82,10 @@ class Snapshot {
   }
 
   std::unique_ptr<Checkpoint> open_headers() {
-    const bool has_gguf = !commit_.empty() && gguf_in_place_of_files(cache_.snapshot(commit_), needed_);
-    if (has_gguf || first_missing().empty() || is_offline()) return open_weights(complete());
-    const HubClient hub(repo_id_);
+    if (cached_gguf() || first_missing().empty() || is_offline()) return open_weights(complete());
+    const HubClient hub(repo_id_, revision_);
     if (commit_.empty()) {  // converted experts may come without a config
-      commit_ = hub.look_up("main", kWeightsIndexFile).file.value_or(RemoteFile{}).commit;
+      commit_ = hub.look_up(commit_, kWeightsIndexFile).file.value_or(RemoteFile{}).commit;
       if (commit_.empty()) commit_ = require(hub, kSingleWeightsFile).commit;
     }
     fetch_if_published(hub, kWeightsIndexFile);
@@ -93,6 +97,15 @@ class Snapshot {
   }
 
  private:
+  [[nodiscard]] std::string at_revision(const std::string& file) const {
+    return revision_ == "main" ? file : fmt::format("{} of revision {}", file, revision_);
+  }
+
+  [[nodiscard]] std::optional<fs::path> cached_gguf() const {
+    if (commit_.empty() || !fs::is_directory(cache_.snapshot(commit_))) return std::nullopt;
+    return gguf_in_place_of_files(cache_.snapshot(commit_), needed_);
+  }
+
   [[nodiscard]] bool has(const std::string& file) const {
     return !commit_.empty() && fs::exists(cache_.snapshot(commit_) / file);
   }
@@ -115,14 +128,14 @@ class Snapshot {
   }
 
   [[nodiscard]] RemoteFile require(const HubClient& hub, const std::string& file) const {
-    FileLookup found = hub.look_up(commit_.empty() ? "main" : commit_, file);
+    FileLookup found = hub.look_up(commit_, file);
     if (found.file) return *std::move(found.file);
     if (file == kSingleWeightsFile) {
       fail("{} has neither {} nor {}; use a safetensors release, or download a GGUF and pass its path", repo_id_, file,
            kWeightsIndexFile);
     }
     fail("{} is not a folder here, and the hub has no {} for it; check the name, or download a GGUF and pass its path",
-         repo_id_, file);
+         repo_id_, at_revision(file));
   }
 
   void fetch_if_published(const HubClient& hub, const std::string& file) const {
@@ -135,7 +148,7 @@ class Snapshot {
   // Another tool may have cached only some of them.
   void try_small_files() const {
     try {
-      const HubClient hub(repo_id_);
+      const HubClient hub(repo_id_, revision_, kPatienceWhenCached);
       for (const char* file : kSmallFiles) fetch_if_published(hub, file);
     } catch (const std::runtime_error& error) {
       log::warning("using {} as it is cached (HF_HUB_OFFLINE=1 skips this check): {}", repo_id_, error.what());
@@ -144,11 +157,11 @@ class Snapshot {
 
   // Weights come last, so that a snapshot that has them has everything.
   void fetch_all() {
-    const HubClient hub(repo_id_);
+    const HubClient hub(repo_id_, revision_);
     if (!has(key_file_)) {
       const RemoteFile first = require(hub, key_file_);
       download(hub, cache_, {first});
-      if (commit_.empty()) cache_.set_main_commit(first.commit);
+      if (commit_.empty()) cache_.set_ref(revision_, first.commit);
       commit_ = first.commit;
     }
     for (const char* file : kSmallFiles) fetch_if_published(hub, file);
@@ -160,36 +173,45 @@ class Snapshot {
   }
 
   std::string repo_id_;
+  std::string revision_;
   ModelFiles needed_;
   std::string key_file_;  // the one small file that must exist
   RepoCache cache_;
   std::string commit_;  // empty until the hub or the cache names one
 };
 
-ResolvedModel resolve_folder(const std::string& folder) {
-  if (fs::exists(fs::path(folder) / "config.json") || !fs::is_directory(fs::path(folder) / "snapshots")) {
-    return {folder, folder};
-  }
+bool is_cache_folder(const fs::path& folder) {
+  std::error_code unreadable;  // is reported by whoever opens it
+  return !fs::exists(folder / "config.json", unreadable) && fs::is_directory(folder / "snapshots", unreadable);
+}
+
+// Its repo id where it has one.
+std::string identity_of(const std::string& model) {
+  const std::string repo_id = is_cache_folder(model) ? RepoCache(model).repo_id() : "";
+  return repo_id.empty() ? model : repo_id;
+}
+
+ResolvedModel resolve_cache_folder(const std::string& folder, const HubOptions& options) {
   const RepoCache cache(folder);
-  std::string commit = cache.main_commit();
-  if (commit.empty()) commit = cache.only_commit();
+  const std::string revision = revision_in(options);
+  std::string commit = cache.commit_of(revision);
+  if (commit.empty() && revision == "main") commit = cache.only_commit();
   if (commit.empty()) {
-    fail("{} has no refs/main to choose a revision; pass one of the folders in its snapshots/", folder);
+    fail("{} has no refs/{} to choose a revision; pass one of the folders in its snapshots/", folder, revision);
   }
   if (!fs::is_directory(cache.snapshot(commit))) {
-    fail("{} is missing, though refs/main names it; finish the download, or pass another snapshot's folder",
-         cache.snapshot(commit).string());
+    fail("{} is missing, though {} names it; finish the download, or pass another snapshot's folder",
+         cache.snapshot(commit).string(), commit == revision ? "--revision" : "refs/" + revision);
   }
-  const std::string repo_id = cache.repo_id();
-  return {repo_id.empty() ? folder : repo_id, cache.snapshot(commit)};
+  return {identity_of(folder), cache.snapshot(commit)};
 }
 
 }  // namespace
 
-ResolvedModel resolve_model(const std::string& model, ModelFiles needed, const HubOptions& /*options*/) {
+ResolvedModel resolve_model(const std::string& model, ModelFiles needed, const HubOptions& options) {
   try {
     if (fs::is_directory(model)) {
-      ResolvedModel found = resolve_folder(model);
+      ResolvedModel found = is_cache_folder(model) ? resolve_cache_folder(model, options) : ResolvedModel{model, model};
       found.path = gguf_in_place_of_files(found.path, needed).value_or(found.path);
       return found;
     }
@@ -199,22 +221,33 @@ ResolvedModel resolve_model(const std::string& model, ModelFiles needed, const H
       fail("{} is a file, but no GGUF; pass the folder that holds config.json and safetensors weights", model);
     }
     if (!is_repo_id(model)) fail("\"{}\" is neither a path nor a repo id such as {}", model, kDefaultModels[0]);
-    return {model, Snapshot(model, needed).complete()};
+    return {model, Snapshot(model, needed, options).complete()};
   } catch (const fs::filesystem_error& error) {
-    fail("cannot use {} ({}); check its permissions, or set HF_HUB_CACHE to another folder", error.path1().string(),
-         error.code().message());
+    fail("cannot use {} ({}); check its permissions, or name another cache with --download-dir or HF_HUB_CACHE",
+         error.path1().string(), error.code().message());
   }
 }
 
-std::unique_ptr<Checkpoint> open_headers(const std::string& model, const HubOptions& /*options*/) {
-  if (fs::exists(model) || !is_repo_id(model)) return open_weights(resolve_model(model, ModelFiles::kAll).path);
-  return Snapshot(model, ModelFiles::kAll).open_headers();
+std::unique_ptr<Checkpoint> open_headers(const std::string& model, const HubOptions& options) {
+  if (fs::exists(model) || !is_repo_id(model))
+    return open_weights(resolve_model(model, ModelFiles::kAll, options).path);
+  return Snapshot(model, ModelFiles::kAll, options).open_headers();
 }
 
-ResolvedModel resolve_default_model(ModelFiles needed) {
+bool has_revisions(const std::string& model) {
+  std::error_code unreadable;
+  return is_cache_folder(model) || (is_repo_id(model) && !fs::exists(model, unreadable));
+}
+
+HubOptions options_beside(const std::string& model, const std::string& other, HubOptions options) {
+  if (identity_of(other) != identity_of(model)) options.revision.clear();
+  return options;
+}
+
+ResolvedModel resolve_default_model(ModelFiles needed, const HubOptions& options) {
   for (const char* repo_id : kDefaultModels) {
     try {
-      return resolve_model(repo_id, needed);
+      return resolve_model(repo_id, needed, options);
     } catch (const Error& error) {
       log::warning("{}", error.what());
     }

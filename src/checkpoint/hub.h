@@ -31,7 +31,14 @@ ResolvedModel resolve_model(const std::string& model, ModelFiles needed, const H
 // come from the hub, which is asked for headers alone. Throws Error if they cannot be had.
 std::unique_ptr<Checkpoint> open_headers(const std::string& model, const HubOptions& options = {});
 
+// A repo id or a cache folder has them. A plain folder or a file is read as it is, whatever the revision.
+bool has_revisions(const std::string& model);
+
+// The options for a second source, such as the experts' or the tokenizer's. The model's revision holds for it only if
+// it is the same repository.
+HubOptions options_beside(const std::string& model, const std::string& other, HubOptions options);
+
 // The first of a short list of small chat models that is cached or downloads.
-ResolvedModel resolve_default_model(ModelFiles needed);
+ResolvedModel resolve_default_model(ModelFiles needed, const HubOptions& options = {});
 
 }  // namespace tandem

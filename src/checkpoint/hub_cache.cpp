@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <vector>
 
 #include "base/error.h"
@@ -14,6 +15,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::string_view kFolderPrefix = "models--";
+constexpr size_t kMaxRevisionBytes = 200;
 
 fs::path expand_home(const std::string& path) {
   if (!path.starts_with("~/")) return path;
@@ -34,10 +36,23 @@ fs::path hub_home() {
   return expand_home(caches.empty() ? "~/.cache" : caches) / "huggingface";
 }
 
-RepoCache RepoCache::of(const std::string& repo_id) {
-  const std::string root = first_variable({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"});
-  return RepoCache((root.empty() ? hub_home() / "hub" : expand_home(root)) /
-                   (std::string(kFolderPrefix) + replace_first(repo_id, "/", "--")));
+bool is_revision(std::string_view text) {
+  const auto is_forbidden = [](unsigned char c) { return c <= ' ' || c == 0x7f; };
+  const std::string enclosed = fmt::format("/{}/", text);
+  return text.size() <= kMaxRevisionBytes && std::ranges::none_of(text, is_forbidden) &&
+         text.find_first_of("\\~^:?*[") == std::string_view::npos && enclosed.find("//") == std::string::npos &&
+         enclosed.find("/.") == std::string::npos;
+}
+
+RepoCache RepoCache::of(const std::string& repo_id, fs::path root) {
+  if (root.empty()) root = expand_home(first_variable({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}));
+  if (root.empty()) root = hub_home() / "hub";
+  return RepoCache(root / (std::string(kFolderPrefix) + replace_first(repo_id, "/", "--")));
+}
+
+fs::path RepoCache::ref_file(const std::string& revision) const {
+  if (!is_revision(revision)) fail("\"{:.200}\" cannot name a branch, tag or commit; check --revision", revision);
+  return folder_ / "refs" / revision;
 }
 
 fs::path RepoCache::snapshot(const std::string& commit) const { return folder_ / "snapshots" / commit; }
@@ -55,9 +70,10 @@ std::string RepoCache::repo_id() const {
   return name.starts_with(kFolderPrefix) ? replace_first(name.substr(kFolderPrefix.size()), "--", "/") : "";
 }
 
-std::string RepoCache::main_commit() const {
-  const fs::path ref = folder_ / "refs" / "main";
-  if (!fs::exists(ref)) return "";
+std::string RepoCache::commit_of(const std::string& revision) const {
+  if (is_hex(revision, 40)) return revision;
+  const fs::path ref = ref_file(revision);
+  if (!fs::is_regular_file(ref)) return "";
   std::string commit = trimmed(read_small_file(ref, 1024));
   if (!is_plain_name(commit)) fail("{} does not hold a commit id; delete it", ref.string());
   return commit;
@@ -71,13 +87,14 @@ std::string RepoCache::only_commit() const {
   return commits.size() == 1 ? commits[0] : "";
 }
 
-void RepoCache::set_main_commit(const std::string& commit) const {
-  fs::create_directories(folder_ / "refs");
-  const fs::path draft = folder_ / fmt::format(".main.{}", getpid());
+void RepoCache::set_ref(const std::string& revision, const std::string& commit) const {
+  const fs::path ref = ref_file(revision);
+  fs::create_directories(ref.parent_path());
+  const fs::path draft = folder_ / fmt::format(".ref.{}", getpid());
   File file(draft, File::Mode::kAppend);
   file.clear();
   file.append(commit);
-  fs::rename(draft, folder_ / "refs" / "main");
+  fs::rename(draft, ref);
 }
 
 void RepoCache::link(const std::string& commit, const std::string& file, const std::string& hash) const {

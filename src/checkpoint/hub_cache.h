@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <string>
+#include <string_view>
 #include <utility>
 
 namespace tandem {
@@ -9,11 +10,15 @@ namespace tandem {
 // HF_HOME, or its default.
 std::filesystem::path hub_home();
 
+// Whether it can name a branch, tag or commit. If so, it is also a relative path that stays within refs/.
+bool is_revision(std::string_view text);
+
 // One `models--org--name` folder, laid out as huggingface_hub does it so that Python tools share the files.
 class RepoCache {
  public:
   explicit RepoCache(std::filesystem::path folder) : folder_(std::move(folder)) {}
-  static RepoCache of(const std::string& repo_id);
+  // In `root`, or if that is empty in the cache that the environment names.
+  static RepoCache of(const std::string& repo_id, std::filesystem::path root);
 
   [[nodiscard]] const std::filesystem::path& folder() const { return folder_; }
   [[nodiscard]] std::filesystem::path snapshot(const std::string& commit) const;
@@ -24,11 +29,11 @@ class RepoCache {
   // Empty for a folder that was renamed.
   [[nodiscard]] std::string repo_id() const;
 
-  // Empty if there is no refs/main.
-  [[nodiscard]] std::string main_commit() const;
+  // A whole commit id stands for itself, and a branch or tag for what its file in refs/ holds. Empty without that file.
+  [[nodiscard]] std::string commit_of(const std::string& revision) const;
   // Empty unless there is exactly one snapshot.
   [[nodiscard]] std::string only_commit() const;
-  void set_main_commit(const std::string& commit) const;
+  void set_ref(const std::string& revision, const std::string& commit) const;
 
   // Gives a blob its name in a snapshot.
   void link(const std::string& commit, const std::string& file, const std::string& hash) const;
@@ -38,6 +43,8 @@ class RepoCache {
   void mark_absent(const std::string& commit, const std::string& file) const;
 
  private:
+  [[nodiscard]] std::filesystem::path ref_file(const std::string& revision) const;
+
   std::filesystem::path folder_;
 };
 

@@ -1,17 +1,22 @@
 #include "checkpoint/hub_client.h"
 
+#include <cctype>
 #include <charconv>
 #include <filesystem>
+#include <thread>
 
 #include "base/error.h"
+#include "base/log.h"
 #include "checkpoint/file.h"
 #include "checkpoint/hub_cache.h"
+#include "checkpoint/hub_rate_limit.h"
 #include "checkpoint/strings.h"
 
 namespace tandem {
 namespace {
 
 constexpr int kMaxRedirects = 10;
+constexpr long kTooManyRequests = 429;
 
 std::string find_endpoint() {
   const std::string endpoint = trimmed(first_variable({"HF_ENDPOINT"}), " /");
@@ -37,6 +42,15 @@ std::string_view origin_of(std::string_view url) { return url.substr(0, url.find
 
 std::string hash_in(std::string_view etag) { return trimmed(etag.substr(etag.starts_with("W/") ? 2 : 0), "\""); }
 
+std::string as_url_segment(std::string_view text) {
+  std::string segment;
+  for (const unsigned char c : text) {
+    const bool plain = std::isalnum(c) != 0 || c == '.' || c == '-' || c == '_';
+    segment += plain ? std::string(1, static_cast<char>(c)) : fmt::format("%{:02X}", c);
+  }
+  return segment;
+}
+
 // Keeps the first value that a chain of redirects gives.
 void keep_first(std::string& kept, const std::string& value) {
   if (kept.empty()) kept = value;
@@ -44,15 +58,19 @@ void keep_first(std::string& kept, const std::string& value) {
 
 }  // namespace
 
-HubClient::HubClient(std::string repo_id)
-    : repo_id_(std::move(repo_id)), endpoint_(find_endpoint()), token_(find_token()) {}
+HubClient::HubClient(std::string repo_id, std::string revision, std::chrono::seconds patience)
+    : repo_id_(std::move(repo_id)),
+      revision_(std::move(revision)),
+      patience_(patience),
+      endpoint_(find_endpoint()),
+      token_(find_token()) {}
 
-FileLookup HubClient::look_up(const std::string& revision, const std::string& name) const {
-  std::string commit;
+FileLookup HubClient::look_up(const std::string& commit, const std::string& name) const {
+  std::string found_commit = commit;
   std::string etag;
   std::string size;
   // The hub describes a large file in its redirect, and a small one at the redirect's end.
-  std::string url = url_of(revision, name);
+  std::string url = url_of(commit.empty() ? revision_ : commit, name);
   for (int hop = 0; hop <= kMaxRedirects && !url.empty() && (etag.empty() || size.empty()); ++hop) {
     const HttpResponse response = send({.url = url});
     if (!response.failure.empty()) {
@@ -61,8 +79,11 @@ FileLookup HubClient::look_up(const std::string& revision, const std::string& na
     }
     const std::string code = response.header("x-error-code");
     if (response.status == 404 && (code.empty() || code == "EntryNotFound")) return {.surely_absent = !code.empty()};
+    if (response.status == 404 && code == "RevisionNotFound") {
+      fail("{} has no branch, tag or commit {}; check --revision", repo_id_, commit.empty() ? revision_ : commit);
+    }
     if (response.status != 200 && response.redirect.empty()) refuse(name, response);
-    keep_first(commit, response.header("x-repo-commit"));
+    keep_first(found_commit, response.header("x-repo-commit"));
     keep_first(etag, response.header("x-linked-etag"));
     keep_first(size, response.header("x-linked-size"));
     if (response.status == 200) {
@@ -72,7 +93,7 @@ FileLookup HubClient::look_up(const std::string& revision, const std::string& na
     url = response.redirect;
   }
 
-  RemoteFile file{name, revision == "main" ? commit : revision, hash_in(etag)};
+  RemoteFile file{name, found_commit, hash_in(etag)};
   const auto [end, error] = std::from_chars(size.data(), size.data() + size.size(), file.bytes);
   const bool has_size = error == std::errc() && end == size.data() + size.size() && file.bytes < uint64_t{1} << 50;
   if (!has_size || !is_hex(file.commit, 40) || !(is_hex(file.hash, 40) || is_hex(file.hash, 64))) {
@@ -88,7 +109,7 @@ std::string HubClient::transfer(const RemoteFile& file, uint64_t first_byte, con
   for (int hop = 0; hop <= kMaxRedirects; ++hop) {
     const HttpResponse response = send({.url = url, .first_byte = first_byte, .sink = sink, .last_byte = last_byte});
     if (!response.failure.empty() || response.status / 100 == 2) return response.failure;
-    if (response.status == 429 || response.status >= 500) return fmt::format("HTTP {}", response.status);
+    if (response.status >= 500) return fmt::format("HTTP {}", response.status);
     if (response.redirect.empty()) refuse(file.name, response);
     url = response.redirect;
   }
@@ -97,12 +118,24 @@ std::string HubClient::transfer(const RemoteFile& file, uint64_t first_byte, con
 }
 
 std::string HubClient::url_of(const std::string& revision, const std::string& name) const {
-  return fmt::format("{}/{}/resolve/{}/{}", endpoint_, repo_id_, revision, name);
+  return fmt::format("{}/{}/resolve/{}/{}", endpoint_, repo_id_, as_url_segment(revision), name);
 }
 
 HttpResponse HubClient::send(HttpRequest request) const {
   if (origin_of(request.url) == origin_of(endpoint_)) request.bearer_token = token_;
-  return send_request(request);
+  for (RateLimitWaits waits(patience_);;) {
+    HttpResponse response = send_request(request);
+    if (response.status != kTooManyRequests) return response;
+    const std::optional<std::chrono::seconds> wait = waits.next(response);
+    if (!wait) {
+      const std::optional<std::chrono::seconds> asked = asked_wait(response);
+      fail("{} limits the rate of requests for {} (HTTP 429{}); run again later{}", endpoint_, repo_id_,
+           asked ? fmt::format(", for {} s more", asked->count()) : "",
+           token_.empty() ? ", or set HF_TOKEN for a higher limit" : "");
+    }
+    log::warning("{} limits the rate of requests for {} (HTTP 429); waiting {} s", endpoint_, repo_id_, wait->count());
+    std::this_thread::sleep_for(*wait);
+  }
 }
 
 void HubClient::refuse(const std::string& name, const HttpResponse& response) const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -23,12 +24,16 @@ struct FileLookup {
 // One repository at HF_ENDPOINT. The token goes to that origin and to no other that a redirect names.
 class HubClient {
  public:
-  explicit HubClient(std::string repo_id);
+  // The hub counts requests in windows of five minutes.
+  static constexpr std::chrono::seconds kFullPatience{900};
+
+  // `patience` is how long one request may wait in all while the hub limits our rate.
+  HubClient(std::string repo_id, std::string revision, std::chrono::seconds patience = kFullPatience);
 
   [[nodiscard]] const std::string& repo_id() const { return repo_id_; }
 
-  // Throws if the hub cannot be reached or refuses.
-  [[nodiscard]] FileLookup look_up(const std::string& revision, const std::string& name) const;
+  // With an empty commit, the hub names that of the revision. Throws if the hub cannot be reached or refuses.
+  [[nodiscard]] FileLookup look_up(const std::string& commit, const std::string& name) const;
 
   // Returns why the transfer broke, where another try may help, and otherwise nothing. Throws if the hub refuses.
   [[nodiscard]] std::string transfer(const RemoteFile& file, uint64_t first_byte, const BodySink& sink,
@@ -40,6 +45,8 @@ class HubClient {
   [[noreturn]] void refuse(const std::string& name, const HttpResponse& response) const;
 
   std::string repo_id_;
+  std::string revision_;
+  std::chrono::seconds patience_;
   std::string endpoint_;
   std::string token_;
 };

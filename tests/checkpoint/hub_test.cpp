@@ -3,7 +3,9 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <chrono>
 #include <future>
+#include <mutex>
 
 #include "helpers.h"
 #include "mock_hub.h"
@@ -242,6 +244,123 @@ TEST_F(HubTest, ResolvesFoldersWithoutTheNetwork) {
   EXPECT_EQ(resolve_model(repo() / "snapshots/old", ModelFiles::kAll).path, repo() / "snapshots/old");
   expect_error([&] { resolve_model(repo() / "refs/main", ModelFiles::kAll); }, {"is a file"});
   EXPECT_TRUE(hub_.front.take_requests().empty());
+}
+
+constexpr const char* kOtherCommit = "fedcba9876543210fedcba9876543210fedcba98";
+
+fs::path resolve_at(const std::string& revision, const std::string& model = "org/model") {
+  return resolve_model(model, ModelFiles::kAll, {.revision = revision}).path;
+}
+
+TEST_F(HubTest, ARevisionHasItsOwnSnapshotAndRefAndWorksOffline) {
+  hub_.commits["v1.0%2Bfp8"] = hub_.commits["refs%2Fpr%2F3"] = kOtherCommit;
+  const fs::path other = repo() / "snapshots" / kOtherCommit;
+  EXPECT_EQ(resolve_at(kOtherCommit), other);
+  EXPECT_FALSE(fs::exists(repo() / "refs"));
+  for (const char* revision : {"v1.0+fp8", "refs/pr/3"}) {
+    EXPECT_EQ(resolve_at(revision), other);
+    EXPECT_EQ(read_file(repo() / "refs" / revision), kOtherCommit);
+  }
+  EXPECT_EQ(ranges_asked().size(), 1);
+  EXPECT_EQ(resolve(), snapshot());
+  expect_error([] { resolve_at("v2"); }, {"no branch, tag or commit v2", "--revision"});
+  expect_error([] { resolve_at(std::string(40, 'a')); }, {"no branch, tag or commit aaaa"});
+
+  setenv("HF_HUB_OFFLINE", "1", 1);
+  hub_.front.take_requests();
+  for (const std::string& model : {std::string("org/model"), repo().string()}) {
+    for (const char* revision : {"refs/pr/3", kOtherCommit}) EXPECT_EQ(resolve_at(revision, model), other);
+    expect_error([&] { resolve_at("v2", model); }, {"v2"});
+    expect_error([&] { resolve_at(std::string(40, 'a'), model); }, {"aaaa"});
+  }
+  EXPECT_TRUE(hub_.front.take_requests().empty());
+}
+
+TEST_F(HubTest, ARevisionCannotLeaveTheCache) {
+  write_in_repo("snapshots/abc/config.json", kConfig);
+  write_in_repo("outside", "abc");
+  for (const char* revision : {"../outside", "a/../../outside", "/outside", "..", ".", "a//b", "a/", "a?b", "a b"}) {
+    for (const std::string& model : {std::string("org/model"), repo().string()})
+      expect_error([&] { resolve_at(revision, model); }, {"cannot name a branch"});
+  }
+  EXPECT_TRUE(hub_.front.take_requests().empty());
+}
+
+TEST_F(HubTest, HeadersComeFromTheRevisionAndGoToTheChosenCache) {
+  hub_.commits = {{"v1", kOtherCommit}};
+  hub_.files["model.safetensors"] = shard_with("a");
+  const HubOptions options{"v1", home_.path() / "chosen"};
+  EXPECT_EQ(open_headers("org/model", options)->unused(), Strings{"a"});
+  EXPECT_EQ(resolve_model("org/model", ModelFiles::kAll, options).path,
+            options.cache / "models--org--model/snapshots" / kOtherCommit);
+  EXPECT_FALSE(fs::exists(home_.path() / "hub"));
+}
+
+TEST_F(HubTest, TheRevisionHoldsOnlyForTheModelsOwnRepository) {
+  write_in_repo("snapshots/abc/config.json", kConfig);
+  const HubOptions options{"v1", "/cache"};
+  EXPECT_EQ(options_beside("org/model", "org/model", options).revision, "v1");
+  EXPECT_EQ(options_beside("org/model", repo(), options).revision, "v1");
+  EXPECT_EQ(options_beside("org/model", "org/experts", options).revision, "");
+  EXPECT_EQ(options_beside("org/model", "org/experts", options).cache, "/cache");
+}
+
+// Answers 429 from the first request that `matches` until a second later, and counts the requests that it turns away.
+class Throttle {
+ public:
+  Throttle(test::MockHub& hub, const std::string& header, const std::function<bool(const MockRequest&)>& matches) {
+    hub.intercept = [=, this](const MockRequest& request) -> std::optional<MockReply> {
+      const std::scoped_lock lock(mutex_);
+      const auto now = std::chrono::steady_clock::now();
+      if (!end_ && matches(request)) end_ = now + std::chrono::seconds(1);
+      if (!end_ || now >= *end_) return std::nullopt;
+      ++refused_;
+      return MockReply{429, header + "\r\n", "slow down"};
+    };
+  }
+
+  int refused() {
+    const std::scoped_lock lock(mutex_);
+    return refused_;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::optional<std::chrono::steady_clock::time_point> end_;
+  int refused_ = 0;
+};
+
+TEST_F(HubTest, WaitsOutARateLimitOnALookUp) {
+  Throttle throttle(hub_, R"(RateLimit: "resolvers";r=0;t=1)", &MockRequest::is_head);
+  expect_whole_weights();
+  EXPECT_EQ(throttle.refused(), 1);
+}
+
+TEST_F(HubTest, WaitsOutARateLimitOnAResumedDownload) {
+  write_in_repo(partial_name(), weights_.substr(0, 500));
+  Throttle throttle(hub_, "Retry-After: 1",
+                    [](const MockRequest& request) { return request.path() == "/model.safetensors"; });
+  expect_whole_weights();
+  EXPECT_EQ(throttle.refused(), 1);
+  EXPECT_EQ(ranges_asked(), (Strings{"bytes=500-", "bytes=500-"}));
+}
+
+TEST_F(HubTest, WaitsOutARateLimitOnAHeader) {
+  hub_.files["model.safetensors"] = shard_with("a");
+  Throttle throttle(hub_, "Retry-After: 1", [](const MockRequest& request) { return !request.is_head(); });
+  EXPECT_EQ(open_headers("org/model")->unused(), Strings{"a"});
+  EXPECT_EQ(throttle.refused(), 1);
+}
+
+TEST_F(HubTest, DoesNotWaitForALimitThatLastsTooLong) {
+  write_in_repo("refs/main", test::MockHub::kCommit);
+  write_in_repo(fmt::format("snapshots/{}/config.json", test::MockHub::kCommit), kConfig);
+  hub_.intercept = [](const MockRequest&) { return MockReply{429, "Retry-After: 200\r\n"}; };
+  EXPECT_EQ(resolve(ModelFiles::kConfig), snapshot());
+  hub_.front.take_requests();
+  hub_.intercept = [](const MockRequest&) { return MockReply{429, "Retry-After: 3600\r\n"}; };
+  expect_error([] { resolve(); }, {"HTTP 429", "3600 s", "HF_TOKEN"});
+  EXPECT_EQ(hub_.front.take_requests().size(), 1);
 }
 
 TEST_F(HubTest, TheDefaultModelIsTheFirstThatDownloads) {

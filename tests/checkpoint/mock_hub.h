@@ -5,6 +5,7 @@
 #include <array>
 #include <functional>
 #include <map>
+#include <optional>
 #include <string>
 
 #include "mock_server.h"
@@ -25,26 +26,43 @@ class MockHub {
   static constexpr const char* kCommit = "0123456789abcdef0123456789abcdef01234567";
 
   std::string repo_id = "org/model";
+  std::map<std::string, std::string> commits{{"main", kCommit}};  // by branch or tag, as a URL spells it
   std::map<std::string, std::string> files;
   std::map<std::string, std::string> hashes;  // in place of a file's SHA-256
   uint64_t claimed_weight_bytes = 0;          // in place of the real size
   bool honours_ranges = true;
   std::function<void(MockReply&)> spoil_weights = [](MockReply&) {};
+  std::function<std::optional<MockReply>(const MockRequest&)> intercept = [](const MockRequest&) {
+    return std::nullopt;
+  };
 
-  MockServer storage{[this](const MockRequest& request) { return serve_weights(request); }};
-  MockServer front{[this](const MockRequest& request) { return serve_front(request); }};
+  MockServer storage{
+      [this](const MockRequest& request) { return intercept(request).value_or(serve_weights(request)); }};
+  MockServer front{[this](const MockRequest& request) { return intercept(request).value_or(serve_front(request)); }};
 
  private:
   static std::string name_in(const MockRequest& request) {
     return request.path().substr(request.path().rfind('/') + 1);
   }
 
+  // Empty if the repository has no such revision.
+  [[nodiscard]] std::string commit_in(const MockRequest& request) const {
+    const std::string folder = request.path().substr(0, request.path().rfind('/'));
+    const std::string revision = folder.substr(fmt::format("/{}/resolve/", repo_id).size());
+    for (const auto& [name, commit] : commits) {
+      if (revision == name || revision == commit) return commit;
+    }
+    return "";
+  }
+
   MockReply serve_front(const MockRequest& request) {
     const std::string name = name_in(request);
     if (request.path().starts_with("/small/")) return {200, "", files.at(name)};
     if (!request.path().starts_with("/" + repo_id + "/resolve/")) return {401, "X-Error-Code: RepoNotFound\r\n"};
+    const std::string commit = commit_in(request);
+    if (commit.empty()) return {404, "X-Error-Code: RevisionNotFound\r\n"};
     if (!files.contains(name)) return {404, "X-Error-Code: EntryNotFound\r\n"};
-    const std::string identity = fmt::format("X-Repo-Commit: {}\r\nX-Linked-ETag: \"{}\"\r\n", kCommit,
+    const std::string identity = fmt::format("X-Repo-Commit: {}\r\nX-Linked-ETag: \"{}\"\r\n", commit,
                                              hashes.contains(name) ? hashes[name] : sha256(files[name]));
     if (!name.ends_with(".safetensors")) return {307, identity + "Location: /small/" + name + "\r\n", "moved"};
     const uint64_t bytes = claimed_weight_bytes > 0 ? claimed_weight_bytes : files[name].size();
