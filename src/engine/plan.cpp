@@ -21,10 +21,38 @@ constexpr int kContextBeforeExperts = 65536;  // gets GPU memory before experts 
 constexpr int kMaxStepTokens = 8192;
 constexpr size_t kDefaultPrefixBytes = 8'000'000'000;
 constexpr size_t kDefaultRamPagesPerPage = 8;
+constexpr int kSpanPages = kSnapshotTokens / kPageTokens;  // the prefix cache grows by these, with one snapshot
 
 size_t less_or_zero(size_t amount, size_t taken) { return amount - std::min(amount, taken); }
 
 size_t pages_for(size_t tokens) { return ceil_div<size_t>(tokens, kPageTokens); }
+
+// As in SGLang, --hicache-size overrides --hicache-ratio unless it is 0.
+std::optional<size_t> spans_by_ratio(const EngineOptions& options, size_t pages) {
+  if (!options.prefix_ram_ratio || options.prefix_ram_bytes.value_or(0) > 0) return std::nullopt;
+  return static_cast<size_t>(*options.prefix_ram_ratio * static_cast<double>(pages)) / kSpanPages;
+}
+
+std::optional<std::string> lowered_prefix_cache(const EngineOptions& options, const MemoryPlan& total) {
+  const std::optional<size_t> spans = spans_by_ratio(options, total.pages);
+  const size_t bytes = options.prefix_ram_bytes.value_or(0);
+  if (spans.value_or(bytes) == 0) return std::nullopt;
+  const std::string flag = spans ? fmt::format("--hicache-ratio {}", *options.prefix_ram_ratio)
+                                 : fmt::format("--hicache-size {}", static_cast<double>(bytes) / 1e9);
+  if (!options.prefix_cache || options.deterministic) {
+    return fmt::format("{} is lowered to 0, as no prefix is reused with {}", flag,
+                       options.prefix_cache ? "--enable-deterministic-inference" : "--disable-radix-cache");
+  }
+  if (spans && *spans * kSpanPages > static_cast<size_t>(total.prefixes.ram_pages)) {
+    return fmt::format("{} is lowered to {:.2f}, as the model leaves RAM for only {}", flag,
+                       static_cast<double>(total.prefixes.ram_pages) / total.pages, log::bytes(total.prefixes.bytes));
+  }
+  if (!spans && total.prefixes.bytes < bytes - bytes / 10) {
+    return fmt::format("{} is lowered to {}, which holds whole blocks of {} tokens", flag,
+                       log::bytes(total.prefixes.bytes), kSnapshotTokens);
+  }
+  return std::nullopt;
+}
 
 class Planner {
  public:
@@ -145,10 +173,12 @@ class Planner {
       fail("--hicache-size asks for {} of RAM, but the model leaves {}; lower it", log::bytes(*asked),
            log::bytes(spare_ram));
     }
-    constexpr int kSpanPages = kSnapshotTokens / kPageTokens;
     const size_t span_bytes = std::max<size_t>(kSpanPages * needs_.page + needs_.snapshot, 1);
-    const size_t budget = asked.value_or(std::min(
+    size_t budget = asked.value_or(std::min(
         {kDefaultPrefixBytes / ranks_, spare_ram / 2, pages * kDefaultRamPagesPerPage / kSpanPages * span_bytes}));
+    // The user cannot know how many bytes a ratio comes to, so one that is too large is lowered rather than refused.
+    if (const std::optional<size_t> wanted = spans_by_ratio(options_, pages))
+      budget = std::min(*wanted, (spare_ram - spare_ram / kRamShareLeftFree) / span_bytes) * span_bytes;
     const int spans = static_cast<int>(std::min<size_t>(budget / span_bytes, INT32_MAX / kSnapshotTokens));
     return {.enabled = needs_.snapshot == 0 || spans > 0,
             .ram_pages = spans * kSpanPages,
@@ -267,6 +297,21 @@ MemoryPlan total_of(std::span<const MemoryPlan> plans) {
     total.prefixes.bytes += plan.prefixes.bytes;
   }
   return total;
+}
+
+std::vector<std::string> lowered_limits(const EngineOptions& options, const MemoryPlan& total, int step_tokens) {
+  std::vector<std::string> lines;
+  const auto note = [&](std::string_view flag, std::optional<int> asked, int given, std::string_view why) {
+    if (asked > given) lines.push_back(fmt::format("{} {} is lowered to {}, {}", flag, *asked, given, why));
+  };
+  note("--context-length", options.context_length, total.context_length,
+       "as one request can hold no more than --max-total-tokens");
+  note("--max-total-tokens", options.max_total_tokens, total.pages * kPageTokens,
+       fmt::format("which holds {} request(s) at the context length of {}", total.slots, total.context_length));
+  note("--max-running-requests", options.max_running_requests, total.slots, "the most that Tandem runs at once");
+  note("--chunked-prefill-size", options.step_tokens, step_tokens, "the most tokens that Tandem puts in one step");
+  if (auto line = lowered_prefix_cache(options, total)) lines.push_back(*std::move(line));
+  return lines;
 }
 
 std::vector<MemoryItem> itemize_memory(std::span<const MemoryNeeds> needs, std::span<const MemoryPlan> plans,

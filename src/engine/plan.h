@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "engine/activity.h"
@@ -62,6 +63,9 @@ MemoryPlan plan_memory(const EngineOptions& options, const MemoryNeeds& needs, c
 std::vector<MemoryPlan> plan_ranks(const EngineOptions& options, std::span<const MemoryNeeds> needs,
                                    std::span<const MemoryOnHand> on_hand);
 MemoryPlan total_of(std::span<const MemoryPlan> plans);
+
+// A sentence for each flag that asks for more tokens, requests or prefix cache than the total plan gives.
+std::vector<std::string> lowered_limits(const EngineOptions& options, const MemoryPlan& total, int step_tokens);
 
 // What those ranks hold, and where. On the CPU, pages take RAM only once they are used.
 std::vector<MemoryItem> itemize_memory(std::span<const MemoryNeeds> needs, std::span<const MemoryPlan> plans,

@@ -79,6 +79,47 @@ TEST(Plan, ThePrefixCacheTakesOnlyRamThatIsLeft) {
   EXPECT_FALSE(plan_memory({.prefix_ram_bytes = 0}, kNeeds, machine(256, 80)).prefixes.enabled);
 }
 
+TEST(Plan, TheHicacheRatioCountsTokensOfAttentionState) {
+  const EngineOptions twice{.max_total_tokens = 65536, .prefix_ram_ratio = 2};
+  EXPECT_EQ(plan_memory(twice, kNeeds, machine(256, 80)).prefixes.ram_pages * 128, 2 * 65536);
+  EngineOptions sized = twice;
+  sized.prefix_ram_bytes = 0;
+  EXPECT_EQ(plan_memory(sized, kNeeds, machine(256, 80)).prefixes.ram_pages * 128, 2 * 65536);
+  sized.prefix_ram_bytes = 50 * kGb;
+  EXPECT_NEAR(plan_memory(sized, kNeeds, machine(256, 80)).prefixes.bytes, 50 * kGb, 0.01 * kGb);
+  EXPECT_LT(plan_memory({.prefix_ram_ratio = 1e6}, kNeeds, machine(256, 80)).ram_bytes, 250 * kGb);
+}
+
+std::string lowered(const EngineOptions& options) {
+  const MemoryOnHand on_hand = machine(256, 80);
+  std::string text;
+  for (const std::string& line :
+       lowered_limits(options, plan_memory(options, kNeeds, on_hand), choose_step_tokens(options, on_hand))) {
+    text += line.substr(0, line.find(',')) + ";";
+  }
+  return text;
+}
+
+TEST(Plan, SaysWhichLimitsItLowers) {
+  EXPECT_EQ(lowered({}), "");
+  EXPECT_EQ(lowered({.context_length = 1000,
+                     .max_total_tokens = 2000,
+                     .max_running_requests = 256,
+                     .step_tokens = 8192,
+                     .prefix_ram_ratio = 1.3}),
+            "");
+  EXPECT_EQ(lowered({.prefix_ram_bytes = 5 * kGb}), "");
+  EXPECT_EQ(lowered({.context_length = 16384, .max_total_tokens = 8000}), "--context-length 16384 is lowered to 8000;");
+  EXPECT_EQ(lowered({.context_length = 1024, .max_total_tokens = 8000, .max_running_requests = 2}),
+            "--max-total-tokens 8000 is lowered to 2048;");
+  EXPECT_EQ(lowered({.max_running_requests = 1024, .step_tokens = 131072}),
+            "--max-running-requests 1024 is lowered to 256;--chunked-prefill-size 131072 is lowered to 8192;");
+  EXPECT_EQ(lowered({.prefix_cache = false, .prefix_ram_bytes = 5 * kGb}), "--hicache-size 5 is lowered to 0;");
+  EXPECT_EQ(lowered({.deterministic = true, .prefix_ram_ratio = 2}), "--hicache-ratio 2 is lowered to 0;");
+  EXPECT_EQ(lowered({.prefix_ram_bytes = 1'000'000}), "--hicache-size 0.001 is lowered to 0 bytes;");
+  EXPECT_TRUE(lowered({.prefix_ram_ratio = 1000}).starts_with("--hicache-ratio 1000 is lowered to "));
+}
+
 std::vector<MemoryPlan> plan_halves(const EngineOptions& options, const MemoryOnHand& first,
                                     const MemoryOnHand& second) {
   MemoryNeeds half = kNeeds;
