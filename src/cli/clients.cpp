@@ -24,7 +24,7 @@ struct Connection {
     return {"Server",
             {
                 {"--host HOST", "Default 127.0.0.1; it may start with http:// or https://",
-                 [this](Value v) { host = v.text(); }},
+                 [this](Value v) { host = v.name("a name or an address"); }},
                 {"--port PORT", "Default 30000", [this](Value v) { port = v.integer(1, UINT16_MAX); }},
                 {"--api-key KEY", "If the server demands one", [this](Value v) { api_key = v.text(); }},
                 {"--help, -h", "Print this text", [this](Value) { help = true; }},

@@ -11,16 +11,30 @@
 #include <optional>
 #include <utility>
 
+#include "checkpoint/strings.h"
 #include "cli/suggestion.h"
 
 namespace tandem {
 namespace {
 
+bool is_tidy(const std::string& text) {
+  const auto is_control = [](unsigned char c) { return c < ' ' || c == 0x7f; };
+  return !text.empty() && text == trimmed(text) && std::ranges::none_of(text, is_control);
+}
+
+bool is_digit(char c) { return c >= '0' && c <= '9'; }
+
+// As in Python, an underscore may stand between two digits.
 template <class Number>
 std::optional<Number> to_number(std::string_view text) {
+  std::string plain;
+  for (size_t i = 0; i < text.size(); ++i) {
+    const bool between_digits = i > 0 && i + 1 < text.size() && is_digit(text[i - 1]) && is_digit(text[i + 1]);
+    if (text[i] != '_' || !between_digits) plain += text[i];
+  }
   Number number{};
-  const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
-  if (error != std::errc() || end != text.end()) return std::nullopt;
+  const auto [end, error] = std::from_chars(plain.data(), plain.data() + plain.size(), number);
+  if (error != std::errc() || end != plain.data() + plain.size()) return std::nullopt;
   return number;
 }
 
@@ -29,10 +43,73 @@ bool looks_like_flag(std::string_view word) {
   return word.size() > 1 && word.starts_with('-') && !has_space && !to_number<double>(word);
 }
 
+// Null if no name in the groups that are listed, or in those that are not, starts with `typed`.
+const Flag* find_by_prefix(std::span<const FlagGroup> groups, std::string_view typed, bool listed) {
+  constexpr size_t kMostShown = 12;
+  const Flag* found = nullptr;
+  std::vector<std::string_view> candidates;
+  for (const FlagGroup& group : groups) {
+    if ((group.listing != Listing::kNone) != listed || typed.size() <= 2) continue;
+    for (const Flag& flag : group.flags) {
+      const auto name = std::ranges::find_if(flag.names, [&](auto candidate) { return candidate.starts_with(typed); });
+      if (name == flag.names.end() || flag.is_family()) continue;
+      found = &flag;
+      candidates.push_back(*name);
+    }
+  }
+  if (candidates.size() > 1) {
+    fail<UsageError>("{} is ambiguous: it could be {}{}", typed,
+                     fmt::join(std::span(candidates).first(std::min(candidates.size(), kMostShown)), ", "),
+                     candidates.size() > kMostShown ? " or others" : "");
+  }
+  return found;
+}
+
+template <class Predicate>
+const Flag* find_by_name(std::span<const FlagGroup> groups, Predicate fits) {
+  for (const FlagGroup& group : groups) {
+    for (const Flag& flag : group.flags) {
+      if (std::ranges::any_of(flag.names, fits)) return &flag;
+    }
+  }
+  return nullptr;
+}
+
+std::string describe_each(const FlagGroup& group) {
+  constexpr size_t kHelpColumn = 36;
+  std::string text;
+  for (const Flag& flag : group.flags) {
+    std::string line = fmt::format("  {}", flag.synopsis);
+    if (line.size() + 2 > kHelpColumn) text += std::exchange(line, "") + '\n';
+    text += fmt::format("{:{}}{}\n", line, kHelpColumn, flag.help);
+  }
+  return text;
+}
+
+std::string list_names(const FlagGroup& group) {
+  constexpr size_t kWidth = 110;
+  std::vector<std::string_view> names;
+  names.reserve(group.flags.size());
+  for (const Flag& flag : group.flags) names.push_back(flag.names.front());
+  std::ranges::sort(names);
+  std::string text;
+  std::string line;
+  for (const std::string_view name : names) {
+    if (line.size() + name.size() > kWidth) text += std::exchange(line, "") + '\n';
+    line.append("  ").append(name);
+  }
+  return text + line + '\n';
+}
+
 }  // namespace
 
+const std::string& FlagValue::name(std::string_view expected) const {
+  if (!is_tidy(text())) refuse(expected);
+  return text();
+}
+
 std::string FlagValue::path() const {
-  if (text().empty()) refuse("a path");
+  if (trimmed(text()).empty()) refuse("a path");
   const char* home = std::getenv("HOME");
   if (home == nullptr || (text() != "~" && !text().starts_with("~/"))) return text();
   return home + text().substr(1);
@@ -103,7 +180,7 @@ std::vector<int> FlagValue::sizes() const {
 }
 
 void FlagValue::refuse(std::string_view expected) const {
-  fail<UsageError>("{} takes {}, not '{}'", flag_, expected, fmt::join(words_, " "));
+  fail<UsageError>("{} takes {}, not '{:.200}'", flag_, expected, fmt::to_string(fmt::join(words_, " ")));
 }
 
 Flag::Flag(std::string_view synopsis, std::string_view help, Action apply)
@@ -114,41 +191,41 @@ Flag::Flag(std::string_view synopsis, std::string_view help, Action apply)
   }
 }
 
+std::string Flag::name_for(std::string_view typed) const { return std::string(is_family() ? typed : names.front()); }
+
 bool FlagGroup::has(std::string_view name) const {
   return std::ranges::any_of(flags, [&](const Flag& flag) { return flag.names.front() == name; });
 }
 
 const Flag& find_flag(std::span<const FlagGroup> groups, std::string_view typed) {
-  std::vector<const Flag*> matches;
-  std::vector<std::string_view> matching_names;
-  std::vector<std::string_view> all_names;
+  const auto is_its_family = [&](std::string_view name) {
+    return name.ends_with('*') && typed.starts_with(name.substr(0, name.size() - 1));
+  };
+  const Flag* flag = find_by_name(groups, [&](std::string_view name) { return name == typed; });
+  if (flag == nullptr) flag = find_by_prefix(groups, typed, /*listed=*/true);
+  if (flag == nullptr) flag = find_by_prefix(groups, typed, /*listed=*/false);
+  if (flag == nullptr) flag = find_by_name(groups, is_its_family);
+  if (flag != nullptr) return *flag;
+
+  std::vector<std::string_view> names;
   for (const FlagGroup& group : groups) {
-    for (const Flag& flag : group.flags) {
-      if (std::ranges::count(flag.names, typed) > 0) return flag;
-      all_names.insert(all_names.end(), flag.names.begin(), flag.names.end());
-      const auto name = std::ranges::find_if(flag.names, [&](auto candidate) { return candidate.starts_with(typed); });
-      if (name == flag.names.end() || typed.size() <= 2) continue;
-      matches.push_back(&flag);
-      matching_names.push_back(*name);
+    for (const Flag& known : group.flags) {
+      if (!known.is_family()) names.insert(names.end(), known.names.begin(), known.names.end());
     }
   }
-  if (matches.empty()) {
-    const auto meant = nearest_word(typed, all_names);
-    fail<UsageError>("Unknown flag {:.100}. {}", typed,
-                     meant ? fmt::format("Did you mean {}?", *meant) : "--help lists the flags");
-  }
-  if (matches.size() > 1) fail<UsageError>("{} is ambiguous: it could be {}", typed, fmt::join(matching_names, ", "));
-  return *matches.front();
+  const auto meant = nearest_word(typed, names);
+  fail<UsageError>("Unknown flag {:.100}. {}", typed,
+                   meant ? fmt::format("Did you mean {}?", *meant) : "Drop it; --help lists the flags");
 }
 
-std::vector<std::string_view> parse_flags(std::span<const FlagGroup> groups, std::span<const std::string> arguments) {
-  std::vector<std::string_view> given;
+std::vector<std::string> parse_flags(std::span<const FlagGroup> groups, std::span<const std::string> arguments) {
+  std::vector<std::string> given;
   for (auto next = arguments.begin(); next != arguments.end();) {
     const std::string_view word = *next++;
     if (!looks_like_flag(word)) fail<UsageError>("'{}' belongs to no flag. --help lists the flags", word);
     const size_t equals = word.find('=');
     const Flag& flag = find_flag(groups, word.substr(0, equals));
-    const std::string_view name = flag.names.front();
+    const std::string name = flag.name_for(word.substr(0, equals));
 
     std::vector<std::string> words;
     if (equals != std::string_view::npos) {
@@ -157,7 +234,7 @@ std::vector<std::string_view> parse_flags(std::span<const FlagGroup> groups, std
     } else if (!flag.value.empty()) {
       while (next != arguments.end() && !looks_like_flag(*next) && (flag.takes_list() || words.empty()))
         words.push_back(*next++);
-      if (words.empty()) fail<UsageError>("{} needs a value: {}", name, flag.value);
+      if (words.empty() && !flag.takes_anything()) fail<UsageError>("{} needs a value: {}", name, flag.value);
     }
     if (flag.apply) flag.apply(FlagValue(name, std::move(words)));
     if (std::ranges::count(given, name) == 0) given.push_back(name);
@@ -166,18 +243,11 @@ std::vector<std::string_view> parse_flags(std::span<const FlagGroup> groups, std
 }
 
 std::string describe_flags(std::span<const FlagGroup> groups) {
-  constexpr size_t kHelpColumn = 36;
   std::string text;
   for (const FlagGroup& group : groups) {
-    text += fmt::format("\n{}:\n", group.title);
-    for (const Flag& flag : group.flags) {
-      std::string line = fmt::format("  {}", flag.synopsis);
-      if (!flag.help.empty()) {
-        if (line.size() + 2 > kHelpColumn) text += std::exchange(line, "") + '\n';
-        line = fmt::format("{:{}}{}", line, kHelpColumn, flag.help);
-      }
-      text += line + '\n';
-    }
+    if (group.listing == Listing::kNone) continue;
+    text += fmt::format("\n{}:\n{}", group.title,
+                        group.listing == Listing::kFull ? describe_each(group) : list_names(group));
   }
   return text;
 }

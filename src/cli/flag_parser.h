@@ -25,6 +25,8 @@ class FlagValue {
   [[nodiscard]] std::string_view flag() const { return flag_; }
   [[nodiscard]] const std::string& text() const { return words_.front(); }
   [[nodiscard]] const std::vector<std::string>& texts() const { return words_; }
+  // Not blank, and with no control character or white space at its ends.
+  [[nodiscard]] const std::string& name(std::string_view expected) const;
   // With a leading ~ expanded: the shell leaves it alone in --flag=~/path.
   [[nodiscard]] std::string path() const;
   [[nodiscard]] const std::string& choice(std::initializer_list<std::string_view> choices) const;
@@ -50,10 +52,18 @@ class FlagValue {
 struct Flag {
   using Action = std::function<void(const FlagValue&)>;
 
+  // As `value`, for a flag that may be a switch or take any values.
+  static constexpr std::string_view kAnyValues = "[VALUE...]";
+
   // The synopsis reads as it does in the help: "--switch", "--main-name, --alias VALUE" or "--list VALUE...".
+  // "--stem-*" is a family: all flags that start so and have no entry of their own.
   Flag(std::string_view synopsis, std::string_view help = {}, Action apply = {});
 
-  [[nodiscard]] bool takes_list() const { return value.ends_with("..."); }
+  [[nodiscard]] bool takes_anything() const { return value == kAnyValues; }
+  [[nodiscard]] bool takes_list() const { return value.ends_with("...") || takes_anything(); }
+  [[nodiscard]] bool is_family() const { return names.front().ends_with('*'); }
+  // What messages call it: its main name, or for a family what was typed.
+  [[nodiscard]] std::string name_for(std::string_view typed) const;
 
   std::string_view synopsis;
   std::string_view help;
@@ -62,19 +72,24 @@ struct Flag {
   std::string_view value;
 };
 
+// How much of a group the help shows.
+enum class Listing : uint8_t { kFull, kNames, kNone };
+
 struct FlagGroup {
   std::string_view title;
   std::vector<Flag> flags;
+  Listing listing = Listing::kFull;
 
   [[nodiscard]] bool has(std::string_view name) const;
 };
 
-// By any of its names, or a prefix that only it has. Throws UsageError.
+// In this order: by any of its names, by a prefix that only it has among the flags that the help shows, by one that
+// only it has among the rest, or by its family. Throws UsageError.
 const Flag& find_flag(std::span<const FlagGroup> groups, std::string_view typed);
 
 // Applies the flags by the rules of Python's argparse, since our users bring command lines written for it.
 // Returns the main name of each flag that was given, once.
-std::vector<std::string_view> parse_flags(std::span<const FlagGroup> groups, std::span<const std::string> arguments);
+std::vector<std::string> parse_flags(std::span<const FlagGroup> groups, std::span<const std::string> arguments);
 
 std::string describe_flags(std::span<const FlagGroup> groups);
 

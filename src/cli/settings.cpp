@@ -1,11 +1,12 @@
 #include "cli/settings.h"
 
 #include <algorithm>
-#include <cctype>
 #include <regex>
 
+#include "checkpoint/hub_cache.h"
 #include "checkpoint/strings.h"
 #include "cli/config_file.h"
+#include "cli/sglang_flags.h"
 #include "cli/tool_flags.h"
 
 namespace tandem {
@@ -16,8 +17,7 @@ using Value = const FlagValue&;
 constexpr int kMaxRanks = 64;
 
 log::Level read_log_level(Value value) {
-  std::string name = value.text();
-  std::ranges::transform(name, name.begin(), [](unsigned char c) { return std::tolower(c); });
+  const std::string name = lower_case(value.text());
   if (name == "debug") return log::Level::kDebug;
   if (name == "info") return log::Level::kInfo;
   if (name == "warning" || name == "warn") return log::Level::kWarning;
@@ -44,14 +44,17 @@ std::optional<int> read_chunk_size(Value value) {
 }
 
 std::string read_served_name(Value value) {
-  if (value.text().empty() || value.text().find(':') != std::string::npos) value.refuse("a name without a colon");
-  return value.text();
+  if (value.text().find(':') != std::string::npos) value.refuse("a name without a colon");
+  return value.name("a name");
 }
 
-// An empty one is most likely an unset shell variable, and would leave the server open.
+// A blank key is most likely an unset shell variable, and no header can carry one with white space at its ends.
 std::string read_api_key(Value value) {
-  if (value.text().empty()) value.refuse("a key");
-  return value.text();
+  try {
+    return value.name("a key");
+  } catch (const UsageError&) {  // whose message would put the key into the log
+    fail<UsageError>("--api-key is blank, or has a line break or a space at an end; correct it, or leave the flag out");
+  }
 }
 
 std::vector<std::string> read_origins(Value value) {
@@ -78,8 +81,15 @@ std::vector<std::string> read_hosts(Value value) {
   return hosts;
 }
 
-void refuse_lora(Value value) {
-  fail<UsageError>("{}: LoRA adapters are not supported. Merge the adapter into the checkpoint", value.flag());
+std::string read_revision(Value value) {
+  if (!is_revision(value.text())) value.refuse("a branch, a tag or a commit");
+  return value.text();
+}
+
+bool read_is_dummy(Value value) {
+  // The last three are SGLang's other readers of the same safetensors files.
+  return value.choice({"auto", "safetensors", "gguf", "dummy", "fastsafetensors", "runai_streamer", "instanttensor"}) ==
+         "dummy";
 }
 
 FlagGroup general_flags(Settings& s) {
@@ -97,35 +107,34 @@ FlagGroup general_flags(Settings& s) {
 }
 
 FlagGroup model_flags(Settings& s) {
-  return {
-      "Model",
-      {
-          {"--model-path, --model MODEL",
-           "A folder, a GGUF file or a Hugging Face repo id (default: a small chat model)",
-           [&](Value v) { s.model = v.path(); }},
-          {"--revision REVISION", "The branch, tag or commit of the model's repository (default main)",
-           [&](Value v) { s.hub.revision = v.text(); }},
-          {"--download-dir FOLDER", "The Hugging Face cache to use (default: HF_HUB_CACHE)",
-           [&](Value v) { s.hub.cache = v.path(); }},
-          {"--json-model-override-args JSON", "Entries that replace those of the model's config",
-           [&](Value v) { s.engine.config_overrides = v.json_object(); }},
-          {"--load-format FORMAT", "auto, safetensors, gguf, or dummy for random weights from config.json alone",
-           [&](Value v) { s.engine.dummy_weights = v.choice({"auto", "safetensors", "gguf", "dummy"}) == "dummy"; }},
-          {"--kt-weight-path MODEL", "Where the routed experts come from (default: the model)",
-           [&](Value v) { s.expert_weights = v.path(); }},
-          {"--kt-method FORMAT", "The experts' format, such as MXFP4; checked against the files",
-           [&](Value v) { s.engine.expert_method = v.text(); }},
-          {"--quantization FORMAT", "The checkpoint's format, such as fp8; checked against the files",
-           [&](Value v) { s.engine.quantization = v.text(); }},
-          {"--enable-deterministic-inference",
-           "A request that runs alone repeats bit for bit; the expert cache stays fixed",
-           [&](Value) { s.engine.deterministic = true; }},
-          {"--kv-cache-dtype TYPE", "Of the attention state: auto or bf16, or fp8_e4m3 for half the memory",
-           [&](Value v) {
-             s.kv_cache_dtype = v.choice({"auto", "bf16", "bfloat16", "fp8_e4m3", "fp8_e5m2", "fp4_e2m1"});
-             s.engine.fp8_cache = s.kv_cache_dtype->starts_with("fp");
-           }},
-      }};
+  return {"Model",
+          {
+              {"--model-path, --model MODEL",
+               "A folder, a GGUF file or a Hugging Face repo id (default: a small chat model)",
+               [&](Value v) { s.model = v.path(); }},
+              {"--revision REVISION", "The branch, tag or commit of the model's repository (default main)",
+               [&](Value v) { s.hub.revision = read_revision(v); }},
+              {"--download-dir FOLDER", "The Hugging Face cache to use (default: HF_HUB_CACHE)",
+               [&](Value v) { s.hub.cache = v.path(); }},
+              {"--json-model-override-args JSON", "Entries that replace those of the model's config",
+               [&](Value v) { s.engine.config_overrides = v.json_object(); }},
+              {"--load-format FORMAT", "auto, safetensors, gguf, or dummy for random weights from config.json alone",
+               [&](Value v) { s.engine.dummy_weights = read_is_dummy(v); }},
+              {"--kt-weight-path MODEL", "Where the routed experts come from (default: the model)",
+               [&](Value v) { s.expert_weights = v.path(); }},
+              {"--kt-method FORMAT", "The experts' format, such as MXFP4; checked against the files",
+               [&](Value v) { s.engine.expert_method = v.name("a format"); }},
+              {"--quantization FORMAT", "The checkpoint's format, such as fp8; checked against the files",
+               [&](Value v) { s.engine.quantization = v.name("a format"); }},
+              {"--enable-deterministic-inference",
+               "A request that runs alone repeats bit for bit; the expert cache stays fixed",
+               [&](Value) { s.engine.deterministic = true; }},
+              {"--kv-cache-dtype TYPE", "Of the attention state: auto or bf16, or fp8_e4m3 for half the memory",
+               [&](Value v) {
+                 s.kv_cache_dtype = v.choice({"auto", "bf16", "bfloat16", "fp8_e4m3", "fp8_e5m2", "fp4_e2m1"});
+                 s.engine.fp8_cache = s.kv_cache_dtype->starts_with("fp");
+               }},
+          }};
 }
 
 FlagGroup cpu_flags(Settings& s) {
@@ -145,28 +154,28 @@ FlagGroup cpu_flags(Settings& s) {
 }
 
 FlagGroup gpu_flags(Settings& s) {
-  return {
-      "GPU",
-      {
-          {"--kt-num-gpu-experts N", "The GPU's room for routed experts, as a count for each layer",
-           [&](Value v) { s.engine.gpu_experts_per_layer = v.integer(0); }},
-          {"--kt-gpu-experts-ratio SHARE", "The same as a share from 0 to 1; overrides the count",
-           [&](Value v) { s.engine.gpu_experts_ratio = v.number(0, 1); }},
-          {"--mem-fraction-static SHARE", "The most of the GPU's memory that weights and attention state take",
-           [&](Value v) { s.engine.gpu_memory_fraction = v.number(0.001, 1); }},
-          {"--tensor-parallel-size, --tp-size, --tp N", "GPUs to split the model over; with --device cpu, ranks",
-           [&](Value v) { s.engine.ranks = v.integer(1, kMaxRanks); }},
-          {"--collectives KIND", "How the GPUs add up their parts: auto (default), nccl, or host for through RAM",
-           [&](Value v) { s.engine.transport = read_transport(v); }},
-          {"--share-one-gpu", "Run every rank on the first GPU, for testing",
-           [&](Value) { s.engine.share_one_gpu = true; }},
-          {"--pcie-share SHARE",
-           "Of the experts that the GPU lacks, the share that it fetches (default: by live timings)",
-           [&](Value v) { s.engine.pcie_share = v.number(0, 1); }},
-          {"--disable-cuda-graph", "Launch decode kernels one by one", [&](Value) { s.engine.cuda_graphs = false; }},
-          {"--portable-kernels", "Use only the kernels that every supported GPU runs",
-           [&](Value) { s.engine.portable_kernels = true; }},
-      }};
+  return {"GPU",
+          {
+              {"--kt-num-gpu-experts N", "The GPU's room for routed experts, as a count for each layer",
+               [&](Value v) { s.engine.gpu_experts_per_layer = v.integer(0); }},
+              {"--kt-gpu-experts-ratio SHARE", "The same as a share from 0 to 1; overrides the count",
+               [&](Value v) { s.engine.gpu_experts_ratio = v.number(0, 1); }},
+              {"--mem-fraction-static SHARE", "The most of the GPU's memory that weights and attention state take",
+               [&](Value v) { s.engine.gpu_memory_fraction = v.number(0.001, 1); }},
+              {"--tensor-parallel-size, --tp-size, --tp N", "GPUs to split the model over; with --device cpu, ranks",
+               [&](Value v) { s.engine.ranks = v.integer(1, kMaxRanks); }},
+              {"--collectives KIND", "How the GPUs add up their parts: auto (default), nccl, or host for through RAM",
+               [&](Value v) { s.engine.transport = read_transport(v); }},
+              {"--share-one-gpu", "Run every rank on the first GPU, for testing",
+               [&](Value) { s.engine.share_one_gpu = true; }},
+              {"--pcie-share SHARE",
+               "Of the experts that the GPU lacks, the share that it fetches (default: by live timings)",
+               [&](Value v) { s.engine.pcie_share = v.number(0, 1); }},
+              {"--disable-cuda-graph, --disable-decode-cuda-graph", "Launch decode kernels one by one",
+               [&](Value) { s.engine.cuda_graphs = false; }},
+              {"--portable-kernels", "Use only the kernels that every supported GPU runs",
+               [&](Value) { s.engine.portable_kernels = true; }},
+          }};
 }
 
 FlagGroup limit_flags(Settings& s) {
@@ -196,7 +205,9 @@ FlagGroup server_flags(Settings& s) {
       "Server",
       {
           {"--host ADDRESS", "Where to listen (default 127.0.0.1); ::0 is every IPv6 and IPv4 address",
-           [&](Value v) { s.host = v.text(); }},
+           [&](Value v) {
+             s.host = v.name("an address, such as 127.0.0.1 for this machine alone or 0.0.0.0 for all");
+           }},
           {"--port PORT", "Default 30000; 0 picks a free one",
            [&](Value v) { s.port = static_cast<uint16_t>(v.integer(0, UINT16_MAX)); }},
           {"--api-key KEY", "Demand this bearer token on every route but /health* and /metrics",
@@ -207,7 +218,8 @@ FlagGroup server_flags(Settings& s) {
            [&](Value v) { s.served_name = read_served_name(v); }},
           {"--tokenizer-path MODEL", "Where the tokenizer and chat template come from (default: the model)",
            [&](Value v) { s.tokenizer = v.path(); }},
-          {"--chat-template FILE", "A Jinja template to use in place of the model's",
+          {"--chat-template FILE|NAME",
+           "A Jinja template, or the format deepseek-v4, deepseek-v4-0731 or deepseek-v3.2",
            [&](Value v) { s.chat_template = v.path(); }},
           {"--default-chat-template-kwargs JSON", "Template variables for the chats that do not set them",
            [&](Value v) { s.template_kwargs = v.json_object(); }},
@@ -220,9 +232,9 @@ FlagGroup server_flags(Settings& s) {
           {"--allow-auto-truncate", "Cut a request that passes the context instead of refusing it",
            [&](Value) { s.auto_truncate = true; }},
           {"--reasoning-parser NAME", "In place of the one that the chat format implies, or none",
-           [&](Value v) { s.reasoning_parser = v.text(); }},
+           [&](Value v) { s.reasoning_parser = v.name("a name"); }},
           {"--tool-call-parser NAME", "In place of the one that the chat format implies, or none",
-           [&](Value v) { s.call_parser = v.text(); }},
+           [&](Value v) { s.call_parser = v.name("a name"); }},
           {"--allowed-origins ORIGIN...", "Web pages that may call the server, such as http://localhost:3000, or *",
            [&](Value v) { s.origins = read_origins(v); }},
           {"--allowed-hosts HOST...", "Names other than localhost by which a local server with no key is reached, or *",
@@ -230,74 +242,28 @@ FlagGroup server_flags(Settings& s) {
       }};
 }
 
-FlagGroup idle_flags() {
-  // Checked all the same, so that a line which is taken now still is once these do something.
-  const auto count = [](Value v) { std::ignore = v.integer(0); };
-  return {"Taken from SGLang and KTransformers command lines, with no effect",
-          {
-              {"--kt-expert-placement-strategy STRATEGY", "",
-               [](Value v) { std::ignore = v.choice({"uniform", "front-loading", "random", "frequency"}); }},
-              {"--init-expert-location FILE"},
-              {"--kt-gpu-prefill-token-threshold TOKENS", "", count},
-              {"--kt-enable-dynamic-expert-update"},
-              {"--kt-max-deferred-experts-per-token N", "", count},
-              {"--record-kt-gpu-expert-distribution"},
-              {"--expert-distribution-recorder-mode MODE"},
-              {"--max-prefill-tokens TOKENS", "", [](Value v) { std::ignore = v.size(); }},
-              {"--enable-mixed-chunk"},
-              {"--disable-chunked-prefix-cache"},
-              {"--attention-backend NAME"},
-              {"--fp8-gemm-backend NAME"},
-              {"--moe-runner-backend NAME"},
-              {"--lora-backend NAME"},
-              {"--disable-shared-experts-fusion"},
-              {"--cuda-graph-bs N...", "", [](Value v) { std::ignore = v.integers(1); }},
-              {"--cuda-graph-max-bs N", "", count},
-              {"--enable-p2p-check"},
-              {"--disable-custom-all-reduce"},
-              {"--trust-remote-code"},
-              {"--model-loader-extra-config JSON"},
-              {"--skip-server-warmup"},
-              {"--enable-metrics"},
-              {"--log-requests"},
-              {"--enable-hierarchical-cache"},
-              {"--enable-cache-report"},
-              {"--speculative-algorithm NAME"},
-              {"--speculative-num-steps N", "", count},
-              {"--speculative-eagle-topk N", "", count},
-              {"--speculative-num-draft-tokens N", "", count},
-              {"--speculative-draft-model-path MODEL"},
-              {"--speculative-moe-runner-backend NAME"},
-          }};
-}
-
-FlagGroup refused_flags() {
-  return {"Refused, because ignoring them would give other answers",
-          {
-              {"--enable-lora", "", refuse_lora},
-              {"--lora-paths PATH...", "", refuse_lora},
-              {"--kt-lora-path PATH", "", refuse_lora},
-              {"--kt-expert-lora-path PATH", "", refuse_lora},
-          }};
-}
-
 // Every command takes the server's flags too, so that a launch line can be planned, checked and timed as it stands.
-std::vector<FlagGroup> all_flags(Command command, Settings& s) {
-  std::vector groups{general_flags(s), model_flags(s),  cpu_flags(s), gpu_flags(s),
-                     limit_flags(s),   server_flags(s), idle_flags(), refused_flags()};
+std::vector<FlagGroup> own_flags(Command command, Settings& s) {
+  std::vector groups{general_flags(s), model_flags(s), cpu_flags(s), gpu_flags(s), limit_flags(s), server_flags(s)};
   if (command == Command::kBench) groups.insert(groups.begin(), bench_flags(s.bench));
   if (command == Command::kPlan) groups.insert(groups.begin(), plan_flags(s.plan));
   if (command == Command::kVerify) groups.insert(groups.begin(), verify_flags(s.verify));
   return groups;
 }
 
-std::vector<std::string_view> apply_flags(Command command, std::span<const std::string> arguments, Settings& settings) {
+std::vector<FlagGroup> all_flags(Command command, Settings& s) {
+  std::vector<FlagGroup> groups = own_flags(command, s);
+  for (FlagGroup& group : sglang_flags()) groups.push_back(std::move(group));
+  return groups;
+}
+
+std::vector<std::string> apply_flags(Command command, std::span<const std::string> arguments, Settings& settings) {
   Settings typed;
   parse_flags(all_flags(command, typed), arguments);
   const std::vector<FlagGroup> flags = all_flags(command, settings);
-  std::vector<std::string_view> given;
+  std::vector<std::string> given;
   if (typed.config_file && !typed.help) given = apply_config_file(flags, *typed.config_file);
-  for (const std::string_view name : parse_flags(flags, arguments)) {
+  for (const std::string& name : parse_flags(flags, arguments)) {
     if (std::ranges::count(given, name) == 0) given.push_back(name);
   }
   return given;
@@ -316,18 +282,21 @@ void check_description(const MachineDescription& machine) {
 Settings parse_settings(Command command, std::span<const std::string> arguments) {
   Settings settings;
   const FlagGroup gpu = gpu_flags(settings);
-  const FlagGroup idle = idle_flags();
+  const std::vector<FlagGroup> own = own_flags(command, settings);
   const FlagGroup server = server_flags(settings);
-  for (const std::string_view name : apply_flags(command, arguments, settings)) {
+  for (const std::string& name : apply_flags(command, arguments, settings)) {
     const bool makes_cpu_ranks = name == "--tensor-parallel-size" && settings.engine.device == DeviceChoice::kCpu;
     if (gpu.has(name) && !makes_cpu_ranks) settings.gpu_flags.push_back(name);
-    if (idle.has(name) || (command != Command::kServe && server.has(name))) settings.idle_flags.push_back(name);
+    const bool is_own = std::ranges::any_of(own, [&](const FlagGroup& group) { return group.has(name); });
+    if (!is_own || (command != Command::kServe && server.has(name))) settings.idle_flags.push_back(name);
   }
   const size_t nodes = settings.engine.numa_nodes.size();
   if (nodes > 0 && settings.thread_pools && nodes != static_cast<size_t>(*settings.thread_pools)) {
     fail<UsageError>("--kt-threadpool-count is {}, but --kt-numa-nodes lists {}. Give one node for each pool",
                      *settings.thread_pools, nodes);
   }
+  if (!settings.hub.revision.empty() && !settings.model && !settings.help)
+    fail<UsageError>("--revision needs --model, to say of which repository");
   check_description(settings.plan.machine);
   return settings;
 }

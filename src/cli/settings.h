@@ -4,7 +4,6 @@
 #include <optional>
 #include <span>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "advice/planning.h"
@@ -54,8 +53,8 @@ struct Settings {
   VerifyOptions verify;
 
   // Of the flags that were given:
-  std::vector<std::string_view> gpu_flags;
-  std::vector<std::string_view> idle_flags;  // those with no effect
+  std::vector<std::string> gpu_flags;
+  std::vector<std::string> idle_flags;  // those with no effect
 };
 
 // The arguments override the file that --config names. Throws UsageError, or Error if that cannot be read.

@@ -32,20 +32,33 @@ void review_flags(const Settings& settings) {
   }
 }
 
+HubOptions model_hub(const Settings& settings) {
+  if (settings.model && !settings.hub.revision.empty() && !has_revisions(*settings.model))
+    log::warning("--revision has no effect, as {} is a path and not a repo id", *settings.model);
+  return settings.hub;
+}
+
+HubOptions other_hub(const Settings& settings, const std::string& source) {
+  return options_beside(settings.model.value_or(""), source, settings.hub);
+}
+
 ResolvedModel find_model(const Settings& settings) {
   const ModelFiles needed = settings.engine.dummy_weights ? ModelFiles::kConfig : ModelFiles::kAll;
-  return settings.model ? resolve_model(*settings.model, needed) : resolve_default_model(needed);
+  const HubOptions hub = model_hub(settings);
+  return settings.model ? resolve_model(*settings.model, needed, hub) : resolve_default_model(needed, hub);
 }
 
 ResolvedModel find_tokenizer(const Settings& settings, const ResolvedModel& model) {
-  return settings.tokenizer ? resolve_model(*settings.tokenizer, ModelFiles::kTokenizer) : model;
+  if (!settings.tokenizer) return model;
+  return resolve_model(*settings.tokenizer, ModelFiles::kTokenizer, other_hub(settings, *settings.tokenizer));
 }
 
 EngineOptions engine_options(const Settings& settings, const ResolvedModel& model) {
   EngineOptions options = settings.engine;
   options.model_path = model.path;
   if (settings.expert_weights && !options.dummy_weights) {
-    options.expert_path = resolve_model(*settings.expert_weights, ModelFiles::kAll).path;
+    const std::string& source = *settings.expert_weights;
+    options.expert_path = resolve_model(source, ModelFiles::kAll, other_hub(settings, source)).path;
   }
   return options;
 }

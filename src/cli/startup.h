@@ -12,6 +12,10 @@ void raise_open_file_limit();
 // Holds the flags against the hardware, and logs those that will not do what they say. Throws Error.
 void review_flags(const Settings& settings);
 
+// The revision and cache for the model, and for the source of its experts or its tokenizer.
+HubOptions model_hub(const Settings& settings);
+HubOptions other_hub(const Settings& settings, const std::string& source);
+
 // Downloads the model if need be.
 ResolvedModel find_model(const Settings& settings);
 

@@ -18,7 +18,7 @@ constexpr std::string_view kSampleText =
 
 // Real text gives a real model its real outliers. Without a tokenizer, any ids serve.
 std::vector<int32_t> sample_tokens(const Settings& settings, const ResolvedModel& model) {
-  const ResolvedModel text = settings.tokenizer ? resolve_model(*settings.tokenizer, ModelFiles::kTokenizer) : model;
+  const ResolvedModel text = find_tokenizer(settings, model);
   if (has_tokenizer(text.path)) return Tokenizer::load(text.path).encode(kSampleText, true);
   std::vector<int32_t> ids(settings.verify.prompt_tokens);
   std::minstd_rand random;
@@ -35,7 +35,8 @@ bool bench(const Settings& settings) {
 }
 
 bool plan(const Settings& settings) {
-  const std::string model = settings.model ? *settings.model : resolve_default_model(ModelFiles::kConfig).name;
+  const std::string model =
+      settings.model ? *settings.model : resolve_default_model(ModelFiles::kConfig, settings.hub).name;
   run_plan(settings.engine, {model, settings.expert_weights}, settings.plan);
   return true;
 }

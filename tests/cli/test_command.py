@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import os
 import re
 import resource
 import signal
@@ -116,6 +117,25 @@ def test_a_ktransformers_launch_line_runs_on_the_cpu_and_says_so(tmp_path: Path)
     (idle,) = (line for line in lines if "no effect" in line)
     assert "--attention-backend" in idle
     assert "--context-length" not in idle
+
+
+@pytest.mark.parametrize(
+    "command", ["plan", "bench --prompt-tokens 8 --decode-tokens 0 --repeats 1", "verify --prompt-tokens 8"]
+)
+def test_every_command_finds_a_revision_in_the_download_dir(tmp_path: Path, command: str) -> None:
+    config = write_config(tmp_path / "config", gqa_checkpoints.llama().config)
+    refs = add_to_hub_cache(config, tmp_path / "hub", "org/model") / "refs"
+    (refs / "main").rename(refs / "v1")
+    flags = ["--model", "org/model", "--revision", "v1", "--download-dir", tmp_path / "hub", "--load-format", "dummy"]
+    result = run(*command.split(), *flags, "--device", "cpu", env=os.environ | {"HF_HUB_OFFLINE": "1"})
+    assert result.returncode == 0, result.stderr
+
+
+def test_a_limit_that_is_lowered_gets_a_warning(dummy: list[object]) -> None:
+    flags = [*dummy, "--device", "cpu", "--context-length", 300, "--max-total-tokens", 200]
+    assert "--context-length 300 is lowered to 200" in run("plan", *flags).stdout
+    with serve(*flags) as server:
+        assert "warning: --context-length 300 is lowered to 200" in server.log
 
 
 def test_the_suggested_request_works_over_both_address_families(dummy: list[object]) -> None:
