@@ -9,8 +9,8 @@ namespace tandem {
 // A stretch of what a model says. Parts are only ever added, and only the last one grows.
 struct AnswerPart {
   enum Kind : uint8_t { kReasoning, kText, kCall };
-  // Of a call. One that is broken off stays, as a stream may have shown its start, but its arguments are never valid
-  // JSON, and all its markup follows as text.
+  // Of a call. A long one that turns out to be broken stays, as a stream may have shown its start, but its arguments
+  // are never valid JSON.
   enum State : uint8_t { kOpen, kComplete, kBroken };
 
   Kind kind = kText;

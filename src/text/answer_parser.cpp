@@ -3,107 +3,131 @@
 #include <algorithm>
 #include <utility>
 
-#include "text/python_text.h"
-
 namespace tandem {
-namespace {
 
-constexpr std::string_view kWhiteSpace = " \t\r\n";
-
-}  // namespace
+using call_parsing::CallParser;
 
 AnswerParser::AnswerParser(Options options)
     : options_(std::move(options)),
-      state_(options_.reasoning ? State::kStart : State::kText),
-      skipped_(options_.reasoning && options_.reasoning->trims_newlines ? "\n" : "") {}
+      state_(options_.reasoning || options_.start != ReasoningStart::kOver ? State::kStart : State::kText),
+      skipped_(options_.reasoning && options_.reasoning->trims_newlines ? "\n" : ""),
+      context_{options_.calls, options_.types.get(), options_.constrained} {}
 
 void AnswerParser::push(std::string_view text) {
-  unread_ += text;
-  for (bool moved = true; moved;) {
-    moved = state_ == State::kStart       ? read_start()
-            : state_ == State::kReasoning ? read_reasoning()
-            : state_ == State::kText      ? read_text()
-                                          : read_calls();
+  output_ += text;
+  read(Output::kGrowing);
+}
+
+void AnswerParser::finish(bool ends_turn) {
+  read(ends_turn ? Output::kEndsTurn : Output::kCutOff);
+  add({});
+}
+
+void AnswerParser::read(Output::State output) {
+  if (state_ == State::kStart) read_start(output);
+  if (state_ == State::kReasoning) read_reasoning(output);
+  if (state_ == State::kText) read_text_and_calls({output_, output});
+}
+
+void AnswerParser::read_start(Output::State output) {
+  const auto opening = read_opening(output_, options_.start);
+  if (!opening && output == Output::kGrowing) return;
+  const auto [reasons, tag_bytes] = opening.value_or(OutputOpening{options_.start == ReasoningStart::kInside, 0});
+  state_ = reasons ? State::kReasoning : State::kText;
+  pass_tag(tag_bytes);
+}
+
+// Whatever comes before the closer is reasoning, so a call there counts only if the turn ends first.
+void AnswerParser::read_reasoning(Output::State output) {
+  const std::string_view text = output_;
+  const size_t closer = text.find(kReasoningClose, reasoning_end_);
+  if (closer == std::string_view::npos) {
+    reasoning_end_ = text.size() - (output == Output::kGrowing ? std::min(text.size(), kReasoningClose.size() - 1) : 0);
+    while (!kReasoningClose.starts_with(text.substr(reasoning_end_))) ++reasoning_end_;
+    read_text_and_calls({text.substr(0, reasoning_end_), output});
+    return;
   }
-}
-
-void AnswerParser::finish(bool /*ends_turn*/) {
-  if (state_ == State::kCalls) end_calls(calls_->finish(answer_));
-  const bool reasoning = is_reasoning() || (state_ == State::kStart && options_.start == ReasoningStart::kInside);
-  const AnswerPart::Kind kind = reasoning ? AnswerPart::kReasoning : AnswerPart::kText;
-  add(kind, std::string(std::exchange(held_newlines_, 0), '\n') + std::exchange(unread_, {}));
-}
-
-bool AnswerParser::read_start() {
-  const auto opening = read_opening(unread_, options_.start);
-  if (!opening) return false;
-  unread_.erase(0, opening->tag_bytes);
-  state_ = opening->reasons ? State::kReasoning : State::kText;
-  return true;
-}
-
-bool AnswerParser::read_reasoning() {
-  const bool trims = options_.reasoning->trims_newlines;
-  if (!pass_until(kReasoningClose, AnswerPart::kReasoning, trims)) return false;
-  unread_.erase(0, kReasoningClose.size());
-  held_newlines_ = 0;
+  calls_.reset();
+  pass(closer);
+  const bool trims = options_.reasoning && options_.reasoning->trims_newlines;
+  if (trims) held_newlines_ = 0;
+  add({});
+  pass_tag(closer + kReasoningClose.size());
   skipped_ = trims ? "\n" : "";
   state_ = State::kText;
-  return true;
+  code_ = {};
+  starts_line_ = starts_answer_ = true;
 }
 
-bool AnswerParser::read_text() {
-  if (options_.calls == nullptr) {
-    add(AnswerPart::kText, std::exchange(unread_, {}));
-    return false;
+void AnswerParser::read_text_and_calls(const Output& output) {
+  if (options_.calls == nullptr) return pass(output.text.size());
+  while ((calls_ || find_calls(output)) && calls_->read(output, context_, answer_)) end_calls();
+}
+
+bool AnswerParser::find_calls(const Output& output) {
+  size_t position = read_;
+  for (; position < output.text.size(); ++position) {
+    const char c = output.text[position];
+    if (c == '<' || starts_line_) {
+      const bool after_quote = position > 0 && (output.text[position - 1] == '"' || output.text[position - 1] == '\'');
+      const bool quoted = state_ == State::kReasoning || (!options_.constrained && (after_quote || code_.in_code()));
+      const CallParser::Start start{position, starts_line_, starts_answer_, quoted};
+      if (!call_parsing::is_blank(c) && CallParser::may_start(c, start, context_)) {
+        calls_.emplace(start);
+        break;
+      }
+    }
+    follow(c, /*is_markup=*/false);
   }
-  if (!pass_until(options_.calls->trigger(), AnswerPart::kText, !options_.calls->lead.empty())) return false;
-  calls_.emplace(*options_.calls, *options_.types);
-  state_ = State::kCalls;
-  return true;
+  pass(position);
+  return calls_.has_value();
 }
 
-bool AnswerParser::read_calls() {
-  const CallParser::Outcome outcome = calls_->push(std::exchange(unread_, {}), answer_);
-  if (outcome == CallParser::Outcome::kMore) return false;
-  end_calls(outcome);
-  return true;
-}
-
-void AnswerParser::end_calls(CallParser::Outcome outcome) {
-  const bool closed = outcome == CallParser::Outcome::kClosed;
-  if (closed || calls_->completed_a_call()) {
+void AnswerParser::end_calls() {
+  const size_t end = std::max(calls_->end(), read_ + 1);
+  if (calls_->has_calls()) {
     held_newlines_ = 0;
-    skipped_ = kWhiteSpace;
+    skipped_ = " \t\r\n";
+    code_ = {};
+    starts_line_ = true;
+    starts_answer_ = false;
   }
-  if (!closed) add(AnswerPart::kText, calls_->broken_markup());
-  unread_ = calls_->rest();
-  state_ = State::kText;
+  for (size_t position = read_ = calls_->text_start(); position < end; ++position)
+    follow(output_[position], /*is_markup=*/true);
+  pass(end);
+  calls_.reset();
 }
 
-bool AnswerParser::pass_until(std::string_view marker, AnswerPart::Kind kind, bool holds_newlines) {
-  const std::string_view unread = unread_;
-  size_t end = unread.find(marker);
-  const bool found = end != std::string_view::npos;
-  if (!found) {
-    end = unread.size() - std::min(unread.size(), marker.size() - 1);
-    while (!marker.starts_with(unread.substr(end))) ++end;
-  }
-  add(kind, unread.substr(0, end), holds_newlines);
-  unread_.erase(0, end);
-  return found;
+void AnswerParser::follow(char c, bool is_markup) {
+  code_.push(c, is_markup);
+  starts_answer_ &= call_parsing::is_blank(c);
+  starts_line_ = c == '\n' || (starts_line_ && call_parsing::is_blank(c));
 }
 
-void AnswerParser::add(AnswerPart::Kind kind, std::string_view text, bool holds_newlines) {
+void AnswerParser::pass_tag(size_t end) {
+  if (!options_.reasoning) pass(end);
+  read_ = end;
+}
+
+void AnswerParser::pass(size_t end) {
+  std::string_view text = std::string_view(output_).substr(read_, end - read_);
+  read_ = end;
   text.remove_prefix(std::min(text.size(), text.find_first_not_of(skipped_)));
   if (text.empty()) return;
   skipped_ = {};
+  const bool holds_newlines = (is_reasoning() && options_.reasoning->trims_newlines) ||
+                              (options_.calls != nullptr && !options_.calls->lead.empty());
   const size_t settled = holds_newlines ? text.find_last_not_of('\n') + 1 : text.size();
-  if (settled > 0) {
-    if (answer_.empty() || answer_.back().kind != kind) answer_.push_back({kind});
-    answer_.back().text.append(std::exchange(held_newlines_, 0), '\n').append(text.substr(0, settled));
-  }
+  if (settled > 0) add(text.substr(0, settled));
   held_newlines_ += text.size() - settled;
+}
+
+// After the newlines that were held.
+void AnswerParser::add(std::string_view text) {
+  if (text.empty() && held_newlines_ == 0) return;
+  const AnswerPart::Kind kind = is_reasoning() ? AnswerPart::kReasoning : AnswerPart::kText;
+  if (answer_.empty() || answer_.back().kind != kind) answer_.push_back({kind});
+  answer_.back().text.append(std::exchange(held_newlines_, 0), '\n').append(text);
 }
 
 }  // namespace tandem

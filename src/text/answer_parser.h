@@ -6,14 +6,17 @@
 #include <string_view>
 
 #include "text/call_parser.h"
+#include "text/code_spans.h"
+#include "text/reasoning.h"
 
 namespace tandem {
 
-// Parts a model's output into reasoning, text and tool calls as it comes. The result does not depend on where the
+// Splits a model's output into reasoning, text and tool calls as it comes. The result does not depend on where the
 // output was cut, and nothing is taken back.
 class AnswerParser {
  public:
   struct Options {
+    // Without it, reasoning stays in the text with its tags. `start` then still tells which calls are only drafts.
     std::optional<ReasoningMarkup> reasoning;
     ReasoningStart start = ReasoningStart::kOver;
     const CallMarkup* calls = nullptr;  // optional
@@ -29,29 +32,40 @@ class AnswerParser {
   void finish(bool ends_turn = true);
 
   [[nodiscard]] const Answer& answer() const { return answer_; }
-  [[nodiscard]] bool is_reasoning() const { return state_ == State::kReasoning; }
+  [[nodiscard]] bool is_reasoning() const { return options_.reasoning && state_ == State::kReasoning; }
 
  private:
-  enum class State : uint8_t { kStart, kReasoning, kText, kCalls };
+  using Output = call_parsing::Output;
+  enum class State : uint8_t { kStart, kReasoning, kText };
 
-  // Each returns whether it has moved to another state.
-  bool read_start();
-  bool read_reasoning();
-  bool read_text();
-  bool read_calls();
-  void end_calls(CallParser::Outcome outcome);
+  void read(Output::State output);
+  void read_start(Output::State output);
+  void read_reasoning(Output::State output);
+  void read_text_and_calls(const Output& output);
+  // Passes on text up to where calls may start, and says whether there is such a place.
+  bool find_calls(const Output& output);
+  void end_calls();
 
-  // Passes on the text before `marker`, and says whether that has come.
-  bool pass_until(std::string_view marker, AnswerPart::Kind kind, bool holds_newlines);
-  void add(AnswerPart::Kind kind, std::string_view text, bool holds_newlines = false);
+  // Each passes on the output from read_ to `end`.
+  void pass_tag(size_t end);
+  void pass(size_t end);
+  void follow(char c, bool is_markup);
+  void add(std::string_view text);
 
   Options options_;
   State state_;
   Answer answer_;
-  std::string unread_;
+  std::string output_;
+  size_t read_ = 0;
+  size_t reasoning_end_ = 0;  // the reasoning's closer does not start before this
   std::string_view skipped_;  // characters that are dropped until others come
   size_t held_newlines_ = 0;  // dropped if a marker follows
-  std::optional<CallParser> calls_;
+
+  call_parsing::Context context_;
+  std::optional<call_parsing::CallParser> calls_;
+  CodeSpans code_;
+  bool starts_line_ = true;
+  bool starts_answer_ = true;
 };
 
 }  // namespace tandem

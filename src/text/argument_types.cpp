@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <vector>
 
 #include "text/conversation.h"
 
@@ -63,11 +64,13 @@ struct SchemaWalk {
     }
     for (const Json& name : member(schema, "type")) kinds |= kind_named(name);
     if (kinds != 0) return kinds | (member(schema, "nullable") == true ? unsigned{Kind::kNull} : 0U);
-    for (const char* key : {"anyOf", "oneOf", "allOf"}) {
+    for (const char* key : {"anyOf", "oneOf"}) {
       for (const Json& option : member(schema, key)) kinds |= kinds_of(option);
     }
+    if (kinds == 0) kinds = Kind::kAny;
+    for (const Json& part : member(schema, "allOf")) kinds &= kinds_of(part);
     if (const Json& reference = member(schema, "$ref"); reference.is_string()) {
-      kinds |= kinds_of(resolve(reference.get_ref<const std::string&>()));
+      kinds &= kinds_of(resolve(reference.get_ref<const std::string&>()));
     }
     return kinds != 0 ? kinds : unsigned{Kind::kAny};
   }
@@ -83,7 +86,43 @@ struct SchemaWalk {
   }
 };
 
+ArgumentType type_in(const Json& root, const Json& schema) {
+  SchemaWalk walk{root};
+  const unsigned kinds = walk.kinds_of(schema);
+  return {kinds, walk.enumerated};
+}
+
+// Properties count wherever the root's references, alternatives and conditions lead.
+ToolTypes::Tool describe_tool(const Json& root) {
+  constexpr size_t kMaxSubschemas = 256;
+  std::vector<const Json*> schemas{&root};
+  const auto visit = [&](const Json& schema) {
+    if (schema.is_object() && schemas.size() < kMaxSubschemas && std::ranges::count(schemas, &schema) == 0)
+      schemas.push_back(&schema);
+  };
+  ToolTypes::Tool tool;
+  for (size_t next = 0; next < schemas.size();) {
+    const Json& schema = *schemas[next++];
+    if (const Json& properties = member(schema, "properties"); properties.is_object()) {
+      for (const auto& [name, property] : properties.items())
+        tool.arguments[name] = tool.arguments[name].joined_with(type_in(root, property));
+    }
+    tool.others = tool.others.joined_with(type_in(root, member(schema, "additionalProperties")));
+    for (const char* key : {"anyOf", "oneOf", "allOf", "dependentSchemas"})
+      std::ranges::for_each(member(schema, key), visit);
+    for (const char* key : {"then", "else"}) visit(member(schema, key));
+    if (const Json& reference = member(schema, "$ref"); reference.is_string())
+      visit(SchemaWalk{root}.resolve(reference.get_ref<const std::string&>()));
+  }
+  return tool;
+}
+
 }  // namespace
+
+ArgumentType ArgumentType::joined_with(const ArgumentType& other) const {
+  if (kinds_ == kAny || other.kinds_ == kAny) return kinds_ == kAny ? other : *this;
+  return {kinds_ | other.kinds_, enumerated_ && other.enumerated_};
+}
 
 ArgumentType ArgumentType::declared_as(bool string) const {
   ArgumentType narrowed = *this;
@@ -114,59 +153,32 @@ std::string ArgumentType::to_json(std::string_view value) const {
     }
     const bool fits = !may_be_text || (kinds_ & kind_by_first(bare.front())) != 0 || (quoted_ && bare.front() == '"');
     if (fits && is_valid_json(bare)) return std::string(bare);
+    if (const auto mended = may_be_text ? std::nullopt : mend_json(bare)) return *mended;
   }
   return fmt::format("\"{}\"", escape_json(enumerated_ ? bare : value));
 }
 
 ToolTypes::ToolTypes(const Json& tools) {
   for (const Json& tool : tools) {
-    const Json& parameters = member(member(tool, "function"), "parameters");
-    const Json& properties = member(parameters, "properties");
-    if (!properties.is_object()) continue;
-    auto& types = types_[text_member(member(tool, "function"), "name")];
-    for (const auto& [name, schema] : properties.items()) {
-      SchemaWalk walk{parameters};
-      const unsigned kinds = walk.kinds_of(schema);
-      types.emplace(name, ArgumentType(kinds, walk.enumerated));
-    }
+    const Json& function = member(tool, "function");
+    tools_.emplace(text_member(function, "name"), describe_tool(member(function, "parameters")));
   }
+}
+
+const ToolTypes::Tool* ToolTypes::find(std::string_view name) const {
+  const auto tool = tools_.find(name);
+  return tool == tools_.end() ? nullptr : &tool->second;
+}
+
+bool ToolTypes::has_name_starting(std::string_view start) const {
+  const auto tool = tools_.lower_bound(start);
+  return tool != tools_.end() && tool->first.starts_with(start);
 }
 
 ArgumentType ToolTypes::of(const std::string& tool, const std::string& argument) const {
-  const auto types = types_.find(tool);
-  if (types == types_.end() || !types->second.contains(argument)) return ArgumentType();
-  return types->second.at(argument);
-}
-
-std::string escape_json(std::string_view text) {
-  std::string escaped;
-  for (const char c : text) {
-    if (c == '"' || c == '\\') {
-      escaped.append({'\\', c});
-    } else if (c == '\n' || c == '\t') {
-      escaped += c == '\n' ? "\\n" : "\\t";
-    } else if (static_cast<unsigned char>(c) < ' ') {
-      escaped += fmt::format("\\u{:04x}", static_cast<int>(c));
-    } else {
-      escaped += c;
-    }
-  }
-  return escaped;
-}
-
-bool is_valid_json(std::string_view text) {
-  int depth = 0;
-  bool in_string = false;
-  for (size_t i = 0; i < text.size() && depth <= kMaxArgumentNesting; ++i) {
-    if (text[i] == '\0') return false;  // the parser would stop there
-    if (text[i] == '"') in_string = !in_string;
-    if (in_string) {
-      if (text[i] == '\\') ++i;
-    } else {
-      depth += text[i] == '{' || text[i] == '[' ? 1 : text[i] == '}' || text[i] == ']' ? -1 : 0;
-    }
-  }
-  return depth == 0 && !text.starts_with("\xef") && Json::accept(text);  // it would skip a byte order mark
+  const Tool* found = find(tool);
+  if (found == nullptr) return {};
+  return found->declares(argument) ? found->arguments.at(argument) : found->others;
 }
 
 }  // namespace tandem

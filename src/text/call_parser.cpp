@@ -1,217 +1,212 @@
 #include "text/call_parser.h"
 
 #include <algorithm>
+#include <iterator>
 
-namespace tandem {
+namespace tandem::call_parsing {
 namespace {
 
-// Both bound how much is read again when a piece ends inside a marker or a name.
-constexpr size_t kMaxSpaces = 256;
-constexpr size_t kMaxWordBytes = 256;
-
-bool is_space(char c) { return c == ' ' || c == '\n' || c == '\t' || c == '\r'; }
-
-std::string_view without_number(std::string_view name) {
-  constexpr std::string_view kPrefix = "functions.";
-  if (name.starts_with(kPrefix)) name.remove_prefix(kPrefix.size());
-  return name.substr(0, name.rfind(':'));
-}
+// How much text may come between a block's opener and its first call.
+constexpr size_t kMaxNoiseBytes = 64;
 
 }  // namespace
 
-CallParser::Outcome CallParser::push(std::string_view text, Answer& answer) {
-  text_ += text;
-  Step step = Step::kDone;
-  while (step == Step::kDone) step = advance(answer);
-  if (step == Step::kWait) return Outcome::kMore;
-  if (step == Step::kClose) return Outcome::kClosed;
-  if (state_ > State::kName) answer.back().state = AnswerPart::kBroken;
-  if (!completed_a_call_) read_ = std::max(read_, markup_->trigger().size());
-  return Outcome::kBroken;
+bool CallParser::may_start(char c, const Start& start, const Context& context) {
+  if (c == '<') return true;
+  // Where the block's opener is also the call's, a call that lacks it starts with JSON or a name.
+  if (!start.starts_line || start.may_be_quoted || context.constrained) return false;
+  if (context.dialect() == CallDialect::kGlm) return context.tools->has_name_starting({&c, 1});
+  return (c == '{' || c == '[') &&
+         (context.dialect() == CallDialect::kHermes || context.dialect() == CallDialect::kGranite);
 }
 
-CallParser::Outcome CallParser::finish(Answer& answer) {
-  // Only the block's end is missing.
-  if (state_ == State::kCall && completed_a_call_ && std::ranges::all_of(text_, is_space)) return Outcome::kClosed;
-  if (state_ > State::kName) answer.back().state = AnswerPart::kBroken;
-  read_ = text_.size();
-  return Outcome::kBroken;
-}
+CallParser::CallParser(const Start& start)
+    : start_(start),
+      read_(start.position),
+      end_(start.position),
+      proof_(start.may_be_quoted ? Proof::kEnd : Proof::kNone) {}
 
-CallParser::Step CallParser::advance(Answer& answer) {
-  switch (state_) {
-    case State::kBlock:
-      return expect(markup_->block_open, State::kCall);
-    case State::kCall:
-      return read_call();
-    case State::kName:
-      return read_name(answer);
-    case State::kArgument:
-      return read_argument(answer.back());
-    case State::kKey:
-      return read_key(answer.back());
-    case State::kValue:
-      return read_value(answer.back());
-    case State::kJson:
-      return read_json(answer.back());
-    case State::kCallClose:
-      return close_call(answer.back());
+bool CallParser::read(const Output& output, Context& context, Answer& answer) {
+  if (context.constrained && read_ == start_.position) {
+    Lookahead ahead(output, read_);
+    if (!ahead.take(context.markup->trigger())) return !ahead.starved();
   }
-  return Step::kFail;
-}
-
-CallParser::Step CallParser::match(std::string_view marker, size_t& position) const {
-  size_t next = position;
-  for (const char wanted : marker) {
-    if (is_space(wanted)) continue;
-    const size_t limit = std::min(text_.size(), next + kMaxSpaces);
-    while (next < limit && is_space(text_[next])) ++next;
-    if (next == text_.size()) return Step::kWait;
-    if (text_[next++] != wanted) return Step::kFail;
+  while (state_ != State::kOver) {
+    const bool goes_on = state_ == State::kBetweenCalls ? read_between_calls(output, context, answer)
+                         : state_ == State::kInCall     ? read_call(output, context, answer)
+                                                        : skip_broken_call(output, context);
+    if (!goes_on) return false;
   }
-  position = next;
-  return Step::kDone;
+  has_calls_ &= proof_ == Proof::kNone;
+  return true;
 }
 
-CallParser::Step CallParser::expect(std::string_view marker, State next) {
-  const Step step = match(marker, read_);
-  if (step == Step::kDone) state_ = next;
-  return step;
-}
+bool CallParser::read_between_calls(const Output& output, const Context& context, Answer& answer) {
+  while (read_ < output.text.size() && is_blank(output.text[read_])) ++read_;
+  Lookahead ahead(output, read_);
+  const bool at_end = ahead.at_end();
+  Tag tag = read_tag(ahead, context.dialect());
+  if (tag.kind == Tag::kNone) tag = read_untagged_name(ahead, context);
+  const char punctuation = tag.kind == Tag::kNone ? read_json_punctuation(ahead) : '\0';
+  if (ahead.starved()) return false;
 
-CallParser::Step CallParser::read_word(size_t& position, std::string& word) const {
-  const std::string_view ahead = std::string_view(text_).substr(position, kMaxWordBytes);
-  const size_t first = ahead.find_first_not_of(" \n");
-  const size_t end = ahead.find_first_of("\"<>\n", first);
-  if (end == std::string_view::npos) return ahead.size() < kMaxWordBytes ? Step::kWait : Step::kFail;
-  word = ahead.substr(first, end - first);
-  word.erase(word.find_last_not_of(' ') + 1);
-  position += end;
-  return word.empty() ? Step::kFail : Step::kDone;
-}
-
-CallParser::Step CallParser::read_call() {
-  const Step call = expect(markup_->call_open, State::kName);
-  if (call == Step::kDone || markup_->block_close.empty()) return call;
-  const Step end = match(markup_->block_close, read_);
-  if (end == Step::kDone) return Step::kClose;
-  return call == Step::kWait ? call : end;
-}
-
-CallParser::Step CallParser::read_name(Answer& answer) {
-  size_t position = read_;
-  std::string name;
-  Step step = read_word(position, name);
-  if (step == Step::kDone) step = match(markup_->name_close, position);
-  if (step != Step::kDone) return step;
-  if (markup_->numbers_calls) name = without_number(name);
-  // Prose that merely mentions a marker goes on with words.
-  if (name.empty() || name.find(' ') != std::string::npos) return Step::kFail;
-  read_ = position;
-  const bool tagged = !markup_->key_open.empty();
-  answer.push_back({AnswerPart::kCall, tagged ? "{" : "", std::move(name)});
-  state_ = tagged ? State::kArgument : State::kJson;
-  return Step::kDone;
-}
-
-CallParser::Step CallParser::read_argument(AnswerPart& call) {
-  const Step key = expect(markup_->key_open, State::kKey);
-  if (key == Step::kDone) return key;
-  const Step end = close_call(call);
-  return end == Step::kFail ? key : end;
-}
-
-CallParser::Step CallParser::read_key(AnswerPart& call) {
-  size_t position = read_;
-  std::string key;
-  if (const Step step = read_word(position, key); step != Step::kDone) return step;
-  const bool declares_types = !markup_->json_key_close.empty();
-  const Step plain = match(markup_->key_close, position);
-  const Step step = plain == Step::kFail && declares_types ? match(markup_->json_key_close, position) : plain;
-  if (step != Step::kDone) return step;
-  if (markup_->key_close.ends_with('\n')) {
-    if (position == text_.size()) return Step::kWait;
-    if (text_[position] == '\n') ++position;
-  }
-  type_ = types_->of(call.name, key);
-  if (declares_types) type_ = type_.declared_as(plain == Step::kDone);
-  call.text.append(call.text.size() > 1 ? ", \"" : "\"").append(escape_json(key)).append("\": ");
-  value_start_ = read_ = position;
-  streaming_string_ = false;
-  state_ = State::kValue;
-  return Step::kDone;
-}
-
-// A value may hold its own closing tag, so that counts only before what can follow it.
-CallParser::Step CallParser::value_ends_at(size_t position, size_t& after) const {
-  std::string_view close = markup_->value_close;
-  if (close.front() == '\n' && text_[position] != '\n') close.remove_prefix(1);
-  const std::string_view ahead = std::string_view(text_).substr(position, close.size());
-  if (!close.starts_with(ahead)) return Step::kFail;
-  if (ahead.size() < close.size()) return Step::kWait;
-  after = position + close.size();
-  size_t unused = after;
-  const Step key = match(markup_->key_open, unused);
-  if (key == Step::kDone) return key;
-  const Step end = match(markup_->call_close, unused);
-  return end == Step::kFail ? key : end;
-}
-
-CallParser::Step CallParser::read_value(AnswerPart& call) {
-  size_t after = 0;
-  Step end = Step::kFail;
-  for (; read_ < text_.size(); ++read_) {
-    end = value_ends_at(read_, after);
-    if (end != Step::kFail) break;
-  }
-  const std::string_view value = std::string_view(text_).substr(value_start_, read_ - value_start_);
-  if (!streaming_string_ && type_.is_surely_text(value)) {
-    streaming_string_ = true;
-    call.text += '"';
-  }
-  if (streaming_string_) {
-    call.text += escape_json(value);
-    value_start_ = read_;
-  }
-  if (end != Step::kDone) return Step::kWait;
-  call.text += streaming_string_ ? "\"" : type_.to_json(value);
-  read_ = after;
-  state_ = State::kArgument;
-  return Step::kDone;
-}
-
-// The object's last brace waits for the end of the call.
-CallParser::Step CallParser::read_json(AnswerPart& call) {
-  for (; read_ < text_.size(); ++read_) {
-    const char c = text_[read_];
-    if (depth_ == 0 && is_space(c)) continue;
-    if (in_string_) {
-      in_string_ = escaped_ || c != '"';
-      escaped_ = !escaped_ && c == '\\';
-    } else if (depth_ == 0 ? c != '{' : c == '<') {
-      return Step::kFail;
+  if (punctuation != '\0') {
+    take_json_punctuation(punctuation, ahead.position(), context);
+  } else if (!take_tag(tag, ahead.position(), context, answer)) {
+    const bool unmistakable = start_.starts_line || uses_token_tags(context.dialect());
+    if (!at_end && block_is_empty_ && unmistakable && proof_ == Proof::kNone) {
+      start_skipping(read_ + kMaxNoiseBytes);
     } else {
-      in_string_ = c == '"';
-      depth_ += c == '{' ? 1 : c == '}' ? -1 : 0;
+      end_run(at_end && output.state == Output::kEndsTurn, answer);
     }
-    if (depth_ == 0) {
-      ++read_;
-      state_ = State::kCallClose;
-      return is_valid_json(call.text + '}') ? Step::kDone : Step::kFail;
-    }
-    call.text += c;
   }
-  return Step::kWait;
+  return true;
 }
 
-CallParser::Step CallParser::close_call(AnswerPart& call) {
-  if (const Step step = expect(markup_->call_close, State::kCall); step != Step::kDone) return step;
-  call.text += '}';
-  call.state = AnswerPart::kComplete;
-  completed_a_call_ = true;
-  text_.erase(0, read_);
-  read_ = 0;
-  return markup_->block_close.empty() ? Step::kClose : Step::kDone;
+Tag CallParser::read_untagged_name(Lookahead& ahead, const Context& context) const {
+  Tag tag;
+  if (context.dialect() == CallDialect::kGlm) {
+    tag = read_glm_name(ahead, *context.tools);
+  } else if (uses_token_tags(context.dialect()) && in_block_) {
+    tag = read_name_and_separator(ahead, context.dialect());
+    if (tag.loose) tag = {};
+  }
+  if (tag.kind == Tag::kNone) ahead.move_to(read_);
+  return tag;
 }
 
-}  // namespace tandem
+Tag CallParser::read_glm_name(Lookahead& ahead, const ToolTypes& tools) const {
+  if (!block_is_empty_) {
+    // Tried on a copy, so that the first word of a line waits only if it can become a tool's name.
+    Lookahead probe = ahead;
+    if (!tools.has_name_starting(read_name(probe))) return {};
+  }
+  const std::string_view name = read_name(ahead);
+  if (name.empty()) return {};
+  const size_t after_name = ahead.position();
+  ahead.skip_blanks();
+  const bool before_json = ahead.peek() == '{';
+  const Tag::Kind next = read_tag(ahead, CallDialect::kGlm).kind;
+  ahead.move_to(after_name);
+
+  const bool declared = tools.find(declared_name(name, tools)) != nullptr;
+  // Prose such as "between <tool_call> and </tool_call>" is no call.
+  const bool closes = next == Tag::kBlockClose && (declared || (read_ == end_ && start_.starts_line));
+  const bool is_call = next == Tag::kKey || closes || (block_is_empty_ && (declared || before_json));
+  return is_call ? Tag{Tag::kCallOpen, std::string(name)} : Tag{};
+}
+
+char CallParser::read_json_punctuation(Lookahead& ahead) const {
+  const char c = ahead.peek();
+  if (c == '`') return (in_fence_ ? ahead.take("```") : block_is_empty_ && read_json_fence(ahead)) ? c : '\0';
+  const bool untagged = read_ == start_.position;
+  const bool fits = c == '{'   ? in_block_ || in_list_ || untagged
+                    : c == '[' ? (block_is_empty_ && !in_list_) || untagged
+                               : in_list_ && (c == ',' || c == ']');
+  return fits && ahead.take({&c, 1}) ? c : '\0';
+}
+
+bool CallParser::take_tag(const Tag& tag, size_t after, const Context& context, Answer& answer) {
+  const bool is_first = read_ == start_.position;
+  const bool closes = tag.kind == Tag::kOtherClose ? in_block_ || tag.name.empty() : tag.closes();
+  if (!tag.opens() && (!closes || is_first)) return false;
+  if (tag.opens() && proof_ == Proof::kBlockCloser) return false;  // the JSON before it was only shown
+
+  unclosed_ = closes ? std::nullopt : std::optional(unclosed_.value_or(read_));
+  read_ = end_ = after;
+  if (tag.kind == Tag::kCallOpen && !tag.name.empty()) {
+    // In the middle of a line, and with no block around it, it may well be part of a sentence.
+    if (is_first && !start_.starts_line && proof_ == Proof::kNone) proof_ = Proof::kBlockTagOrEnd;
+    start_call(&tag, after, context);
+  } else if (tag.opens() || tag.kind == Tag::kBlockClose) {
+    in_block_ = block_is_empty_ = tag.opens();
+    sure_of_block_ = in_block_ && !tag.loose;
+    in_list_ = false;
+    if (proof_ == Proof::kBlockCloser || proof_ == Proof::kBlockTagOrEnd) release_calls(answer);
+  } else {
+    block_is_empty_ = false;
+  }
+  return true;
+}
+
+void CallParser::take_json_punctuation(char c, size_t after, const Context& context) {
+  const bool is_granite = context.dialect() == CallDialect::kGranite;
+  // JSON with no tag at all is a call only as the whole of an answer of Granite's, which often leaves the tag out.
+  if (read_ == start_.position)
+    proof_ = is_granite && start_.starts_answer ? Proof::kBlockTagOrEnd : Proof::kBlockCloser;
+  if (c == '{' || c == '[') unclosed_ = unclosed_.value_or(read_);
+  read_ = end_ = after;
+  if (c == '{') start_call(nullptr, after, context);
+  if (c == '`') in_fence_ = !in_fence_;
+  if (c == '[' || c == ']') in_list_ = c == '[';
+  if (c == ']' && is_granite) in_block_ = sure_of_block_ = block_is_empty_ = false;
+}
+
+void CallParser::start_call(const Tag* opener, size_t position, const Context& context) {
+  call_.emplace(position, opener, CallReader::Setting{sure_of_block_, proof_ != Proof::kNone, start_.starts_line},
+                context);
+  block_is_empty_ = false;
+  state_ = State::kInCall;
+}
+
+bool CallParser::read_call(const Output& output, Context& context, Answer& answer) {
+  const CallReader::Status status = call_->read(output, context, proof_ == Proof::kNone ? answer : held_);
+  if (status == CallReader::Status::kMore) return false;
+  read_ = end_ = call_->position();
+  if (status == CallReader::Status::kComplete) {
+    has_calls_ = true;
+    unclosed_.reset();
+    state_ = State::kBetweenCalls;
+  } else if (in_block_ && proof_ == Proof::kNone) {
+    start_skipping(std::string_view::npos);
+  } else {
+    state_ = State::kOver;
+  }
+  return true;
+}
+
+void CallParser::start_skipping(size_t limit) {
+  skip_limit_ = limit;
+  block_is_empty_ = false;
+  state_ = State::kSkipping;
+}
+
+// Up to its closer or the next call. A new block or Markdown code shows that this was prose, which ends the run.
+bool CallParser::skip_broken_call(const Output& output, const Context& context) {
+  for (; read_ < std::min(output.text.size(), skip_limit_); ++read_) {
+    const char c = output.text[read_];
+    if (c == '`' && !uses_token_tags(context.dialect()) && !in_fence_) break;
+    if (c != '<' && !(c == ',' && in_list_)) continue;
+    Lookahead ahead(output, read_);
+    const Tag::Kind kind = read_tag(ahead, context.dialect()).kind;
+    const auto take = [&](std::string_view text) { return ahead.skip_blanks(), ahead.take(text); };
+    const bool next_in_list = c == ',' && take(",") && take("{") && (take("\"name\"") || take("\"arguments\""));
+    if (ahead.starved()) return false;
+    if (kind == Tag::kBlockOpen) break;
+    if (kind == Tag::kCallOpen || kind == Tag::kCallClose || kind == Tag::kBlockClose || next_in_list) {
+      sure_of_block_ &= !next_in_list;  // it may be an object in the broken call's arguments
+      end_ = read_;
+      state_ = State::kBetweenCalls;
+      return true;
+    }
+  }
+  if (read_ == output.text.size() && output.state == Output::kGrowing) return false;
+  end_ = read_;
+  state_ = State::kOver;
+  return true;
+}
+
+void CallParser::release_calls(Answer& answer) {
+  std::ranges::move(held_, std::back_inserter(answer));
+  held_.clear();
+  proof_ = Proof::kNone;
+}
+
+void CallParser::end_run(bool ends_turn, Answer& answer) {
+  // An opener after the last call is a closer that lacks its slash.
+  if (ends_turn && has_calls_ && block_is_empty_) unclosed_.reset();
+  if (ends_turn && !unclosed_ && proof_ != Proof::kBlockCloser) release_calls(answer);
+  state_ = State::kOver;
+}
+
+}  // namespace tandem::call_parsing

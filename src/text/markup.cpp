@@ -109,7 +109,7 @@ constexpr std::string_view kGraniteCallToken = "<|tool_call|>";
 
 constexpr std::array<std::pair<std::string_view, ReasoningMarkup>, 3> kReasoningMarkups{{
     {"deepseek-v3 deepseek-v4 kimi_k2", {.trims_newlines = false}},
-    {"glm45 qwen3", {}},
+    {"glm45 glm47 qwen3", {}},
     {"deepseek-r1 qwen3-thinking minimax minimax-append-think", {.always = true}},
 }};
 
@@ -137,7 +137,7 @@ std::string render_a_call(const ChatFormat* format) try {
     "messages": [{"role": "user", "content": "?"},
                  {"role": "assistant", "content": "TEXT", "reasoning_content": "REASONING", "tool_calls": [
                    {"id": "functions.probe:0", "type": "function",
-                    "function": {"name": "probe", "arguments": "{\"key\": \"ARGUMENT\"}"}}]},
+                    "function": {"name": "probe", "arguments": "{\"key\": \"value\"}"}}]},
                  {"role": "tool", "tool_call_id": "functions.probe:0", "content": "!"}]})"));
 } catch (const BadRequest&) {
   return "";
@@ -225,8 +225,8 @@ Markup choose_markup(const ChatFormat* format, const Tokenizer* tokenizer, std::
                      std::string_view call_parser) {
   const std::string sample = render_a_call(format);
   const CallMarkup* calls = choose_calls(sample, tokenizer, call_parser);
-  const auto omits = [&](std::string_view word) { return calls != nullptr && !sample.empty() && !has(sample, word); };
-  return {choose_reasoning(sample, tokenizer, calls, reasoning_parser), calls, omits("PURPOSE"), omits("ARGUMENT")};
+  return {choose_reasoning(sample, tokenizer, calls, reasoning_parser), calls,
+          calls != nullptr && !sample.empty() && !has(sample, "PURPOSE")};
 }
 
 }  // namespace tandem

@@ -46,7 +46,6 @@ struct Markup {
   std::optional<ReasoningMarkup> reasoning;
   const CallMarkup* calls = nullptr;
   bool format_omits_tools = false;  // it writes calls, but leaves declaring the tools to its caller
-  bool format_omits_calls = false;  // it drops the tool_calls of a history; see write_calls()
 
   // The special tokens that a parser needs to see.
   [[nodiscard]] std::vector<int32_t> tokens(const Tokenizer& tokenizer) const;

@@ -12,10 +12,11 @@ void fuzz(std::string_view input) {
   std::vector<size_t> cuts(input.size());
   std::iota(cuts.begin(), cuts.end(), 0);
   for (const CallMarkup& markup : call_markups()) {
-    const auto options =
-        test::parser_options(markup, static_cast<ReasoningStart>(input.size() % 3), input.size() % 2 == 0);
-    const Answer whole = test::parse_answer(options, input);
-    ensure(whole == test::parse_answer(options, input, cuts), "cuts change nothing");
+    auto options = test::parser_options(markup, static_cast<ReasoningStart>(input.size() % 3), input.size() % 2 == 0);
+    options.constrained = input.size() % 7 == 0;
+    const bool ends_turn = input.size() % 5 != 0;
+    const Answer whole = test::parse_answer(options, input, {}, ends_turn);
+    ensure(whole == test::parse_answer(options, input, cuts, ends_turn), "cuts change nothing");
     for (const AnswerPart& part : whole) {
       if (part.kind != AnswerPart::kCall || !utf8::is_valid(input)) continue;
       ensure(

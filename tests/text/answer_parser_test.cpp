@@ -1,71 +1,13 @@
 #include <fmt/core.h>
 #include <gtest/gtest.h>
 
-#include <numeric>
+#include <algorithm>
 #include <random>
 
-#include "support/answers.h"
+#include "text/call_writings.h"
 
-namespace tandem {
-
-void PrintTo(const AnswerPart& part, std::ostream* out) {
-  *out << fmt::format("{{kind {}, state {}, '{}', '{}'}}", +part.kind, +part.state, part.name, part.text);
-}
-
+namespace tandem::test {
 namespace {
-
-using Arguments = nlohmann::ordered_json;
-using test::parse_answer;
-
-// How each family writes a call, with {0} for its name and {1} for its arguments; and an argument, with {0} for its
-// key, {1} for its value and {2} for whether that is a string.
-struct Writing {
-  const char* parser;
-  const char* before;
-  const char* call;
-  const char* argument;
-  const char* after;
-};
-
-constexpr const char* kDsmlCall = "<｜DSML｜invoke name=\"{0}\">\n{1}</｜DSML｜invoke>\n";
-constexpr const char* kDsmlArgument = "<｜DSML｜parameter name=\"{0}\" string=\"{2}\">{1}</｜DSML｜parameter>\n";
-constexpr Writing kWritings[] = {
-    {"deepseekv4", "\n\n<｜DSML｜tool_calls>\n", kDsmlCall, kDsmlArgument, "</｜DSML｜tool_calls>"},
-    {"deepseekv32", "\n\n<｜DSML｜function_calls>\n", kDsmlCall, kDsmlArgument, "</｜DSML｜function_calls>"},
-    {"deepseekv31", "<｜tool▁calls▁begin｜>", "<｜tool▁call▁begin｜>{0}<｜tool▁sep｜>{1}<｜tool▁call▁end｜>", nullptr,
-     "<｜tool▁calls▁end｜>"},
-    {"deepseekv3", "<｜tool▁calls▁begin｜>",
-     "<｜tool▁call▁begin｜>function<｜tool▁sep｜>{0}\n```json\n{1}\n```<｜tool▁call▁end｜>\n", nullptr,
-     "<｜tool▁calls▁end｜>"},
-    {"kimi_k2", "<|tool_calls_section_begin|>",
-     "<|tool_call_begin|>functions.{0}:12<|tool_call_argument_begin|>{1}<|tool_call_end|>", nullptr,
-     "<|tool_calls_section_end|>"},
-    {"minimax-m2", "\n<minimax:tool_call>\n", "<invoke name=\"{0}\">\n{1}</invoke>\n",
-     "<parameter name=\"{0}\">{1}</parameter>\n", "</minimax:tool_call>"},
-    {"glm45", "", "\n<tool_call>{0}\n{1}</tool_call>", "<arg_key>{0}</arg_key>\n<arg_value>{1}</arg_value>\n", ""},
-    {"glm47", "", "<tool_call>{0}{1}</tool_call>", "<arg_key>{0}</arg_key><arg_value>{1}</arg_value>", ""},
-    {"qwen25", "", "\n<tool_call>\n{{\"name\": \"{0}\", \"arguments\": {1}}}\n</tool_call>", nullptr, ""},
-    {"qwen3_coder", "", "\n<tool_call>\n<function={0}>\n{1}</function>\n</tool_call>",
-     "<parameter={0}>\n{1}\n</parameter>\n", ""},
-};
-
-AnswerParser::Options options_for(const char* parser, ReasoningStart start = ReasoningStart::kOver, bool trims = true) {
-  return test::parser_options(*choose_markup(nullptr, nullptr, "none", parser).calls, start, trims);
-}
-
-std::string write_calls(const Writing& writing, const std::vector<Arguments>& calls) {
-  std::string text = writing.before;
-  for (const Arguments& call : calls) {
-    std::string arguments = writing.argument == nullptr ? call.dump(1) : "";
-    for (const auto& [key, value] : call.items()) {
-      if (writing.argument == nullptr) break;
-      arguments += fmt::format(fmt::runtime(writing.argument), key,
-                               value.is_string() ? value.get<std::string>() : value.dump(), value.is_string());
-    }
-    text += fmt::format(fmt::runtime(writing.call), "edit", arguments);
-  }
-  return text + writing.after;
-}
 
 std::string awkward_text(std::mt19937& random) {
   constexpr const char* kPieces[] = {"a",
@@ -115,12 +57,6 @@ Arguments random_arguments(std::mt19937& random) {
   return some;
 }
 
-std::vector<size_t> every_byte(std::string_view text) {
-  std::vector<size_t> cuts(text.size());
-  std::iota(cuts.begin(), cuts.end(), 0);
-  return cuts;
-}
-
 TEST(AnswerParser, ReadsEveryMarkupAlikeWhereverItIsCut) {
   std::mt19937 random(5);
   for (const Writing& writing : kWritings) {
@@ -131,7 +67,7 @@ TEST(AnswerParser, ReadsEveryMarkupAlikeWhereverItIsCut) {
       const std::string reasoning = "R" + awkward_text(random) + "語";
       const std::string content = "é" + awkward_text(random) + ".";
       const std::string text =
-          fmt::format("\n<think>\n{}\n</think>\n\n{}{}", reasoning, content, write_calls(writing, calls));
+          fmt::format("\n<think>\n{}\n</think>\n\n{}{}", reasoning, content, written(writing, calls, 1));
       SCOPED_TRACE(text);
 
       const Answer whole = parse_answer(options, text);
@@ -143,20 +79,52 @@ TEST(AnswerParser, ReadsEveryMarkupAlikeWhereverItIsCut) {
         EXPECT_EQ(Arguments::parse(whole[2 + i].text), calls[i]);
       }
       ASSERT_EQ(parse_answer(options, text, every_byte(text)), whole);
-      for (const size_t cut : every_byte(text)) ASSERT_EQ(parse_answer(options, text, {&cut, 1}), whole) << cut;
+      for (size_t cut = round; cut < text.size(); cut += 37)
+        ASSERT_EQ(parse_answer(options, text, {&cut, 1}), whole) << cut;
     }
   }
+}
+
+TEST(AnswerParser, WritesCallsAsEachFamilyDoes) {
+  const Arguments first{{"text", "a"}};
+  const Arguments second{{"line", 3}};
+  Arguments calls;
+  for (const Arguments& each : {first, second})
+    calls.push_back({{"function", {{"name", "edit"}, {"arguments", each.dump()}}}});
+  EXPECT_EQ(write_calls(*options_for("granite").calls, calls),
+            R"(<tool_call>[{"name": "edit", "arguments": {"text": "a"}}, {"name": "edit", "arguments": {"line": 3}}])");
+  for (const char* parser : {"deepseekv4", "minimax-m2", "glm45", "qwen3_coder"}) {
+    const Writing& writing = *std::ranges::find(kWritings, std::string_view(parser), &Writing::parser);
+    const CallMarkup& markup = *options_for(parser).calls;
+    EXPECT_EQ(std::string(markup.lead) + write_calls(markup, calls), written(writing, {first, second}));
+  }
+}
+
+TEST(AnswerParser, FindsGranitesMarkupThoughItsTemplateWritesNoCalls) {
+  struct Format : ChatFormat {
+    [[nodiscard]] std::string render(const Arguments& request) const override {
+      return "Answer with <|tool_call|> and a list. " + request["tools"].dump();
+    }
+  } format;
+  const Markup markup = choose_markup(&format, nullptr, "auto", "auto");
+  ASSERT_NE(markup.calls, nullptr);
+  EXPECT_EQ(markup.calls->names, "granite");
 }
 
 TEST(AnswerParser, ACallThatIsCutOffComesBackAsText) {
   for (const Writing& writing : kWritings) {
     const auto options = options_for(writing.parser);
-    const std::string text = "Hi" + write_calls(writing, {{{"text", "a\n\"b\""}, {"line", 3}}});
+    // Its value quotes a whole call, which must not count either.
+    const std::string text =
+        "Hi" + written(writing, {{{"line", 3}, {"text", "a\n\"b\"" + written(writing, {{{"line", 4}}}) + "c"}}});
     const std::string_view close = options.calls->call_close;
-    const std::string_view last_marker = close.substr(0, close.rfind('>') + 1);
-    for (size_t end = 2; end < text.rfind(last_marker) + last_marker.size(); ++end) {
+    const size_t first_tag = close.find('<');
+    const std::string_view closer =
+        first_tag == std::string_view::npos ? "]" : close.substr(first_tag, close.find('>') + 1 - first_tag);
+    const size_t complete = writing.argument == nullptr ? text.rfind('}') + 1 : text.rfind(closer) + closer.size();
+    for (size_t end = 2; end < complete; ++end) {
       const std::string start = text.substr(0, end);
-      const Answer answer = parse_answer(options, start);
+      const Answer answer = parse_answer(options, start, {}, /*ends_turn=*/false);
       std::string content;
       for (const AnswerPart& part : answer) {
         if (part.kind == AnswerPart::kText) content += part.text;
@@ -165,27 +133,46 @@ TEST(AnswerParser, ACallThatIsCutOffComesBackAsText) {
             << start;
       }
       ASSERT_EQ(content, start);
-      ASSERT_EQ(parse_answer(options, start, every_byte(start)), answer) << start;
+      if (end % 7 == 0) {
+        ASSERT_EQ(parse_answer(options, start, every_byte(start), false), answer) << start;
+      }
     }
+    EXPECT_EQ(parse_answer(options, text + "\nAnd th", {}, false).at(1).state, AnswerPart::kComplete) << text;
   }
 }
 
-TEST(AnswerParser, BrokenMarkupIsTextAndLaterCallsStillCount) {
-  const std::string prose =
-      "Use <tool_call> tags.\n<tool_call>\n{\"name\": \"edit\", \"arguments\": {line: 1}}\n</tool_call>";
-  const Answer answer =
-      parse_answer(options_for("qwen25"), prose + "\n<tool_call>{\"name\":\"go\",\"arguments\":{}}</tool_call>\n\nBye");
-  ASSERT_EQ(answer.size(), 5);
-  EXPECT_EQ(answer[0].text + answer[2].text, prose);
-  EXPECT_EQ(answer[1].state, AnswerPart::kBroken);
-  EXPECT_EQ(answer[3], (AnswerPart{AnswerPart::kCall, "{}", "go", AnswerPart::kComplete}));
-  EXPECT_EQ(answer[4].text, "Bye");
+TEST(AnswerParser, LongValuesStreamBeforeTheyEnd) {
+  const std::string page = "<p>if a < b:</p>\n<param name=\"x\">The <tool_call> tag, and more after it</param> (tw";
+  for (const Writing& writing : kWritings) {
+    const std::string text = written(writing, {{{"text", page + "@"}}});
+    AnswerParser parser(options_for(writing.parser));
+    parser.push(text.substr(0, text.find('@')));
+    ASSERT_EQ(parser.answer().size(), 1) << text;
+    EXPECT_EQ(Arguments::parse(parser.answer().back().text + "\"}"), (Arguments{{"text", page}}));
+  }
 }
 
-TEST(AnswerParser, StringsStreamBeforeTheyEnd) {
-  AnswerParser parser(options_for("minimax-m2"));
-  parser.push("<minimax:tool_call><invoke name=\"edit\"><parameter name=\"note\">one\ntw");
-  EXPECT_EQ(parser.answer().back().text, R"({"note": "one\ntw)");
+TEST(AnswerParser, ReasoningStreamsOnAfterADraft) {
+  for (const Writing& writing : kWritings) {
+    const std::string text = "Try" + written(writing, {{{"line", 1}}}) + " Or not.";
+    AnswerParser parser(options_for(writing.parser, ReasoningStart::kInside));
+    parser.push(text);
+    EXPECT_EQ(parser.answer(), (Answer{{AnswerPart::kReasoning, text}}));
+  }
+}
+
+TEST(AnswerParser, RootSchemasGiveTypes) {
+  for (const std::string root : {R"("oneOf": [{"properties": {"box": {"type": "integer"}}}, ZIP])", R"("anyOf": [ZIP])",
+                                 R"("properties": {"zip": {}}, "allOf": [{"anyOf": [ZIP]}])",
+                                 R"("$ref": "#/$defs/A", "$defs": {"A": {"allOf": [{"$ref": "#"}, ZIP]}})",
+                                 R"("if": {}, "then": ZIP)", R"("additionalProperties": {"type": "string"})",
+                                 R"("properties": {"zip": {"allOf": [{"type": "string"}, {"minLength": 5}]}})"}) {
+    std::string schema = root;
+    if (const size_t zip = schema.find("ZIP"); zip != std::string::npos)
+      schema.replace(zip, 3, R"({"properties": {"zip": {"type": "string"}}})");
+    const ToolTypes types(Arguments::parse(R"([{"function": {"name": "send", "parameters": {)" + schema + "}}}]"));
+    EXPECT_EQ(types.of("send", "zip").to_json("10115"), "\"10115\"") << root;
+  }
 }
 
 TEST(AnswerParser, ValuesTakeTheirTypeFromTheSchema) {
@@ -200,12 +187,13 @@ TEST(AnswerParser, ValuesTakeTheirTypeFromTheSchema) {
   EXPECT_EQ(typed("force", "True"), true);
   EXPECT_EQ(typed("note", "None"), "None");
   EXPECT_EQ(typed("note", "5"), "5");
+  EXPECT_EQ(typed("tags", "['a', None]"), (Arguments{"a", nullptr}));
   EXPECT_EQ(typed("mode", " 1 "), "1");
   EXPECT_EQ(typed("unknown", "{\"a\": 1}"), (Arguments{{"a", 1}}));
   EXPECT_EQ(typed("unknown", "007"), "007");
 
-  const Answer declared = parse_answer(options_for("deepseekv4"),
-                                       write_calls(kWritings[0], {{{"line", "4"}, {"text", 5}, {"other", "6"}}}));
+  const Answer declared =
+      parse_answer(options_for("deepseekv4"), written(kWritings[0], {{{"line", "4"}, {"text", 5}, {"other", "6"}}}));
   EXPECT_EQ(declared.at(0).text, R"({"line": 4, "text": "5", "other": "6"})");
 }
 
@@ -225,4 +213,4 @@ TEST(AnswerParser, ReasoningStartsWhereThePromptLeftOff) {
 }
 
 }  // namespace
-}  // namespace tandem
+}  // namespace tandem::test

@@ -25,7 +25,8 @@ Tokenizer load_tiny_tokenizer() {
   std::ofstream(folder / "tokenizer.json") << R"({
     "pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": false},
     "decoder": {"type": "ByteLevel"},
-    "added_tokens": [{"id": 8, "content": "<end>", "special": true}, {"id": 9, "content": "<think>"}],
+    "added_tokens": [{"id": 8, "content": "<end>", "special": true}, {"id": 9, "content": "<think>"},
+                     {"id": 11, "content": "</think>"}, {"id": 12, "content": "\n"}],
     "model": {"type": "BPE", "merges": ["a b", "b ab"],
               "vocab": {"a": 0, "b": 1, "ab": 2, "bab": 3, "â": 4, "Ĥ": 5, "¬": 6, "¬a": 7}}})";
   Tokenizer tokenizer = Tokenizer::load(folder);
@@ -71,6 +72,20 @@ TEST(OutputStream, HoldsBackOnlyWhatMayStartAStopString) {
 TEST(OutputStream, StopsInsideAToken) {
   EXPECT_EQ(pieces({.stop = {"bb"}}, {kAb, kBab, kA}), (Pieces{"a", "", "", ""}));
   EXPECT_EQ(pieces({.stop = {"bb"}, .no_stop_trim = true}, {kAb, kBab, kA}), (Pieces{"ab", "b", "", ""}));
+}
+
+TEST(OutputStream, StopsOnlyAfterTheReasoning) {
+  const auto until_stop = [](ReasoningStart start, const char* stop, std::string_view text) {
+    OutputStream stream(tiny(), {.stop = {stop}, .reasoning = ReasoningMarkup{}, .reasoning_start = start});
+    std::string result;
+    for (const std::string& piece : pieces(stream, tiny().encode(text, false))) result += piece;
+    return result;
+  };
+  EXPECT_EQ(until_stop(ReasoningStart::kInside, "b", "ab</think>aba"), "ab</think>a");
+  EXPECT_EQ(until_stop(ReasoningStart::kMayOpen, "\n", "\n<think>a\n</think>\n\nb\na"), "\n<think>a\n</think>\n\nb");
+  EXPECT_EQ(until_stop(ReasoningStart::kMayOpen, "b", "ab<think>a"), "a");
+  EXPECT_EQ(until_stop(ReasoningStart::kInside, ">a", "b</think>ab"), "b</think>ab");
+  EXPECT_EQ(until_stop(ReasoningStart::kInside, "b", "\n"), "\n");
 }
 
 TEST(OutputStream, RefusesBadStopStrings) {
