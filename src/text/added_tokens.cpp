@@ -31,28 +31,42 @@ void AddedTokenMatcher::add(AddedToken token) {
   for (const char byte : token.content)
     node = children_.try_emplace(edge(node, byte), children_.size() + 1).first->second;
   starts_a_token_[static_cast<uint8_t>(token.content[0])] = true;
-  token_at_node_[node] = std::move(token);
+  longest_ = std::max(longest_, token.content.size());
+  token_at_node_[node] = tokens_.size();
+  tokens_.push_back(std::move(token));
 }
 
-const AddedToken* AddedTokenMatcher::longest_at_start(std::string_view text) const {
-  if (!starts_a_token_[static_cast<uint8_t>(text[0])]) return nullptr;
+const AddedToken* AddedTokenMatcher::longest_at_start(std::string_view text, const Filter& counts) const {
+  if (!can_start(text[0])) return nullptr;
   const AddedToken* longest = nullptr;
   size_t node = 0;
   for (const char byte : text) {
     const auto child = children_.find(edge(node, byte));
     if (child == children_.end()) break;
     node = child->second;
-    if (const auto token = token_at_node_.find(node); token != token_at_node_.end()) longest = &token->second;
+    const auto token = token_at_node_.find(node);
+    if (token == token_at_node_.end()) continue;
+    if (!counts || counts(tokens_[token->second], text.data())) longest = &tokens_[token->second];
   }
   return longest;
 }
 
+bool AddedTokenMatcher::is_unfinished(std::string_view text) const {
+  size_t node = 0;
+  for (const char byte : text) {
+    const auto child = children_.find(edge(node, byte));
+    if (child == children_.end()) return false;
+    node = child->second;
+  }
+  return !token_at_node_.contains(node);
+}
+
 void AddedTokenMatcher::split(std::string_view text, const std::function<void(std::string_view)>& on_text,
-                              const std::function<void(int32_t)>& on_token) const {
+                              const std::function<void(int32_t)>& on_token, const Filter& counts) const {
   size_t reported = 0;
   // The search goes on inside white space that rstrip swallowed, as it does in Hugging Face's tokenizers.
   for (size_t at = 0; at < text.size();) {
-    const AddedToken* token = longest_at_start(text.substr(at));
+    const AddedToken* token = longest_at_start(text.substr(at), counts);
     if (token == nullptr) {
       ++at;
       continue;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <functional>
 #include <queue>
+#include <utility>
 
 #include "base/error.h"
 #include "text/utf8.h"
@@ -12,6 +13,11 @@ namespace {
 
 constexpr int32_t kNone = -1;
 constexpr size_t kMaxRankedBytes = 4096;  // as every cut of a token is tried
+
+// Merging takes 24 bytes of memory a byte, so a very long word is done in windows. Each window's last tokens, which
+// what follows could change, are left to the next.
+constexpr size_t kWindowBytes = size_t{256} << 10;
+constexpr size_t kWindowOverlapBytes = size_t{16} << 10;
 
 // Printable Latin-1 bytes stand for themselves, and the other 68 take the codes from 256 on.
 constexpr auto kByteOfCode = [] {
@@ -34,6 +40,7 @@ struct Symbol {
   int32_t token;  // kNone once merged into its left neighbour
   int32_t previous;
   int32_t next;
+  int32_t first_byte;
 };
 
 }  // namespace
@@ -109,21 +116,27 @@ const Bpe::Merge* Bpe::find_merge(int32_t left, int32_t right) const {
 }
 
 void Bpe::encode(std::string_view word, std::vector<int32_t>& tokens) const {
-  if (!whole_words_.empty()) {
+  if (!whole_words_.empty() && word.size() <= kWindowBytes) {
     if (const auto whole = whole_words_.find(std::string(word)); whole != whole_words_.end()) {
       tokens.push_back(whole->second);
       return;
     }
   }
+  while (word.size() > kWindowBytes) {
+    word.remove_prefix(encode_start(word.substr(0, kWindowBytes), kWindowBytes - kWindowOverlapBytes, tokens));
+  }
+  encode_start(word, word.size(), tokens);
+}
 
+size_t Bpe::encode_start(std::string_view word, size_t wanted, std::vector<int32_t>& tokens) const {
   std::vector<Symbol> symbols;
   symbols.reserve(word.size());
-  for (const char byte : word) {
-    const int32_t token = byte_tokens_[static_cast<uint8_t>(byte)];
+  for (int32_t byte = 0; byte < std::ssize(word); ++byte) {
+    const int32_t token = byte_tokens_[static_cast<uint8_t>(word[byte])];
     const auto at = static_cast<int32_t>(symbols.size());
-    if (token != kNone) symbols.push_back({token, at - 1, at + 1});
+    if (token != kNone) symbols.push_back({token, at - 1, at + 1, byte});
   }
-  if (symbols.empty()) return;
+  if (symbols.empty()) return word.size();
   symbols.back().next = kNone;
 
   const auto merge_at = [&](int32_t at) -> const Merge* {
@@ -151,12 +164,16 @@ void Bpe::encode(std::string_view word, std::vector<int32_t>& tokens) const {
     Symbol& right = symbols[left.next];
     left.token = merge->token;
     left.next = right.next;
-    right = {kNone, kNone, kNone};
+    right = {kNone, kNone, kNone, kNone};
     if (left.next != kNone) symbols[left.next].previous = at;
     propose(left.previous);
     propose(at);
   }
-  for (int32_t at = 0; at != kNone; at = symbols[at].next) tokens.push_back(symbols[at].token);
+  for (int32_t at = 0; at != kNone; at = symbols[at].next) {
+    if (std::cmp_greater_equal(symbols[at].first_byte, wanted)) return symbols[at].first_byte;
+    tokens.push_back(symbols[at].token);
+  }
+  return word.size();
 }
 
 }  // namespace tandem

@@ -39,6 +39,8 @@ class Bpe {
     int32_t token;
   };
 
+  // Appends the tokens that start within the first `wanted` bytes, and returns the bytes that they cover.
+  size_t encode_start(std::string_view word, size_t wanted, std::vector<int32_t>& tokens) const;
   [[nodiscard]] const Merge* find_merge(int32_t left, int32_t right) const;
 
   std::array<int32_t, 256> byte_tokens_{};

@@ -4,20 +4,22 @@
 
 #include <algorithm>
 #include <map>
+#include <utility>
 
 #include "text/deepseek_texts.h"
-#include "text/python_text.h"
+#include "text/python_json.h"
 
 namespace tandem::deepseek {
 namespace {
 
-std::string invocation(const Json& call) {
+std::string invocation(Json call) {
+  wrap_broken_arguments(call);
   const Json& function = member(call, "function");
-  const Json arguments = parse_arguments(call).value_or(Json::object({{"arguments", member(function, "arguments")}}));
+  const Json& arguments = member(function, "arguments");
   std::string text = fmt::format("<｜DSML｜invoke name=\"{}\">\n", text_member(function, "name"));
   for (const auto& [name, value] : arguments.items()) {
     text += fmt::format("<｜DSML｜parameter name=\"{}\" string=\"{}\">{}</｜DSML｜parameter>\n", name,
-                        value.is_string(), value.is_string() ? value.get<std::string>() : to_json(value));
+                        value.is_string(), value.is_string() ? value.get<std::string>() : python_json(value));
   }
   if (arguments.empty()) text += "\n";
   return text + "</｜DSML｜invoke>\n";
@@ -25,24 +27,20 @@ std::string invocation(const Json& call) {
 
 }  // namespace
 
-std::string to_json(const Json& value) {
-  if (value.is_number_float()) return python_float(value.get<double>());
-  if (!value.is_structured()) return value.dump(-1, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace);
-  std::string members;
-  for (const auto& [key, inner] : value.items()) {
-    if (!members.empty()) members += ", ";
-    if (value.is_object()) members += to_json(Json(key)) + ": ";
-    members += to_json(inner);
-  }
-  return value.is_object() ? "{" + members + "}" : "[" + members + "]";
+const FormatTraits& Format::traits(bool /*with_tools*/) const {
+  static const FormatTraits kTraits{
+      .fixed_text = fmt::format("{}{}{}{}{}<｜action｜><｜query｜><｜authority｜><｜domain｜><｜title｜><｜read_url｜>"
+                                "<tool_result></tool_result><function_results></function_results><result></result>",
+                                kBos, kEos, kUser, kAssistant, kLatestReminder)};
+  return kTraits;
 }
 
 Json annotated_messages(Conversation& conversation) {
   Json messages = std::move(conversation.messages);
   if (conversation.continue_final_message) messages.back()["wo_eos"] = true;
   if (conversation.tools.is_null() && conversation.response_schema.is_null()) return messages;
-  if (messages.front()["role"] != "system") messages.insert(messages.begin(), Json::object({{"role", "system"}}));
-  if (!conversation.tools.is_null()) messages.front()["tools"] = conversation.tools;
+  if (messages.front()["role"] != "system") messages.insert(messages.begin(), make_message("system", ""));
+  if (!conversation.tools.is_null()) messages.front()["tools"] = std::move(conversation.tools);
   if (!conversation.response_schema.is_null()) messages.front()["response_format"] = conversation.response_schema;
   return messages;
 }
@@ -57,11 +55,11 @@ std::string declarations(const Dialect& dialect, const Json& message) {
   check_tools(tools);
   if (!tools.empty()) {
     text += dialect.before_tools;
-    for (const Json& tool : tools) text += to_json(member(tool, "function")) + "\n";
+    for (const Json& tool : tools) text += python_json(member(tool, "function")) + "\n";
     text += dialect.after_tools;
   }
   if (const Json& schema = member(message, "response_format"); !schema.empty()) {
-    text.append(kBeforeResponseSchema).append(to_json(schema));
+    text.append(kBeforeResponseSchema).append(python_json(schema));
   }
   return text;
 }

@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "text/chat_format.h"
 #include "text/conversation.h"
 
 namespace tandem::deepseek {
@@ -21,8 +22,11 @@ struct Dialect {
   std::string_view call_block;
 };
 
-// Python's json.dumps(value, ensure_ascii=False).
-std::string to_json(const Json& value);
+class Format : public ChatFormat {
+ public:
+  [[nodiscard]] std::string_view part_separator() const override { return kParagraphBreak; }
+  [[nodiscard]] const FormatTraits& traits(bool with_tools) const override;
+};
 
 // The encoders find on messages what OpenAI's requests give beside them.
 Json annotated_messages(Conversation& conversation);

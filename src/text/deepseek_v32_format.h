@@ -2,14 +2,14 @@
 
 #include <string>
 
-#include "text/chat_format.h"
+#include "text/deepseek_markup.h"
 
 namespace tandem {
 
 // DeepSeek-V3.2 has no Jinja template: its prompts are defined by an encoder published with the model.
-class DeepseekV32Format : public ChatFormat {
+class DeepseekV32Format : public deepseek::Format {
  public:
-  [[nodiscard]] std::string render(const nlohmann::ordered_json& request) const override;
+  [[nodiscard]] std::string write(Conversation conversation) const override;
 };
 
 }  // namespace tandem

@@ -18,15 +18,17 @@ using Release = DeepseekV4Format::Release;
 
 constexpr Dialect kDialect{kV4BeforeTools, kV4AfterTools, "tool_calls"};
 
-// A message, or a run of user messages and tool results.
+// A message, or a run of user messages and tool results with the system messages among them.
 struct Turn {
   std::string role;
   std::string text;
   std::string reasoning;
-  std::string task;   // a quick job, such as "title", that is answered without reasoning
-  bool open = false;  // no EOS follows
+  std::string task;      // a quick job, such as "title", that is answered without reasoning
+  bool open = false;     // no EOS follows
+  bool as_user = false;  // a system message that is to be answered: a user's turn, but no new question
 
   [[nodiscard]] bool asks() const { return role == "user" || role == "developer"; }
+  [[nodiscard]] bool is_answered() const { return asks() || as_user; }
 };
 
 std::string read_task(const Json& message) {
@@ -46,6 +48,14 @@ class TurnReader {
   std::vector<Turn> read() {
     std::vector<Turn> turns;
     while (next_ < messages_.size()) turns.push_back(next_is("user") || next_is("tool") ? user_turn() : lone_turn());
+    // The encoder writes a system message bare, and cues no answer after it.
+    bool at_top = true;
+    for (size_t i = 0; i < turns.size(); ++i) {
+      at_top = at_top && turns[i].role == "system";
+      const bool after_question = i > 0 && (turns[i - 1].is_answered() || !turns[i - 1].task.empty());
+      const bool before_question = i + 1 < turns.size() && turns[i + 1].asks();
+      turns[i].as_user = turns[i].role == "system" && !at_top && (after_question || !before_question);
+    }
     return turns;
   }
 
@@ -73,7 +83,7 @@ class TurnReader {
     Turn turn{.role = "user", .task = next_is("user") ? read_task(messages_[next_]) : ""};
     const size_t first = next_;
     std::vector<const Json*> results;
-    while (next_is("tool") || (next_is("user") && (next_ == first || turn.task.empty()))) {
+    while (next_is("tool") || ((next_is("user") || next_is("system")) && (next_ == first || turn.task.empty()))) {
       if (next_is("tool")) results.push_back(&messages_[next_]);
       ++next_;
     }
@@ -82,9 +92,12 @@ class TurnReader {
     auto result = results.begin();
     for (size_t i = first; i < next_; ++i) {
       if (i != first) turn.text += kParagraphBreak;
-      turn.text += member(messages_[i], "role") == "tool"
-                       ? fmt::format("<tool_result>{}</tool_result>", text_member(**result++, "content"))
-                       : text_member(messages_[i], "content");
+      if (has_role(messages_[i], "tool")) {
+        turn.text.append("<tool_result>").append(text_member(**result++, "content")).append("</tool_result>");
+      } else {
+        turn.text += text_member(messages_[i], "content");
+        if (has_role(messages_[i], "system")) turn.text += declarations(kDialect, messages_[i]);
+      }
     }
     return turn;
   }
@@ -101,12 +114,7 @@ class TurnWriter {
       : turns_(std::move(turns)), thinking_(thinking) {
     if (!thinking || keep_old_reasoning) return;
     const auto last_question = std::find_if(turns_.rbegin(), turns_.rend(), [](const Turn& t) { return t.asks(); });
-    if (last_question == turns_.rend()) return;
-    // Earlier developer messages go the way of earlier reasoning.
-    const auto old_end = std::prev(last_question.base());
-    const auto kept_end = std::remove_if(turns_.begin(), old_end, [](const Turn& t) { return t.role == "developer"; });
-    reasoning_from_ = kept_end - turns_.begin();
-    turns_.erase(kept_end, old_end);
+    if (last_question != turns_.rend()) reasoning_from_ = turns_.rend() - last_question - 1;
   }
 
   void write(bool add_generation_prompt, std::string& prompt) const {
@@ -124,7 +132,7 @@ class TurnWriter {
 
   void write_turn(size_t i, std::string& prompt) const {
     const Turn& turn = turns_[i];
-    if (turn.asks()) prompt += kUser;
+    if (turn.is_answered()) prompt += kUser;
     if (turn.role == "latest_reminder") prompt += kLatestReminder;
     const bool answers_task = i > 0 && !turns_[i - 1].task.empty();
     if (turn.role == "assistant" && reasons_at(i) && !answers_task) prompt.append(turn.reasoning).append(kEndThink);
@@ -137,7 +145,7 @@ class TurnWriter {
     if (turn.task == "action") prompt.append(kAssistant).append(thinking_ ? kThink : kEndThink);
     if (!turn.task.empty()) {
       prompt += fmt::format("<｜{}｜>", turn.task);
-    } else if (turn.asks()) {
+    } else if (turn.is_answered() || (turn.role == "system" && i + 1 == turns_.size())) {
       prompt.append(kAssistant).append(reasons_at(i) ? kThink : kEndThink);
     }
   }
@@ -149,7 +157,8 @@ class TurnWriter {
 
 // OpenAI's levels that the model lacks count as the next one down.
 std::string_view effort_prefix(Release release, const std::string& effort) {
-  if (effort == "max") return release == Release::k0731 ? kBeyondMaximumEffort : kAbsoluteMaximumEffort;
+  if (effort == "max" || effort == "ultra")
+    return release == Release::k0731 ? kBeyondMaximumEffort : kAbsoluteMaximumEffort;
   if (effort == "high" || effort == "xhigh") return release == Release::k0731 ? kAbsoluteMaximumEffort : "";
   if (effort.empty() || effort == "none" || effort == "minimal" || effort == "low" || effort == "medium") return "";
   fail<BadRequest>("the reasoning_effort '{:.40}' is unknown; use low, high or max", effort);
@@ -157,7 +166,7 @@ std::string_view effort_prefix(Release release, const std::string& effort) {
 
 std::string render(Release release, Conversation conversation) {
   const Json& options = conversation.options;
-  const Json messages = annotated_messages(conversation);
+  Json messages = annotated_messages(conversation);
   const bool thinking = wants_thinking(options);
   const bool has_tools = std::ranges::any_of(messages, [](const Json& m) { return !member(m, "tools").empty(); });
   const bool keep_old_reasoning = !flag_member(options, "drop_thinking", true) || has_tools;
@@ -165,16 +174,17 @@ std::string render(Release release, Conversation conversation) {
 
   std::string prompt(kBos);
   if (thinking) prompt += effort;
-  TurnWriter(TurnReader(messages).read(), thinking, keep_old_reasoning)
-      .write(conversation.add_generation_prompt, prompt);
+  const TurnWriter writer(TurnReader(messages).read(), thinking, keep_old_reasoning);
+  messages = nullptr;
+  writer.write(conversation.add_generation_prompt, prompt);
   return prompt;
 }
 
 }  // namespace
 }  // namespace deepseek
 
-std::string DeepseekV4Format::render(const nlohmann::ordered_json& request) const {
-  return deepseek::render(release_, Conversation(request, deepseek::kParagraphBreak));
+std::string DeepseekV4Format::write(Conversation conversation) const {
+  return deepseek::render(release_, std::move(conversation));
 }
 
 }  // namespace tandem

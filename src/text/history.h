@@ -1,11 +1,21 @@
 #pragma once
 
+// Adds to a conversation what the model needs to see, but its chat format leaves out.
+
+#include "text/chat_format.h"
+#include "text/conversation.h"
 #include "text/markup.h"
 
 namespace tandem {
 
-// Adds to a chat request what the model was trained to see, but its chat format leaves to the caller.
-// Throws BadRequest for a malformed conversation.
-void complete_history(const Markup& markup, nlohmann::ordered_json& request);
+// Writes the calls and results that the format would drop or refuse as text, and gives calls the ids that the model
+// knows.
+void complete_history(const FormatTraits& traits, const Markup& markup, Conversation::Json& messages);
+
+// Lists the tools in the system message, if the format does not.
+void declare_tools(const FormatTraits& traits, const Markup& markup, Conversation& conversation);
+
+// Turns a tool message into a user message.
+void report_result_as_user(Conversation::Json& message);
 
 }  // namespace tandem

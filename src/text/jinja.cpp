@@ -12,6 +12,7 @@
 
 #include "base/error.h"
 #include "text/python_text.h"
+#include "text/quote_mark.h"
 #include "text/utf8.h"
 
 namespace tandem {
@@ -29,8 +30,13 @@ class SpelledNumber : public jinja::value_float_t {
   std::string spelling_;
 };
 
-jinja::value to_value(const Json& json) {
-  if (json.is_string()) return jinja::mk_val<jinja::value_string>(json.get_ref<const std::string&>());
+// Moves the strings out.
+jinja::value to_value(Json& json) {
+  if (json.is_string()) {
+    auto text = jinja::mk_val<jinja::value_string>();
+    text->val_str.parts.push_back({.val = std::move(json.get_ref<std::string&>())});
+    return text;
+  }
   if (json.is_boolean()) return jinja::mk_val<jinja::value_bool>(json.get<bool>());
   if (json.is_number_float())
     return std::make_shared<SpelledNumber>(json.get<double>(), python_float(json.get<double>()));
@@ -40,7 +46,7 @@ jinja::value to_value(const Json& json) {
   if (json.is_number()) return jinja::mk_val<jinja::value_int>(json.get<int64_t>());
   if (json.is_array()) {
     auto array = jinja::mk_val<jinja::value_array>();
-    for (const Json& item : json) array->push_back(to_value(item));
+    for (Json& item : json) array->push_back(to_value(item));
     return array;
   }
   if (json.is_object()) {
@@ -57,14 +63,25 @@ std::string one_line(std::string message) {
   if (message.ends_with(" ^")) message.pop_back();
   message.resize(std::min(message.size(), kMaxBytes));
   std::ranges::replace(message, '\n', ' ');
+  std::erase(message, kQuoteMark);
   return std::string(python_lstrip(python_rstrip(utf8::take_text(message, /*more_may_follow=*/false))));
 }
 
-std::string render(const jinja::program& program, const Json& variables) {
+jinja::value_array execute(const jinja::program& program, Json variables) {
+  jinja::context context;
+  for (const auto& [name, value] : variables.items()) context.set_val(name, to_value(value));
+  variables = nullptr;
+  return jinja::runtime(context).execute(program);
+}
+
+std::string render(const jinja::program& program, Json variables) {
   try {
-    jinja::context context;
-    for (const auto& [name, value] : variables.items()) context.set_val(name, to_value(value));
-    return jinja::runtime::gather_string_parts(jinja::runtime(context).execute(program))->as_string().str();
+    auto output = jinja::mk_val<jinja::value_string>();
+    jinja::gather_string_parts_recursive(execute(program, std::move(variables)), output);
+    std::string text;
+    text.reserve(output->val_str.length());
+    for (const jinja::string_part& part : output->val_str.parts) text += part.val;
+    return text;
   } catch (const std::exception& error) {
     constexpr std::string_view kRaised = "Jinja Exception: ";
     const std::string message = error.what();
@@ -83,9 +100,9 @@ JinjaTemplate compile_jinja(const std::string& source) {
   try {
     program = std::make_shared<jinja::program>(jinja::parse_from_tokens(jinja::lexer().tokenize(source)));
   } catch (const std::exception& error) {
-    throw Error(one_line(error.what()));
+    fail("it does not parse: {}", one_line(error.what()));
   }
-  return [program](const Json& variables) { return render(*program, variables); };
+  return [program](Json variables) { return render(*program, std::move(variables)); };
 }
 
 }  // namespace tandem

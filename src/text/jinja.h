@@ -7,7 +7,7 @@
 namespace tandem {
 
 // Renders with an object of variables. Safe from any thread. Throws BadRequest if the template fails or raises.
-using JinjaTemplate = std::function<std::string(const nlohmann::ordered_json& variables)>;
+using JinjaTemplate = std::function<std::string(nlohmann::ordered_json variables)>;
 
 // Jinja as transformers sets it up: trim_blocks, lstrip_blocks, loop controls, tojson, raise_exception and
 // strftime_now. Throws Error for a syntax error.

@@ -1,10 +1,14 @@
 #include "text/jinja_format.h"
 
+#include <algorithm>
+#include <cstddef>
 #include <string_view>
 #include <utility>
 
 #include "base/error.h"
 #include "text/conversation.h"
+#include "text/instructions.h"
+#include "text/python_json.h"
 #include "text/python_text.h"
 
 namespace tandem {
@@ -23,76 +27,86 @@ std::string cut_at_end_mark(std::string_view prompt) {
   return std::string(trims ? python_rstrip(prompt.substr(0, mark)) : prompt.substr(0, mark));
 }
 
-// Returns whether the messages hold any call.
-bool parse_all_arguments(Json& messages) {
-  bool found = false;
+void fit_arguments(const TemplateTraits& traits, Json& messages) {
   for (Json& message : messages) {
     if (!message.contains("tool_calls")) continue;
-    found = true;
     for (Json& call : message["tool_calls"]) {
-      if (std::optional<Json> arguments = parse_arguments(call)) call["function"]["arguments"] = std::move(*arguments);
-    }
-  }
-  return found;
-}
-
-// Most templates want a call's arguments as an object. Those that want the client's string fail on an object.
-std::string render_either_way(const JinjaTemplate& chat_template, Json variables, Json messages) {
-  variables["messages"] = messages;
-  const bool has_calls = parse_all_arguments(variables["messages"]);
-  try {
-    return chat_template(variables);
-  } catch (const BadRequest& error) {
-    if (!has_calls) throw;
-    variables["messages"] = std::move(messages);
-    try {
-      return chat_template(variables);
-    } catch (const BadRequest&) {
-      throw BadRequest(error.what());
+      if (!traits.shows_broken_arguments) wrap_broken_arguments(call);
+      Json& arguments = call["function"]["arguments"];
+      if (traits.wants_argument_strings && arguments.is_object()) arguments = python_json(arguments);
     }
   }
 }
 
-bool shows_developers(const JinjaTemplate& chat_template) try {
-  const Json variables = Json::parse(R"({"bos_token": "", "eos_token": "", "add_generation_prompt": true,
-    "messages": [{"role": "developer", "content": "INSTRUCTION"}, {"role": "user", "content": "?"}]})");
-  return chat_template(variables).find("INSTRUCTION") != std::string::npos;
-} catch (const BadRequest&) {
-  return false;
+void fit_instructions(const TemplateTraits& traits, Json& messages) {
+  for (Json& message : messages) {
+    const auto& known = &message == &messages.front() ? traits.roles_at_top : traits.roles_in_place;
+    if (is_instruction(message) && !known.contains(text_member(message, "role"))) message["role"] = "system";
+  }
+  if (!traits.separates_leading_system_messages) join_leading_system_messages(messages);
+  const auto misplaced = [&](const Json& message, const Json& previous) {
+    const bool leads = previous.is_null() || (has_role(previous, "system") && traits.separates_leading_system_messages);
+    return !(leads ? traits.roles_at_top : traits.roles_in_place).contains(text_member(message, "role"));
+  };
+  attach_instructions(messages, misplaced, traits.user_turn_opening);
+}
+
+// An effort that the template refuses becomes the nearest that it takes, the higher of two.
+void fit_effort(const TemplateTraits& traits, Json& options) {
+  const Json& given = member(options, "reasoning_effort");
+  if (!given.is_string() || !traits.refused_efforts.contains(given.get_ref<const std::string&>())) return;
+  const auto level = std::ranges::find(kReasoningEfforts, given.get<std::string>()) - kReasoningEfforts.begin();
+  for (std::ptrdiff_t distance = 1; distance < std::ssize(kReasoningEfforts); ++distance) {
+    for (const std::ptrdiff_t other : {level + distance, level - distance}) {
+      if (other < 0 || other >= std::ssize(kReasoningEfforts)) continue;
+      if (traits.refused_efforts.contains(kReasoningEfforts[other])) continue;
+      options["reasoning_effort"] = kReasoningEfforts[other];
+      return;
+    }
+  }
 }
 
 }  // namespace
 
-JinjaFormat::JinjaFormat(JinjaTemplate plain_template, JinjaTemplate tool_template,
+JinjaFormat::JinjaFormat(const std::string& plain_source, const std::string& tool_source,
                          std::map<std::string, std::string> named_tokens)
-    : plain_template_(std::move(plain_template)),
-      tool_template_(std::move(tool_template)),
-      named_tokens_(std::move(named_tokens)),
-      knows_developers_(shows_developers(plain_template_)) {}
+    : named_tokens_(std::move(named_tokens)),
+      plain_(load(plain_source, /*with_tools=*/false)),
+      for_tools_(load(tool_source, /*with_tools=*/true)) {}
 
-std::string JinjaFormat::render(const Json& request) const {
-  Conversation conversation(request, "\n");
-  const JinjaTemplate& chat_template = conversation.tools.is_null() ? plain_template_ : tool_template_;
+JinjaFormat::Template JinjaFormat::load(const std::string& source, bool with_tools) const {
+  Template loaded;
+  loaded.render = [render = compile_jinja(source), tokens = named_tokens_](Json variables) {
+    for (const auto& [name, token] : tokens) variables.emplace(name, token);
+    variables.emplace("documents", nullptr);
+    return render(std::move(variables));
+  };
+  loaded.traits = probe_template(loaded.render, with_tools);
+  if (loaded.traits.drops_last_question) fail("it leaves out the last user message");
+  loaded.traits.format.fixed_text += source;  // for the markers in branches that no probe takes
+  return loaded;
+}
 
-  for (Json& message : conversation.messages) {
-    if (!knows_developers_ && message["role"] == "developer") message["role"] = "system";
-  }
-
-  Json variables = {{"documents", nullptr}};
-  for (const auto& [name, token] : named_tokens_) variables[name] = token;
+std::string JinjaFormat::write(Conversation conversation) const {
+  const Template& chosen = conversation.tools.is_null() ? plain_ : for_tools_;
   for (const char* name : {"messages", "tools", "add_generation_prompt", "continue_final_message"}) {
     if (conversation.options.contains(name))
       fail<BadRequest>("{} belongs beside chat_template_kwargs, not in it", name);
   }
-  variables.update(conversation.options);
+  fit_arguments(chosen.traits, conversation.messages);
+  fit_instructions(chosen.traits, conversation.messages);
+  fit_effort(chosen.traits, conversation.options);
+  if (conversation.continue_final_message) content_of(conversation.messages.back()).append(kEndMark).append(" ");
+
+  Json variables = std::move(conversation.options);
+  // An ordered object copies its members when it grows.
+  variables.get_ref<Json::object_t&>().reserve(variables.size() + named_tokens_.size() + 4);
+  variables["messages"] = std::move(conversation.messages);
   variables["tools"] = std::move(conversation.tools);
   variables["add_generation_prompt"] = conversation.add_generation_prompt;
-
-  if (conversation.continue_final_message) {
-    conversation.messages.back()["content"].get_ref<std::string&>().append(kEndMark).append(" ");
-  }
-  std::string prompt = render_either_way(chat_template, std::move(variables), std::move(conversation.messages));
-  return conversation.continue_final_message ? cut_at_end_mark(prompt) : prompt;
+  std::string prompt = chosen.render(std::move(variables));
+  if (conversation.continue_final_message) return cut_at_end_mark(prompt);
+  return prompt;
 }
 
 }  // namespace tandem

@@ -5,23 +5,35 @@
 
 #include "text/chat_format.h"
 #include "text/jinja.h"
+#include "text/template_probe.h"
 
 namespace tandem {
 
 // A model's Jinja chat template, given the variables that transformers gives it.
 class JinjaFormat : public ChatFormat {
  public:
-  // tool_template serves requests that declare tools. named_tokens holds "bos_token" and the like.
-  JinjaFormat(JinjaTemplate plain_template, JinjaTemplate tool_template,
+  // tool_source serves requests that declare tools. named_tokens holds "bos_token" and the like.
+  // Throws Error for a template that does not parse, or that leaves out the last user message.
+  JinjaFormat(const std::string& plain_source, const std::string& tool_source,
               std::map<std::string, std::string> named_tokens);
 
-  [[nodiscard]] std::string render(const nlohmann::ordered_json& request) const override;
+  [[nodiscard]] std::string write(Conversation conversation) const override;
+  [[nodiscard]] std::string_view part_separator() const override { return "\n"; }
+  [[nodiscard]] const FormatTraits& traits(bool with_tools) const override {
+    return (with_tools ? for_tools_ : plain_).traits.format;
+  }
 
  private:
-  JinjaTemplate plain_template_;
-  JinjaTemplate tool_template_;
+  struct Template {
+    JinjaTemplate render;
+    TemplateTraits traits;
+  };
+
+  [[nodiscard]] Template load(const std::string& source, bool with_tools) const;
+
   std::map<std::string, std::string> named_tokens_;
-  bool knows_developers_;  // a template drops the messages of a role that it does not know
+  Template plain_;
+  Template for_tools_;
 };
 
 }  // namespace tandem

@@ -6,7 +6,7 @@
 
 #include "base/error.h"
 #include "text/conversation.h"
-#include "text/deepseek_markup.h"
+#include "text/python_json.h"
 
 namespace tandem {
 namespace {
@@ -177,12 +177,12 @@ std::optional<ReasoningMarkup> choose_reasoning(const std::string& sample, const
 }
 
 std::string write_arguments(const CallMarkup& markup, const nlohmann::ordered_json& arguments) {
-  if (markup.key_open.empty()) return deepseek::to_json(arguments);
+  if (markup.key_open.empty()) return python_json(arguments);
   std::string text;
   for (const auto& [key, value] : arguments.items()) {
     const bool plain = value.is_string() || markup.json_key_close.empty();
     text += fmt::format("{}{}{}{}{}\n", markup.key_open, key, plain ? markup.key_close : markup.json_key_close,
-                        value.is_string() ? value.get<std::string>() : deepseek::to_json(value), markup.value_close);
+                        value.is_string() ? value.get<std::string>() : python_json(value), markup.value_close);
   }
   return text;
 }

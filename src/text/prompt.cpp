@@ -1,18 +1,30 @@
 #include "text/prompt.h"
 
-#include <nlohmann/json.hpp>
+#include <utility>
 
+#include "base/error.h"
+#include "text/conversation.h"
 #include "text/history.h"
+#include "text/markers.h"
+#include "text/quote_mark.h"
 
 namespace tandem {
 
 Prompt build_prompt(const ChatFormat& format, const Tokenizer& tokenizer, const Markup& markup,
                     const nlohmann::ordered_json& request) {
-  nlohmann::ordered_json completed = request;
-  complete_history(markup, completed);
-  Prompt prompt{.text = format.render(completed)};
-  prompt.tokens = tokenizer.encode(prompt.text, /*add_special_tokens=*/false);
-  return prompt;
+  Conversation conversation(request, format.part_separator());
+  const FormatTraits& traits = format.traits(/*with_tools=*/!conversation.tools.is_null());
+  const Markers markers(tokenizer, traits.fixed_text, markup);
+  complete_history(traits, markup, conversation.messages);
+  markers.quote(conversation);
+  declare_tools(traits, markup, conversation);
+  try {
+    return markers.encode(format.write(std::move(conversation)));
+  } catch (const BadRequest& error) {
+    std::string message = error.what();  // may cite the client's text
+    std::erase(message, kQuoteMark);
+    throw BadRequest(message);
+  }
 }
 
 }  // namespace tandem

@@ -1,5 +1,6 @@
 #include "text/tokenizer.h"
 
+#include <algorithm>
 #include <map>
 #include <utility>
 
@@ -56,12 +57,27 @@ std::vector<Entry> list_entries(const BpeModel& model, const AddedTokens& added)
   return entries;
 }
 
-std::optional<int32_t> find_eos(const TokenizerConfig& config, const AddedTokens& added) {
-  const auto name = config.named_tokens.find("eos_token");
-  if (name == config.named_tokens.end()) return std::nullopt;
-  const auto token = added.find(name->second);
-  if (token == added.end()) fail("the eos_token '{}' is not in the vocabulary", name->second);
+std::optional<int32_t> find_named(const TokenizerConfig& config, const AddedTokens& added, const char* name) {
+  const auto content = config.named_tokens.find(name);
+  if (content == config.named_tokens.end()) return std::nullopt;
+  const auto token = added.find(content->second);
+  if (token == added.end()) fail("the {} '{}' is not in the vocabulary", name, content->second);
   return token->second.id;
+}
+
+// Has room for a token a byte: growing would hold two copies of a long prompt.
+std::vector<int32_t> room_for_tokens(std::string_view text) {
+  if (text.size() > Tokenizer::kMaxTextBytes) {
+    fail<BadRequest>("the text has {} bytes, and the limit is {}", text.size(), Tokenizer::kMaxTextBytes);
+  }
+  if (!utf8::is_valid(text)) fail<BadRequest>("the text is not valid UTF-8");
+  std::vector<int32_t> tokens;
+  tokens.reserve(text.size() + 2);
+  return tokens;
+}
+
+void release_spare_room(std::vector<int32_t>& tokens) {
+  if (tokens.size() < tokens.capacity() / 2) tokens.shrink_to_fit();
 }
 
 }  // namespace
@@ -71,7 +87,8 @@ struct Tokenizer::Parts {
       : nfc(file.nfc), steps(std::move(file.steps)), bpe(file.model), prefix(file.prefix), suffix(file.suffix) {
     AddedTokens added = collect_added_tokens(file, config);
     entries = list_entries(file.model, added);
-    eos = find_eos(config, added);
+    eos = find_named(config, added, "eos_token");
+    if (const auto bos = config.adds_bos ? find_named(config, added, "bos_token") : std::nullopt) prefix = {*bos};
     for (const auto* ids : {&prefix, &suffix}) {
       for (const size_t id : *ids) {
         if (id >= entries.size() || entries[id].bytes.empty())
@@ -79,6 +96,7 @@ struct Tokenizer::Parts {
       }
     }
     for (auto& [content, token] : added) {
+      all_added.add(token);
       if (token.normalized && nfc) token.content = utf8::nfc(content);
       (token.normalized ? added_after_normalizing : added_before_normalizing).add(token);
     }
@@ -89,6 +107,7 @@ struct Tokenizer::Parts {
   Bpe bpe;
   std::vector<int32_t> prefix;
   std::vector<int32_t> suffix;
+  AddedTokenMatcher all_added;
   AddedTokenMatcher added_before_normalizing;
   AddedTokenMatcher added_after_normalizing;
   std::vector<Entry> entries;  // by id
@@ -109,13 +128,8 @@ Tokenizer Tokenizer::load(const std::filesystem::path& model) {
 }
 
 std::vector<int32_t> Tokenizer::encode(std::string_view text, bool add_special_tokens) const {
-  if (text.size() > kMaxTextBytes) {
-    fail<BadRequest>("the text has {} bytes, and the limit is {}", text.size(), kMaxTextBytes);
-  }
-  if (!utf8::is_valid(text)) fail<BadRequest>("the text is not valid UTF-8");
-
   const Parts& parts = *parts_;
-  std::vector<int32_t> tokens;
+  std::vector<int32_t> tokens = room_for_tokens(text);
   const auto on_token = [&](int32_t token) { tokens.push_back(token); };
   const auto on_word = [&](std::string_view word) { parts.bpe.encode(word, tokens); };
   const auto on_normalized = [&](std::string_view piece) { for_each_word(parts.steps, piece, on_word); };
@@ -123,9 +137,43 @@ std::vector<int32_t> Tokenizer::encode(std::string_view text, bool add_special_t
     parts.added_after_normalizing.split(parts.nfc ? utf8::nfc(piece) : piece, on_normalized, on_token);
   };
 
-  if (add_special_tokens) tokens = parts.prefix;
+  if (add_special_tokens) tokens.assign(parts.prefix.begin(), parts.prefix.end());
   parts.added_before_normalizing.split(text, on_raw, on_token);
   if (add_special_tokens) tokens.insert(tokens.end(), parts.suffix.begin(), parts.suffix.end());
+  release_spare_room(tokens);
+  return tokens;
+}
+
+std::vector<int32_t> Tokenizer::encode_quoted(std::string_view text, const std::vector<bool>& quoted,
+                                              const std::function<bool(int32_t)>& is_marker) const {
+  const Parts& parts = *parts_;
+  std::vector<int32_t> tokens = room_for_tokens(text);
+  const auto is_real_marker = [&](const AddedToken& token, const char* place) {
+    const auto begin = quoted.begin() + (place - text.data());
+    return is_marker(token.id) && std::none_of(begin, begin + std::ssize(token.content), std::identity());
+  };
+  const auto is_no_marker = [&](const AddedToken& token, const char*) { return !is_marker(token.id); };
+
+  const auto on_token = [&](int32_t token) { tokens.push_back(token); };
+  const auto on_word = [&](std::string_view word) {
+    const std::ptrdiff_t first = std::ssize(tokens);
+    parts.bpe.encode(word, tokens);
+    if (std::none_of(tokens.begin() + first, tokens.end(), std::cref(is_marker))) return;
+    // The vocabulary has the marker as an ordinary token too, and merges have made it.
+    tokens.resize(first);
+    for (size_t at = 0; at < word.size(); ++at) parts.bpe.encode(word.substr(at, 1), tokens);
+  };
+  const auto on_normalized = [&](std::string_view piece) { for_each_word(parts.steps, piece, on_word); };
+  const auto on_unmarked = [&](std::string_view piece) {
+    parts.added_after_normalizing.split(parts.nfc ? utf8::nfc(piece) : piece, on_normalized, on_token, is_no_marker);
+  };
+  const auto on_raw = [&](std::string_view piece) {
+    parts.added_after_normalizing.split(piece, on_unmarked, on_token, is_real_marker);
+  };
+  parts.added_before_normalizing.split(text, on_raw, on_token, [&](const AddedToken& token, const char* place) {
+    return is_no_marker(token, place) || is_real_marker(token, place);
+  });
+  release_spare_room(tokens);
   return tokens;
 }
 
@@ -145,6 +193,8 @@ std::string_view Tokenizer::bytes(int32_t token) const {
 bool Tokenizer::is_special(int32_t token) const {
   return token >= 0 && token < vocab_size() && parts_->entries[token].special;
 }
+
+const AddedTokenMatcher& Tokenizer::added_tokens() const { return parts_->all_added; }
 
 int Tokenizer::vocab_size() const { return static_cast<int>(parts_->entries.size()); }
 

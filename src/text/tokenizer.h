@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -11,6 +12,8 @@
 #include <vector>
 
 namespace tandem {
+
+class AddedTokenMatcher;
 
 // Byte-level BPE. Copies share their tables, and every method is safe from any thread.
 class Tokenizer {
@@ -21,9 +24,14 @@ class Tokenizer {
   // implemented.
   static Tokenizer load(const std::filesystem::path& model);
 
-  // With add_special_tokens, adds what the post-processor asks for, usually BOS. Chat prompts bring their own.
-  // Throws BadRequest for text that is not UTF-8 or is longer than kMaxTextBytes.
+  // With add_special_tokens, adds what the post-processor or add_bos_token asks for, usually BOS. Chat prompts bring
+  // their own. Throws BadRequest for text that is not UTF-8 or is longer than kMaxTextBytes.
   [[nodiscard]] std::vector<int32_t> encode(std::string_view text, bool add_special_tokens) const;
+
+  // As encode() without special tokens, but a marker becomes its token only where the text spells it before any
+  // normalising, and with no byte that is set in `quoted`.
+  [[nodiscard]] std::vector<int32_t> encode_quoted(std::string_view text, const std::vector<bool>& quoted,
+                                                   const std::function<bool(int32_t)>& is_marker) const;
 
   // Always valid UTF-8: broken characters become U+FFFD.
   [[nodiscard]] std::string decode(std::span<const int32_t> tokens, bool skip_special_tokens) const;
@@ -31,6 +39,7 @@ class Tokenizer {
   // May hold part of a character. Empty for an id outside the vocabulary, which models pad.
   [[nodiscard]] std::string_view bytes(int32_t token) const;
   [[nodiscard]] bool is_special(int32_t token) const;
+  [[nodiscard]] const AddedTokenMatcher& added_tokens() const;
 
   // The highest id plus one.
   [[nodiscard]] int vocab_size() const;

@@ -201,9 +201,18 @@ TokenizerFile to_tokenizer(const FileJson& json) {
   return tokenizer;
 }
 
+// As in SGLang, add_bos_token counts for the classes that read it in transformers 4, where it was on by default.
+bool adds_bos(const FileJson& config) {
+  if (field(config, "tokenizer_class").is_null()) return flag(config, "add_bos_token");
+  const std::string& name = text(config, "tokenizer_class");
+  const bool reads_it = name.starts_with("LlamaTokenizer") || name.starts_with("CodeLlamaTokenizer") ||
+                        name.starts_with("GemmaTokenizer") || name == "CohereTokenizerFast";
+  return reads_it && flag(config, "add_bos_token", true);
+}
+
 TokenizerConfig to_config(const FileJson& json) {
   if (flag(json, "split_special_tokens")) fail("split_special_tokens is not supported");
-  TokenizerConfig config;
+  TokenizerConfig config{.adds_bos = adds_bos(json)};
   for (const char* name :
        {"bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"}) {
     const FileJson& token = field(json, name);

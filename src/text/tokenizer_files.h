@@ -33,6 +33,7 @@ struct TokenizerConfig {
   std::map<std::string, std::string> named_tokens;    // "eos_token" and the like, to their text
   std::map<std::string, std::string> chat_templates;  // by name; a lone one is "default"
   std::vector<AddedToken> added_tokens;
+  bool adds_bos = false;  // before a raw prompt, whatever the post-processor says
 };
 
 TokenizerFile read_tokenizer_file(const std::filesystem::path& file);

@@ -90,6 +90,27 @@ void append_composed(std::span<int32_t> codes, std::string& text) {
   }
 }
 
+// Works in blocks, as code points take up to six times the text's memory. A block ends before a character that starts
+// with no mark. Only the one before could compose with that, so it is done again.
+void append_normalized(std::string_view run, std::string& normal) {
+  constexpr size_t kBlockBytes = 4096;
+  std::string block;
+  while (!run.empty()) {
+    size_t size = 0;
+    while (size < run.size()) {
+      const size_t next = first(run.substr(size)).size;
+      if (size >= kBlockBytes && combining_class(decompose(run.substr(size, next)).front()) == 0) break;
+      size += next;
+    }
+    std::vector<int32_t> codes = decompose(block.append(run.substr(0, size)));
+    append_composed(codes, normal);
+    run.remove_prefix(size);
+    if (run.empty()) return;
+    block = normal.substr(normal.size() - last(normal).size);
+    normal.resize(normal.size() - block.size());
+  }
+}
+
 }  // namespace
 
 Character first(std::string_view text) { return scan(text).character; }
@@ -139,8 +160,7 @@ std::string nfc(std::string_view text) {
     const auto* end = std::find_if(begin, text.end(), is_ascii);
     if (begin != done) --begin;
     normal.append(done, begin);
-    std::vector<int32_t> codes = decompose({begin, end});
-    append_composed(codes, normal);
+    append_normalized({begin, end}, normal);
     done = end;
   }
   return normal;

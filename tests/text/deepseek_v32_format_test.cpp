@@ -4,7 +4,6 @@
 
 #include <nlohmann/json.hpp>
 
-#include "base/error.h"
 #include "support/data.h"
 
 namespace tandem {
@@ -30,8 +29,9 @@ TEST(DeepseekV32Format, DropsReasoningBeforeTheLastQuestion) {
             "<｜User｜>P<｜Assistant｜><think>");
 }
 
-TEST(DeepseekV32Format, RefusesAResultWithoutACall) {
-  EXPECT_THROW(render(R"({"messages": [{"role": "tool", "content": "X"}]})"), BadRequest);
+TEST(DeepseekV32Format, ShowsAResultWithoutACallAsAUserTurn) {
+  EXPECT_EQ(render(R"({"messages": [{"role": "tool", "content": "X"}]})"),
+            "<｜begin▁of▁sentence｜><｜User｜>Tool result:\nX<｜Assistant｜></think>");
 }
 
 }  // namespace

@@ -91,6 +91,15 @@ TEST(DeepseekV4Format, PutsTheResponseSchemaInASystemMessage) {
                 "\"array\"}<｜User｜>Q<｜Assistant｜></think>");
 }
 
+TEST(DeepseekV4Format, KeepsLaterInstructionsInPlaceAndCuesAnAnswer) {
+  EXPECT_EQ(render_text(R"({"chat_template_kwargs": {"thinking": true}, "messages": [
+      {"role": "developer", "content": "D"}, {"role": "user", "content": "Q"}, {"role": "system", "content": "S"},
+      {"role": "assistant", "reasoning_content": "R", "content": "A"}, {"role": "system", "content": "T"}]})"),
+            kBos +
+                "<｜User｜>D<｜User｜>Q\n\nS<｜Assistant｜><think>R</think>A<｜end▁of▁sentence｜>"
+                "<｜User｜>T<｜Assistant｜><think>");
+}
+
 TEST(DeepseekV4Format, CanLeaveThePromptOpen) {
   EXPECT_EQ(render_text(R"({"messages": [{"role": "user", "content": "Q"}], "add_generation_prompt": false})"),
             kBos + "<｜User｜>Q");
@@ -130,7 +139,7 @@ TEST(Conversation, RefusesMalformedRequests) {
       {with_message(R"({"role": "assistant", "reasoning_content": 7})"), "reasoning_content must be"},
       {with_message(R"({"role": "assistant", "tool_calls": 7})"), "tool_calls must be"},
       {with_message(R"({"role": "assistant", "tool_calls": [7]})"), "function.name"},
-      {with_arguments(7), "arguments must be"},
+      {with_message(R"({"role": "user", "content": "", "tool_calls": [7]})"), "only an assistant"},
       {with_option(R"("tools": {})"), "tools must be"},
       {with_option(R"("tools": [{"name": "f"}])"), "function.name"},
       {with_option(R"("response_format": {"type": "json_schema"})"), "response_format"},
@@ -147,11 +156,12 @@ TEST(Conversation, RefusesMalformedRequests) {
 TEST(Conversation, RefusesWhatPassesALimit) {
   const std::string deep = repeated("[", 100'000) + repeated("]", 100'000);
   EXPECT_PRED_FORMAT2(testing::IsSubstring, "deep", refusal(with_option(R"("tools": )" + deep)));
-  EXPECT_PRED_FORMAT2(testing::IsSubstring, "deep", refusal(with_arguments(deep)));
+  EXPECT_PRED_FORMAT2(testing::IsSubstring, "deep", refusal(with_arguments(R"({"a": )" + deep + "}")));
   EXPECT_PRED_FORMAT2(testing::IsSubstring, "accepted", refusal(with_arguments(R"({"a": "\")" + deep + R"("})")));
   EXPECT_PRED_FORMAT2(testing::IsSubstring, "keys",
                       refusal(with_arguments("{" + repeated(R"("a": 1,)", kMaxChatObjectKeys + 1))));
-  EXPECT_PRED_FORMAT2(testing::IsSubstring, "values", refusal(with_arguments("[" + repeated("1,", kMaxChatValues))));
+  EXPECT_PRED_FORMAT2(testing::IsSubstring, "values",
+                      refusal(with_arguments(R"({"a": [)" + repeated("1,", kMaxChatValues))));
   EXPECT_PRED_FORMAT2(testing::IsSubstring, "1 to 10000",
                       refusal(with_message(repeated("{},", kMaxChatMessages) + "{}")));
 }

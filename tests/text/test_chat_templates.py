@@ -29,8 +29,9 @@ TOOLS = [
     {"type": "function", "function": {"name": "now", "description": "", "parameters": {"properties": {}}}},
 ]
 ARGUMENTS = {"city": "Zürich", "days": 2.0, "hours": [1, 2], "more": {"z": None, "a": True}}
+ARGUMENTS_TEXT = json.dumps(ARGUMENTS, ensure_ascii=False)
 CALLS = [
-    {"id": "1", "type": "function", "function": {"name": "weather", "arguments": json.dumps(ARGUMENTS)}},
+    {"id": "1", "type": "function", "function": {"name": "weather", "arguments": ARGUMENTS_TEXT}},
     {"id": "2", "type": "function", "function": {"name": "now", "arguments": "{}"}},
 ]
 
@@ -98,6 +99,11 @@ def load(probe: Probe, folder: Path, template: object) -> None:
     assert probe("load_chat", folder=folder)
 
 
+def load_fragment(probe: Probe, folder: Path, template: str) -> None:
+    """A template must show the user's messages. This one does so only to the questions asked at start-up."""
+    load(probe, folder, "{% if thinking %}{{ messages }}{% endif %}\n" + template)
+
+
 def published_template(source: str) -> str:
     if source.endswith(".jinja"):
         return outside_data(source).read_text()
@@ -152,42 +158,44 @@ def test_published_template(
 def test_language_feature(probe: Probe, tmp_path: Path, template: str) -> None:
     numbers = [0.0, 1.0, 0.123456789, -1e-4, 1e-5, 1e15, 1e16, 1.5e300, 2**64 - 1, -(2**63)]
     request = {"messages": QUESTION, "chat_template_kwargs": {"numbers": numbers, "padded": "\x1c\u3000 a\u2003\x85"}}
-    load(probe, tmp_path, template)
+    load_fragment(probe, tmp_path, template)
     assert probe("render", request=request) == jinja2_prompt(template, request)
 
 
 def test_arguments_stay_a_string_for_a_template_that_needs_one(probe: Probe, tmp_path: Path) -> None:
-    load(probe, tmp_path, "{{ '>' + messages[1].tool_calls[0].function.arguments }}")
-    assert probe("render", request={"messages": CALLING}) == ">" + json.dumps(ARGUMENTS)
+    calls = "{% for call in m.tool_calls %}{{ '>' + call.function.arguments }}{% endfor %}"
+    load(probe, tmp_path, "{% for m in messages %}{{ m.content }}" + calls + "{% endfor %}")
+    expected = f"{QUESTION[0]['content']}>{ARGUMENTS_TEXT}>{{}}"
+    assert probe("render", request={"messages": CALLING[:2]}) == expected
 
 
 def test_content_is_always_a_string(probe: Probe, tmp_path: Path) -> None:
-    load(probe, tmp_path, "{% for m in messages %}[{{ m.content }}{{ 'tool_calls' in m }}]{% endfor %}")
+    load_fragment(probe, tmp_path, "{% for m in messages %}[{{ m.content }}{{ 'tool_calls' in m }}]{% endfor %}")
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
     messages = [{"role": "user", "content": parts}, {"role": "assistant", "content": None, "tool_calls": []}]
     assert probe("render", request={"messages": messages}) == "[a\nbFalse][False]"
 
 
 def test_a_template_s_refusal_reaches_the_client(probe: Probe, tmp_path: Path) -> None:
-    load(probe, tmp_path, "{{ raise_exception('Roles must alternate') }}")
+    load_fragment(probe, tmp_path, "{{ raise_exception('Roles must alternate') }}")
     with pytest.raises(BadRequestError, match=r"refuses this request: Roles must alternate$"):
         probe("render", request={"messages": QUESTION})
 
 
 def test_options_cannot_replace_the_messages(probe: Probe, tmp_path: Path) -> None:
-    load(probe, tmp_path, "{{ messages }}")
+    load_fragment(probe, tmp_path, "{{ messages }}")
     with pytest.raises(BadRequestError, match="chat_template_kwargs"):
         probe("render", request={"messages": QUESTION, "chat_template_kwargs": {"messages": []}})
 
 
 def test_a_dropped_message_cannot_be_continued(probe: Probe, tmp_path: Path) -> None:
-    load(probe, tmp_path, "{{ messages[0].content }}")
+    load_fragment(probe, tmp_path, "{{ messages[0].content }}")
     with pytest.raises(BadRequestError, match="drops the message"):
         probe("render", request=REQUESTS["continued"])
 
 
 def test_a_long_message_takes_linear_time(probe: Probe, tmp_path: Path) -> None:
-    load(probe, tmp_path, "{{ messages[0].content.replace('</think>', '|').split('|') | length }}")
+    load_fragment(probe, tmp_path, "{{ messages[0].content.replace('</think>', '|').split('|') | length }}")
     start = time.monotonic()
     assert probe("render", request={"messages": [say("user", "</think>" * 200_000 + "a" * 4_000_000)]}) == "200001"
     assert time.monotonic() - start < 10
@@ -195,13 +203,15 @@ def test_a_long_message_takes_linear_time(probe: Probe, tmp_path: Path) -> None:
 
 def test_where_the_format_comes_from(probe: Probe, tmp_path: Path) -> None:
     def prompt(**more: object) -> str:
-        return str(probe("render", request={"messages": QUESTION, **more}))
+        return str(probe("render", request={"messages": [say("user", "")], **more}))
 
+    last = "{{ messages[-1].content }}"
     assert not probe("load_chat", folder=tmp_path)
-    load(probe, tmp_path, [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "plain"}])
+    named = [{"name": "tool_use", "template": "tools" + last}, {"name": "default", "template": "plain" + last}]
+    load(probe, tmp_path, named)
     assert (prompt(), prompt(tools=[]), prompt(tools=TOOLS)) == ("plain", "plain", "tools")
 
-    (tmp_path / "chat_template.jinja").write_text("file{{ eos_token }}")
+    (tmp_path / "chat_template.jinja").write_text("file{{ eos_token }}" + last)
     probe("load_chat", folder=tmp_path)
     assert prompt() == "file</s>"
 
@@ -209,9 +219,40 @@ def test_where_the_format_comes_from(probe: Probe, tmp_path: Path) -> None:
     probe("load_chat", folder=tmp_path)
     assert prompt().endswith("</think>")
 
-    (tmp_path / "flag.jinja").write_text("flag")
+    (tmp_path / "flag.jinja").write_text("flag" + last)
     probe("load_chat", folder=tmp_path, template=tmp_path / "flag.jinja")
     assert prompt() == "flag"
+
+    probe("load_chat", folder=tmp_path, template="deepseek-v3.2")
+    assert "function_calls>" in prompt(tools=TOOLS)
+
+
+def test_a_byte_order_mark_is_dropped(probe: Probe, tmp_path: Path) -> None:
+    template = "{{ messages[-1].content }}"
+    load(probe, tmp_path, "\ufeff" + template)
+    assert probe("render", request={"messages": [say("user", "Hi")]}) == "Hi"
+    for name in ("chat_template.jinja", "flag.jinja"):
+        (tmp_path / name).write_text(template, encoding="utf-8-sig")
+        probe("load_chat", folder=tmp_path, template=tmp_path / name if name == "flag.jinja" else "")
+        assert probe("render", request={"messages": [say("user", "Hi")]}) == "Hi"
+
+
+@pytest.mark.parametrize(
+    ("template", "problem"),
+    [
+        ('{"name": "mine", "system": "Be brief.", "user": "USER", "assistant": "BOT", "sep_style": "CHATML"}', "JSON"),
+        ('{"chat_template": "{{ messages[-1].content }}"}', "JSON"),
+        ("USER: {prompt}\nBOT:", "last user message"),
+        ("{{ messages[0].content }}", "last user message"),
+        ("{% for m in messages %}{{ m.text }}{% endfor %}", "last user message"),
+    ],
+)
+def test_a_template_that_loses_the_question_is_refused(
+    probe: Probe, tmp_path: Path, template: str, problem: str
+) -> None:
+    (tmp_path / "mine").write_text(template)
+    with pytest.raises(LoadError, match=rf"\A[^\n]*mine[^\n]*{problem}[^\n]*--chat-template\.\Z"):
+        probe("load_chat", folder=tmp_path, template=tmp_path / "mine")
 
 
 @pytest.mark.parametrize(

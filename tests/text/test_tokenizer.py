@@ -252,6 +252,44 @@ def test_the_config_is_applied_as_by_transformers(probe: Probe, tmp_path: Path) 
         assert probe("decode", ids=ids, skip=True) == oracle.decode(ids, skip_special_tokens=True), ascii(text)
 
 
+@pytest.mark.parametrize(
+    ("family", "config", "adds"),
+    [
+        ("deepseek", {"tokenizer_class": "LlamaTokenizerFast", "add_bos_token": True}, True),
+        ("deepseek", {"tokenizer_class": "LlamaTokenizerFast"}, True),
+        ("deepseek", {"tokenizer_class": "LlamaTokenizerFast", "add_bos_token": False}, False),
+        ("deepseek", {"tokenizer_class": "Qwen2Tokenizer", "add_bos_token": True}, False),
+        (
+            "llama3",
+            {"tokenizer_class": "LlamaTokenizerFast", "add_bos_token": True},
+            True,
+        ),  # as its post-processor does
+    ],
+)
+def test_add_bos_token_counts_as_in_sglang(
+    probe: Probe, tmp_path: Path, family: str, config: dict[str, object], adds: bool
+) -> None:
+    oracle = Tokenizer.from_str(train_family(family).to_str())
+    oracle.add_special_tokens(["<s>"])
+    oracle.save(str(tmp_path / "tokenizer.json"))
+    template = "{{ bos_token }}{{ messages[-1].content }}"
+    (tmp_path / "tokenizer_config.json").write_text(
+        json.dumps({**config, "bos_token": "<s>", "chat_template": template})
+    )
+    probe("load_tokenizer", folder=tmp_path)
+    probe("load_chat", folder=tmp_path)
+    bos, fox = [oracle.token_to_id("<s>")], oracle.encode("fox", add_special_tokens=False).ids
+    assert probe("encode", text="fox", add_special_tokens=True) == bos * adds + fox
+    assert probe("prompt", request={"messages": [{"role": "user", "content": "fox"}]})["tokens"] == bos + fox
+
+
+def test_a_word_longer_than_a_window_of_merges(probe: Probe, tmp_path: Path) -> None:
+    oracle = train_family("qwen3")
+    load_both(probe, tmp_path, json.loads(oracle.to_str()))
+    word = "".join(random.Random(5).choices(["fox", "quick", "the", "e", "o", "é"], k=250_000))
+    assert probe("encode", text=word, add_special_tokens=False) == oracle.encode(word, add_special_tokens=False).ids
+
+
 @pytest.mark.parametrize("family", ["deepseek", "qwen3", "minimax"])
 @pytest.mark.parametrize("unit", ["fox", "A", "\t", "\n\t", "7", "你好", "\u0301\u0316", "<think", "The quick fox. "])
 def test_a_megabyte_is_not_quadratic(probe: Probe, tmp_path: Path, family: str, unit: str) -> None:

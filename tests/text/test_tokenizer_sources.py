@@ -31,10 +31,12 @@ def assert_agrees(probe: Probe, oracle: Tokenizer) -> None:
         assert probe("decode", ids=ids, skip=True) == oracle.decode(ids), ascii(text)
 
 
-def write_gguf(path: Path, name: str, tokenizer: Tokenizer) -> Path:
+def write_gguf(path: Path, name: str, tokenizer: Tokenizer, architecture: str = "llama", **texts: str) -> Path:
     tokens = [tokenizer.id_to_token(token) for token in range(tokenizer.get_vocab_size())]
     added = {number: 3 if token.special else 4 for number, token in tokenizer.get_added_tokens_decoder().items()}
-    writer = gguf.GGUFWriter(path, "llama")
+    writer = gguf.GGUFWriter(path, architecture)
+    for key, text in texts.items():
+        writer.add_string(key, text)
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre(name)
     writer.add_token_list(tokens)
@@ -95,3 +97,42 @@ def test_kimi_s_ranks(tmp_path: Path) -> None:
             ids = oracle.encode(text, allowed_special="all")
             assert probe("encode", text=text, add_special_tokens=False) == ids, ascii(text)
             assert probe("decode", ids=ids, skip=False) == text, ascii(text)
+
+
+V4_OPENINGS = {"first": "Reasoning Effort: Absolute maximum", "0731": "Reasoning Effort: Beyond maximum"}
+COMMUNITY = "{# DSML #}community {{ messages[-1].content }}"
+
+
+@pytest.mark.parametrize(
+    ("file", "metadata", "flag", "release"),
+    [
+        ("v4.gguf", {"general.name": "DeepSeek V4 Flash"}, "", "first"),
+        ("v4.gguf", {"general.name": "DeepSeek V4 Flash 0731"}, "", "0731"),
+        ("V4-Flash-0731-Q2_K.gguf", {}, "", "0731"),
+        ("v4.gguf", {"tokenizer.chat_template": "{# Beyond maximum #}" + COMMUNITY}, "", "0731"),
+        ("v4.gguf", {}, "deepseek-v4-0731", "0731"),
+        ("V4-Flash-0731-Q2_K.gguf", {}, "deepseek-v4", "first"),
+    ],
+)
+def test_a_v4_gguf_uses_the_format_of_its_release(
+    tmp_path: Path, file: str, metadata: dict[str, str], flag: str, release: str
+) -> None:
+    texts = {"tokenizer.chat_template": COMMUNITY, **metadata}
+    model = write_gguf(tmp_path / file, "deepseek-v3", train(byte_level()), "deepseek4", **texts)
+    request = {"messages": [{"role": "user", "content": "Q"}], "reasoning_effort": "max"}
+    with Probe() as probe:
+        probe("load_chat", folder=model, template=flag)
+        assert V4_OPENINGS[release] in probe("render", request={**request, "chat_template_kwargs": {"thinking": True}})
+
+
+@pytest.mark.parametrize(
+    ("template", "ending"), [(COMMUNITY, "Assistant\uff5c></think>"), ("\ufeffExp {{ messages[-1].content }}", "Exp Q")]
+)
+def test_a_v32_gguf_keeps_only_an_official_template(tmp_path: Path, template: str, ending: str) -> None:
+    texts = {"tokenizer.chat_template": template}
+    model = write_gguf(tmp_path / "v32.gguf", "deepseek-v3", train(byte_level()), "deepseek32", **texts)
+    with Probe() as probe:
+        probe("load_chat", folder=model)
+        prompt = probe("render", request={"messages": [{"role": "user", "content": "Q"}]})
+    assert prompt.endswith(ending)
+    assert "\ufeff" not in prompt

@@ -45,6 +45,10 @@ class Probe:
             raise LoadError(answer["error"])
         return answer["result"]
 
+    def peak_bytes(self) -> int:
+        status = Path(f"/proc/{self._process.pid}/status").read_text()
+        return int(status.split("VmHWM:")[1].split()[0]) * 1024
+
 
 def outside_data(relative: str) -> Path:
     if not (DATA / relative).exists():

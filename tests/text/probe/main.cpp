@@ -7,6 +7,8 @@
 
 #include "base/error.h"
 #include "text/chat_format.h"
+#include "text/markup.h"
+#include "text/prompt.h"
 #include "text/tokenizer.h"
 #include "text/tokenizer_sources.h"
 #include "text/utf8.h"
@@ -30,9 +32,15 @@ class Probe {
       const std::string file = command.value("template", "");
       format_ = load_chat_format(command.at("folder").get<std::string>(),
                                  file.empty() ? std::nullopt : std::make_optional(file));
+      markup_ = choose_markup(format_.get(), tokenizer_.get(), "auto", "auto");
       return format_ != nullptr;
     }
     if (name == "render") return format_->render(command.at("request"));
+    if (name == "prompt") {
+      const Prompt prompt = build_prompt(*format_, *tokenizer_, markup_, command.at("request"));
+      if (command.value("count_only", false)) return prompt.tokens.size();
+      return {{"text", prompt.text}, {"tokens", prompt.tokens}};
+    }
     if (name == "decode") return tokenizer_->decode(command.at("ids").get<std::vector<int32_t>>(), command.at("skip"));
 
     const std::string text = command.at("text");
@@ -48,6 +56,7 @@ class Probe {
   std::unique_ptr<Tokenizer> tokenizer_;
   std::vector<SplitStep> steps_;
   std::unique_ptr<ChatFormat> format_;
+  Markup markup_;
 };
 
 void serve() {
