@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times Tandem's CPU expert kernels beside kt-kernel's, which must be installed. Exits with 1 if ours are slower.
+"""Times Tandem's CPU expert kernels beside kt-kernel's, which must be installed, and updates the results file.
 
 Every token picks all of a layer's experts, so a batch gives each expert that many tokens. There are enough layers that
 weights always come from RAM. Both sides' times include preparing the activations and summing the outputs.
@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from results import Recorder, add_results_arguments
 from tandem_runs import Json, add_peer_arguments, add_tandem_arguments, bench, read_config, row_of
 
 LAYERS = 8
@@ -101,7 +102,8 @@ def time_peer_at_its_best(name: str, config: Json, options: argparse.Namespace) 
     return [min(cell) for cell in zip(*runs, strict=True)]
 
 
-def time_tandem(name: str, config: Json, options: argparse.Namespace) -> list[float]:
+def time_tandem(name: str, config: Json, options: argparse.Namespace) -> tuple[list[float], Json]:
+    """Seconds for an expert, at each of TOKENS, and the report that they come from."""
     layer = {"n_routed_experts": EXPERTS, "num_experts_per_tok": EXPERTS, "expert_dtype": FORMATS[name]}
     small_rest = {"num_hidden_layers": LAYERS, "num_attention_heads": 8, "o_lora_rank": 128, "vocab_size": 1024}
     flags = ["--kt-num-gpu-experts", 0, "--pcie-share", 0, "--kt-cpuinfer", options.threads]
@@ -110,25 +112,25 @@ def time_tandem(name: str, config: Json, options: argparse.Namespace) -> list[fl
     decode = row_of(report, "decode", TOKENS[1])
     seconds = [decode["cpu_expert_seconds"] / decode["tokens"]]
     seconds += [row_of(report, "prefill", tokens)["cpu_expert_seconds"] for tokens in TOKENS[1:]]
-    return [step / (LAYERS * EXPERTS) for step in seconds]
+    return [step / (LAYERS * EXPERTS) for step in seconds], report
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_tandem_arguments(parser)
     add_peer_arguments(parser)
+    add_results_arguments(parser)
     options = parser.parse_args()
     config = read_config(options.config)
 
-    print("| Format | Tokens an expert | Tandem, µs an expert | kt-kernel | Times as fast |\n|---|---|---|---|---|")
-    slower = False
+    recorder = Recorder(options)
     for name in FORMATS:
-        peer = time_peer_at_its_best(name, config, options)
-        for tokens, ours, theirs in zip(TOKENS, time_tandem(name, config, options), peer, strict=True):
-            print(f"| {name} | {tokens} | {1e6 * ours:.0f} | {1e6 * theirs:.0f} | {theirs / ours:.2f} |", flush=True)
-            slower |= ours > theirs
-    return int(slower)
+        peer_seconds = time_peer_at_its_best(name, config, options)
+        seconds, report = time_tandem(name, config, options)
+        for tokens, ours, theirs in zip(TOKENS, seconds, peer_seconds, strict=True):
+            figures, peer = {"microseconds": 1e6 * ours}, {"microseconds": 1e6 * theirs}
+            recorder.record("kt_kernel", f"{name}, {tokens}", report, figures, peer, "every expert")
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

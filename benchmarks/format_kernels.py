@@ -1,21 +1,19 @@
 #!/usr/bin/env python3
-"""Times each format's CPU expert kernels on one token, beside RAM's ceiling. Exits with 1 if a target is missed.
+"""Times each format's CPU expert kernels on one token, beside RAM's ceiling, and updates the results file.
 
 The experts have MiniMax-M2's shapes, and are too many for any processor's cache. The times include preparing the
 activations and summing the outputs.
 """
 
 import argparse
-import sys
 import tempfile
 from pathlib import Path
 
 from minimax_gguf import write_minimax
 from random_gguf import QUANTISED_KINDS
-from tandem_runs import NVFP4, Json, add_tandem_arguments, bench, bench_path, row_of, weight_scheme
+from results import Recorder, add_results_arguments
+from tandem_runs import NVFP4, Json, add_tandem_arguments, bench, bench_path, expert_read_rate, row_of, weight_scheme
 
-TARGET = 0.8
-HAVE_TARGET = ("MXFP4", "NVFP4", "FP8", "INT4", "Q4_K")
 CONFIG = {
     "architectures": ["MiniMaxM2ForCausalLM"],
     "head_dim": 128,
@@ -55,27 +53,23 @@ def measure(name: str, options: argparse.Namespace) -> Json:
         return bench_path(options.tandem, Path(folder) / "model.gguf", *flags)
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS)
     parser.add_argument("--experts", type=int, default=48, help="in each of 8 layers")
     parser.add_argument("--work-dir", type=Path, help="for GGUF files of up to 6 GB")
     add_tandem_arguments(parser)
+    add_results_arguments(parser)
     options = parser.parse_args()
 
-    missed = False
-    print("| Format | µs an expert | GB/s | Of RAM's ceiling | |\n|---|---|---|---|---|")
+    recorder = Recorder(options)
     for name in options.formats:
         report = measure(name, options)
         row = row_of(report, "decode", 8)
         seconds = row["cpu_expert_seconds"] / row["tokens"] / CONFIG["num_hidden_layers"] / 8
-        rate = row["cpu_expert_bytes_per_s"]
-        share = rate / report["ceilings"]["ram_bytes_per_s"]
-        verdict = ("met" if share >= TARGET else "MISSED") if name in HAVE_TARGET else ""
-        print(f"| {name} | {1e6 * seconds:.0f} | {rate / 1e9:.1f} | {share:.0%} | {verdict} |", flush=True)
-        missed |= verdict == "MISSED"
-    return int(missed)
+        figures = {"microseconds": 1e6 * seconds} | expert_read_rate(report, row)
+        recorder.record("formats", name, report, figures, experts=options.experts)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times served decoding with and without a JSON schema, on random weights. Exits with 1 if a schema costs 5% or more.
+"""Times served decoding with and without a JSON schema, on random weights, and updates the results file.
 
 A schema changes which tokens are drawn, and so what an expert cache would hit. So the placements have no cache: with
 none of the experts on the GPU, or with all, a step costs the same whatever its tokens are.
@@ -15,9 +15,10 @@ import time
 import urllib.request
 from pathlib import Path
 
-from tandem_runs import DATA, Json, add_tandem_arguments, read_config, serve
+from results import Recorder, add_results_arguments
+from tandem_runs import DATA, Json, add_tandem_arguments, bench_path, read_config, serve
 
-MOST_COST = 0.05
+PLACEMENTS = {0: "None on the GPU", 1: "All on the GPU"}  # by the share of the experts on the GPU
 RECORD: dict[str, Json] = {"id": {"type": "integer", "minimum": 0, "maximum": 9999}, "kind": {"enum": ["cat", "dog"]}}
 
 
@@ -29,7 +30,7 @@ def endless(**properties: Json) -> Json:
 SCHEMAS = {
     "free strings": endless(text={"type": "string"}),
     "numbers and enums": endless(**RECORD),
-    "strings of up to 60": endless(name={"type": "string", "maxLength": 60}, **RECORD),
+    "strings of up to 60 characters": endless(name={"type": "string", "maxLength": 60}, **RECORD),
 }
 
 
@@ -45,37 +46,47 @@ def seconds_for(url: str, tokens: int, schema: Json | None) -> float:
     return seconds
 
 
-def main() -> int:
+def measure(url: str, tokens: int, repeats: int) -> dict[str, Json]:
+    """The figures for no schema, and for each schema."""
+    first_use = {name: seconds_for(url, 40, schema) for name, schema in SCHEMAS.items()}
+    compiling = {name: first - seconds_for(url, 40, SCHEMAS[name]) for name, first in first_use.items()}
+    turns = {"no schema": None, **SCHEMAS}
+    rounds = [{name: seconds_for(url, tokens, schema) for name, schema in turns.items()} for _ in range(repeats)]
+    figures = {name: {"tokens_per_s": tokens / statistics.median(times[name] for times in rounds)} for name in turns}
+    for name in SCHEMAS:
+        # Compared within a round, so that a drift in the machine's speed cancels.
+        cost = 1 - statistics.median(times["no schema"] / times[name] for times in rounds)
+        figures[name] |= {"cost": cost, "compile_seconds": compiling[name]}
+    return figures
+
+
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tokenizer", type=Path, help="a folder with a tokenizer.json of the model's size")
     parser.add_argument("--config", type=Path, default=DATA / "deepseek-v4-flash" / "config.json")
     parser.add_argument("--layers", type=int, default=12)
-    parser.add_argument("--gpu-shares", type=int, nargs="+", choices=(0, 1), default=[0, 1])
+    parser.add_argument("--gpu-shares", type=int, nargs="+", choices=PLACEMENTS, default=list(PLACEMENTS))
     parser.add_argument("--tokens", type=int, default=200)
     add_tandem_arguments(parser)
+    add_results_arguments(parser)
     options = parser.parse_args()
 
-    missed = False
-    print("| Experts on the GPU | Schema | Tokens/s | Without | Cost | Compiled in |\n|---|---|---|---|---|---|")
+    recorder = Recorder(options)
+    settings = {"layers": options.layers, "tokens": options.tokens}
     with tempfile.TemporaryDirectory() as folder:
         config = read_config(options.config) | {"num_hidden_layers": options.layers}
         (Path(folder) / "config.json").write_text(json.dumps(config))
         for share in options.gpu_shares:
-            flags = ["--model", folder, "--tokenizer-path", options.tokenizer, "--kt-gpu-experts-ratio", share]
+            placement = ("--kt-gpu-experts-ratio", share)
+            # A server does not report the ceilings, so a brief benchmark measures them first.
+            brief = ("--load-format", "dummy", "--prompt-tokens", 64, "--decode-tokens", 8, "--repeats", 1)
+            report = bench_path(options.tandem, Path(folder), *brief, *placement)
+            flags = ["--model", folder, "--tokenizer-path", options.tokenizer, *placement]
             with serve(options.tandem, *flags, "--context-length", 4096) as (url, _):
-                first_use = {name: seconds_for(url, 40, schema) for name, schema in SCHEMAS.items()}
-                compiling = {name: first - seconds_for(url, 40, SCHEMAS[name]) for name, first in first_use.items()}
-                turns = [None, *SCHEMAS.values()]
-                rounds = [[seconds_for(url, options.tokens, turn) for turn in turns] for _ in range(options.repeats)]
-            plain = options.tokens / statistics.median(times[0] for times in rounds)
-            for turn, name in enumerate(SCHEMAS, 1):
-                # Within a round, so that a drift in the machine's speed cancels.
-                cost = 1 - statistics.median(times[0] / times[turn] for times in rounds)
-                speed = options.tokens / statistics.median(times[turn] for times in rounds)
-                print(f"| {share:.0%} | {name} | {speed:.1f} | {plain:.1f} | {cost:.1%} | {compiling[name]:.2f} s |")
-                missed |= cost >= MOST_COST
-    return int(missed)
+                measured = measure(url, options.tokens, options.repeats)
+            for name, figures in measured.items():
+                recorder.record("schemas", f"{PLACEMENTS[share]}, {name}", report, figures, None, "sampled", **settings)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -87,3 +87,9 @@ def serve(binary: Path, *flags: object) -> Iterator[tuple[str, int]]:
 def row_of(report: Json, work: str, prompt_tokens: int) -> Json:
     rows: list[Json] = report["rows"]
     return next(row for row in rows if (row["work"], row["prompt_tokens"]) == (work, prompt_tokens))
+
+
+def expert_read_rate(report: Json, row: Json) -> Json:
+    """How fast the CPU's expert kernels read their weights in one row of a report."""
+    rate = row["cpu_expert_bytes_per_s"]
+    return {"gb_per_s": rate / 1e9, "of_ram": rate / report["ceilings"]["ram_bytes_per_s"]}

@@ -6,13 +6,14 @@ from pathlib import Path
 
 import pytest
 
+from results import read_rows
+
 SCRIPT = Path(__file__).parents[2] / "benchmarks" / "format_kernels.py"
 
 
-def test_rate_and_time_imply_the_size_of_an_expert():
-    flags = ["--formats", "Q4_K", "--experts", "8", "--repeats", "1"]
-    result = subprocess.run([sys.executable, SCRIPT, *flags], capture_output=True, text=True, check=False)
-    assert "| Q4_K" in result.stdout, result.stderr
-    _, microseconds, gigabytes, *_ = result.stdout.splitlines()[-1].split(" | ")
-    assert float(microseconds) * float(gigabytes) * 1e3 == pytest.approx(3 * 3072 * 1536 * 144 / 256, rel=0.1)
-    assert result.returncode == ("MISSED" in result.stdout)
+def test_rate_and_time_imply_the_size_of_an_expert(tmp_path):
+    flags = ["--formats", "Q4_K", "--experts", "8", "--repeats", "1", "--results", tmp_path / "rows", "--commit", "0"]
+    subprocess.run([sys.executable, SCRIPT, *flags], check=True)
+    (row,) = read_rows(tmp_path / "rows")
+    expert_bytes = row.figures["microseconds"] * row.figures["gb_per_s"] * 1e3
+    assert expert_bytes == pytest.approx(3 * 3072 * 1536 * 144 / 256, rel=0.1)

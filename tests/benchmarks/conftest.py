@@ -1,0 +1,6 @@
+"""Lets the tests import the benchmark scripts."""
+
+import sys
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))

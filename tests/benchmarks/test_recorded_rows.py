@@ -1,0 +1,92 @@
+"""Each script updates the rows that the page shows. Tandem is replaced by fixed reports, so no GPU is needed."""
+
+import contextlib
+import json
+import sys
+
+import pytest
+
+import expert_kernels
+import format_kernels
+import plan_accuracy
+import schema_speed
+import speed_table
+import tandem_runs
+from render_tables import TABLES
+from results import RESULTS, read_rows
+
+SPEEDS = {"tokens": 8, "seconds": 0.25, "tokens_per_s": 80, "floor_tokens_per_s": 160, "hit_share": 0.25}
+CPU_EXPERTS = {"cpu_expert_seconds": 0.064, "cpu_expert_bytes_per_s": 90e9}
+REPORT = {
+    "cpu": "CPU",
+    "gpu": "GPU",
+    "ceilings": {"ram_bytes_per_s": 100e9, "gpu_bytes_per_s": 3000e9},
+    "ready_seconds": 1,
+    "peak_ram_bytes": 2e9,
+    "planned_ram_bytes": 3e9,
+    "rows": [
+        {"work": work, "prompt_tokens": 8 << doublings, **SPEEDS, **CPU_EXPERTS}
+        for work in ("prefill", "decode")
+        for doublings in range(13)
+    ],
+}
+PLAN = {
+    "fits": True,
+    "ram_bytes": 11e9,
+    "gpu_bytes": 5e9,
+    "uniform_decode_tokens_per_s": 100,
+    "prefill": [{"tokens_per_s": 60}],
+}
+
+
+@pytest.fixture
+def run(monkeypatch, tmp_path):
+    """Runs a script, and gives the rows recorded so far."""
+    path = tmp_path / "results.json"
+    monkeypatch.setattr(tandem_runs, "output_of", lambda _: json.dumps(REPORT))
+    for script in (speed_table, expert_kernels, schema_speed, plan_accuracy):
+        monkeypatch.setattr(script, "read_config", lambda _: {"num_hidden_layers": 43})
+    for script in (speed_table, format_kernels):
+        monkeypatch.setattr(script, "write_minimax", lambda *_: None)
+    monkeypatch.setattr(expert_kernels, "time_peer_at_its_best", lambda *_: [1e-3] * 3)
+    monkeypatch.setattr(schema_speed, "serve", lambda *_: contextlib.nullcontext(("", 0)))
+    monkeypatch.setattr(schema_speed, "seconds_for", lambda _, tokens, schema: tokens / (90 if schema else 100))
+    monkeypatch.setattr(plan_accuracy, "served_memory", lambda *_: {"ram_bytes": 10e9, "gpu_bytes": 5e9})
+    smaller = PLAN | {"ram_bytes": 9e9}
+    monkeypatch.setattr(plan_accuracy, "output_of", lambda words: json.dumps(smaller if "--ram" in words else PLAN))
+
+    def run_script(script, *flags):
+        monkeypatch.setattr(sys, "argv", ["script", "--results", str(path), "--commit", "abcdef0", *flags])
+        script.main()
+        return {(row.table, row.name): row for row in read_rows(path)}
+
+    return run_script
+
+
+def test_the_scripts_can_measure_every_kept_row_again(run):
+    for script in (speed_table, format_kernels, expert_kernels, plan_accuracy):
+        run(script)
+    run(speed_table, "--rows", "cpu_only")
+    rows = run(schema_speed, "tokenizer")
+
+    kept = {(row.table, row.name): row for row in read_rows(RESULTS)}
+    assert rows.keys() == kept.keys()
+    for key, row in rows.items():
+        # These need a peer, or several runs of a script.
+        assert kept[key].figures.keys() - row.figures.keys() <= {"times_peer", "of_ram_range"}, key
+        assert (row.routing, row.commit, row.ceilings) == (kept[key].routing, "abcdef0", {"ram": 100, "gpu": 3000})
+        assert any(column.cell(row) for column in TABLES[row.table] if column.key.startswith("figures")), key
+    assert rows["schemas", "All on the GPU, free strings"].figures["cost"] == pytest.approx(0.1)
+    assert rows["plan_memory", "DeepSeek-V4-Flash, RAM"].figures["gb_error"] == pytest.approx(0.1)
+    assert rows["kernels_in_decode", "DeepSeek-V4-Flash, MXFP4"].figures == {"gb_per_s": 90, "of_ram": 0.9}
+
+
+def test_one_row_is_measured_alone_and_with_no_peer(run):
+    (row,) = run(speed_table, "--rows", "decode_trace").values()
+    assert (row.figures, row.peer) == ({"tokens_per_s": 80, "of_floor": 0.5, "hit_share": 0.25}, {})
+
+
+def test_a_plan_that_ignores_a_smaller_budget_fails(run, monkeypatch):
+    monkeypatch.setattr(plan_accuracy, "output_of", lambda _: json.dumps(PLAN))
+    with pytest.raises(SystemExit, match="neither fits nor refuses"):
+        run(plan_accuracy)
