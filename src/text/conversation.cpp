@@ -158,8 +158,9 @@ Json read_message(const Json& given, std::string_view part_separator, bool is_op
 
 // The last user message, unless an assistant has answered it. Null if there is none.
 const Json* find_open_question(const Json& messages, bool last_is_continued) {
-  for (size_t i = messages.size() - (last_is_continued ? 1 : 0); i-- > 0 && !has_role(messages[i], "assistant");) {
-    if (has_role(messages[i], "user")) return &messages[i];
+  for (auto message = messages.rbegin() + (last_is_continued ? 1 : 0); message != messages.rend(); ++message) {
+    if (has_role(*message, "assistant")) break;
+    if (has_role(*message, "user")) return &*message;
   }
   return nullptr;
 }
