@@ -33,39 +33,28 @@ CallReader::CallReader(size_t position, const Tag* opener, Setting setting, cons
       state_(State::kMember),
       is_envelope_(opener == nullptr),
       open_braces_(is_envelope_ ? 1 : 0) {
-  if (is_envelope_) return;
+  if (opener == nullptr) return;
   const bool named = call_.set_name(opener->name, context, setting.in_block && !opener->loose);
   state_ = !named ? State::kBroken : opener->self_closing ? State::kComplete : State::kBody;
 }
 
 CallReader::Status CallReader::read(const Output& output, Context& context, Answer& answer) {
-  for (bool goes_on = true; goes_on;) {
-    switch (state_) {
-      case State::kBody:
-        goes_on = read_body(output, context);
-        break;
-      case State::kValue:
-        goes_on = read_value(output, context);
-        break;
-      case State::kMember:
-        goes_on = read_member(output);
-        break;
-      case State::kJson:
-        goes_on = read_json(output, context);
-        break;
-      case State::kAfterJson:
-        goes_on = read_after_json(output, context);
-        break;
-      case State::kComplete:
-        add_loose_members();
-        return call_.complete(answer) ? Status::kComplete : Status::kBroken;
-      case State::kBroken:
-        call_.abandon(answer);
-        return Status::kBroken;
-    }
+  while (state_ != State::kComplete && state_ != State::kBroken) {
+    const bool goes_on = state_ == State::kBody     ? read_body(output, context)
+                         : state_ == State::kValue  ? read_value(output, context)
+                         : state_ == State::kMember ? read_member(output)
+                         : state_ == State::kJson   ? read_json(output, context)
+                                                    : read_after_json(output, context);
+    if (goes_on) continue;
+    call_.show(answer);
+    return Status::kMore;
   }
-  call_.show(answer);
-  return Status::kMore;
+  if (state_ == State::kBroken) {
+    call_.abandon(answer);
+    return Status::kBroken;
+  }
+  add_loose_members();
+  return call_.complete(answer) ? Status::kComplete : Status::kBroken;
 }
 
 void CallReader::skip_filler(const Output& output, std::string_view punctuation) {
@@ -165,20 +154,21 @@ bool CallReader::read_member(const Output& output) {
   if (ahead.starved()) return false;
 
   if (closes || has_value) read_ = ahead.position();
+  const bool is_arguments =
+      key == "arguments" || (is_one_of(key, {"parameters", "params", "args", "input"}) && !call_.declares(key));
+  // Outside a block, any other key shows that this JSON is no call.
+  const bool may_be_member = setting_.in_block || is_name_member(key) || is_bookkeeping_member(key);
   if (closes || lacks_brace) {
     lacks_brace_ |= lacks_brace;
     if (lacks_brace || --open_braces_ == 0) state_ = State::kAfterJson;
   } else if (nests) {
     ++open_braces_;
-  } else if (!has_value || loose_members_.size() == kMaxLooseMembers) {
-    state_ = State::kBroken;
-  } else if (!has_arguments_ && (key == "arguments" ||
-                                 (is_one_of(key, {"parameters", "params", "args", "input"}) && !call_.declares(key)))) {
+  } else if (has_value && is_arguments && !has_arguments_) {
     start_json(std::nullopt);
-  } else if (setting_.in_block || is_name_member(key) || is_bookkeeping_member(key)) {
+  } else if (has_value && may_be_member && loose_members_.size() < kMaxLooseMembers) {
     start_json(std::move(key));
   } else {
-    state_ = State::kBroken;  // some other JSON
+    state_ = State::kBroken;
   }
   return true;
 }
@@ -257,11 +247,9 @@ bool CallReader::read_after_json(const Output& output, const Context& context) {
 // Models write arguments beside the name, or close the arguments' brace too early.
 void CallReader::add_loose_members() {
   for (const auto& [key, value] : loose_members_) {
-    const bool is_argument = has_arguments_ ? call_.declares(key) && !is_bookkeeping_member(key) &&
-                                                  call_.arguments().find('"' + key + '"') == std::string::npos
-                             : is_bookkeeping_member(key) ? call_.declares(key) && value != "\"function\""
-                                                          : true;
-    if (!is_argument) continue;
+    const bool declared = call_.declares(key);
+    if (is_bookkeeping_member(key) && (has_arguments_ || !declared || value == "\"function\"")) continue;
+    if (has_arguments_ && (!declared || call_.arguments().find('"' + key + '"') != std::string::npos)) continue;
     call_.add_key(key);
     call_.arguments() += value;
   }
