@@ -120,7 +120,8 @@ def test_a_ktransformers_launch_line_runs_on_the_cpu_and_says_so(tmp_path: Path)
 
 
 @pytest.mark.parametrize(
-    "command", ["plan", "bench --prompt-tokens 8 --decode-tokens 0 --repeats 1", "verify --prompt-tokens 8"]
+    "command",
+    ["plan --cores 2 --ram 16", "bench --prompt-tokens 8 --decode-tokens 0 --repeats 1", "verify --prompt-tokens 8"],
 )
 def test_every_command_finds_a_revision_in_the_download_dir(tmp_path: Path, command: str) -> None:
     config = write_config(tmp_path / "config", gqa_checkpoints.llama().config)
@@ -133,7 +134,7 @@ def test_every_command_finds_a_revision_in_the_download_dir(tmp_path: Path, comm
 
 def test_a_limit_that_is_lowered_gets_a_warning(dummy: list[object]) -> None:
     flags = [*dummy, "--device", "cpu", "--context-length", 300, "--max-total-tokens", 200]
-    assert "--context-length 300 is lowered to 200" in run("plan", *flags).stdout
+    assert "--context-length 300 is lowered to 200" in run("plan", "--cores", 2, "--ram", 16, *flags).stdout
     with serve(*flags) as server:
         assert "warning: --context-length 300 is lowered to 200" in server.log
 
