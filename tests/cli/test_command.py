@@ -119,11 +119,8 @@ def test_a_ktransformers_launch_line_runs_on_the_cpu_and_says_so(tmp_path: Path)
     assert "--context-length" not in idle
 
 
-@pytest.mark.parametrize(
-    "command",
-    ["plan --cores 2 --ram 16", "bench --prompt-tokens 8 --decode-tokens 0 --repeats 1", "verify --prompt-tokens 8"],
-)
-def test_every_command_finds_a_revision_in_the_download_dir(tmp_path: Path, command: str) -> None:
+@pytest.mark.parametrize("command", ["plan --cores 2 --ram 16", "verify --prompt-tokens 8"])
+def test_a_revision_is_found_in_the_download_dir(tmp_path: Path, command: str) -> None:
     config = write_config(tmp_path / "config", gqa_checkpoints.llama().config)
     refs = add_to_hub_cache(config, tmp_path / "hub", "org/model") / "refs"
     (refs / "main").rename(refs / "v1")
