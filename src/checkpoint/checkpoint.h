@@ -61,6 +61,10 @@ class Checkpoint {
   // Copies bytes of a tensor that find() returned. Safe from many threads at once.
   virtual void read(const TensorInfo& tensor, uint64_t offset, std::span<std::byte> destination) const = 0;
 
+  // Throws if a file has been written to, replaced or removed since its header was read. read() checks the file that
+  // it reads from, and this checks all of them, for the end of loading.
+  virtual void require_unchanged() const {}
+
   // The folder or file, for messages.
   [[nodiscard]] virtual std::string location() const = 0;
 };

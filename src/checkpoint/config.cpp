@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "checkpoint/file.h"
 #include "checkpoint/json.h"
+#include "checkpoint/strings.h"
 
 namespace tandem {
 namespace {
@@ -36,13 +37,13 @@ bool is_integer_within(const Json& value, int min, int max) {
 }  // namespace
 
 struct Config::Node {
-  Json object;
+  std::shared_ptr<const Json> object;  // a section shares its parent's, which can take megabytes
   std::string file;
   std::string prefix;  // the keys that lead here, each followed by a dot
 
   [[nodiscard]] const Json* find(std::string_view key) const {
-    const auto found = object.find(key);
-    return found == object.end() || found->is_null() ? nullptr : &*found;
+    const auto found = object->find(key);
+    return found == object->end() || found->is_null() ? nullptr : &*found;
   }
 
   [[nodiscard]] Json list(std::string_view key) const {
@@ -64,7 +65,13 @@ Config Config::parse(std::string_view json, std::string file) {
 }
 
 Config Config::of(Json object, std::string file) {
-  return Config(std::make_shared<const Node>(Node{std::move(object), std::move(file), ""}));
+  return Config(
+      std::make_shared<const Node>(Node{std::make_shared<const Json>(std::move(object)), std::move(file), ""}));
+}
+
+Config Config::holding(Json object, std::string_view further_prefix) const {
+  return Config(std::make_shared<const Node>(
+      Node{std::make_shared<const Json>(std::move(object)), node_->file, node_->prefix + std::string(further_prefix)}));
 }
 
 bool Config::has(std::string_view key) const { return node_->find(key) != nullptr; }
@@ -129,25 +136,68 @@ std::vector<std::string> Config::texts(std::string_view key) const {
 
 Config Config::section(std::string_view key) const {
   const Json* value = node_->find(key);
-  if (value != nullptr && !value->is_object()) refuse_value(*this, key, "an object", *value);
+  if (value == nullptr) return holding(Json::object(), fmt::format("{}.", key));
+  if (!value->is_object()) refuse_value(*this, key, "an object", *value);
   return Config(std::make_shared<const Node>(
-      Node{value != nullptr ? *value : Json::object(), node_->file, fmt::format("{}{}.", node_->prefix, key)}));
+      Node{{node_->object, value}, node_->file, fmt::format("{}{}.", node_->prefix, key)}));
 }
 
-Config Config::with_section(const std::string& key, const Config& section) const {
-  Node extended = *node_;
-  extended.object[key] = section.node_->object;
-  return Config(std::make_shared<const Node>(std::move(extended)));
+bool Config::has_section(std::string_view key) const { return has(key) && node_->find(key)->is_object(); }
+
+Config Config::under(std::string_view prefix) const {
+  Json object = Json::object();
+  for (const auto& [key, value] : node_->object->items()) {
+    if (key.starts_with(prefix)) object[key.substr(prefix.size())] = value;
+  }
+  return holding(std::move(object), prefix);
 }
 
 std::vector<std::string> Config::keys() const {
   std::vector<std::string> keys;
-  for (const auto& [key, value] : node_->object.items()) keys.push_back(key);
+  for (const auto& [key, value] : node_->object->items()) keys.push_back(key);
   return keys;
 }
 
+Config Config::with(const std::string& key, Json value) const {
+  Json object = *node_->object;
+  object[key] = std::move(value);
+  return holding(std::move(object));
+}
+
+Config Config::with_section(const std::string& key, const Config& section) const {
+  return with(key, *section.node_->object);
+}
+
+Config Config::with_defaults(const Config& defaults) const {
+  Json object = *defaults.node_->object;
+  object.update(*node_->object);
+  return holding(std::move(object));
+}
+
+Config Config::updated(const Config& changes) const { return holding(*changes.with_defaults(*this).node_->object); }
+
+Config Config::only(std::string_view kept) const {
+  Json object = Json::object();
+  for (const auto& [key, value] : node_->object->items()) {
+    if (!value.is_null() && is_among(key, kept)) object[key] = value;
+  }
+  return holding(std::move(object));
+}
+
+void Config::require_known_keys(std::string_view known) const {
+  for (const std::string& key : keys()) {
+    if (has(key) && !is_among(key, known)) refuse_unknown(key);
+  }
+}
+
+void Config::refuse_unknown(std::string_view key) const {
+  refuse(key, "is a setting that Tandem does not know, and it may change the maths; use another release of the model");
+}
+
 void Config::refuse(std::string_view key, std::string_view problem) const {
-  fail("{}: {}{} {}", node_->file, node_->prefix, key, problem);
+  // Keys come from the file, so they may be long or hold line breaks.
+  const std::string path = json_excerpt(node_->prefix + std::string(key), 200);
+  fail("{}: {} {}", node_->file, std::string_view(path).substr(1, path.size() - 2), problem);
 }
 
 }  // namespace tandem

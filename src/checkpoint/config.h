@@ -30,15 +30,31 @@ class Config {
   [[nodiscard]] std::vector<std::string> texts(std::string_view key) const;
   // The nested object, empty if absent.
   [[nodiscard]] Config section(std::string_view key) const;
-  [[nodiscard]] Config with_section(const std::string& key, const Config& section) const;
+  [[nodiscard]] bool has_section(std::string_view key) const;
+  // The keys that start with `prefix`, without it. GGUF groups its keys in this way.
+  [[nodiscard]] Config under(std::string_view prefix) const;
+  // Includes those whose value is null.
   [[nodiscard]] std::vector<std::string> keys() const;
 
+  // Changed copies. Messages about them name this config's file and section.
+  [[nodiscard]] Config with(const std::string& key, nlohmann::json value) const;
+  [[nodiscard]] Config with_section(const std::string& key, const Config& section) const;
+  [[nodiscard]] Config with_defaults(const Config& defaults) const;
+  [[nodiscard]] Config updated(const Config& changes) const;
+  // `kept` is a list of keys with spaces between them.
+  [[nodiscard]] Config only(std::string_view kept) const;
+
+  // Throws for a key with a value that is not among `known`, a list of keys with spaces between them.
+  void require_known_keys(std::string_view known) const;
   // Throws "<file>: <path of key> <problem>".
   [[noreturn]] void refuse(std::string_view key, std::string_view problem) const;
+  [[noreturn]] void refuse_unknown(std::string_view key) const;
 
  private:
   struct Node;
   explicit Config(std::shared_ptr<const Node> node);
+  [[nodiscard]] Config holding(nlohmann::json object, std::string_view further_prefix = {}) const;
+
   std::shared_ptr<const Node> node_;
 };
 

@@ -11,6 +11,28 @@
 #include "base/error.h"
 
 namespace tandem {
+namespace {
+
+// A copy can restore the time of modification, but not that of the status change.
+FileVersion version_in(const struct stat& status) {
+  return {static_cast<int64_t>(status.st_ino),
+          status.st_size,
+          status.st_mtim.tv_sec,
+          status.st_mtim.tv_nsec,
+          status.st_ctim.tv_sec,
+          status.st_ctim.tv_nsec};
+}
+
+[[noreturn]] void refuse_changed_file(const std::string& path) {
+  fail("{} changed while it was being read; wait for whatever is writing it, and start again", path);
+}
+
+}  // namespace
+
+void require_version(const std::string& path, const FileVersion& version) {
+  struct stat status{};
+  if (::stat(path.c_str(), &status) != 0 || version_in(status) != version) refuse_changed_file(path);
+}
 
 File::File(const std::filesystem::path& path, Mode mode) : name_(path.string()) {
   const int access = mode == Mode::kRead ? O_RDONLY : O_RDWR | O_CREAT | O_APPEND;
@@ -22,6 +44,7 @@ File::File(const std::filesystem::path& path, Mode mode) : name_(path.string()) 
     ::close(descriptor_);
     fail("{} is not a regular file", name_);
   }
+  version_ = version_in(status);
 }
 
 File::~File() { ::close(descriptor_); }
@@ -41,6 +64,11 @@ void File::read(uint64_t offset, std::span<std::byte> destination) const {
     offset += count;
     destination = destination.subspan(count);
   }
+}
+
+void File::require_unchanged() const {
+  struct stat status{};
+  if (::fstat(descriptor_, &status) != 0 || version_in(status) != version_) refuse_changed_file(name_);
 }
 
 std::string ByteSource::read_text(uint64_t offset, size_t count) const {

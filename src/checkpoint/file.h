@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
@@ -8,6 +9,12 @@
 #include <string_view>
 
 namespace tandem {
+
+// A file's inode number, size, and times of change. Writing to the file, or replacing it, changes them.
+using FileVersion = std::array<int64_t, 6>;
+
+// Throws unless `path` still leads to that version of a file.
+void require_version(const std::string& path, const FileVersion& version);
 
 // A file here or elsewhere. Every failure throws an Error that names it.
 class ByteSource {
@@ -18,6 +25,9 @@ class ByteSource {
   [[nodiscard]] virtual uint64_t size() const = 0;
   // Safe from many threads at once.
   virtual void read(uint64_t offset, std::span<std::byte> destination) const = 0;
+
+  // Throws if it has changed since it was opened.
+  virtual void require_unchanged() const {}
 
   [[nodiscard]] std::string read_text(uint64_t offset, size_t count) const;
 };
@@ -35,6 +45,9 @@ class File final : public ByteSource {
   [[nodiscard]] const std::string& name() const override { return name_; }
   [[nodiscard]] uint64_t size() const override;
   void read(uint64_t offset, std::span<std::byte> destination) const override;
+  void require_unchanged() const override;
+  // As it was when it was opened.
+  [[nodiscard]] const FileVersion& version() const { return version_; }
 
   void append(std::string_view bytes);
   void clear();
@@ -49,6 +62,7 @@ class File final : public ByteSource {
 
   std::string name_;
   int descriptor_;
+  FileVersion version_{};
 };
 
 std::string read_small_file(const std::filesystem::path& path, uint64_t max_bytes);

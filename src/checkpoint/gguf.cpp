@@ -8,7 +8,6 @@
 
 #include "base/error.h"
 #include "checkpoint/gguf_format.h"
-#include "checkpoint/gguf_names.h"
 
 namespace tandem {
 namespace {
@@ -69,14 +68,6 @@ Gguf::Gguf(const fs::path& file) : StoredTensors(file) {
     fail("{} announces {} tensors, but its parts hold {}; download all parts of one upload", location(), listed,
          tensor_count);
   }
-}
-
-std::string Gguf::stored_name(const std::string& published) const {
-  const std::vector<std::string> names = gguf_names_of(published);
-  for (const std::string& name : names) {
-    if (stored(name) != nullptr) return name;
-  }
-  return names.empty() ? published : names.front();
 }
 
 std::optional<fs::path> find_gguf(const fs::path& folder) {

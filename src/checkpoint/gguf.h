@@ -8,18 +8,17 @@
 
 namespace tandem {
 
-// A GGUF model, in one file or split. Tensors answer to their published names as well as to GGUF's.
+// A GGUF model, in one file or split. Its tensors and metadata go by GGUF's names, which gguf_description.h
+// translates.
 class Gguf final : public StoredTensors {
  public:
   // Any of a split model's files stands for all. Checks every header against its file, and reads no weights.
   explicit Gguf(const std::filesystem::path& file);
 
   [[nodiscard]] Container container() const override { return Container::kGguf; }
-  [[nodiscard]] std::string stored_name(const std::string& published) const override;
 
   [[nodiscard]] const Config& metadata() const { return *metadata_; }
-  // What the model's config.json and generation_config.json would say.
-  [[nodiscard]] Config model_config() const;
+  // What the model's generation_config.json would say.
   [[nodiscard]] Config generation_config() const;
 
  private:

@@ -1,36 +1,25 @@
-#include "checkpoint/gguf_names.h"
+// Finds a GGUF's tensors by their published names.
 
 #include <span>
+
+#include "checkpoint/gguf_description.h"
 
 namespace tandem {
 namespace {
 
-// Both lack ".weight" or ".bias", unless the published name has neither. Some modules have two rules.
-struct Rule {
-  std::string_view published;
-  std::string_view gguf;
-};
-
-constexpr Rule kOutsideLayers[] = {
+constexpr GgufName kUsualTensors[] = {
     {"model.embed_tokens", "token_embd"},
     {"model.norm", "output_norm"},
     {"lm_head", "output"},
-    // DeepSeek-V4
-    {"embed", "token_embd"},
-    {"norm", "output_norm"},
-    {"head", "output"},
-    {"hc_head_fn", "output_hc_fn.weight"},
-    {"hc_head_base", "output_hc_base.weight"},
-    {"hc_head_scale", "output_hc_scale.weight"},
 };
 
-constexpr Rule kInLayers[] = {
+constexpr GgufName kUsualLayerTensors[] = {
     {"input_layernorm", "attn_norm"},
     {"post_attention_layernorm", "ffn_norm"},
-    {"post_attention_layernorm", "post_attention_norm"},
     {"self_attn.q_proj", "attn_q"},
     {"self_attn.k_proj", "attn_k"},
     {"self_attn.v_proj", "attn_v"},
+    {"self_attn.qkv_proj", "attn_qkv"},
     {"self_attn.o_proj", "attn_output"},
     {"self_attn.q_norm", "attn_q_norm"},
     {"self_attn.k_norm", "attn_k_norm"},
@@ -42,78 +31,70 @@ constexpr Rule kInLayers[] = {
     {"mlp.shared_experts.down_proj", "ffn_down_shexp"},
     {"mlp.gate", "ffn_gate_inp"},
     {"mlp.gate.e_score_correction_bias", "exp_probs_b.bias"},
-    {"block_sparse_moe.gate", "ffn_gate_inp"},
-    {"block_sparse_moe.router.layer", "ffn_gate_inp"},
-    {"block_sparse_moe.e_score_correction_bias", "exp_probs_b.bias"},
-    // DeepSeek-V3 and V3.2
-    {"self_attn.q_a_proj", "attn_q_a"},
-    {"self_attn.q_a_layernorm", "attn_q_a_norm"},
-    {"self_attn.q_b_proj", "attn_q_b"},
-    {"self_attn.kv_a_proj_with_mqa", "attn_kv_a_mqa"},
-    {"self_attn.kv_a_layernorm", "attn_kv_a_norm"},
-    {"self_attn.kv_b_proj", "attn_kv_b"},
-    {"self_attn.k_b_proj", "attn_k_b"},
-    {"self_attn.v_b_proj", "attn_v_b"},
-    {"self_attn.indexer.wq_b", "indexer.attn_q_b"},
-    {"self_attn.indexer.wk", "indexer.attn_k"},
-    {"self_attn.indexer.k_norm", "indexer.k_norm"},
-    {"self_attn.indexer.weights_proj", "indexer.proj"},
-    // DeepSeek-V4
-    {"attn_norm", "attn_norm"},
-    {"ffn_norm", "ffn_norm"},
-    {"hc_attn_fn", "hc_attn_fn.weight"},
-    {"hc_attn_base", "hc_attn_base.weight"},
-    {"hc_attn_scale", "hc_attn_scale.weight"},
-    {"hc_ffn_fn", "hc_ffn_fn.weight"},
-    {"hc_ffn_base", "hc_ffn_base.weight"},
-    {"hc_ffn_scale", "hc_ffn_scale.weight"},
-    {"attn.attn_sink", "attn_sinks.weight"},
-    {"attn.wq_a", "attn_q_a"},
-    {"attn.wq_b", "attn_q_b"},
-    {"attn.q_norm", "attn_q_a_norm"},
-    {"attn.wkv", "attn_kv"},
-    {"attn.kv_norm", "attn_kv_a_norm"},
-    {"attn.wo_a", "attn_output_a"},
-    {"attn.wo_b", "attn_output_b"},
-    {"attn.compressor.ape", "attn_compressor_ape.weight"},
-    {"attn.compressor.wkv", "attn_compressor_kv"},
-    {"attn.compressor.wgate", "attn_compressor_gate"},
-    {"attn.compressor.norm", "attn_compressor_norm"},
-    {"attn.indexer.wq_b", "indexer.attn_q_b"},
-    {"attn.indexer.weights_proj", "indexer.proj"},
-    {"attn.indexer.compressor.ape", "indexer_compressor_ape.weight"},
-    {"attn.indexer.compressor.wkv", "indexer_compressor_kv"},
-    {"attn.indexer.compressor.wgate", "indexer_compressor_gate"},
-    {"attn.indexer.compressor.norm", "indexer_compressor_norm"},
-    {"ffn.gate", "ffn_gate_inp"},
-    {"ffn.gate.bias", "exp_probs_b.bias"},
-    {"ffn.gate.tid2eid", "ffn_gate_tid2eid.weight"},
-    {"ffn.shared_experts.w1", "ffn_gate_shexp"},
-    {"ffn.shared_experts.w3", "ffn_up_shexp"},
-    {"ffn.shared_experts.w2", "ffn_down_shexp"},
+};
+
+void add_gguf_names(std::span<const GgufName> table, std::string_view published, const std::string& prefix,
+                    std::vector<std::string>& names) {
+  for (const std::string_view suffix : {"", ".weight", ".bias"}) {
+    if (!published.ends_with(suffix)) continue;
+    for (const GgufName& entry : table) {
+      if (published.substr(0, published.size() - suffix.size()) == entry.published)
+        names.push_back(std::string(prefix).append(entry.gguf).append(suffix));
+    }
+  }
+}
+
+// Every name that the tensor may have, the family's own first.
+std::vector<std::string> gguf_names_of(std::string_view published, const GgufDescription& description) {
+  std::vector<std::string> names;
+  for (const std::string_view layers : {"model.layers.", "layers."}) {
+    if (!published.starts_with(layers)) continue;
+    const size_t rest = published.find('.', layers.size()) + 1;
+    const std::string block = "blk." + std::string(published.substr(layers.size(), rest - layers.size()));
+    add_gguf_names(description.layer_tensors, published.substr(rest), block, names);
+    add_gguf_names(kUsualLayerTensors, published.substr(rest), block, names);
+    return names;
+  }
+  add_gguf_names(description.tensors, published, "", names);
+  add_gguf_names(kUsualTensors, published, "", names);
+  return names;
+}
+
+class PublishedNames final : public Checkpoint {
+ public:
+  PublishedNames(Checkpoint& gguf, const GgufDescription& description) : gguf_(gguf), description_(description) {}
+
+  [[nodiscard]] std::string stored_name(const std::string& published) const override {
+    const std::vector<std::string> names = gguf_names_of(published, description_);
+    for (const std::string& name : names) {
+      if (gguf_.contains(name)) return name;
+    }
+    return names.empty() ? published : names.front();
+  }
+  const TensorInfo* find(const TensorSpec& published) override {
+    TensorSpec stored = published;
+    stored.name = stored_name(published.name);
+    return gguf_.find(stored);
+  }
+  [[nodiscard]] bool contains(const std::string& name) const override { return gguf_.contains(stored_name(name)); }
+
+  [[nodiscard]] Container container() const override { return gguf_.container(); }
+  [[nodiscard]] std::vector<std::string> unused() const override { return gguf_.unused(); }
+  void read(const TensorInfo& tensor, uint64_t offset, std::span<std::byte> destination) const override {
+    gguf_.read(tensor, offset, destination);
+  }
+  void require_unchanged() const override { gguf_.require_unchanged(); }
+  [[nodiscard]] std::string location() const override { return gguf_.location(); }
+
+ private:
+  Checkpoint& gguf_;
+  const GgufDescription& description_;
 };
 
 }  // namespace
 
-std::vector<std::string> gguf_names_of(std::string_view published) {
-  std::span<const Rule> rules = kOutsideLayers;
-  std::string prefix;
-  for (const std::string_view layers : {"model.layers.", "layers."}) {
-    if (!published.starts_with(layers)) continue;
-    const size_t rest = published.find('.', layers.size()) + 1;
-    prefix = "blk." + std::string(published.substr(layers.size(), rest - layers.size()));
-    published.remove_prefix(rest);
-    rules = kInLayers;
-  }
-  std::vector<std::string> names;
-  for (const std::string_view suffix : {"", ".weight", ".bias"}) {
-    for (const Rule& rule : rules) {
-      if (published.ends_with(suffix) && published.substr(0, published.size() - suffix.size()) == rule.published) {
-        names.push_back(std::string(prefix).append(rule.gguf).append(suffix));
-      }
-    }
-  }
-  return names;
+std::unique_ptr<Checkpoint> with_published_names(Checkpoint& gguf, const GgufDescription& description) {
+  return std::make_unique<PublishedNames>(gguf, description);
 }
 
 }  // namespace tandem

@@ -69,10 +69,9 @@ nlohmann::json parse_json_object(std::string_view text, std::string_view file) {
   return value;
 }
 
-std::string json_excerpt(const nlohmann::json& value) {
-  constexpr size_t kMaxLength = 60;
+std::string json_excerpt(const nlohmann::json& value, size_t max_length) {
   const std::string text = value.dump(-1, ' ', /*ensure_ascii=*/true, nlohmann::json::error_handler_t::replace);
-  return text.size() <= kMaxLength ? text : text.substr(0, kMaxLength) + "...";
+  return text.size() <= max_length ? text : text.substr(0, max_length) + "...";
 }
 
 }  // namespace tandem

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <nlohmann/json_fwd.hpp>
 #include <string>
 #include <string_view>
@@ -11,6 +12,6 @@ namespace tandem {
 nlohmann::json parse_json_object(std::string_view text, std::string_view file);
 
 // The start of a value, for messages.
-std::string json_excerpt(const nlohmann::json& value);
+std::string json_excerpt(const nlohmann::json& value, size_t max_length = 60);
 
 }  // namespace tandem

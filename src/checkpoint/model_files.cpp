@@ -20,12 +20,10 @@ bool has_tokenizer(const fs::path& model) {
   return fs::exists(model / "tokenizer.json") || fs::exists(model / "tiktoken.model");
 }
 
-Config load_model_config(const fs::path& model) {
-  if (is_gguf(model)) return Gguf(model).model_config();
-  Config config = Config::load(model / "config.json");
-  const fs::path modelopt = model / "hf_quant_config.json";
-  if (config.has("quantization_config") || !fs::exists(modelopt)) return config;
-  return config.with_section("quantization_config", Config::load(modelopt));
+Config load_model_config(const fs::path& folder) {
+  const Config config = Config::load(folder / "config.json");
+  const fs::path modelopt = folder / "hf_quant_config.json";
+  return fs::exists(modelopt) ? config.with_section("hf_quant_config", Config::load(modelopt)) : config;
 }
 
 Config load_generation_config(const fs::path& model) {

@@ -14,8 +14,8 @@ bool is_gguf(const std::filesystem::path& model);
 bool has_safetensors(const std::filesystem::path& folder);
 bool has_tokenizer(const std::filesystem::path& model);
 
-// config.json. If that has no quantization_config, ModelOpt's hf_quant_config.json gives it one.
-Config load_model_config(const std::filesystem::path& model);
+// A folder's config.json, with ModelOpt's hf_quant_config.json, if there is one, as its section hf_quant_config.
+Config load_model_config(const std::filesystem::path& folder);
 // generation_config.json; empty without one.
 Config load_generation_config(const std::filesystem::path& model);
 

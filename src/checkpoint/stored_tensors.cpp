@@ -7,7 +7,7 @@
 namespace tandem {
 
 const TensorInfo* StoredTensors::find(const TensorSpec& published) {
-  const auto found = entries_.find(stored_name(published.name));
+  const auto found = entries_.find(published.name);
   if (found == entries_.end()) return nullptr;
   found->second.used = true;
   return &found->second.tensor.info;
@@ -27,6 +27,18 @@ void StoredTensors::read(const TensorInfo& tensor, uint64_t offset, std::span<st
   const uint64_t bytes = entry.tensor.bytes;
   ensure(offset <= bytes && destination.size() <= bytes - offset, "a read lies within its tensor");
   entry.file->read(entry.tensor.offset + offset, destination);
+  entry.file->require_unchanged();
+}
+
+void StoredTensors::require_unchanged() const {
+  for (const File& file : files_) require_version(file.name(), file.version());
+}
+
+std::vector<std::string> StoredTensors::names() const {
+  std::vector<std::string> names;
+  names.reserve(entries_.size());
+  for (const auto& [name, entry] : entries_) names.push_back(name);
+  return names;
 }
 
 void StoredTensors::add(const ByteSource& file, std::vector<StoredTensor> tensors) {

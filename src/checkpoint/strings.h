@@ -20,6 +20,16 @@ inline std::string lower_case(std::string_view text) {
   return lower;
 }
 
+// Whether `word` is one of `words`, which have spaces between them.
+inline bool is_among(std::string_view word, std::string_view words) {
+  while (!words.empty()) {
+    const std::string_view first = words.substr(0, words.find(' '));
+    if (first == word) return true;
+    words.remove_prefix(std::min(first.size() + 1, words.size()));
+  }
+  return false;
+}
+
 inline bool is_hex(std::string_view text, size_t digits) {
   return text.size() == digits && text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
 }

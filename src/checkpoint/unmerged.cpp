@@ -1,6 +1,6 @@
 #include "checkpoint/unmerged.h"
 
-#include <unordered_map>
+#include <map>
 
 #include "base/error.h"
 #include "checkpoint/file.h"
@@ -35,17 +35,36 @@ class UnmergedExperts final : public Checkpoint {
   [[nodiscard]] bool empty() const { return tensors_.empty(); }
 
   const TensorInfo* find(const TensorSpec& published) override {
-    return contains(published.name) ? &tensors_.at(published.name) : nullptr;
+    const auto found = tensors_.find(published.name);
+    if (found == tensors_.end()) return nullptr;
+    found->second.used = true;
+    return &found->second.info;
   }
   [[nodiscard]] bool contains(const std::string& name) const override { return tensors_.contains(name); }
-  [[nodiscard]] std::vector<std::string> unused() const override { return {}; }
+  [[nodiscard]] std::vector<std::string> unused() const override {
+    std::vector<std::string> names;
+    for (const auto& [name, entry] : tensors_) {
+      if (!entry.used) names.push_back(name);
+    }
+    return names;
+  }
   void read(const TensorInfo& tensor, uint64_t offset, std::span<std::byte> destination) const override {
     File(tensor.file).read(offset, destination);
+    require_version(tensor.file, tensors_.at(tensor.name).version);
+  }
+  void require_unchanged() const override {
+    for (const auto& [name, entry] : tensors_) require_version(entry.info.file, entry.version);
   }
   [[nodiscard]] std::string location() const override { return folder_.string(); }
   [[nodiscard]] Container container() const override { return Container::kConverted; }
 
  private:
+  struct Entry {
+    TensorInfo info;
+    FileVersion version;
+    bool used = false;
+  };
+
   // `name` is like 4_gate_17_7340032Byte_quant_.kt.
   void add(const std::string& layer, const std::string& part, const std::string& name, const fs::path& file) {
     const bool is_scale = name.ends_with("_scale_.kt");
@@ -55,15 +74,16 @@ class UnmergedExperts final : public Checkpoint {
     const std::string tensor =
         fmt::format("blk.{}.ffn_{}_exps.{}.numa.{}.{}", layer, name.substr(projection, expert - projection - 1),
                     name.substr(expert, name.find('_', expert) - expert), part, is_scale ? "scale" : "weight");
-    const auto elements = static_cast<int64_t>(File(file).size() / (is_scale ? sizeof(float) : 1));
-    const auto [earlier, is_new] =
-        tensors_.try_emplace(tensor, TensorInfo{tensor, is_scale ? "F32" : "I8", {elements}, file.string()});
+    const File opened(file);
+    const auto elements = static_cast<int64_t>(opened.size() / (is_scale ? sizeof(float) : 1));
+    const auto [earlier, is_new] = tensors_.try_emplace(
+        tensor, Entry{{tensor, is_scale ? "F32" : "I8", {elements}, file.string()}, opened.version()});
     if (!is_new)
-      fail("{} and {} hold the same weights; convert into an empty folder", earlier->second.file, file.string());
+      fail("{} and {} hold the same weights; convert into an empty folder", earlier->second.info.file, file.string());
   }
 
   fs::path folder_;
-  std::unordered_map<std::string, TensorInfo> tensors_;
+  std::map<std::string, Entry> tensors_;
 };
 
 }  // namespace

@@ -8,8 +8,12 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "checkpoint/layer_names.h"
+#include "models/config_checks.h"
 #include "models/leftovers.h"
+#include "models/model_config.h"
 #include "models/quantization.h"
+#include "models/registry.h"
 
 namespace tandem {
 namespace {
@@ -46,12 +50,43 @@ void check_quantization(const std::string& given, const Config& config, const Mo
   // The model's own experts may be replaced by others.
   accepted.insert({name_of(read_storage(config, {}).format),
                    upper_case(config.section("quantization_config").text("quant_method", ""))});
-  if (accepted.contains("NVFP4")) accepted.insert({"MODELOPT", "MODELOPT_FP4"});
-  if (accepted.contains("FP8")) accepted.insert({"MODELOPT", "MODELOPT_FP8", "W8A8_FP8"});
+  if (accepted.contains("NVFP4")) accepted.insert({"MODELOPT", "MODELOPT_FP4", "MODELOPT_MIXED"});
+  if (accepted.contains("FP8")) accepted.insert({"MODELOPT", "MODELOPT_FP8", "MODELOPT_MIXED", "W8A8_FP8"});
   if (parts.weights.checkpoint().container() == Container::kGguf) accepted.insert("GGUF");
   if (accepted.contains(upper_case(given))) return;
   fail("--quantization {} contradicts the weights, which are {} and are never requantised; leave the flag out", given,
        fmt::join(formats, " and "));
+}
+
+int layer_count_of(const Config& config) { return config.integer("num_hidden_layers", 1, kMaxLayers); }
+
+// A model that lacks its last layers still writes fluent text.
+void require_cut_on_purpose(const Config& config, const Checkpoint& checkpoint, const std::string& tensor) {
+  if (overrides_in(config).has("num_hidden_layers")) return;
+  fail(
+      "{} holds tensor {:.200}, but the config counts only {} layers; use the config that came with it, or run a part "
+      "of the model with --json-model-override-args '{{\"num_hidden_layers\": {}}}'",
+      checkpoint.location(), tensor, layer_count_of(config), layer_count_of(config));
+}
+
+// Of --kt-weight-path, only the routed experts count. A scale or bias that nothing reads would leave them wrong.
+void check_expert_leftovers(const Config& config, const ModelParts& parts) {
+  const Checkpoint& checkpoint = parts.expert_checkpoint;
+  const std::vector<std::string> unused = checkpoint.unused();
+  const Leftovers leftovers(config, unused);
+  // Converted experts come without the tensors that mark a draft layer.
+  const int with_drafts = layer_count_of(config) + config.integer("num_nextn_predict_layers", 0, kMaxLayers, 0);
+  for (const std::string& tensor : unused) {
+    const Leftover kind = leftovers.judge(tensor);
+    if (kind == Leftover::kBeyondLastLayer && layer_of_tensor(tensor) >= with_drafts)
+      require_cut_on_purpose(config, checkpoint, tensor);
+    const bool for_training = tensor.find("_bwd_exps.") != std::string::npos;
+    const bool is_routed = parts.experts.owns_tensor(tensor) && tensor.find(".router.") == std::string::npos;
+    if (is_routed && !for_training && kind == Leftover::kUnknown) {
+      fail("{} holds tensor {}, which has no place among this model's experts; check --kt-weight-path",
+           checkpoint.location(), tensor);
+    }
+  }
 }
 
 }  // namespace
@@ -75,32 +110,29 @@ void check_declared_formats(const EngineOptions& options, const Config& config, 
   if (options.quantization) check_quantization(*options.quantization, config, parts);
 }
 
-void check_leftovers(const Checkpoint& checkpoint, const Config& config, const ModelParts& parts) {
+void check_leftovers(const Config& config, const ModelParts& parts) {
+  const Checkpoint& checkpoint = parts.weights.checkpoint();
   const bool experts_elsewhere = &parts.expert_checkpoint != &checkpoint;
+  const std::vector<std::string> unused = checkpoint.unused();
+  const Leftovers leftovers(config, unused);
   int drafts = 0;
   int beyond = 0;
-  for (const std::string& tensor : checkpoint.unused()) {
-    const Leftover kind = judge_leftover(config, tensor);
+  for (const std::string& tensor : unused) {
+    const Leftover kind = leftovers.judge(tensor);
     drafts += kind == Leftover::kDraft ? 1 : 0;
     beyond += kind == Leftover::kBeyondLastLayer ? 1 : 0;
+    if (kind == Leftover::kBeyondLastLayer) require_cut_on_purpose(config, checkpoint, tensor);
     if (kind == Leftover::kUnknown && !(experts_elsewhere && parts.experts.owns_tensor(tensor))) {
       fail("{} holds tensor {}, which has no place in a {} with this config.json; use the config that came with it",
            checkpoint.location(), tensor, architecture_of(config));
     }
   }
   if (drafts > 0) log::info("Skipping {} draft (mtp) tensors: speculative decoding is not supported", drafts);
-  if (beyond > 0) log::warning("Skipping {} tensors of layers beyond those that config.json counts", beyond);
-  if (!experts_elsewhere) return;
-
-  // A scale or bias that nothing reads would leave the experts wrong.
-  for (const std::string& tensor : parts.expert_checkpoint.unused()) {
-    const bool for_training = tensor.find("_bwd_exps.") != std::string::npos;
-    const bool is_routed = parts.experts.owns_tensor(tensor) && tensor.find(".router.") == std::string::npos;
-    if (is_routed && !for_training && judge_leftover(config, tensor) == Leftover::kUnknown) {
-      fail("{} holds tensor {}, which has no place among this model's experts; check --kt-weight-path",
-           parts.expert_checkpoint.location(), tensor);
-    }
+  if (beyond > 0) {
+    log::warning("Skipping {} tensors of the layers after the first {}, as --json-model-override-args asks", beyond,
+                 layer_count_of(config));
   }
+  if (experts_elsewhere) check_expert_leftovers(config, parts);
 }
 
 }  // namespace tandem

@@ -2,6 +2,7 @@
 
 // Checks of flags and leftover tensors against the headers, once a model has declared what it reads.
 
+#include "checkpoint/config.h"
 #include "engine/options.h"
 #include "models/model.h"
 
@@ -13,7 +14,8 @@ int converted_bits(const EngineOptions& options);
 // Throws if --kt-method or --quantization contradicts the files.
 void check_declared_formats(const EngineOptions& options, const Config& config, const ModelParts& parts);
 
-// Logs what is skipped. Throws for a tensor that the model does not know, as it may change the maths.
-void check_leftovers(const Checkpoint& checkpoint, const Config& config, const ModelParts& parts);
+// Logs what is skipped. Throws for a tensor that the model does not know, as it may change the maths, and for layers
+// that the config does not count, unless the user's overrides leave them out.
+void check_leftovers(const Config& config, const ModelParts& parts);
 
 }  // namespace tandem

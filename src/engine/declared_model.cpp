@@ -7,10 +7,13 @@
 #include "backend/gpu_scratch.h"
 #include "base/error.h"
 #include "checkpoint/dummy.h"
+#include "checkpoint/gguf.h"
 #include "checkpoint/model_files.h"
 #include "engine/batch.h"
 #include "engine/checkpoint_checks.h"
 #include "engine/runner.h"
+#include "models/model_config.h"
+#include "models/rope_config.h"
 
 namespace tandem {
 namespace {
@@ -49,18 +52,25 @@ MemoryNeeds needs_of(const ModelParts& parts, const StepLimits& limits, bool on_
       .max_positions = max_positions};
 }
 
-}  // namespace
-
-Config open_config(const EngineOptions& options) {
-  Config config = load_model_config(options.model_path);
-  find_family(config);
+Config checked(Config config, const EngineOptions& options) {
+  find_family(with_overrides(config, options.config_overrides));
   converted_bits(options);
   return config;
 }
 
+}  // namespace
+
+Config open_config(const EngineOptions& options) { return checked(read_model_config(options.model_path), options); }
+
 ModelSources open_model(const EngineOptions& options) {
-  ModelSources sources{open_config(options)};
-  sources.weights = options.dummy_weights ? make_dummy_checkpoint() : open_weights(options.model_path);
+  // A GGUF is opened once, so that its config and its weights come from the same version of the file.
+  std::unique_ptr<Gguf> gguf = is_gguf(options.model_path) ? std::make_unique<Gguf>(options.model_path) : nullptr;
+  ModelSources sources{gguf ? checked(read_model_config(*gguf), options) : open_config(options)};
+  if (options.dummy_weights) {
+    sources.weights = make_dummy_checkpoint();
+  } else {
+    sources.weights = gguf ? std::move(gguf) : open_weights(options.model_path);
+  }
   if (!options.dummy_weights && options.expert_path && !equivalent(*options.expert_path, options.model_path)) {
     sources.experts = open_weights(*options.expert_path);
   }
@@ -69,26 +79,34 @@ ModelSources open_model(const EngineOptions& options) {
 
 DeclaredModel::DeclaredModel(const EngineOptions& options, const ModelSources& sources,
                              std::span<const Workers> workers, const ForcedRouting& routing)
-    : sources_(sources) {
+    : sources_(sources), config_(with_overrides(sources.config, options.config_overrides)) {
   if (sources.weights->container() == Container::kConverted) {
     fail("{} holds converted experts; pass it as --kt-weight-path, and the model that it was made from as --model",
          sources.weights->location());
   }
-  Checkpoint& routed = sources.experts ? *sources.experts : *sources.weights;
+  if (sources.weights->container() == Container::kGguf)
+    published_names_ = with_published_names(*sources.weights, find_family(config_).gguf);
+  Checkpoint& dense = published_names_ ? *published_names_ : *sources.weights;
+  Checkpoint& routed = sources.experts ? *sources.experts : dense;
   const int ranks = static_cast<int>(workers.size());
   for (int rank = 0; rank < ranks; ++rank) {
-    auto parts = std::make_unique<ModelParts>(*sources.weights, routed, workers[rank], Shard{rank, ranks});
+    auto parts = std::make_unique<ModelParts>(dense, routed, workers[rank], Shard{rank, ranks});
     parts->forced_routing = routing;
     if (routed.container() == Container::kDummy) parts->dummy_converted_bits = converted_bits(options);
     if (options.fp8_cache) parts->state.use_fp8();
-    std::unique_ptr<Model> model = find_family(sources.config)(sources.config, *parts);
+    std::unique_ptr<Model> model = build_model(config_, *parts);
     shares_.push_back({std::move(parts), std::move(model)});
   }
 }
 
 void DeclaredModel::check(const EngineOptions& options) const {
   check_declared_formats(options, config(), *shares_.front().parts);
-  check_leftovers(*sources_.weights, config(), *shares_.front().parts);
+  check_leftovers(config(), *shares_.front().parts);
+}
+
+void DeclaredModel::require_unchanged_files() const {
+  sources_.weights->require_unchanged();
+  if (sources_.experts) sources_.experts->require_unchanged();
 }
 
 Demand DeclaredModel::demand(const EngineOptions& options, std::span<const MemoryOnHand> on_hand) const {
@@ -105,7 +123,7 @@ Demand DeclaredModel::demand(const EngineOptions& options, std::span<const Memor
 
 int DeclaredModel::layers() const { return config().integer("num_hidden_layers", 1, INT_MAX); }
 
-int DeclaredModel::max_positions() const { return config().integer("max_position_embeddings", 1, INT_MAX); }
+int DeclaredModel::max_positions() const { return read_max_positions(config_); }
 
 Format DeclaredModel::main_format() const {
   const std::set<Format> formats = shares_.front().parts->experts.formats();

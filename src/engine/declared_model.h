@@ -5,13 +5,13 @@
 #include <vector>
 
 #include "engine/plan.h"
-#include "models/model.h"
+#include "models/registry.h"
 
 namespace tandem {
 
 // A model's config and tensors, of which only headers have been read.
 struct ModelSources {
-  Config config;
+  Config config;  // without the user's overrides, which DeclaredModel applies
   std::unique_ptr<Checkpoint> weights;
   std::unique_ptr<Checkpoint> experts;  // only if they come from elsewhere
 };
@@ -42,11 +42,13 @@ class DeclaredModel {
 
   // Holds the flags and the files' other tensors against what was declared. Throws Error.
   void check(const EngineOptions& options) const;
+  // For the end of loading. Throws Error if a file of weights has changed since its header was read.
+  void require_unchanged_files() const;
   [[nodiscard]] Demand demand(const EngineOptions& options, std::span<const MemoryOnHand> on_hand) const;
 
   // The first has a part of everything.
   [[nodiscard]] const std::vector<ModelShare>& shares() const { return shares_; }
-  [[nodiscard]] const Config& config() const { return sources_.config; }
+  [[nodiscard]] const Config& config() const { return config_; }
   [[nodiscard]] int layers() const;
   [[nodiscard]] int max_positions() const;
   // That of the experts, which do most of the work.
@@ -54,6 +56,8 @@ class DeclaredModel {
 
  private:
   const ModelSources& sources_;
+  Config config_;
+  std::unique_ptr<Checkpoint> published_names_;  // the layers' view of a GGUF
   std::vector<ModelShare> shares_;
 };
 

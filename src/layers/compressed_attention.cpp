@@ -63,7 +63,7 @@ CompressedAttention::CompressedAttention(ModelParts& parts, const std::string& p
         Indexer{Compressor(parts, prefix + "indexer.compressor.", spec, kIndexHeadDim, HeadRounding::kHadamardFp4,
                            kIndexHeadDim),
                 parts.weights.matrix({prefix + "indexer.wq_b", query_width}, spec.query_rank, spec.storage),
-                parts.workspace.declare("attended", query_width),  // free until the selection is made
+                parts.workspace.declare("attended", query_width),  // borrowed: attention writes it only after the top-k
                 parts.workspace.declare("selected", spec.index_keep)});
     for (const auto& part : indexer_->compressor.projections()) projections.push_back(part);
     projections.push_back({prefix + "indexer.weights_proj", spec.index_heads});
@@ -86,7 +86,7 @@ void CompressedAttention::declare_heads(ModelParts& parts, const std::string& pr
   share_ = share_of(parts.shard,
                     HeadGroups{spec_.output_groups, group_heads, fewest_to_fill(dim, group_columns(down.format)),
                                fewest_to_fill(rank, group_columns(up.format))});
-  // Nothing comes between the output's two products, so a part of a group's heads can go through both on its own.
+  // wo_a and wo_b have no activation between them, so ranks can divide a group's heads and add up their outputs.
   const Range in_group{share_.heads.first % group_heads, std::min(share_.heads.count, group_heads)};
   query_up_ = &weights.matrix(query_up.part(share_.heads.times(dim)));
   output_down_ = &weights.matrix(down.part(share_.groups.times(rank)).column_part(in_group.times(dim)));
@@ -157,7 +157,7 @@ void CompressedAttention::forward(const Pass& pass, Rows x, Rows out) const {
   backend.attend(step, attention, queries, attended);
   backend.remember(step, attention.window);
 
-  // Values carry their keys' rotation. Undoing the query's leaves only the distance between the two.
+  // The values are the rotated keys. Rotating the output back by the query's position leaves relative positions.
   rope.direction = -1;
   backend.transform_heads(step, {.head_dim = dim, .rope = rope}, attended);
   backend.linear(*output_down_, attended, output_latent_(step));

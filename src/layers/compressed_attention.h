@@ -3,13 +3,13 @@
 #include <optional>
 #include <string>
 
-#include "layers/parts.h"
+#include "layers/block.h"
 #include "layers/rope.h"
 #include "layers/shares.h"
 
 namespace tandem {
 
-// The ratio whose blocks overlap, and whose entries an indexer chooses from.
+// In layers with this compression ratio, each entry also covers the block before it, and an indexer picks the entries.
 inline constexpr int kIndexedRatio = 4;
 
 struct CompressedAttentionSpec {
@@ -27,13 +27,14 @@ struct CompressedAttentionSpec {
   Storage storage;
 };
 
-// Turns each block of tokens into one cached entry.
+// Pools each block of `ratio` tokens into one cached entry of `width` values, with a learned softmax for each channel.
+// The projections of a block that is not yet complete wait in a ring of the sequence's slot.
 class Compressor {
  public:
   Compressor(ModelParts& parts, const std::string& prefix, const CompressedAttentionSpec& spec, int width,
              HeadRounding rounding, int rounded_width);
 
-  // The matrices whose outputs, side by side, forward() takes.
+  // The value and gate matrices. The caller fuses them with its others, and passes their outputs to forward().
   [[nodiscard]] std::vector<DenseWeights::Part> projections() const;
   [[nodiscard]] int input_width() const { return 2 * shape_.channels(); }
   [[nodiscard]] const PagedCache& cache() const { return cache_; }
@@ -52,14 +53,15 @@ class Compressor {
   Activation pooled_;
 };
 
-// DeepSeek-V4's attention: all heads share one vector per token as both key and value, and see a window of those
-// plus compressed entries for everything before. A rank has some of the heads, and replicates all that they share.
-class CompressedAttention {
+// DeepSeek-V4's attention. Each token has one vector of head_dim values, which all heads use as both key and value.
+// A token attends to a sliding window of those, kept in a ring, and to the compressed entries of the whole context,
+// kept in pages. A rank holds a range of the heads, and replicates the window, the compressors and the indexer.
+class CompressedAttention final : public Block {
  public:
   CompressedAttention(ModelParts& parts, const std::string& prefix, const CompressedAttentionSpec& spec,
                       Rotation rotation);
 
-  void forward(const Pass& pass, Rows x, Rows out) const;
+  void forward(const Pass& pass, Rows x, Rows out) const override;
 
  private:
   struct Indexer {
@@ -70,11 +72,11 @@ class CompressedAttention {
   };
 
   void declare_heads(ModelParts& parts, const std::string& prefix);
-  // Brings the caches up to date, and tells `attention` which entries each token sees.
+  // Compresses the blocks that this step completes, and gives `attention` the entries and the indexer's top-k.
   void offer_entries(const Pass& pass, Rows x, Rows query_latent, Attention& attention) const;
 
   CompressedAttentionSpec spec_;
-  HeadShare share_;  // its groups are those of the output
+  HeadShare share_;  // its groups are o_groups
   Rotation rotation_;
   Linear down_;  // the query's latent, then the key
   const Matrix* query_up_ = nullptr;
@@ -89,7 +91,7 @@ class CompressedAttention {
   Linear entry_projections_;  // for the compressor, the indexer's, and the indexer's head weights
   Activation latents_;
   Activation queries_;
-  Activation fresh_keys_;
+  Activation fresh_keys_;  // this step's keys in BF16, until they enter the window
   Activation entry_inputs_;
   Activation attended_;
   Activation output_latent_;

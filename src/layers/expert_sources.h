@@ -15,7 +15,8 @@ struct ExpertNames {
   const char* stacked_down = nullptr;
 };
 
-// From the experts' checkpoint, whose container may have other names for them.
+// Finds `count` experts in parts.expert_checkpoint, and reads no weights. GGUF and converted directories have their own
+// names for experts, so only `names.layer` is used for those.
 ExpertLayer find_experts(ModelParts& parts, const ExpertNames& names, int count, const MlpSpec& spec);
 
 }  // namespace tandem

@@ -5,16 +5,44 @@
 #include "base/error.h"
 
 namespace tandem {
+namespace {
+
+// The query, key and value projections. llama.cpp's converter can fuse them, in that order, into one matrix.
+std::array<MatrixSource, 3> find_projections(DenseWeights& weights, const std::string& prefix,
+                                             const GroupedAttentionSpec& spec) {
+  const int queries = spec.heads * spec.head_dim;
+  const int keys = spec.kv_heads * spec.head_dim;
+  const auto find = [&](const char* module, int rows) {
+    return weights.find({prefix + module, rows}, spec.hidden, spec.storage);
+  };
+  if (!weights.checkpoint().contains(prefix + "qkv_proj.weight"))
+    return {find("q_proj", queries), find("k_proj", keys), find("v_proj", keys)};
+  const MatrixSource fused = find("qkv_proj", queries + 2 * keys);
+  return {fused.part(0, queries), fused.part(queries, keys), fused.part(queries + keys, keys)};
+}
+
+// Their biases, which may be fused whether or not the matrices are.
+std::array<DeviceArray<const float>, 3> declare_biases(DenseWeights& weights, const std::string& prefix,
+                                                       const GroupedAttentionSpec& spec) {
+  const int queries = spec.heads * spec.head_dim;
+  const int keys = spec.kv_heads * spec.head_dim;
+  const auto bias = [&](const char* module, int width) {
+    return weights.floats({prefix + module + ".bias", "BF16", {width}, TensorSpec::Fill::kCentred, 0.1F});
+  };
+  if (!weights.checkpoint().contains(prefix + "qkv_proj.bias"))
+    return {bias("q_proj", queries), bias("k_proj", keys), bias("v_proj", keys)};
+  const DeviceArray<const float> fused = bias("qkv_proj", queries + 2 * keys);
+  return {fused, fused.from(queries), fused.from(queries + keys)};
+}
+
+}  // namespace
 
 GroupedAttention::GroupedAttention(ModelParts& parts, const std::string& prefix, const GroupedAttentionSpec& spec,
                                    Rotation rotation)
     : spec_(spec), rotation_(rotation) {
   DenseWeights& weights = parts.weights;
   const int dim = spec.head_dim;
-  const auto find = [&](const char* module, int heads) {
-    return weights.find({prefix + module, heads * dim}, spec.hidden, spec.storage);
-  };
-  const std::array qkv{find("q_proj", spec.heads), find("k_proj", spec.kv_heads), find("v_proj", spec.kv_heads)};
+  const std::array qkv = find_projections(weights, prefix, spec);
   const MatrixSource output =
       weights.find({prefix + "o_proj", spec.hidden, kDummyAttentionGain}, spec.heads * dim, spec.storage);
   share_ = share_of(parts.shard, HeadGroups{spec.kv_heads, spec.heads / spec.kv_heads,
@@ -31,13 +59,10 @@ GroupedAttention::GroupedAttention(ModelParts& parts, const std::string& prefix,
          kCacheScaleRun, spec.head_dim);
   }
   if (spec.biases) {
-    const auto bias = [&](const char* module, int heads) {
-      return parts.weights.floats(
-          {prefix + module + ".bias", "BF16", {int64_t{heads} * spec.head_dim}, TensorSpec::Fill::kCentred, 0.1F});
-    };
-    query_bias_ = bias("q_proj", spec.heads).from(queries.first);
-    key_bias_ = bias("k_proj", spec.kv_heads).from(keys.first);
-    value_bias_ = bias("v_proj", spec.kv_heads).from(keys.first);
+    const std::array biases = declare_biases(weights, prefix, spec);
+    query_bias_ = biases[0].from(queries.first);
+    key_bias_ = biases[1].from(keys.first);
+    value_bias_ = biases[2].from(keys.first);
   }
   if (spec.norm == QueryKeyNorm::kPerHead) {
     query_norm_ = weights.norm(prefix + "q_norm", dim);

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "layers/parts.h"
+#include "layers/block.h"
 #include "layers/rope.h"
 #include "layers/shares.h"
 
@@ -17,18 +17,18 @@ struct GroupedAttentionSpec {
   int head_dim = 0;
   QueryKeyNorm norm = QueryKeyNorm::kNone;
   float epsilon = 0;
-  float scale = 1;
+  float scale = 1;  // on the scores
   Storage storage;
   bool biases = false;  // on queries, keys and values; not with a norm across heads
 };
 
-// Causal attention in which groups of query heads share a key and value head. RoPE turns a head's first dimensions.
-// A rank has some of the query heads, and the keys and values that those need.
-class GroupedAttention {
+// Grouped-query attention (GQA), causal over the whole context. RoPE rotates the first dimensions of each head.
+// A rank holds a range of the query heads, and the KV heads that those read.
+class GroupedAttention final : public Block {
  public:
   GroupedAttention(ModelParts& parts, const std::string& prefix, const GroupedAttentionSpec& spec, Rotation rotation);
 
-  void forward(const Pass& pass, Rows x, Rows out) const;
+  void forward(const Pass& pass, Rows x, Rows out) const override;
 
  private:
   void normalize_across_heads(const Pass& pass, Rows queries, Rows keys) const;
@@ -43,10 +43,10 @@ class GroupedAttention {
   DeviceArray<const float> query_bias_;
   DeviceArray<const float> key_bias_;
   DeviceArray<const float> value_bias_;
-  const PagedCache* cache_ = nullptr;  // keys, then values
-  Activation projected_;
-  Activation attended_;
-  Activation mean_squares_;  // of the queries and of the keys
+  const PagedCache* cache_ = nullptr;  // for each token, this rank's keys and then its values
+  Activation projected_;               // queries, keys, then values
+  Activation attended_;                // [tokens, this rank's heads * head_dim]
+  Activation mean_squares_;            // [tokens, 2]: of the queries and of the keys, for a norm across ranks
 };
 
 }  // namespace tandem

@@ -13,15 +13,17 @@ struct StreamSpec {
   float norm_epsilon = 0;
 };
 
-// Takes the place of a residual connection and its norm where the state is kStreams streams.
+// A hyper-connection (mHC), which replaces a residual connection and its norm. The residual is kStreams vectors for
+// each token, [tokens, kStreams * hidden]. Every rank holds all of it.
 class StreamMixer {
  public:
   // `outputs` is kHyperMixes around a block, and kStreams at the model's end, where expand() has no use.
   StreamMixer(ModelParts& parts, const std::string& prefix, const std::string& norm, const StreamSpec& spec,
               int outputs);
 
+  // Mixes the streams into one normalised input, [tokens, hidden], and computes the weights for expand().
   void collapse(const Pass& pass, Rows streams, Rows block_input) const;
-  // Uses the mixes of the last collapse().
+  // Mixes the streams with each other and adds the block's output to them, by the weights of the last collapse().
   void expand(const Pass& pass, Rows streams, Rows block_output) const;
 
  private:

@@ -5,7 +5,7 @@ namespace {
 
 constexpr float kIndexNormEpsilon = 1e-6F;
 
-// The same rows of each of a rank's heads.
+// Adds the range `rows` of each of `heads` to `parts`. Each head has `head_rows` rows in `whole`.
 void add_head_parts(const MatrixSource& whole, int head_rows, Range heads, Range rows,
                     std::vector<MatrixSource>& parts) {
   for (int head = heads.first; head < heads.end(); ++head)
@@ -42,7 +42,7 @@ LatentAttention::LatentAttention(ModelParts& parts, const std::string& prefix, c
                 weights.floats({own + "k_norm.bias", "F32", {kIndexHeadDim}, TensorSpec::Fill::kCentred, 0.1F}),
                 parts.state.declare_cache(kIndexHeadDim, 1, kIndexHeadDim),
                 parts.state.uses_fp8() ? HeadRounding::kHadamardFp8 : HeadRounding::kNone,
-                parts.workspace.declare("attended", query_width),  // free until the selection is made
+                parts.workspace.declare("attended", query_width),  // borrowed: attention writes it only after the top-k
                 parts.workspace.declare("selected", spec.index_keep)});
   }
   down_ = weights.linear(down);
@@ -65,7 +65,7 @@ void LatentAttention::declare_head_matrices(DenseWeights& weights, const std::st
   std::vector<MatrixSource> keys;
   std::vector<MatrixSource> values;
   Checkpoint& checkpoint = weights.checkpoint();
-  if (checkpoint.contains(prefix + "k_b_proj.weight")) {  // GGUF has them as they are needed
+  if (checkpoint.contains(prefix + "k_b_proj.weight")) {  // GGUF has kv_b_proj already split and transposed
     keys = {find_stacked_matrices(checkpoint, prefix + "k_b_proj", heads, spec_.latent_rank, plain)
                 .part(own.times(spec_.latent_rank))};
     values = {find_stacked_matrices(checkpoint, prefix + "v_b_proj", heads, spec_.value_dim, spec_.latent_rank)
@@ -85,7 +85,7 @@ void LatentAttention::select(const Pass& pass, const Indexer& indexer, Rows quer
                              Attention& attention) const {
   Backend& backend = pass.backend;
   Rope rope = rotation_.at_start();
-  rope.adjacent = false;  // unlike attention's own
+  rope.adjacent = false;  // the indexer's pairs are half-split, whatever attention's are
   backend.transform_heads(pass.step,
                           {.head_dim = kIndexHeadDim,
                            .normalize = true,
@@ -96,7 +96,7 @@ void LatentAttention::select(const Pass& pass, const Indexer& indexer, Rows quer
                            .cache = indexer.keys,
                            .norm_bias = indexer.key_bias.get()},
                           inputs.columns(0, kIndexHeadDim));
-  if (pass.step.position_limit <= spec_.index_keep) return;
+  if (pass.step.position_limit <= spec_.index_keep) return;  // every token would be picked
   const Rows queries = indexer.queries(pass.step);
   backend.linear(indexer.query_up, query_latent, queries);
   backend.transform_heads(pass.step, {.head_dim = kIndexHeadDim, .rope = rope, .rounding = indexer.rounding}, queries);

@@ -3,7 +3,7 @@
 #include <optional>
 #include <string>
 
-#include "layers/parts.h"
+#include "layers/block.h"
 #include "layers/rope.h"
 #include "layers/shares.h"
 
@@ -12,27 +12,28 @@ namespace tandem {
 struct LatentAttentionSpec {
   int hidden = 0;
   int heads = 0;
-  int query_rank = 0;
-  int latent_rank = 0;
-  int plain_dim = 0;  // of a query or key head, before its rotated dimensions
+  int query_rank = 0;   // q_lora_rank
+  int latent_rank = 0;  // kv_lora_rank
+  int plain_dim = 0;    // qk_nope_head_dim: the dimensions of a head that are not rotated
   int value_dim = 0;
   int index_heads = 0;  // 0 without an indexer
-  int index_keep = 0;
+  int index_keep = 0;   // index_topk
   float epsilon = 0;
   float scale = 1;
   Storage storage;
   const char* norm_dtype = "BF16";
 };
 
-// DeepSeek-V3's attention. The cache holds one latent and one rotated key for each token. The heads' keys and values
-// are never made: their matrices are applied to the queries, and to the mixed latents, instead.
-// V3.2 adds an indexer, which chooses the tokens that each token sees.
-// A rank has some of the heads, and replicates the latents, their cache and the indexer.
-class LatentAttention {
+// Multi-head latent attention (MLA), as in DeepSeek-V3, in its absorbed form. The cache holds, for each token, a latent
+// of latent_rank values and one rotated key, which all heads share. Keys and values are never expanded: the key matrix
+// is applied to the queries instead, and the value matrix to attention's output.
+// V3.2 adds an indexer, which picks the index_keep earlier tokens that each token attends to.
+// A rank holds a range of the heads, and replicates the latents, their cache and the indexer.
+class LatentAttention final : public Block {
  public:
   LatentAttention(ModelParts& parts, const std::string& prefix, const LatentAttentionSpec& spec, Rotation rotation);
 
-  void forward(const Pass& pass, Rows x, Rows out) const;
+  void forward(const Pass& pass, Rows x, Rows out) const override;
 
  private:
   struct Indexer {
@@ -46,7 +47,7 @@ class LatentAttention {
   };
 
   void declare_head_matrices(DenseWeights& weights, const std::string& prefix);
-  // `inputs` is the indexer's key, then its head weights.
+  // Caches the indexer's keys, and gives `attention` its top-k. `inputs` is the new key, then the heads' weights.
   void select(const Pass& pass, const Indexer& indexer, Rows query_latent, Rows inputs, Attention& attention) const;
 
   LatentAttentionSpec spec_;
@@ -54,8 +55,8 @@ class LatentAttention {
   Rotation rotation_;
   Linear down_;                       // the query's latent, the latent, the rotated key, then the indexer's inputs
   const Matrix* query_up_ = nullptr;  // all heads' plain dimensions, then all heads' rotated ones
-  const Matrix* key_up_ = nullptr;    // for each head, from its plain query to the latent
-  const Matrix* value_up_ = nullptr;
+  const Matrix* key_up_ = nullptr;    // [latent_rank, plain_dim] for each head
+  const Matrix* value_up_ = nullptr;  // [value_dim, latent_rank] for each head
   const Matrix* output_ = nullptr;
   DeviceArray<const float> query_norm_;
   DeviceArray<const float> latent_norm_;
@@ -63,7 +64,7 @@ class LatentAttention {
   std::optional<Indexer> indexer_;
   Activation latents_;
   Activation queries_;
-  Activation absorbed_;  // the queries in the latent's space, and then the mixed latents
+  Activation absorbed_;  // [tokens, heads * latent_rank]: the queries, overwritten by attention's output
   Activation values_;
 };
 

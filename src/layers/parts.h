@@ -9,59 +9,64 @@
 
 namespace tandem {
 
-// Attention averages over tokens. At full strength, dummy weights would make all tokens alike and skew the routing.
+// Scales the dummy weights of attention's output projection. Attention averages over tokens, so at full strength it
+// would make all tokens alike and send them to the same experts.
 inline constexpr float kDummyAttentionGain = 0.3F;
 
 // For benchmarks: gives a layer's picks as a table of [token id, picks], in place of its router's choice.
 using ForcedRouting = std::function<std::vector<int32_t>(int layer, int experts, int picks)>;
 
-// What layers declare their needs to when they are built. Nothing is allocated yet.
+// Owns one rank's weights, KV cache and activations. Layers declare what they need to it while they are built, and keep
+// references into it. Memory is planned from those declarations, and only then allocated.
 struct ModelParts {
   ModelParts(Checkpoint& dense, Checkpoint& routed, Workers workers = {}, Shard own = {})
       : shard(own), weights(dense), expert_checkpoint(routed), experts(std::move(workers)) {}
 
-  Shard shard;  // this rank's
+  Shard shard;  // this tensor-parallel rank's index, and the number of ranks
   DenseWeights weights;
-  Checkpoint& expert_checkpoint;
+  Checkpoint& expert_checkpoint;  // --kt-weight-path, or the same as the dense weights'
   ExpertStore experts;
   Workspace workspace;
   AttentionState state;
   ForcedRouting forced_routing;  // optional
-  int routed_layers = 0;
+  int routed_layers = 0;         // MoE layers declared so far
   int dummy_converted_bits = 0;  // 4 or 8 to make dummy experts as a converted directory has them
 };
 
 struct Pass;
 
-// Sees, and may change, what passes between the blocks of a model. Each layer has two: attention, then feed-forward.
+// A hook with which `tandem verify` records or replaces each block's output and each router's picks. A layer has two
+// blocks: attention, then feed-forward.
 class BlockTap {
  public:
   virtual ~BlockTap() = default;
 
-  // Before the experts of the current block run. `layer` is the expert store's.
+  // Before the experts of the current block run. `layer` is the index in the ExpertStore, which counts only MoE
+  // layers. `picks` is [tokens, picks_per_token], in the back end's memory.
   virtual void on_picks(const Pass& pass, int layer, Pick* picks, int picks_per_token) = 0;
   virtual void on_output(const Pass& pass, Rows output) = 0;
 };
 
-// What layers run with.
+// The context of one forward pass on one rank. It owns nothing.
 struct Pass {
   Backend& backend;
   ExpertDispatch& experts;
   Step step;
   int rank = 0;
-  Collectives* collectives = nullptr;  // null where the model is not split
+  Collectives* collectives = nullptr;  // null without tensor parallelism
   JointStop* stop = nullptr;
   BlockTap* tap = nullptr;
 
-  // A block of a split model puts out only its part of a sum. The rows have the same stride on every rank.
+  // All-reduces rows of which each rank has computed one term. They have the same stride on every rank.
   void sum_over_ranks(Rows rows) const {
     if (collectives != nullptr) collectives->all_reduce(rank, rows.data, static_cast<size_t>(rows.count) * rows.stride);
   }
+  // A model calls this on each block's output, before it adds that to the residual.
   void finish_block(Rows output) const {
     sum_over_ranks(output);
     if (tap != nullptr) tap->on_output(*this, output);
   }
-  // Models ask between layers, and then skip the rest.
+  // Whether the step has been cancelled. Models ask between layers, and all ranks then stop at the same one.
   [[nodiscard]] bool abandoned() const { return stop != nullptr && stop->stops(rank); }
 };
 

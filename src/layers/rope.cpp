@@ -1,5 +1,7 @@
 #include "layers/rope.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <climits>
 #include <cmath>
@@ -10,7 +12,7 @@ namespace {
 
 constexpr double kTurn = 2 * std::numbers::pi;
 
-// Slows each pair by `factor`, to the degree between 0 and 1 that `share` gives it.
+// Blends each frequency with itself divided by `factor`. `share(pair)`, clamped to [0, 1], is the weight of the latter.
 template <class Share>
 void slow_down(std::vector<float>& frequencies, double factor, const Share& share) {
   for (size_t pair = 0; pair < frequencies.size(); ++pair) {
@@ -25,11 +27,21 @@ float yarn_magnitude(const Config& scaling, double factor) {
   const auto magnitude = [&](double weight) { return yarn_gain(factor, weight); };
   const double weight = scaling.number("mscale", 0);
   const double all_weight = scaling.number("mscale_all_dim", 0);
-  return static_cast<float>(scaling.number(
-      "attention_factor", weight != 0 && all_weight != 0 ? magnitude(weight) / magnitude(all_weight) : magnitude(1)));
+  const double implied = weight != 0 && all_weight != 0 ? magnitude(weight) / magnitude(all_weight) : magnitude(1);
+  // transformers' attention_factor replaces the implied magnitude, and SGLang's attn_factor multiplies it.
+  return static_cast<float>(scaling.number("attention_factor", implied * scaling.number("attn_factor", 1)));
 }
 
-}  // namespace
+void divide_frequencies(std::vector<float>& frequencies, const Config& scaling) {
+  const std::vector<double> divisors = scaling.numbers("frequency_divisors");
+  const auto is_sound = [](double divisor) { return divisor > 0 && std::isfinite(divisor); };
+  if (divisors.size() != frequencies.size() || !std::ranges::all_of(divisors, is_sound)) {
+    scaling.refuse("frequency_divisors",
+                   fmt::format("(tensor rope_freqs.weight) must hold {} positive numbers; convert the model again",
+                               frequencies.size()));
+  }
+  for (size_t pair = 0; pair < frequencies.size(); ++pair) frequencies[pair] /= static_cast<float>(divisors[pair]);
+}
 
 RopeFrequencies plain_frequencies(int dimensions, double theta) {
   RopeFrequencies frequencies;
@@ -41,14 +53,18 @@ RopeFrequencies plain_frequencies(int dimensions, double theta) {
   return frequencies;
 }
 
+}  // namespace
+
 RopeFrequencies scaled_frequencies(int dimensions, double theta, const Config& scaling, int max_positions) {
   RopeFrequencies result = plain_frequencies(dimensions, theta);
-  const char* type_key = scaling.has("rope_type") ? "rope_type" : "type";
-  const std::string type = scaling.text(type_key, scaling.has("factor") ? std::nullopt : std::optional("default"));
+  if (scaling.has("frequency_divisors")) divide_frequencies(result.of_pair, scaling);
+  const std::string type = scaling.text("rope_type", scaling.has("factor") ? std::nullopt : std::optional("default"));
   if (type == "default") return result;
   if (type != "linear" && type != "llama3" && type != "yarn") {
-    scaling.refuse(type_key, "is " + type + ", but only linear, llama3 and yarn are supported");
+    scaling.refuse("rope_type", fmt::format("is {:.60}, but only linear, llama3 and yarn are supported", type));
   }
+  if (!scaling.has("factor"))
+    scaling.refuse("factor", "is missing; give the published rope_scaling with --json-model-override-args");
   const double factor = scaling.number("factor");
   if (!(factor > 0)) scaling.refuse("factor", "must be positive");
   const double trained = scaling.integer("original_max_position_embeddings", 1, INT_MAX, max_positions);
@@ -58,15 +74,20 @@ RopeFrequencies scaled_frequencies(int dimensions, double theta, const Config& s
   } else if (type == "llama3") {
     const double low = scaling.number("low_freq_factor");
     const double high = scaling.number("high_freq_factor");
+    if (!(high > low)) scaling.refuse("high_freq_factor", "must be above low_freq_factor");
     slow_down(result.of_pair, factor,
               [&](size_t pair) { return (high - trained * result.of_pair[pair] / kTurn) / (high - low); });
   } else {
-    // The pair that makes this many turns over the trained length.
-    const auto pair_of = [&](double turns) {
+    if (scaling.number("extrapolation_factor", 1) != 1)
+      scaling.refuse("extrapolation_factor", "is not 1, which is not supported; choose another model");
+    // The index of the pair that makes this many turns over the trained length.
+    const auto pair_of = [&](const char* key, double usual_turns) {
+      const double turns = scaling.number(key, usual_turns);
+      if (!(turns > 0)) scaling.refuse(key, "must be positive");
       return dimensions * std::log(trained / (turns * kTurn)) / (2 * std::log(theta));
     };
-    double low = pair_of(scaling.number("beta_fast", 32));
-    double high = pair_of(scaling.number("beta_slow", 1));
+    double low = pair_of("beta_fast", 32);
+    double high = pair_of("beta_slow", 1);
     if (scaling.flag("truncate", true)) {
       low = std::floor(low);
       high = std::ceil(high);
@@ -81,6 +102,7 @@ RopeFrequencies scaled_frequencies(int dimensions, double theta, const Config& s
 }
 
 float yarn_score_gain(const Config& scaling) {
+  if (scaling.text("rope_type", "default") == "default") return 1;
   return static_cast<float>(std::pow(yarn_gain(scaling.number("factor", 1), scaling.number("mscale_all_dim", 0)), 2));
 }
 

@@ -8,27 +8,28 @@
 namespace tandem {
 
 struct RopeFrequencies {
-  std::vector<float> of_pair;
-  float magnitude = 1;  // what transformers multiplies cos and sin by
+  std::vector<float> of_pair;  // radians per position, for each pair of rotated dimensions
+  float magnitude = 1;         // what transformers multiplies cos and sin by
 };
 
-RopeFrequencies plain_frequencies(int dimensions, double theta);
-
-// `scaling` is a config's rope_scaling or rope_parameters: empty, or of type default, linear, llama3 or yarn.
+// `scaling` is one flat section with the keys of rope_parameters. Its rope_type is absent, default, linear, llama3 or
+// yarn. `max_positions` is the trained length if it gives none.
 RopeFrequencies scaled_frequencies(int dimensions, double theta, const Config& scaling, int max_positions);
 
-// What DeepSeek-V3 multiplies its attention scores by, with that section.
+// The factor that DeepSeek-V3 puts on its attention scores under that scaling: the square of YaRN's mscale.
 float yarn_score_gain(const Config& scaling);
 
-// A Rope whose frequencies are among the weights.
+// A model's RoPE. Its frequencies are stored with the dense weights, and copies of a Rotation share them. A pair is
+// dimensions (2i, 2i + 1) if `adjacent`, and else (i, i + dimensions / 2).
 class Rotation {
  public:
   Rotation(DenseWeights& weights, const RopeFrequencies& frequencies, bool adjacent);
 
-  // For the last dimensions of a head.
+  // Rotates the last dimensions of a head.
   [[nodiscard]] Rope of_head(int head_dim) const {
     return {frequencies_.get(), pairs_, head_dim - 2 * pairs_, adjacent_, magnitude_};
   }
+  // Rotates the first dimensions of a head.
   [[nodiscard]] Rope at_start() const { return of_head(2 * pairs_); }
   [[nodiscard]] int dimensions() const { return 2 * pairs_; }
 

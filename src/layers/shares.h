@@ -1,20 +1,22 @@
 #pragma once
 
-// Which part of a layer a rank computes.
+// How tensor parallelism divides a layer's heads, or its MLP's width, among the ranks.
 
 #include "base/shard.h"
 
 namespace tandem {
 
-// With more ranks than pieces, a rank may be idle: it declares the first rank's range, and puts out zeros.
+// One rank's part. With more ranks than pieces, a rank is idle. It then declares rank 0's range, so that no matrix is
+// empty, and its output is zero.
 struct Share {
   Range range;
   bool idle = false;
 };
 
+// Cuts fall on multiples of `unit`, so that no quantisation block is divided.
 Share share_of(Shard shard, int total, int unit);
 
-// Heads in groups that have something in common, such as their keys and values.
+// Query heads in groups that share weights: a KV head in GQA, or a low-rank output projection in DeepSeek-V4.
 struct HeadGroups {
   int groups = 1;
   int heads_each = 1;
@@ -28,10 +30,10 @@ struct HeadShare {
   bool idle = false;
 };
 
-// Whole groups, while there are enough. Otherwise several ranks replicate a group and divide its heads.
+// A rank gets whole groups if there are enough. Otherwise several ranks replicate a group and divide its heads.
 HeadShare share_of(Shard shard, const HeadGroups& layout);
 
-// The fewest things of this width that fill whole units of columns.
+// The smallest n for which n * width is a multiple of `unit`.
 int fewest_to_fill(int width, int unit);
 
 }  // namespace tandem

@@ -7,24 +7,27 @@
 
 namespace tandem {
 
-// What attention remembers. A page holds every layer's entries for kPageTokens tokens, and a slot every layer's
-// rings for one sequence. Each is one run of bytes, and neither needs clearing before it is reused. A snapshot is the
-// start of a slot: the rings that a sequence still needs when it begins a new page.
+// One rank's KV cache, in two kinds of memory:
+// - A page holds every layer's entries for kPageTokens tokens. A sequence takes more pages as it grows.
+// - A slot holds every layer's ring buffers for one sequence: sliding windows, and tokens that await compression.
+// Each page and slot is contiguous, and needs no clearing before it is reused. The start of a slot, its snapshot, has
+// the rings that outlive a page boundary. The prefix cache saves it to resume a sequence there.
 class AttentionState {
  public:
-  // Before anything is declared.
+  // Call it before anything is declared.
   void use_fp8() { fp8_ = true; }
   [[nodiscard]] bool uses_fp8() const { return fp8_; }
 
-  // The references stay valid, and have their addresses after allocate(). With FP8 in use, that is the type of an
-  // entry's first `fp8_width` columns.
+  // A cache has an entry of `width` BF16 values for every `ratio` tokens. After use_fp8(), the first `fp8_width` of
+  // them are FP8. The references that both functions return stay valid, and allocate() fills in their addresses.
   const PagedCache& declare_cache(int width, int ratio, int fp8_width);
+  // A ring keeps a sequence's last `capacity` rows. With `spans_pages` it is a part of the snapshot.
   const RecentRows& declare_ring(int capacity, int row_bytes, bool spans_pages);
 
   [[nodiscard]] size_t page_bytes() const { return page_.bytes(); }
   [[nodiscard]] size_t slot_bytes() const { return snapshot_.bytes() + rest_of_slot_.bytes(); }
   [[nodiscard]] size_t snapshot_bytes() const { return snapshot_.bytes(); }
-  // The length of the longest cache of a sequence.
+  // The most entries that any one cache holds for a sequence of that many tokens.
   [[nodiscard]] int most_entries(int tokens) const;
 
   void allocate(Backend& backend, int pages, int slots);
@@ -36,7 +39,7 @@ class AttentionState {
   Layout page_;
   Layout snapshot_;
   Layout rest_of_slot_;
-  std::deque<std::pair<PagedCache, size_t>> caches_;  // with their offsets
+  std::deque<std::pair<PagedCache, size_t>> caches_;  // each with its offset in a page
   std::deque<std::pair<RecentRows, size_t>> rings_;
   Buffer pages_;
   Buffer slots_;

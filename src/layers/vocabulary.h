@@ -7,7 +7,7 @@
 
 namespace tandem {
 
-// The embedding and the head. Each rank has the rows of some of the tokens.
+// The embedding table and the LM head, each [vocabulary, hidden]. A rank holds the rows of a range of token ids.
 class Vocabulary {
  public:
   // Without `head_module`, the embedding is the head too.
@@ -18,7 +18,8 @@ class Vocabulary {
   [[nodiscard]] const Matrix& embedding() const { return *embedding_; }
   [[nodiscard]] const Matrix& head() const { return *head_; }
 
-  // Both leave every rank with the whole result.
+  // embed() writes [tokens, hidden], repeated if `out` is wider. score() writes [rows of x, vocabulary]. Both end with
+  // an all-reduce, so every rank has the whole result.
   void embed(const Pass& pass, float scale, Rows out) const;
   void score(const Pass& pass, Rows x, Rows logits) const;
 

@@ -7,7 +7,8 @@
 
 namespace tandem {
 
-// Buffers for a step's activations. Layers that ask for the same name share one.
+// One rank's FP32 activation buffers, each [most tokens of a step, width]. Declarations of the same name share one
+// buffer, as wide as the widest of them, so a value lasts only until the next block that uses the name.
 class Workspace {
   struct Region {
     int stride = 0;
@@ -15,6 +16,7 @@ class Workspace {
   };
 
  public:
+  // A handle to a buffer, valid once the workspace is allocated. Calling it gives [the step's tokens, width].
   class Activation {
    public:
     Activation() = default;
@@ -23,7 +25,7 @@ class Workspace {
     [[nodiscard]] Rows operator()(const Step& step) const {
       return {region_->data, step.count, width_, region_->stride};
     }
-    // As a dense array of another type, in the same number of bytes.
+    // The same memory as a packed array of another type, without the rows' stride.
     template <class T>
     [[nodiscard]] T* as() const {
       return reinterpret_cast<T*>(region_->data);

@@ -4,18 +4,11 @@
 #include <climits>
 #include <cmath>
 
-#include "layers/expert_sources.h"
 #include "models/config_checks.h"
 #include "models/quantization.h"
+#include "models/rope_config.h"
 
 namespace tandem {
-
-Rotation read_rotation(const Config& config, DenseWeights& weights, int dimensions, bool adjacent) {
-  const Config rope = rope_section(config);
-  const double theta = read_positive(rope.has("rope_theta") ? rope : config, "rope_theta", 10000);
-  const int positions = config.integer("max_position_embeddings", 1, INT_MAX);
-  return {weights, scaled_frequencies(dimensions, theta, rope, positions), adjacent};
-}
 
 GroupedAttentionSpec read_grouped_attention(const Config& config, QueryKeyNorm norm, double default_epsilon) {
   require_flag(config, "use_sliding_window", false);
@@ -33,16 +26,16 @@ GroupedAttentionSpec read_grouped_attention(const Config& config, QueryKeyNorm n
 
 DecoderSpec with_grouped_attention(const Config& config, ModelParts& parts, const GroupedAttentionSpec& attention,
                                    double default_rotated_share) {
+  for (const std::string& type : config.texts("layer_types")) {
+    if (type != "full_attention") config.refuse("layer_types", "may hold only full_attention; choose another model");
+  }
   if (!attention.biases) require_flag(config, "attention_bias", false);
-  const Config rope = rope_section(config);
-  const Config& source = rope.has("partial_rotary_factor") ? rope : config;
-  const double share = source.number("partial_rotary_factor", default_rotated_share);
-  if (!(share > 0 && share <= 1)) source.refuse("partial_rotary_factor", "must be above 0, and at most 1");
   const int rotated =
-      read_multiple(config, "rotary_dim", 2, attention.head_dim, static_cast<int>(share * attention.head_dim));
+      read_rotated_dimensions(config, rope_section(config), "rotary_dim", attention.head_dim, default_rotated_share);
   const Rotation rotation = read_rotation(config, parts.weights, rotated, config.flag("rope_adjacent_pairs", false));
-  return {.epsilon = attention.epsilon, .attention = [&parts, attention, rotation](const std::string& prefix) {
-            return GroupedAttention(parts, prefix, attention, rotation);
+  return {.epsilon = attention.epsilon,
+          .attention = [&parts, attention, rotation](int /*layer*/, const std::string& prefix) {
+            return std::make_unique<GroupedAttention>(parts, prefix + "self_attn.", attention, rotation);
           }};
 }
 
@@ -53,8 +46,20 @@ MlpSpec read_mlp(const Config& config, std::string_view width_key, std::string_v
           .storage = read_storage(config, module)};
 }
 
-Mlp dense_mlp(const Config& config, ModelParts& parts, const std::string& layer_prefix) {
-  return {parts, layer_prefix + "mlp.", read_mlp(config, "intermediate_size", "shared_expert")};
+std::unique_ptr<Block> dense_mlp(const Config& config, ModelParts& parts, const std::string& layer_prefix) {
+  // Quantisers treat a dense MLP as they treat the shared experts.
+  return std::make_unique<Mlp>(parts, layer_prefix + "mlp.", read_mlp(config, "intermediate_size", "shared_expert"));
+}
+
+std::unique_ptr<Block> softmax_moe(const Config& config, ModelParts& parts, std::string router, bool normalize,
+                                   const ExpertNames& names, std::string_view width_key) {
+  // transformers writes either key, depending on its version.
+  const int experts =
+      config.integer(config.has("num_local_experts") ? "num_local_experts" : "num_experts", 1, kMaxExperts);
+  const int picks = config.integer("num_experts_per_tok", 1, std::min(kMaxPicks, experts));
+  RouterSpec spec{std::move(router), {.score = RouterScore::kSoftmax, .picks = picks, .normalize = normalize}};
+  return std::make_unique<Moe>(parts, std::move(spec),
+                               find_experts(parts, names, experts, read_mlp(config, width_key, {})));
 }
 
 RouterSpec biased_router(const Config& config, ModelParts& parts, std::string module, const std::string& bias,
@@ -71,7 +76,8 @@ RouterSpec biased_router(const Config& config, ModelParts& parts, std::string mo
   return {std::move(module), rule, parts.weights.floats({bias, "F32", {experts}, TensorSpec::Fill::kCentred, 0.001F})};
 }
 
-FeedForward deepseek_feed_forward(const Config& config, ModelParts& parts, int layer, const std::string& layer_prefix) {
+std::unique_ptr<Block> deepseek_feed_forward(const Config& config, ModelParts& parts, int layer,
+                                             const std::string& layer_prefix) {
   if (layer < config.integer("first_k_dense_replace", 0, INT_MAX)) return dense_mlp(config, parts, layer_prefix);
   require_integer(config, "moe_layer_freq", 1);
   const std::string prefix = layer_prefix + "mlp.";
@@ -80,9 +86,10 @@ FeedForward deepseek_feed_forward(const Config& config, ModelParts& parts, int l
   router.rule.normalize = config.flag("norm_topk_prob", true);
   MlpSpec shared = read_mlp(config, "moe_intermediate_size", "shared_expert");
   shared.width *= config.integer("n_shared_experts", 1, kMaxWidth / shared.width, 1);
-  return Moe(parts, std::move(router),
-             find_experts(parts, {layer, prefix + "experts."}, experts, read_mlp(config, "moe_intermediate_size", {})),
-             Mlp(parts, prefix + "shared_experts.", shared));
+  return std::make_unique<Moe>(
+      parts, std::move(router),
+      find_experts(parts, {layer, prefix + "experts."}, experts, read_mlp(config, "moe_intermediate_size", {})),
+      Mlp(parts, prefix + "shared_experts.", shared));
 }
 
 }  // namespace tandem

@@ -2,28 +2,39 @@
 
 // Blocks of a decoder that several families configure in the same way.
 
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "layers/expert_sources.h"
+#include "layers/feed_forward.h"
+#include "layers/grouped_attention.h"
 #include "models/decoder.h"
 
 namespace tandem {
 
-Rotation read_rotation(const Config& config, DenseWeights& weights, int dimensions, bool adjacent);
-
-// Heads, sizes and the usual scale.
+// Heads and sizes, with scores scaled by 1 / sqrt(head_dim).
 GroupedAttentionSpec read_grouped_attention(const Config& config, QueryKeyNorm norm, double default_epsilon);
-// A decoder with that attention, still without its feed-forward block. The config says how much of a head is rotated,
-// or else `default_rotated_share` does.
+// A decoder with that attention in every layer, still without its feed-forward block. The config says what share of a
+// head is rotated, or else `default_rotated_share` does.
 DecoderSpec with_grouped_attention(const Config& config, ModelParts& parts, const GroupedAttentionSpec& attention,
                                    double default_rotated_share = 1);
 
-// `module` is what a quantiser's list of exclusions would call it.
+// The sizes of an MLP or of one expert. `module` is as for read_storage().
 MlpSpec read_mlp(const Config& config, std::string_view width_key, std::string_view module);
-Mlp dense_mlp(const Config& config, ModelParts& parts, const std::string& layer_prefix);
+// The MLP under `layer_prefix`mlp.
+std::unique_ptr<Block> dense_mlp(const Config& config, ModelParts& parts, const std::string& layer_prefix);
 
-// Sigmoid scores, chosen under `bias`.
+// Routed experts that are chosen by the softmax of the matrix `router`. With `normalize`, a token's weights sum to 1.
+std::unique_ptr<Block> softmax_moe(const Config& config, ModelParts& parts, std::string router, bool normalize,
+                                   const ExpertNames& names, std::string_view width_key);
+
+// Sigmoid scores. The tensor `bias` is added to choose the experts, and has no part in their weights.
 RouterSpec biased_router(const Config& config, ModelParts& parts, std::string module, const std::string& bias,
                          int experts);
 
 // DeepSeek-V3's: a dense MLP in the first layers, and then routed experts beside a shared one.
-FeedForward deepseek_feed_forward(const Config& config, ModelParts& parts, int layer, const std::string& layer_prefix);
+std::unique_ptr<Block> deepseek_feed_forward(const Config& config, ModelParts& parts, int layer,
+                                             const std::string& layer_prefix);
 
 }  // namespace tandem

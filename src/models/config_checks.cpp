@@ -44,8 +44,4 @@ void require_integer(const Config& config, std::string_view key, int value) {
 
 int read_hidden(const Config& config) { return read_multiple(config, "hidden_size", kColumnMultiple, kMaxWidth); }
 
-Config rope_section(const Config& config) {
-  return config.section(config.has("rope_scaling") ? "rope_scaling" : "rope_parameters");
-}
-
 }  // namespace tandem

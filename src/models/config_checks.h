@@ -16,7 +16,7 @@ inline constexpr int kMaxHeads = 1024;
 inline constexpr int kMaxWidth = 1 << 18;
 inline constexpr int kMaxVocabulary = 1 << 22;
 
-// A positive size.
+// A positive multiple of `multiple`, up to `max`.
 int read_multiple(const Config& config, std::string_view key, int multiple, int max, std::optional<int> fallback = {});
 float read_positive(const Config& config, std::string_view key, std::optional<double> fallback = {});
 
@@ -26,8 +26,5 @@ void require_flag(const Config& config, std::string_view key, bool value);
 void require_integer(const Config& config, std::string_view key, int value);
 
 int read_hidden(const Config& config);
-
-// rope_parameters, or the older rope_scaling.
-Config rope_section(const Config& config);
 
 }  // namespace tandem

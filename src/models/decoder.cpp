@@ -1,5 +1,6 @@
 #include "models/decoder.h"
 
+#include <optional>
 #include <vector>
 
 #include "models/config_checks.h"
@@ -7,14 +8,19 @@
 namespace tandem {
 namespace {
 
+// A head of its own wins over tie_word_embeddings, as in transformers. Fine-tuning can untie it and leave the flag set.
+std::optional<std::string> head_module_of(const Config& config, const ModelParts& parts) {
+  const bool tied = config.flag("tie_word_embeddings", false) && !parts.weights.checkpoint().contains("lm_head.weight");
+  return tied ? std::nullopt : std::optional<std::string>("lm_head");
+}
+
 class Decoder final : public Model {
  public:
   Decoder(const Config& config, ModelParts& parts, const DecoderSpec& spec)
       : embedding_factor_(spec.embedding_factor),
         residual_factor_(spec.residual_factor),
         epsilon_(spec.epsilon),
-        vocabulary_(parts, "model.embed_tokens",
-                    config.flag("tie_word_embeddings", false) ? std::nullopt : std::optional("lm_head"),
+        vocabulary_(parts, "model.embed_tokens", head_module_of(config, parts),
                     config.integer("vocab_size", 1, kMaxVocabulary), read_hidden(config)) {
     require_text(config, "hidden_act", "silu");
     const int hidden = read_hidden(config);
@@ -28,7 +34,7 @@ class Decoder final : public Model {
     for (int index = 0; index < layers; ++index) {
       const std::string prefix = "model.layers." + std::to_string(index) + ".";
       layers_.push_back({weights.norm(prefix + "input_layernorm", hidden, spec.norm_dtype),
-                         spec.attention(prefix + "self_attn."),
+                         spec.attention(index, prefix),
                          weights.norm(prefix + "post_attention_layernorm", hidden, spec.norm_dtype),
                          spec.feed_forward(index, prefix)});
     }
@@ -39,17 +45,17 @@ class Decoder final : public Model {
     const Rows state = state_(pass.step);
     const Rows x = block_input_(pass.step);
     const Rows y = block_output_(pass.step);
-    const auto add_block = [&](const DeviceArray<const float>& norm, const auto& blocks) {
+    const auto add_block = [&](const DeviceArray<const float>& norm, const Block& block) {
       backend.rms_norm(state, norm.get(), epsilon_, x);
-      std::visit([&](const auto& block) { block.forward(pass, x, y); }, blocks);
+      block.forward(pass, x, y);
       pass.finish_block(y);
       backend.add_scaled(y, residual_factor_, state);
     };
     vocabulary_.embed(pass, embedding_factor_, state);
     for (const Layer& layer : layers_) {
       if (pass.abandoned()) break;
-      add_block(layer.attention_norm, layer.attention);
-      add_block(layer.feed_forward_norm, layer.feed_forward);
+      add_block(layer.attention_norm, *layer.attention);
+      add_block(layer.feed_forward_norm, *layer.feed_forward);
     }
     backend.rms_norm(state, final_norm_.get(), epsilon_, x);
     return x;
@@ -60,9 +66,9 @@ class Decoder final : public Model {
  private:
   struct Layer {
     DeviceArray<const float> attention_norm;
-    AttentionBlock attention;
+    std::unique_ptr<Block> attention;
     DeviceArray<const float> feed_forward_norm;
-    FeedForward feed_forward;
+    std::unique_ptr<Block> feed_forward;
   };
 
   float embedding_factor_;
@@ -70,8 +76,8 @@ class Decoder final : public Model {
   float epsilon_;
   Vocabulary vocabulary_;
   std::vector<Layer> layers_;
-  DeviceArray<const float> final_norm_;  // times the logits' factor
-  Activation state_;
+  DeviceArray<const float> final_norm_;  // multiplied by logit_factor at load time
+  Activation state_;                     // the residual, [tokens, hidden] like the other two
   Activation block_input_;
   Activation block_output_;
 };

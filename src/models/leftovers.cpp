@@ -1,36 +1,33 @@
 #include "models/leftovers.h"
 
-#include <charconv>
+#include <algorithm>
 
+#include "checkpoint/layer_names.h"
 #include "models/config_checks.h"
+#include "models/registry.h"
 #include "weights/published.h"
 
 namespace tandem {
-namespace {
 
-// The N of "layers.N." or "blk.N.", or -1.
-int layer_of(std::string_view tensor) {
-  int layer = -1;
-  for (const std::string_view marker : {"layers.", "blk."}) {
-    if (const size_t at = tensor.find(marker); at != std::string_view::npos) {
-      std::from_chars(tensor.data() + at + marker.size(), tensor.data() + tensor.size(), layer);
-    }
+Leftovers::Leftovers(const Config& config, std::span<const std::string> tensors)
+    : skipped_(find_family(config).skipped), layers_(config.integer("num_hidden_layers", 1, kMaxLayers)) {
+  for (const std::string& tensor : tensors) {
+    const auto has = [&](std::string_view marker) { return tensor.find(marker) != std::string::npos; };
+    const int layer = layer_of_tensor(tensor);
+    if (layer >= layers_ && (has(kGgufDraftMarker) || std::ranges::any_of(skipped_.draft_markers, has)))
+      first_draft_layer_ = std::min(first_draft_layer_, layer);
   }
-  return layer;
 }
 
-}  // namespace
-
-Leftover judge_leftover(const Config& config, std::string_view tensor) {
-  if (tensor.starts_with("mtp.")) return Leftover::kDraft;
-  if (const int past = layer_of(tensor) - config.integer("num_hidden_layers", 1, kMaxLayers); past >= 0) {
-    return past < config.integer("num_nextn_predict_layers", 0, kMaxLayers, 0) ? Leftover::kDraft
-                                                                               : Leftover::kBeyondLastLayer;
-  }
-  const bool redundant = tensor == "lm_head.weight" ||  // beside a tied embedding
-                         tensor.ends_with("rotary_emb.inv_freq") ||
-                         tensor.ends_with(".attn_kv_b.weight") ||  // beside its two halves
-                         is_calibration_tensor(tensor);
+Leftover Leftovers::judge(std::string_view tensor) const {
+  const auto starts_with = [&](std::string_view prefix) { return tensor.starts_with(prefix); };
+  const auto ends_with = [&](std::string_view suffix) { return tensor.ends_with(suffix); };
+  const int layer = layer_of_tensor(tensor);
+  if (layer >= first_draft_layer_ || std::ranges::any_of(skipped_.draft_prefixes, starts_with)) return Leftover::kDraft;
+  if (layer >= layers_) return Leftover::kBeyondLastLayer;
+  // The config has what the two RoPE tensors say.
+  const bool redundant = tensor == kGgufRopeTensor || ends_with("rotary_emb.inv_freq") ||
+                         is_calibration_tensor(tensor) || std::ranges::any_of(skipped_.redundant_suffixes, ends_with);
   return redundant ? Leftover::kRedundant : Leftover::kUnknown;
 }
 

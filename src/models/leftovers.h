@@ -1,9 +1,11 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
+#include <string>
 #include <string_view>
 
-#include "checkpoint/config.h"
+#include "models/family.h"
 
 namespace tandem {
 
@@ -11,10 +13,22 @@ namespace tandem {
 enum class Leftover : uint8_t {
   kUnknown,  // it may change the maths
   kDraft,
-  kBeyondLastLayer,
+  kBeyondLastLayer,  // of an ordinary layer that the config does not count
   kRedundant,
 };
 
-Leftover judge_leftover(const Config& config, std::string_view tensor);
+// Judges the tensors that a checkpoint has left over. A draft layer is known by its tensors and never by a count in
+// the config, as a wrong count would then drop an ordinary layer unnoticed.
+class Leftovers {
+ public:
+  Leftovers(const Config& config, std::span<const std::string> tensors);
+
+  [[nodiscard]] Leftover judge(std::string_view tensor) const;
+
+ private:
+  const SkippedTensors& skipped_;
+  int layers_;
+  int first_draft_layer_ = INT32_MAX;
+};
 
 }  // namespace tandem

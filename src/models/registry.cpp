@@ -1,25 +1,33 @@
-#include <array>
-#include <string_view>
+#include "models/registry.h"
 
-#include "models/model.h"
+#include <vector>
+
+#include "base/error.h"
+#include "models/quantization.h"
+#include "models/rope_config.h"
+
+// A line for each family, whose file defines `Family NAME_family()`.
+#define TANDEM_FAMILIES(FAMILY) \
+  FAMILY(deepseek_v3)           \
+  FAMILY(deepseek_v32)          \
+  FAMILY(deepseek_v4)           \
+  FAMILY(glm4_moe)              \
+  FAMILY(granite_moe)           \
+  FAMILY(llama)                 \
+  FAMILY(minimax_m2)            \
+  FAMILY(olmoe)                 \
+  FAMILY(qwen3_moe)
 
 namespace tandem {
-namespace {
 
-struct Family {
-  std::string_view architecture;
-  ModelBuilder build;
-};
+#define TANDEM_DECLARE_FAMILY(name) Family name##_family();
+TANDEM_FAMILIES(TANDEM_DECLARE_FAMILY)
 
-constexpr std::array kFamilies{
-    Family{"DeepseekV3ForCausalLM", build_deepseek_v3}, Family{"DeepseekV32ForCausalLM", build_deepseek_v32},
-    Family{"DeepseekV4ForCausalLM", build_deepseek_v4}, Family{"Glm4MoeForCausalLM", build_glm4_moe},
-    Family{"GraniteMoeForCausalLM", build_granite_moe}, Family{"LlamaForCausalLM", build_llama},
-    Family{"MiniMaxM2ForCausalLM", build_minimax_m2},   Family{"OlmoeForCausalLM", build_olmoe},
-    Family{"Qwen3MoeForCausalLM", build_qwen3_moe},
-};
-
-}  // namespace
+std::span<const Family> all_families() {
+#define TANDEM_LIST_FAMILY(name) name##_family(),
+  static const std::vector<Family> kFamilies{TANDEM_FAMILIES(TANDEM_LIST_FAMILY)};
+  return kFamilies;
+}
 
 std::string architecture_of(const Config& config) {
   const std::vector<std::string> names = config.texts("architectures");
@@ -27,14 +35,22 @@ std::string architecture_of(const Config& config) {
   return names.front();
 }
 
-ModelBuilder find_family(const Config& config) {
+const Family& find_family(const Config& config) {
   const std::string architecture = architecture_of(config);
   std::string known;
-  for (const Family& family : kFamilies) {
-    if (family.architecture == architecture) return family.build;
-    known += (known.empty() ? "" : ", ") + std::string(family.architecture);
+  for (const Family& family : all_families()) {
+    if (family.architecture == architecture) return family;
+    known.append(known.empty() ? "" : ", ").append(family.architecture);
   }
-  config.refuse("architectures", "names " + architecture + ", which is not supported; use one of " + known);
+  config.refuse("architectures",
+                fmt::format("names {:.60}, which is not supported; use one of {}", architecture, known));
+}
+
+std::unique_ptr<Model> build_model(const Config& config, ModelParts& parts) {
+  const Family& family = find_family(config);
+  check_rope_keys(config, family.rope_keys);
+  check_quantization_config(config);
+  return family.build(config, parts);
 }
 
 }  // namespace tandem

@@ -259,7 +259,8 @@ MatrixSource find_stacked_matrices(Checkpoint& checkpoint, const std::string& mo
   const TensorSpec spec{
       module + ".weight", "BF16", {count, rows, columns}, Fill::kCentred, 1 / std::sqrt(static_cast<float>(columns))};
   const TensorInfo& tensor = find_present(checkpoint, spec);
-  require_shape(tensor, spec.shape);
+  // ik_llama.cpp's converter writes the same bytes with two dimensions.
+  if (tensor.shape != Shape{int64_t{count} * rows, columns}) require_shape(tensor, spec.shape);
   return whole_tensor(checkpoint, tensor);
 }
 

@@ -3,13 +3,13 @@
 #include "base/error.h"
 #include "checkpoint/dummy.h"
 #include "fuzz/target.h"
-#include "models/model.h"
+#include "models/registry.h"
 
 void fuzz(std::string_view input) try {
   const auto config = tandem::Config::parse(input, "config.json");
   const auto checkpoint = tandem::make_dummy_checkpoint();
   tandem::ModelParts parts(*checkpoint, *checkpoint, {});
-  tandem::find_family(config)(config, parts);
+  tandem::build_model(config, parts);
 } catch (const tandem::Error&) {
   return;
 }

@@ -3,7 +3,8 @@
 #include "checkpoint/gguf.h"
 
 #include "fuzz/target.h"
-#include "models/model.h"
+#include "models/model_config.h"
+#include "models/registry.h"
 #include "support/temp_folder.h"
 #include "text/chat_format.h"
 #include "text/tokenizer.h"
@@ -42,8 +43,9 @@ void fuzz(std::string_view input) {
   unless_refused([&] {
     tandem::Gguf gguf(file);
     std::ignore = gguf.generation_config();
-    const tandem::Config config = gguf.model_config();
-    tandem::ModelParts parts(gguf, gguf, {});
-    tandem::find_family(config)(config, parts);
+    const tandem::Config config = tandem::read_model_config(gguf);
+    const auto tensors = tandem::with_published_names(gguf, tandem::find_family(config).gguf);
+    tandem::ModelParts parts(*tensors, *tensors, {});
+    tandem::build_model(config, parts);
   });
 }

@@ -9,7 +9,7 @@
 
 #include "checkpoint/dummy.h"
 #include "models/leftovers.h"
-#include "models/model.h"
+#include "models/registry.h"
 #include "support/data.h"
 
 namespace tandem {
@@ -98,13 +98,14 @@ TEST_P(TensorTable, EveryTensorIsUsedOrIsADraftLayers) {
     config = config.with_section("quantization_config", Config::parse(published.quantization, "test"));
   }
   ModelParts parts(checkpoint, checkpoint, {});
-  const auto model = find_family(config)(config, parts);
+  const auto model = build_model(config, parts);
 
+  const Leftovers leftovers(config, checkpoint.unused());
   std::ptrdiff_t drafts = 0;
   for (const std::string& tensor : checkpoint.unused()) {
     const bool is_draft = tensor.starts_with(published.drafts);
     ASSERT_TRUE(is_draft || tensor.ends_with("inv_freq")) << tensor;
-    ASSERT_EQ(judge_leftover(config, tensor), is_draft ? Leftover::kDraft : Leftover::kRedundant) << tensor;
+    ASSERT_EQ(leftovers.judge(tensor), is_draft ? Leftover::kDraft : Leftover::kRedundant) << tensor;
     drafts += is_draft ? 1 : 0;
   }
   EXPECT_EQ(drafts, std::ranges::count_if(checkpoint.tensors, [&](const auto& entry) {
@@ -126,7 +127,7 @@ TEST(RealShapes, Glm45InNvfp4DividesEvenlyOverUpToEightRanks) {
   const auto checkpoint = make_dummy_checkpoint();
   for (const int ranks : {1, 2, 4, 8}) {
     ModelParts parts(*checkpoint, *checkpoint, {}, {ranks - 1, ranks});
-    const auto model = find_family(config)(config, parts);
+    const auto model = build_model(config, parts);
     EXPECT_EQ(parts.experts.ram_table(0).shapes[0].down.columns, 1536 / ranks);
     EXPECT_EQ(parts.state.page_bytes(), size_t{376'832} * kPageTokens / ranks);
     EXPECT_EQ(model->vocabulary().head().rows, 151'552 / ranks);

@@ -6,6 +6,7 @@ then finds its way back to the published tensor, for the oracle.
 
 import re
 import tempfile
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -39,6 +40,46 @@ def with_gguf_experts(checkpoint: Checkpoint, types: str, **options: Any) -> Che
     return replace(checkpoint, exact=weights, files=files, experts=(FOLDER, "LLAMAFILE"), integer_weights=ROUTED)
 
 
+def converted_in_f32(checkpoint: Checkpoint, folder: Path, **options: Any) -> Path:
+    """The converter's own output for a BF16 checkpoint. No value changes, so the checkpoint's oracle holds for it."""
+    _converter_of(checkpoint, folder, options).write()
+    return folder / "model.gguf"
+
+
+def rewritten(
+    source: Path,
+    target: Path,
+    numbers: dict[str, int | None],
+    tensors_for: Callable[[str, Any], Iterable[tuple[str, Any]]] = lambda name, data: [(name, data)],
+) -> Path:
+    """A copy with those keys set, or removed if None, and each tensor replaced by any number of the same type."""
+    reader = gguf.GGUFReader(source)
+    writer = gguf.GGUFWriter(target, reader.fields["general.architecture"].contents())
+    for key, field in reader.fields.items():
+        if key not in numbers and not key.startswith(("GGUF.", "general.architecture")):
+            writer.add_key_value(key, field.contents(), *field.types[:2])
+    for key, number in numbers.items():
+        if number is not None:
+            writer.add_uint32(key, number)
+    for tensor in reader.tensors:
+        for name, data in tensors_for(tensor.name, tensor.data):
+            writer.add_tensor(name, data, raw_dtype=tensor.tensor_type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return target
+
+
+def _converter_of(checkpoint: Checkpoint, folder: Path, options: Any) -> Any:
+    model = converter(checkpoint.write(folder / "source"), folder / "model.gguf", **options)
+    # It knows tokenizers by their fingerprints, and this one is no real model's.
+    model.get_vocab_base_pre = lambda _: "gpt-2"
+    model.set_vocab = model._set_vocab_gpt2
+    gguf.MODEL_TENSORS[model.model_arch].append(gguf.MODEL_TENSOR.FFN_GATE_UP_EXP)  # or it would refuse to fuse
+    return model
+
+
 def _convert(checkpoint: Checkpoint, chosen: str, types: str, options: Any) -> tuple[dict[str, bytes], Any]:
     weights = checkpoint.weights()
     # The converter repacks V4's experts itself, and needs them as they are.
@@ -58,8 +99,7 @@ def _convert(checkpoint: Checkpoint, chosen: str, types: str, options: Any) -> t
     kinds, random = [gguf.GGMLQuantizationType[name] for name in types.split()], np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as temporary:
         config = {key: value for key, value in checkpoint.config.items() if key != "quantization_config"}
-        folder = Checkpoint(config, source).write(Path(temporary) / "source")
-        model = converter(folder, Path(temporary) / "model.gguf", **options)
+        model = _converter_of(Checkpoint(config, source), Path(temporary), options)
         add_tensor = model.gguf_writer.add_tensor
 
         def add_random_tensor(name: str, data: Any, raw_dtype: Any = None) -> None:
@@ -72,10 +112,6 @@ def _convert(checkpoint: Checkpoint, chosen: str, types: str, options: Any) -> t
 
         model.gguf_writer.add_tensor = add_random_tensor
         model.tensor_force_quant = lambda *_: False
-        # It knows tokenizers by their fingerprints, and this one is no real model's.
-        model.get_vocab_base_pre = lambda _: "gpt-2"
-        model.set_vocab = model._set_vocab_gpt2
-        gguf.MODEL_TENSORS[model.model_arch].append(gguf.MODEL_TENSOR.FFN_GATE_UP_EXP)  # or it would refuse to fuse
         model.write()
         return {f"{FOLDER}/{file.name}": file.read_bytes() for file in Path(temporary).glob("*.gguf")}, weights
 

@@ -88,6 +88,37 @@ def modelopt_nvfp4(checkpoint: Checkpoint) -> Checkpoint:
     return replace(_quantise(without_outliers(checkpoint), quantise), files=files, integer_weights=PROJECTIONS)
 
 
+def as_modelopt_fp8_rows(checkpoint: Checkpoint) -> Checkpoint:
+    """The result of fp8_rows() as ModelOpt exports it, with scales of one dimension."""
+    tensors = {name: t.flatten() if name.endswith("weight_scale") else t for name, t in checkpoint.tensors.items()}
+    section = {"quant_method": "modelopt", "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN", "ignore": ["lm_head"]}
+    return replace(checkpoint, tensors=tensors, config=checkpoint.config | {"quantization_config": section})
+
+
+def with_nvfp4_experts(checkpoint: Checkpoint) -> Checkpoint:
+    """DeepSeek-V4 as ModelOpt exports it: the main layers' experts are NVFP4, and the rest stays FP8 and MXFP4.
+
+    Each power of two of MXFP4 is split into a block scale and a global one, so no value changes.
+    """
+    tensors, layers = dict(checkpoint.tensors), {}
+    for name in checkpoint.tensors:
+        if found := re.fullmatch(r"((layers\.\d+\.ffn\.experts)\.\d+\.w\d)\.scale", name):
+            module, scales = found[1], tensors.pop(name).float().repeat_interleave(2, dim=1)
+            whole = scales.max() / 256
+            tensors[module + ".weight"] = tensors[module + ".weight"].view(torch.uint8)
+            tensors[module + ".weight_scale"] = (scales / whole).to(torch.float8_e4m3fn)
+            tensors |= {module + ".weight_scale_2": whole, module + ".input_scale": torch.tensor(0.01)}
+            layers[found[2]] = {"quant_algo": "NVFP4", "group_size": 16}
+    mixed = {"quant_algo": "MIXED_PRECISION", "kv_cache_quant_algo": None, "group_size": 16, "quantized_layers": layers}
+    producer, others = {"producer": {"name": "modelopt"}}, ["*.attn.*", "*.ffn.shared_experts.*", "head", "mtp.*"]
+    section = (
+        checkpoint.config["quantization_config"] | mixed | producer | {"moe_quant_algo": "NVFP4", "ignore": others}
+    )
+    own_file = json.dumps(producer | {"quantization": mixed | {"exclude_modules": others}}).encode()
+    config = checkpoint.config | {"quantization_config": section}
+    return replace(checkpoint, config=config, tensors=tensors, files={"hf_quant_config.json": own_file})
+
+
 def by_compressed_tensors(checkpoint: Checkpoint, preset: str, modules: str, **weights: Any) -> Checkpoint:
     """That package quantises and packs the matrices, writes the config, and unpacks them again for the oracle."""
     from compressed_tensors import ModelCompressor, quantization

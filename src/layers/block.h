@@ -1,0 +1,19 @@
+#pragma once
+
+#include "layers/parts.h"
+
+namespace tandem {
+
+// Half of a layer: any kind of attention, or any feed-forward network. Its constructor declares its weights, caches
+// and activations to a ModelParts, which owns them.
+class Block {
+ public:
+  virtual ~Block() = default;
+
+  // `x` and `out` are [the step's tokens, hidden]. `x` is already normalised. `out` is overwritten with this rank's
+  // term of the result, and the model adds up the ranks' terms. A step may be captured in a CUDA graph, so whatever
+  // a block keeps between steps lives in the AttentionState.
+  virtual void forward(const Pass& pass, Rows x, Rows out) const = 0;
+};
+
+}  // namespace tandem

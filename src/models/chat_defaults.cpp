@@ -1,0 +1,46 @@
+#include "models/chat_defaults.h"
+
+#include <algorithm>
+#include <array>
+
+#include "checkpoint/gguf.h"
+#include "checkpoint/model_files.h"
+#include "models/registry.h"
+
+namespace tandem {
+namespace {
+
+template <class Name>
+const Family* family_where(Name name_of_family, std::string_view name) {
+  const std::span<const Family> families = all_families();
+  const auto found = std::ranges::find(families, name, name_of_family);
+  return found == families.end() ? nullptr : &*found;
+}
+
+ChatDefaults defaults_of(const Family* family, const Config& generation) {
+  if (family == nullptr) return {.sampling = generation};
+  constexpr std::array kSamplingKeys{"temperature", "top_p", "top_k", "min_p"};
+  const bool has_own = std::ranges::any_of(kSamplingKeys, [&](const char* key) { return generation.has(key); });
+  const FamilyChat& chat = family->chat;
+  return {{chat.end_of_turn.begin(), chat.end_of_turn.end()},
+          std::string(chat.built_in_format),
+          has_own ? generation : generation.updated(Config::parse(chat.sampling, "the family's sampling"))};
+}
+
+}  // namespace
+
+ChatDefaults chat_defaults_of(const std::filesystem::path& model) {
+  if (is_gguf(model)) {
+    const Gguf gguf(model);
+    const auto in_gguf = [](const Family& family) { return family.gguf.architecture; };
+    return defaults_of(family_where(in_gguf, gguf.metadata().text("general.architecture")), gguf.generation_config());
+  }
+  // model_type comes first, as some releases take an older family's architecture so that older programs load them.
+  const Config config = load_model_config(model);
+  const Family* family = family_where(&Family::model_type, config.text("model_type", ""));
+  if (family == nullptr && config.has("architectures"))
+    family = family_where(&Family::architecture, architecture_of(config));
+  return defaults_of(family, load_generation_config(model));
+}
+
+}  // namespace tandem
