@@ -16,6 +16,7 @@
   FAMILY(llama)                 \
   FAMILY(minimax_m2)            \
   FAMILY(olmoe)                 \
+  FAMILY(qwen3)                 \
   FAMILY(qwen3_moe)
 
 namespace tandem {

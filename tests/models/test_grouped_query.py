@@ -2,6 +2,7 @@
 
 import pytest
 
+from support.gguf_checkpoints import converted_in_f32
 from support.setups import AVX2, AVX512, CPU, GPU, REFERENCE, gpu_with
 from support.workloads import CROWD, PREFILL, SHORT, check
 
@@ -34,4 +35,13 @@ def test_prefill_and_a_crowd(subjects, name, setup):
 def test_variant(subjects, name, setup):
     subject = subjects(name)
     with setup.serve(subject.folder) as server:
+        check(server, subject, setup.rounding, PREFILL, SHORT)
+
+
+@pytest.mark.parametrize("setup", [CPU.param(), GPU.param()])
+@pytest.mark.parametrize("container", ["safetensors", "gguf"])
+def test_dense_qwen3(subjects, tmp_path, container, setup):
+    subject = subjects("qwen3-dense")
+    model = converted_in_f32(subject.checkpoint, tmp_path) if container == "gguf" else subject.folder
+    with setup.serve(model) as server:
         check(server, subject, setup.rounding, PREFILL, SHORT)

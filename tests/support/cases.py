@@ -118,6 +118,9 @@ CASES = {
     "qwen3-dense-layer": Case(
         partial(gqa_checkpoints.qwen3_moe, mlp_only_layers=[0]), ROUTED, faults=(faults.last_expert_missing,)
     ),
+    "qwen3-dense": Case(
+        gqa_checkpoints.qwen3, DENSE, faults=(faults.key_norm_weight_ignored, faults.one_stale_cache_row)
+    ),
     "granite": Case(gqa_checkpoints.granite_moe, ROUTED, faults=(faults.usual_score_scale, faults.gate_and_up_swapped)),
     "olmoe": Case(
         gqa_checkpoints.olmoe, ROUTED, faults=(faults.key_norm_weight_ignored, faults.renormalisation_toggled)

@@ -40,6 +40,25 @@ def llama(seed: int = 0, **overrides: Any) -> Checkpoint:
     return _Writer(COMMON_CONFIG | config | overrides, seed).checkpoint()
 
 
+def qwen3(seed: int = 0, **overrides: Any) -> Checkpoint:
+    """As in the small published ones, the heads are wider together than the hidden size, and the head is tied."""
+    config = {
+        "architectures": ["Qwen3ForCausalLM"],
+        "model_type": "qwen3",
+        "head_dim": 128,
+        "hidden_size": 256,
+        "intermediate_size": 384,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "rms_norm_eps": 1e-6,
+        "rope_theta": 1000000,
+        "sliding_window": None,
+        "tie_word_embeddings": True,
+        "use_sliding_window": False,
+    }
+    return _Writer(COMMON_CONFIG | config | overrides, seed).checkpoint()
+
+
 def qwen3_moe(seed: int = 0, **overrides: Any) -> Checkpoint:
     """Pass `quantization_config=FP8_CONFIG` for FP8 block weights."""
     config = {
@@ -152,7 +171,8 @@ class _Writer:
         self._linear(layer + "self_attn.k_proj", key_width, self.hidden, outlier=True)
         self._linear(layer + "self_attn.v_proj", key_width, self.hidden, outlier=True)
         self._linear(layer + "self_attn.o_proj", self.hidden, query_width, 2 * self.branch_gain)
-        norm_widths = {"qwen3_moe": (head_dim, head_dim), "olmoe": (query_width, key_width)}.get(self.family)
+        per_head = (head_dim, head_dim)
+        norm_widths = {"qwen3": per_head, "qwen3_moe": per_head, "olmoe": (query_width, key_width)}.get(self.family)
         if norm_widths:
             self.tensors[layer + "self_attn.q_norm.weight"] = self.random.norm(norm_widths[0], SCORE_SPREAD)
             self.tensors[layer + "self_attn.k_norm.weight"] = self.random.norm(norm_widths[1])
@@ -169,7 +189,7 @@ class _Writer:
     def _feed_forward(self, layer: str, dense: bool) -> None:
         self.tensors[layer + "post_attention_layernorm.weight"] = self.random.norm(self.hidden, outlier=True)
         width = self.config["intermediate_size"]
-        if dense or self.family == "llama":
+        if dense or self.family in ("llama", "qwen3"):
             self._mlp(layer + "mlp.", width)
         elif self.family == "granitemoe":
             block, experts = layer + "block_sparse_moe.", self.config["num_local_experts"]
