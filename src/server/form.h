@@ -12,8 +12,8 @@ namespace tandem::server {
 
 // What a client says that the output must look like.
 struct Form {
-  Json format;  // see text/answer_grammar.h
-  bool exact = true;
+  Json format;        // see text/answer_grammar.h
+  bool exact = true;  // see GrammarSource
 };
 
 // From response_format, json_schema, regex or ebnf. Throws BadRequest.

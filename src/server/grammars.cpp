@@ -123,9 +123,6 @@ class GrammarConstraint final : public Constraint {
 Grammars::Grammars(std::function<GrammarVocabulary()> make_vocabulary) : make_vocabulary_(std::move(make_vocabulary)) {}
 
 std::shared_ptr<Grammars::Compilation> Grammars::compile(GrammarSource source) {
-  if (source.tag.size() > kMaxGrammarBytes) {
-    fail<BadRequest>("The grammar or schemas take {} bytes, and the limit is {}", source.tag.size(), kMaxGrammarBytes);
-  }
   const std::scoped_lock lock(mutex_);
   const auto known = std::ranges::find_if(finished_, [&](const auto& other) { return other->source == source; });
   if (known != finished_.end()) {

@@ -1,6 +1,6 @@
 #pragma once
 
-// Which tokens a grammar allows next, by xgrammar.
+// Which tokens a grammar allows next.
 
 #include <cstdint>
 #include <memory>
@@ -8,17 +8,16 @@
 #include <string>
 #include <vector>
 
+#include "text/answer_grammar.h"
 #include "text/tokenizer.h"
 
 namespace tandem {
 
-inline constexpr size_t kMaxGrammarBytes = size_t{1} << 20;
-
 struct GrammarSource {
-  std::string tag;    // see answer_grammar.h
-  bool exact = true;  // refuses what xgrammar would leave out, such as uniqueItems
+  answer_grammar::Rules tag;
+  bool exact = true;  // refuses a regex or EBNF of which xgrammar would leave something out
 
-  auto operator<=>(const GrammarSource&) const = default;
+  bool operator==(const GrammarSource&) const = default;
 };
 
 // A bit for each token of the model, the lowest first.
@@ -62,7 +61,7 @@ class GrammarVocabulary {
   GrammarVocabulary(const Tokenizer& tokenizer, int model_tokens, std::span<const int32_t> markers,
                     const std::vector<int32_t>& end_tokens);
 
-  // It may take seconds, in a process of its own. Throws BadRequest for a grammar that is wrong or too large.
+  // A regex or EBNF may take seconds, in a process of its own. Throws BadRequest if it is wrong or too large.
   [[nodiscard]] Grammar compile(const GrammarSource& source) const;
 
  private:

@@ -100,6 +100,33 @@ def test_an_unlimited_string_takes_escapes_and_no_raw_controls(server):
     assert any("\\u" in text for text in texts)
 
 
+def test_an_exact_length_counts_an_escape_as_one_character(server):
+    bias = {TOKENIZER.convert_tokens_to_ids("\\"): 5}
+    choices = chat(server, logit_bias=bias, **with_schema({"type": "string", "minLength": 6, "maxLength": 6}))
+    assert [len(json.loads(choice["message"]["content"])) for choice in choices] == [6] * 4
+    assert all("\\" in choice["message"]["content"] for choice in choices)
+
+
+def test_a_string_holds_no_special_token_that_the_text_would_lack(server):
+    bias = dict.fromkeys(TOKENIZER.convert_tokens_to_ids(["<think>", "｜DSML｜"]), 20)
+    schema = json.dumps({"type": "string", "minLength": 9, "maxLength": 9})
+    reply = server.post(
+        "/v1/completions", {"prompt": "Hi", "json_schema": schema, "logit_bias": bias, "max_tokens": 200}
+    )
+    assert len(json.loads(reply["choices"][0]["text"])) == 9
+
+
+def test_only_a_strict_tool_is_refused_for_a_keyword(server):
+    def reply(strict):
+        function = {"name": "tag", "strict": strict, "parameters": record(ids=SCHEMAS[2] | {"uniqueItems": True})}
+        tools = {"tools": [{"type": "function", "function": function}], "tool_choice": "required"}
+        return server.request("POST", "/v1/chat/completions", CHAT | tools | {"max_tokens": 1})
+
+    assert reply(False).status == 200
+    refusal = reply(True)
+    assert (refusal.status, 'tag, the keyword "uniqueItems"' in refusal.json()["message"]) == (400, True)
+
+
 def test_the_constraint_starts_after_the_reasoning(server):
     choices = chat(
         server,
@@ -122,7 +149,8 @@ def test_every_route_takes_a_grammar(server):
     texts.append(
         server.post("/v1/responses", {"input": "Hi", "text": {"format": form}})["output"][0]["content"][0]["text"]
     )
-    texts.append(server.post("/v1/messages", CHAT | {"output_config": {"format": form}})["content"][0]["text"])
+    message = server.post("/v1/messages", CHAT | {"n": 1, "output_config": {"format": form}})
+    texts.append(message["content"][0]["text"])
     for text in texts:
         jsonschema.validate(json.loads(text), schema)
     closers = {TOKENIZER.convert_tokens_to_ids(byte): 4 for byte in '"}]'}
