@@ -23,8 +23,7 @@ constexpr CallMarkup dsml(std::string_view name, std::string_view open, std::str
           .key_open = "<｜DSML｜parameter name=\"",
           .key_close = "\" string=\"true\">",
           .json_key_close = "\" string=\"false\">",
-          .value_close = "</｜DSML｜parameter>",
-          .grammar_style = "deepseek_xml"};
+          .value_close = "</｜DSML｜parameter>"};
 }
 
 constexpr std::array kCallMarkups{
@@ -63,8 +62,7 @@ constexpr std::array kCallMarkups{
                .call_close = "</invoke>\n",
                .key_open = "<parameter name=\"",
                .key_close = "\">",
-               .value_close = "</parameter>",
-               .grammar_style = "minimax_xml"},
+               .value_close = "</parameter>"},
     CallMarkup{.names = "glm45 glm glm47",
                .dialect = CallDialect::kGlm,
                .lead = "\n",
@@ -74,8 +72,7 @@ constexpr std::array kCallMarkups{
                .between_calls = "\n",
                .key_open = "<arg_key>",
                .key_close = "</arg_key>\n<arg_value>",
-               .value_close = "</arg_value>",
-               .grammar_style = "glm_xml"},
+               .value_close = "</arg_value>"},
     CallMarkup{.names = "qwen qwen25 hermes",
                .dialect = CallDialect::kHermes,
                .lead = "\n",
@@ -92,8 +89,7 @@ constexpr std::array kCallMarkups{
                .between_calls = "\n",
                .key_open = "<parameter=",
                .key_close = ">\n",
-               .value_close = "\n</parameter>",
-               .grammar_style = "qwen_xml"},
+               .value_close = "\n</parameter>"},
     CallMarkup{.names = "granite",
                .dialect = CallDialect::kGranite,
                .block_open = "<tool_call>[",

@@ -36,7 +36,6 @@ struct CallMarkup {
   std::string_view key_close;       // the value follows
   std::string_view json_key_close;  // if there is one, key_close announces a string
   std::string_view value_close;
-  std::string_view grammar_style = "json";  // xgrammar's name for this way of writing arguments
 
   // What first shows that calls follow.
   [[nodiscard]] std::string_view trigger() const;
