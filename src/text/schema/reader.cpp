@@ -20,6 +20,10 @@ namespace {
 constexpr size_t kMaxSteps = 50'000'000;
 constexpr double kMaxSeconds = 3;
 
+struct Overspent : BadRequest {
+  Overspent() : BadRequest("the request's schemas are too large or too complex") {}
+};
+
 double thread_seconds() {
   timespec time{};
   clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
@@ -87,7 +91,7 @@ class Reader {
  public:
   Reader(const Json& root, Mode mode, Budget& budget) : parts_(root), mode_(mode), budget_(budget) {}
 
-  Schema read(unsigned types) {
+  Schema read(unsigned types) try {
     const SetId root = parts_.with(kAnyValue, {&parts_.root()});
     std::vector<Values> sets(2);
     std::vector<bool> seen(2);
@@ -115,9 +119,11 @@ class Reader {
     sets.push_back(std::move(top));
     const auto last = static_cast<SetId>(sets.size() - 1);
     return {std::move(sets), last};
+  } catch (const Overspent& problem) {
+    fail<BadRequest>("{}. This one uses {}", problem.what(), keywords_used());
   }
 
-  // The keywords that have ruled values out, which explain a schema that has none.
+  // To explain a refusal for which no single keyword is to blame.
   [[nodiscard]] std::string keywords_used() const {
     std::string list;
     for (size_t i = 0; i < kKeywords.size(); ++i) {
@@ -566,7 +572,9 @@ class Reader {
         if (mode_ == Mode::kStrict || schema.is_object() || schema.is_boolean()) restrict_set(set, schema);
       }
       // An inner object with an empty list is free in form, but a tool with one takes no arguments.
-      if (!schemas.empty() || &use.schema == &parts_.root()) objects.lists_keys = true;
+      const bool is_list = !schemas.empty() || &use.schema == &parts_.root();
+      // Patterns complete the list, unless they are left out.
+      if (is_list && !use.schema.contains("patternProperties")) objects.lists_keys = true;
     }
     return values;
   }
@@ -720,8 +728,7 @@ Budget::Budget() : deadline_(thread_seconds() + kMaxSeconds) {}
 void Budget::spend(size_t steps) {
   const bool looks = (steps_ + steps) / kStepsPerLook != steps_ / kStepsPerLook;
   steps_ += steps;
-  if (steps_ > kMaxSteps || (looks && thread_seconds() > deadline_))
-    fail<BadRequest>("the request's schemas are too large or too complex");
+  if (steps_ > kMaxSteps || (looks && thread_seconds() > deadline_)) throw Overspent();
 }
 
 Schema read_schema(const Json& json, bool strict, unsigned types, Budget& budget) {

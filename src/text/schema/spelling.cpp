@@ -107,8 +107,8 @@ bool Spelling::decode(Place& place, uint8_t byte) const {
       return byte == 'u';
     case Place::kHex:
     case Place::kPairHex:
-      return read_hex_digit(place, byte) &&
-             (place.mode != Place::kBetween || place.code < ' ' || place.code > '~' || escapes_ascii());
+      return read_hex_digit(place, byte) && (place.mode != Place::kBetween || place.code < ' ' || place.code > '~' ||
+                                             (place.code >= '<' && place.code <= '>') || escapes_ascii());
     default:
       place.code = place.code << 6 | (byte & 0x3FU);
       if (--place.left == 0) place.mode = Place::kBetween;
@@ -116,7 +116,7 @@ bool Spelling::decode(Place& place, uint8_t byte) const {
   }
 }
 
-std::array<Spelling::Range, 5> Spelling::candidates(const Place& place) const {
+std::array<Spelling::Range, 6> Spelling::candidates(const Place& place) const {
   const auto completions = [&](int bits) { return Range{place.code << bits, ((place.code + 1) << bits) - 1}; };
   const auto clip = [](Range range, char32_t first, char32_t last) {
     return Range{std::max(range.first, first), std::min(range.last, last)};
@@ -124,14 +124,14 @@ std::array<Spelling::Range, 5> Spelling::candidates(const Place& place) const {
   const char32_t last_low_escape = escapes_ascii() ? '~' : ' ' - 1;
   switch (place.mode) {
     case Place::kBackslash:
-      return {{{0, last_low_escape}, {'"', '"'}, {'/', '/'}, {'\\', '\\'}, {'~' + 1, kLastCode}}};
+      return {{{0, last_low_escape}, {'"', '"'}, {'/', '/'}, {'<', '>'}, {'\\', '\\'}, {'~' + 1, kLastCode}}};
     case Place::kHex: {
       const Range units = completions(4 * place.left);
       const Range highs = clip(units, kHighSurrogates, kLowSurrogates - 1);
       const Range pairs = highs.first > highs.last
                               ? Range()
                               : Range{paired(highs.first, kLowSurrogates), paired(highs.last, kLastSurrogate)};
-      return {clip(units, 0, last_low_escape), clip(units, '~' + 1, kLastCode), pairs};
+      return {clip(units, 0, last_low_escape), clip(units, '<', '>'), clip(units, '~' + 1, kLastCode), pairs};
     }
     case Place::kPairBackslash:
     case Place::kPairU:

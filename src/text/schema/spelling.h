@@ -98,8 +98,9 @@ struct Spelling {
   // Takes one byte of a character that has several.
   bool decode(Place& place, uint8_t byte) const;
   // What an unfinished character may still become.
-  [[nodiscard]] std::array<Range, 5> candidates(const Place& place) const;
-  // Only free strings may spell printable ASCII as \u0041. Elsewhere a model would use that to dodge a mask.
+  [[nodiscard]] std::array<Range, 6> candidates(const Place& place) const;
+  // Only free strings may spell printable ASCII as \u0041. Elsewhere a model would use that to dodge a mask. But <, =
+  // and > can always be escaped, to get past a guard.
   [[nodiscard]] bool escapes_ascii() const { return language == all_strings(); }
 };
 
