@@ -111,7 +111,11 @@ class Search {
   }
 
   void try_smaller_limits() {
-    if (now_.refusal) try_dropping(DroppedFlags(options_).drop(&EngineOptions::prefix_ram_bytes, "--hicache-size"));
+    if (now_.refusal) {
+      try_dropping(DroppedFlags(options_)
+                       .drop(&EngineOptions::prefix_ram_bytes, "--hicache-size")
+                       .drop(&EngineOptions::prefix_ram_ratio, "--hicache-ratio"));
+    }
     EngineOptions halved = options_;
     halved.fp8_cache = true;
     if (!options_.fp8_cache) try_options("Halve the attention state with --kv-cache-dtype fp8_e4m3", halved);
@@ -121,7 +125,8 @@ class Search {
     unsized.drop_gpu_caps()
         .drop(&EngineOptions::context_length, "--context-length")
         .drop(&EngineOptions::max_total_tokens, "--max-total-tokens")
-        .drop(&EngineOptions::prefix_ram_bytes, "--hicache-size");
+        .drop(&EngineOptions::prefix_ram_bytes, "--hicache-size")
+        .drop(&EngineOptions::prefix_ram_ratio, "--hicache-ratio");
     try_dropping(unsized);
     if (best_.contains(Change::kFlags)) return;
     EngineOptions least = unsized.options();

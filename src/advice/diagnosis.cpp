@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "backend/pinning.h"
 #include "base/log.h"
+#include "base/numa.h"
 
 namespace tandem {
 namespace {
@@ -36,7 +38,8 @@ Finding judge_driver(const MachineFacts& facts) {
   return {Finding::kGood, "driver", versions};
 }
 
-Finding judge_gpu(const GpuFact& gpu, size_t index) {
+Finding judge_gpu(const GpuFacts& cuda, size_t index) {
+  const GpuFact& gpu = cuda.gpus[index];
   const auto [major, minor] = gpu.capability;
   const std::string name = fmt::format("GPU {}, {}, of compute capability {}.{}", index, gpu.name, major, minor);
   if (!gpu.name.empty() && major < 8)
@@ -52,13 +55,17 @@ Finding judge_gpu(const GpuFact& gpu, size_t index) {
   const GpuKernels kernels = choose_gpu_kernels(gpu.capability, *gpu.compiled_for, false);
   if (kernels.overlap_launches != choose_gpu_kernels(gpu.capability, gpu.capability, false).overlap_launches)
     return {Finding::kWarning, "gpu", name + ", gets only the portable kernels from this build", rebuild};
+  if (kernels.overlap_launches && !graphs_allow_overlap(cuda.built_with, cuda.driver)) {
+    return {Finding::kWarning, "gpu", name + ", gets only the portable kernels before CUDA 12.3",
+            "Use driver 545 or later, and build with CUDA 12.3 or later"};
+  }
   return {Finding::kGood, "gpu", fmt::format("{}, and runs the {} kernels", memory, kernels.name())};
 }
 
 void judge_gpus(const MachineFacts& facts, std::vector<Finding>& findings) {
   findings.push_back(judge_driver(facts));
   for (size_t index = 0; index < facts.cuda.gpus.size(); ++index) {
-    findings.push_back(judge_gpu(facts.cuda.gpus[index], index));
+    findings.push_back(judge_gpu(facts.cuda, index));
     if (index >= facts.links.size() || facts.links[index].lanes >= facts.links[index].most_lanes) continue;
     findings.push_back({Finding::kWarning, "pcie",
                         fmt::format("GPU {} has {} of its {} PCIe lanes", index, facts.links[index].lanes,
@@ -68,7 +75,7 @@ void judge_gpus(const MachineFacts& facts, std::vector<Finding>& findings) {
   if (facts.cuda.nccl_obstacle) {
     findings.push_back({Finding::kWarning, "nccl",
                         "The GPUs must add up their parts through RAM: " + *facts.cuda.nccl_obstacle,
-                        "Install NCCL 2, and put libnccl.so.2 on LD_LIBRARY_PATH"});
+                        "Install NCCL 2.14 or later, and put libnccl.so.2 on LD_LIBRARY_PATH"});
   }
 }
 
@@ -97,6 +104,15 @@ Finding judge_processors(const MachineFacts& facts) {
 
 Finding judge_numa(const MachineFacts& facts) {
   const int nodes = static_cast<int>(facts.usable.nodes().size());
+  if (facts.misplaced_share > kTolerableMisplacedShare) {
+    return {
+        Finding::kWarning, "numa",
+        fmt::format("{:.0f}% of trial pages landed on another node than their workers'", 100 * *facts.misplaced_share),
+        placement_remedy(facts.may_bind_memory)};
+  }
+  if (!facts.misplaced_share && !facts.may_bind_memory) {
+    return {Finding::kWarning, "numa", "The system does not say on which node pages land", placement_remedy(false)};
+  }
   if (facts.sockets > facts.online_nodes) {
     return {Finding::kWarning, "numa",
             fmt::format("{} sockets show as {} NUMA node(s), so workers read distant RAM", facts.sockets,
@@ -111,7 +127,9 @@ Finding judge_numa(const MachineFacts& facts) {
     return {Finding::kWarning, "numa", "The kernel scans memory to move it between nodes, which interrupts workers",
             "Run: sysctl kernel.numa_balancing=0"};
   }
-  return {Finding::kGood, "numa", fmt::format("Experts are sliced over {} NUMA node(s)", nodes)};
+  const char* how =
+      nodes > 1 && !facts.may_bind_memory ? ". The system refuses mbind, but placing by first touch works" : "";
+  return {Finding::kGood, "numa", fmt::format("Experts are sliced over {} NUMA node(s){}", nodes, how)};
 }
 
 Finding judge_ram(const MachineFacts& facts) {
@@ -134,6 +152,16 @@ Finding judge_huge_pages(const MachineFacts& facts) {
 }
 
 Finding judge_locked_memory(const MachineFacts& facts) {
+  if (facts.pinning_cap) {
+    return {Finding::kWarning, "locked memory",
+            fmt::format("Only {} could be pinned, so most experts would reach the GPU through a slower staging buffer",
+                        log::bytes(*facts.pinning_cap)),
+            pinning_remedy(facts.wsl)};
+  }
+  if (facts.wsl && !facts.cuda.gpus.empty()) {
+    return {Finding::kWarning, "locked memory",
+            "A large model's experts may not all be pinned, which `serve` then says", pinning_remedy(facts.wsl)};
+  }
   if (!facts.locked_memory_limit) return {Finding::kGood, "locked memory", "There is no limit"};
   const std::string text = "The limit is " + log::bytes(*facts.locked_memory_limit);
   if (facts.cuda.gpus.empty() || *facts.locked_memory_limit >= facts.available_ram)

@@ -29,6 +29,9 @@ struct MachineFacts {
   int online_nodes = 1;
   int sockets = 1;
   bool numa_balancing = false;
+  bool may_bind_memory = true;
+  // Of trial pages that were placed as the experts' are. Nothing if the system does not say where they landed.
+  std::optional<double> misplaced_share = 0;
 
   size_t total_ram = 0;
   size_t available_ram = 0;
@@ -37,6 +40,8 @@ struct MachineFacts {
   std::optional<size_t> locked_memory_limit;  // nothing for no limit, here and below
   std::optional<size_t> address_space_limit;
   bool strict_overcommit = false;
+  bool wsl = false;
+  std::optional<size_t> pinning_cap;  // what a trial had pinned when the system refused more
   std::optional<std::string> http_obstacle;
 
   std::optional<MachineRates> rates;  // with the first GPU

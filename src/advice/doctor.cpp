@@ -10,8 +10,10 @@
 #include <set>
 
 #include "advice/diagnosis.h"
+#include "backend/pinning.h"
 #include "base/cgroup.h"
 #include "base/error.h"
+#include "base/numa.h"
 #include "checkpoint/http.h"
 
 namespace tandem {
@@ -73,6 +75,19 @@ void gather_processors(MachineFacts& facts) {
   facts.numa_balancing = read_number("/proc/sys/kernel/numa_balancing").value_or(0) != 0;
 }
 
+// Places some memory on each node as `serve` places the experts, and sees where it lands.
+void gather_placement(MachineFacts& facts) {
+  constexpr size_t kTrialBytes = size_t{64} << 20;
+  if (numa_node_count() < 2) return;
+  facts.may_bind_memory = may_bind_memory();
+  std::vector<Buffer> memory;
+  std::vector<NodeRegion> regions;
+  for (const WorkerGroup& group : choose_workers(facts.usable, {}, {}))
+    regions.push_back({{memory.emplace_back(allocate_host(kTrialBytes, group.node)).get(), kTrialBytes}, group});
+  touch_first(regions);
+  facts.misplaced_share = misplaced_share(regions);
+}
+
 void gather_memory(MachineFacts& facts) {
   facts.total_ram = read_number("/proc/meminfo", "MemTotal:").value_or(0) * 1024;
   if (const size_t left = container_ram_left(); left < facts.total_ram) facts.container_ram_left = left;
@@ -86,6 +101,17 @@ void gather_memory(MachineFacts& facts) {
   facts.locked_memory_limit = limit_of(RLIMIT_MEMLOCK);
   facts.address_space_limit = limit_of(RLIMIT_AS);
   facts.strict_overcommit = read_number("/proc/sys/vm/overcommit_memory") == 2;
+  facts.wsl = runs_under_wsl();
+}
+
+// Only a cap below a few gigabytes is found, as pinning more would take long.
+std::optional<size_t> find_pinning_cap(Backend& gpu, size_t available_ram) {
+  const size_t enough = std::min(size_t{4} << 30, available_ram / 4);
+  std::vector<Buffer> pieces;
+  for (size_t bytes = 0; bytes < enough; bytes += kPinnedPieceBytes) {
+    if (!pieces.emplace_back(gpu.try_allocate_shared(kPinnedPieceBytes))) return bytes;
+  }
+  return std::nullopt;
 }
 
 void measure(MachineFacts& facts) {
@@ -94,6 +120,8 @@ void measure(MachineFacts& facts) {
   try {
     Hardware hardware(options);
     hardware.connect(options);
+    if (hardware.has_gpus())
+      facts.pinning_cap = find_pinning_cap(*hardware.stations().front().gpu, facts.available_ram);
     facts.rates = measure_bare_machine(hardware, Format::kBf16);
   } catch (const Error& error) {
     facts.rates_failure = error.what();
@@ -125,6 +153,7 @@ bool run_doctor(bool json) {
   MachineFacts facts{.http_obstacle = http_obstacle()};
   gather_gpus(facts);
   gather_processors(facts);
+  gather_placement(facts);
   gather_memory(facts);
   measure(facts);
   const std::vector<Finding> findings = diagnose(facts);

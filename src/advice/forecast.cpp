@@ -53,6 +53,8 @@ Forecast Forecaster::on(const MachineFigures& machine) const {
   Forecast forecast{.plan = total_of(plans),
                     .memory = itemize_memory(demand.needs, plans, machine.gpu.has_value()),
                     .step_tokens = demand.limits.front().tokens};
+  for (size_t rank = 0; rank < plans.size(); ++rank)
+    model_.shares()[rank].parts->experts.add_bytes_by_node(plans[rank].gpu_only_experts, forecast.expert_ram_by_node);
   const SpeedModel speed(model_, machine, forecast.plan, busy_cores(machine.processors, workers_));
   forecast.uniform_decode = speed.decode(/*locality=*/false);
   forecast.decode = speed.decode(/*locality=*/!options_.deterministic);

@@ -14,6 +14,7 @@ struct Forecast {
   std::optional<std::string> refusal;  // with it, the rest is empty
   MemoryPlan plan;                     // of all ranks together
   std::vector<MemoryItem> memory;
+  BytesByNode expert_ram_by_node;
   int step_tokens = 0;
   DecodeSpeed uniform_decode;
   DecodeSpeed decode;

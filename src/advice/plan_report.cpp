@@ -76,6 +76,8 @@ std::string memory_text(const PlanReport& report) {
     text += fmt::format("  {} of {} experts are on the GPU, {} of them as a cache of those in RAM.\n",
                         plan.gpu_only_experts + plan.cache_slots, experts, plan.cache_slots);
   }
+  if (const BytesByNode& nodes = report.forecast.expert_ram_by_node; nodes.size() > 1)
+    text += fmt::format("  Experts by NUMA node: {}.\n", describe(nodes));
   return text + fmt::format("  A request may hold {} tokens, and up to {} requests share {}.\n", plan.context_length,
                             plan.slots, plan.pages * kPageTokens);
 }
@@ -137,6 +139,8 @@ Json forecast_json(const Forecast& forecast) {
   if (forecast.refusal) return {{"refusal", *forecast.refusal}};
   Json memory = Json::object();
   for (const MemoryItem& item : forecast.memory) memory[item.name] = {{"ram_bytes", item.ram}, {"gpu_bytes", item.gpu}};
+  Json nodes = Json::object();
+  for (const auto& [node, bytes] : forecast.expert_ram_by_node) nodes[std::to_string(node)] = bytes;
   Json prefills = Json::array();
   for (const PrefillSpeed& prefill : forecast.prefills)
     prefills.push_back({{"prompt_tokens", prefill.tokens}, {"tokens_per_s", prefill_speed(prefill)}});
@@ -144,6 +148,7 @@ Json forecast_json(const Forecast& forecast) {
   return {{"ram_bytes", total_memory(forecast).ram},
           {"gpu_bytes", total_memory(forecast).gpu},
           {"memory", memory},
+          {"expert_ram_bytes_by_node", nodes},
           {"gpu_experts", plan.gpu_only_experts + plan.cache_slots},
           {"context_length", plan.context_length},
           {"max_total_tokens", plan.pages * kPageTokens},

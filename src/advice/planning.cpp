@@ -11,25 +11,27 @@ namespace {
 
 // Real headers where they can be had, and else what the config implies, with a note that says so.
 ModelSources open_subject(EngineOptions& engine, const PlanSubject& subject, std::vector<std::string>& notes) {
-  const auto headers_or_null = [&](const std::string& model, const char* instead) -> std::unique_ptr<Checkpoint> {
+  const auto headers_or_null = [&](const std::string& model, const HubOptions& hub,
+                                   const char* instead) -> std::unique_ptr<Checkpoint> {
     try {
-      return open_headers(model);
+      return open_headers(model, hub);
     } catch (const Error& error) {
       notes.push_back(fmt::format("{}: {}", instead, error.what()));
       return nullptr;
     }
   };
   const bool config_alone = subject.model.ends_with(".json") && std::filesystem::is_regular_file(subject.model);
-  if (!config_alone) engine.model_path = resolve_model(subject.model, ModelFiles::kConfig).path;
+  if (!config_alone) engine.model_path = resolve_model(subject.model, ModelFiles::kConfig, subject.model_hub).path;
   ModelSources sources{config_alone ? Config::load(subject.model) : open_config(engine)};
   if (!config_alone && !engine.dummy_weights)
-    sources.weights = headers_or_null(subject.model, "Sizes come from the config alone");
+    sources.weights = headers_or_null(subject.model, subject.model_hub, "Sizes come from the config alone");
   if (!sources.weights) sources.weights = make_dummy_checkpoint();
   if (!subject.experts || subject.experts == subject.model || engine.dummy_weights) return sources;
 
   const bool converted = converted_bits(engine) != 0;
-  sources.experts = headers_or_null(*subject.experts, converted ? "The experts' size follows --kt-method"
-                                                                : "The experts are counted as the model's own");
+  sources.experts = headers_or_null(
+      *subject.experts, subject.experts_hub,
+      converted ? "The experts' size follows --kt-method" : "The experts are counted as the model's own");
   if (!sources.experts && converted) sources.experts = make_dummy_checkpoint();
   if (!sources.experts) engine.expert_method.reset();
   return sources;

@@ -3,6 +3,7 @@
 #include <string>
 
 #include "advice/machine_figures.h"
+#include "checkpoint/hub_options.h"
 
 namespace tandem {
 
@@ -15,6 +16,8 @@ struct PlanOptions {
 struct PlanSubject {
   std::string model;
   std::optional<std::string> experts;
+  HubOptions model_hub;
+  HubOptions experts_hub;
 };
 
 // Prints what `serve` would do, and reads no weights. A model that does not fit is a result, not an error.

@@ -47,14 +47,18 @@ class Backend {
 
   [[nodiscard]] virtual size_t free_bytes() const = 0;
   [[nodiscard]] virtual size_t total_bytes() const = 0;
-  // Once, before any operation.
+  // Once, before any operation but copy().
   virtual void reserve(const StepLimits& limits) = 0;
   // Zeroed.
   virtual Buffer allocate(size_t bytes) = 0;
-  // Host memory that operations can read and write as well.
+  // Host memory that operations can read and write as well, at the same address. For a GPU it is pinned.
   virtual Buffer allocate_shared(size_t bytes) = 0;
+  // The same, but null if the system will not pin that much.
+  virtual Buffer try_allocate_shared(size_t bytes) { return allocate_shared(bytes); }
   // Has `write` produce the bytes at `destination`, and returns when they are there. Safe from many threads at once.
   virtual void fill(std::byte* destination, size_t bytes, const std::function<void(std::byte*)>& write) = 0;
+  // Frees the pinned buffers that fill() keeps between calls.
+  virtual void release_fill_buffers() {}
   // An operation. Either side may be shared memory.
   virtual void copy(void* destination, const void* source, size_t bytes) = 0;
 

@@ -27,6 +27,9 @@ struct GpuFacts {
   std::optional<std::string> nccl_obstacle;  // only with several GPUs
 };
 
+// Whether a graph can record a kernel that starts while the one before it finishes (programmatic dependent launch).
+constexpr bool graphs_allow_overlap(int runtime, int driver) { return runtime >= 12030 && driver >= 12030; }
+
 int visible_gpus();
 // Opens every visible GPU, and throws nothing.
 GpuFacts gather_gpu_facts();

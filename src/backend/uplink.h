@@ -11,6 +11,7 @@ struct Copy {
   void* destination;
   const void* source;
   size_t bytes;
+  bool pinned = true;  // the source; if so, all of it lies in one pinned piece
 };
 
 struct UploadProgress {
@@ -26,8 +27,11 @@ class Uplink {
 
   virtual ~Uplink() = default;
 
-  // The memory stays pinned while the result lives. Null if the system refuses. Safe from many threads at once.
+  // Pins RAM for as long as the result lives, or returns null if the system refuses. The result is the address at which
+  // kernels see it, which under WSL2 is not `memory`. Copies go on using `memory`. Safe from many threads at once.
   virtual Buffer pin(std::byte* memory, size_t bytes) = 0;
+  // Must come before any upload from RAM that is not pinned, and outside a step, as it allocates.
+  virtual void enable_staging() = 0;
 
   // By the copy engine, in order of call, and not in a repeatable run. A lane stands for one destination: an upload
   // starts once the operations before the lane's last release() are done, and those after acquire() wait for it.

@@ -25,13 +25,14 @@ std::vector<fs::path> groups_of(const fs::path& root, const std::string& control
   return groups;
 }
 
-// Cached file pages count as room: the kernel drops them on demand.
-size_t room_in(const fs::path& group, const char* limit_file, const char* usage_file) {
+// Cached file pages count as room: the kernel drops them on demand. The usage includes the groups below this one, so
+// the cache must too. In version 1, only the keys of memory.stat that start with "total_" do.
+size_t room_in(const fs::path& group, const char* limit_file, const char* usage_file, const std::string& key_prefix) {
   const auto limit = read_number(group / limit_file);
   if (!limit) return SIZE_MAX;
   const size_t usage = read_number(group / usage_file).value_or(0);
-  const size_t cached = read_number(group / "memory.stat", "active_file ").value_or(0) +
-                        read_number(group / "memory.stat", "inactive_file ").value_or(0);
+  const size_t cached = read_number(group / "memory.stat", key_prefix + "active_file ").value_or(0) +
+                        read_number(group / "memory.stat", key_prefix + "inactive_file ").value_or(0);
   return *limit - std::min(*limit, usage - std::min(usage, cached));
 }
 
@@ -49,9 +50,9 @@ std::optional<size_t> read_number(const fs::path& file, const std::string& key) 
 size_t container_ram_left(const fs::path& root) {
   size_t room = SIZE_MAX;
   for (const fs::path& group : groups_of(root, "memory"))
-    room = std::min(room, room_in(group, "memory.limit_in_bytes", "memory.usage_in_bytes"));
+    room = std::min(room, room_in(group, "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"));
   for (const fs::path& group : groups_of(root, ""))
-    room = std::min(room, room_in(group, "memory.max", "memory.current"));
+    room = std::min(room, room_in(group, "memory.max", "memory.current", ""));
   return room;
 }
 

@@ -12,6 +12,7 @@
 namespace tandem {
 namespace {
 
+constexpr size_t kSmallPage = 4096;
 constexpr size_t kHugePage = size_t{2} << 20;
 
 }  // namespace
@@ -23,6 +24,9 @@ Buffer allocate_host(size_t bytes, std::optional<int> numa_node) {
     fail("cannot map {} of RAM; check `ulimit -v` and vm.overcommit_memory", log::bytes(bytes));
   madvise(mapping, mapped, bytes >= kHugePage / 2 ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
   madvise(mapping, mapped, MADV_DONTFORK);  // or run_isolated() would copy the page tables of all experts
+  // The last page is never used. Protecting it keeps Linux from merging this mapping with the next, so that
+  // /proc/self/numa_maps has a line for each.
+  mprotect(static_cast<std::byte*>(mapping) + mapped - kSmallPage, kSmallPage, PROT_NONE);
   if (numa_node) prefer_numa_node(mapping, mapped, *numa_node);
   void* start = mapping;
   size_t space = mapped;

@@ -71,6 +71,8 @@ Machine usable_machine() {
           hwloc_topology_is_thissystem(machine()) != 0 ? container_processors() : std::nullopt};
 }
 
+int numa_node_count() { return hwloc_get_nbobjs_by_type(machine(), HWLOC_OBJ_NUMANODE); }
+
 Machine synthetic_machine(const char* description) {
   hwloc_topology_t topology = nullptr;
   ensure(hwloc_topology_init(&topology) == 0, "hwloc starts");

@@ -24,6 +24,8 @@ struct Machine {
 
 // This one, unless hwloc's environment variables describe another.
 Machine usable_machine();
+// Of that machine, with those that have none of its processors.
+int numa_node_count();
 // From hwloc's notation, such as "pack:2 [numa] core:8 pu:2".
 Machine synthetic_machine(const char* description);
 

@@ -1,12 +1,14 @@
 #include "engine/instance.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cstdlib>
 #include <numeric>
 
 #include "backend/gpu.h"
-#include "base/error.h"
+#include "backend/pinning.h"
 #include "base/log.h"
+#include "base/numa.h"
 #include "checkpoint/model_files.h"
 
 namespace tandem {
@@ -42,9 +44,11 @@ Instance::Instance(const EngineOptions& options, ModelSources sources, FatalHand
   if (!hardware_.has_gpus() && options.device == DeviceChoice::kAuto)
     log::info("No GPU is used: {}", gpu_obstacle().value_or(""));
   allocate(options);
-  if (hardware_.collectives() != nullptr) check_collectives();
   if (hardware_.has_gpus()) launch_every_kernel();
+  if (numa_node_count() > 1) place_experts_on_nodes();
   load_weights();
+  if (hardware_.has_gpus()) pin_experts();
+  on_ranks([](Rank& rank, int /*index*/) { rank.dispatch().prepare(); });
 }
 
 void Instance::allocate(const EngineOptions& options) {
@@ -63,13 +67,42 @@ void Instance::allocate(const EngineOptions& options) {
            .pool_tokens = plan_.pages * kPageTokens,
            .slots = plan_.slots,
            .step_tokens = limits.tokens,
-           .reuses_prefixes = plan_.prefixes.enabled,
            .ranks = static_cast<int>(plans.size())};
   log_plans(options, demand.needs, plans);
   for (size_t rank = 0; rank < plans.size(); ++rank) {
     ranks_.emplace_back(hardware_.stations()[rank], model_.shares()[rank], demand.limits[rank], plans[rank], options,
                         hardware_.collectives());
   }
+  allocate_prefix_stores();
+  info_.reuses_prefixes = plan_.prefixes.enabled;
+  if (plan_.prefixes.enabled) {
+    log::info("Prefix cache: the idle pages, and {} of RAM for {} more tokens", log::bytes(plan_.prefixes.bytes),
+              plan_.prefixes.ram_pages * kPageTokens);
+  } else if (options.prefix_cache) {
+    log::info("No prefix is reused, {}",
+              options.deterministic ? "so that results repeat" : "as no RAM is there for snapshots");
+  }
+}
+
+// The prefix stores and the experts take pinned RAM until the system refuses. Holding this meanwhile leaves some for
+// what cannot do without: staging buffers, grammars' masks and the driver itself.
+Buffer Instance::hold_spare_pinned_ram() {
+  return allocate_shared_up_to(ranks_.front().device(), (size_t{96} + 32 * ranks_.size()) << 20).memory;
+}
+
+// After everything that a step needs, as they alone can shrink.
+void Instance::allocate_prefix_stores() {
+  if (plan_.prefixes.ram_pages == 0) return;
+  std::vector<PrefixStore*> stores;
+  for (Rank& rank : ranks_) stores.push_back(&rank.runner().prefixes());
+  const Buffer spare = hold_spare_pinned_ram();
+  const PrefixPlan granted = PrefixStore::allocate(stores, plan_.prefixes);
+  if (granted.ram_pages == plan_.prefixes.ram_pages) return;
+  log::warning("The prefix cache gets {} of RAM and not {}, as the system pins no more. {}", log::bytes(granted.bytes),
+               log::bytes(plan_.prefixes.bytes), pinning_remedy());
+  plan_.ram_bytes -= plan_.prefixes.bytes - granted.bytes;
+  plan_.prefixes = granted;
+  std::ranges::find(memory_, std::string_view("prefix_cache"), &MemoryItem::name)->ram = granted.bytes;
 }
 
 void Instance::log_plans(const EngineOptions& options, std::span<const MemoryNeeds> needs,
@@ -98,43 +131,6 @@ void Instance::log_plans(const EngineOptions& options, std::span<const MemoryNee
               need.experts.size() - plan.gpu_only_experts, log::bytes(plan.ram_expert_bytes),
               experts.ram_table(0).slice_count, names_of(experts.formats()));
   }
-  if (plan_.prefixes.enabled) {
-    log::info("Prefix cache: the idle pages, and {} of RAM for {} more tokens", log::bytes(plan_.prefixes.bytes),
-              plan_.prefixes.ram_pages * kPageTokens);
-  } else if (options.prefix_cache) {
-    log::info("No prefix is reused, {}",
-              options.deterministic ? "so that results repeat" : "as no RAM is there for snapshots");
-  }
-}
-
-// Some boards claim peer access between their GPUs, and then lose the data. Exact integers show that at once.
-void Instance::check_collectives() {
-  constexpr size_t kCount = size_t{1} << 19;
-  const size_t ranks = ranks_.size();
-  Collectives& collectives = *hardware_.collectives();
-  std::vector<Array<float>> on_host;
-  std::vector<Array<float>> on_device;
-  for (Rank& rank : ranks_) {
-    on_host.push_back({rank.device().allocate_shared(kCount * sizeof(float))});
-    on_device.push_back({rank.device().allocate(kCount * sizeof(float))});
-  }
-  watchdog_.watch([&] {
-    on_ranks([&](Rank& rank, int index) {
-      float* values = on_host[index].get();
-      for (size_t i = 0; i < kCount; ++i) values[i] = static_cast<float>(i % 1009 * (index + 1));
-      rank.device().run([&] {
-        rank.device().copy(on_device[index].get(), values, kCount * sizeof(float));
-        collectives.all_reduce(index, on_device[index].get(), kCount);
-        rank.device().copy(values, on_device[index].get(), kCount * sizeof(float));
-      });
-      const size_t factor = ranks * (ranks + 1) / 2;
-      for (size_t i = 0; i < kCount; ++i) {
-        if (values[i] == static_cast<float>(i % 1009 * factor)) continue;
-        fail("a trial sum through {} came out wrong; set NCCL_P2P_DISABLE=1, or try the other --collectives",
-             collectives.description());
-      }
-    });
-  });
 }
 
 // The largest prefill, a short one and a decode step, over weights that are still zeros. It also captures the graph.
@@ -151,12 +147,47 @@ void Instance::launch_every_kernel() {
   }
 }
 
+// A load job writes all of an expert's slices from one worker, so the pages must be on their nodes before it runs.
+// Taking them before any weight is read also keeps the loader's own page cache from filling a node first.
+void Instance::place_experts_on_nodes() {
+  std::vector<NodeRegion> regions;
+  std::set<std::string> files;
+  for (const Rank& rank : ranks_) {
+    std::ranges::move(rank.parts().experts.ram_regions(), std::back_inserter(regions));
+    files.merge(rank.parts().experts.files());
+  }
+  if (regions.empty()) return;
+  const BytesByNode bytes = bytes_by_node(regions);
+  make_room_on_nodes(bytes, files);
+  touch_first(regions);
+  const std::optional<double> misplaced = misplaced_share(regions);
+  if (misplaced > kTolerableMisplacedShare) {
+    log::warning("{:.0f}% of the experts' RAM landed on another NUMA node than its workers', which slows decoding. {}",
+                 100 * *misplaced, placement_remedy(may_bind_memory()));
+  } else {
+    log::info("Experts by NUMA node: {}{}", describe(bytes), misplaced ? "" : " (the system does not confirm it)");
+  }
+}
+
 void Instance::load_weights() {
   Loading loading;
   std::vector<std::vector<LoadJob>> jobs;
   for (Rank& rank : ranks_) loading.add(jobs.emplace_back(rank.load_jobs()));
   on_ranks([&](Rank& rank, int index) { loading.run(rank.pool(), jobs[index]); });
-  on_ranks([](Rank& rank, int /*index*/) { rank.dispatch().prepare(rank.pool()); });
+  for (Rank& rank : ranks_) rank.device().release_fill_buffers();
+}
+
+void Instance::pin_experts() {
+  if (plan_.ram_expert_bytes == 0) return;
+  const Buffer spare = hold_spare_pinned_ram();
+  std::atomic<size_t> unpinned = 0;
+  on_ranks([&](Rank& rank, int /*index*/) { unpinned += rank.dispatch().pin_experts(rank.pool()); });
+  if (unpinned == 0) return;
+  log::warning(
+      "The system refuses to pin {} of the experts' {} of RAM. Those reach the GPU through a staging buffer, which is "
+      "slower. {}",
+      log::bytes(unpinned), log::bytes(plan_.ram_expert_bytes), pinning_remedy());
+  for (Rank& rank : ranks_) rank.runner().record_anew();
 }
 
 void Instance::on_ranks(const std::function<void(Rank& rank, int index)>& job) {

@@ -50,9 +50,12 @@ class Instance {
  private:
   void allocate(const EngineOptions& options);
   void log_plans(const EngineOptions& options, std::span<const MemoryNeeds> needs, std::span<const MemoryPlan> plans);
-  void check_collectives();
+  void allocate_prefix_stores();
+  Buffer hold_spare_pinned_ram();
   void launch_every_kernel();
+  void place_experts_on_nodes();
   void load_weights();
+  void pin_experts();
   [[nodiscard]] std::string describe_stall(double limit) const;
 
   Hardware hardware_;

@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "backend/cpu/ceilings.h"
+#include "backend/pinning.h"
 #include "base/clock.h"
 
 namespace tandem {
@@ -26,13 +27,13 @@ void probe_ranks(Hardware& hardware, const std::function<void(int rank)>& probe)
 }
 
 double upload_until(const std::stop_token& stop, Backend& gpu) {
-  constexpr size_t kBytes = size_t{128} << 20;
   unpin_current_thread();
-  const Buffer source = gpu.allocate_shared(kBytes);
-  const Buffer destination = gpu.allocate(kBytes);
+  const SharedBlock source = allocate_shared_up_to(gpu, kPinnedPieceBytes);
+  const Buffer destination = gpu.allocate(source.bytes);
   const double start = monotonic_seconds();
   double bytes = 0;
-  for (; !stop.stop_requested(); bytes += kBytes) gpu.run([&] { gpu.copy(destination.get(), source.get(), kBytes); });
+  for (; !stop.stop_requested(); bytes += static_cast<double>(source.bytes))
+    gpu.run([&] { gpu.copy(destination.get(), source.memory.get(), source.bytes); });
   return bytes / (monotonic_seconds() - start);
 }
 

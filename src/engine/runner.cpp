@@ -43,6 +43,8 @@ size_t Runner::device_bytes(const StepLimits& limits) {
   return sizeof(float) * limits.sampled_rows * (limits.hidden + logits_stride(limits)) + kTables;
 }
 
+void Runner::record_anew() { first_recording_key_ += kMaxReplayedRows * ExpertDispatch::kVariants; }
+
 void Runner::prepare(const Batch& batch, int variant) {
   Step& step = pass_.step = stage_tokens(batch);
   stage_draws(batch);
@@ -51,7 +53,7 @@ void Runner::prepare(const Batch& batch, int variant) {
   pass_.experts.begin_step(step.count, decoding, variant);
   if (!decoding) return;
   step.position_limit = context_length_;
-  recording_key_ = (step.count + (pass_.tap != nullptr ? kMaxReplayedRows : 0)) * ExpertDispatch::kVariants + variant;
+  recording_key_ = first_recording_key_ + step.count * ExpertDispatch::kVariants + variant;
   backend_.prepare_repeatable(recording_key_, [&] { issue(pass_, step.count); });
 }
 

@@ -21,7 +21,12 @@ class Runner {
          const MemoryPlan& plan);
 
   // For all later steps. Every rank needs one, so that they record their steps anew together.
-  void set_tap(BlockTap& tap) { pass_.tap = &tap; }
+  void set_tap(BlockTap& tap) {
+    pass_.tap = &tap;
+    record_anew();
+  }
+  // Keeps the decode steps that were recorded so far from being replayed. Every rank must do so together.
+  void record_anew();
 
   // Does the allocating and recording for a batch. The variant is ExpertDispatch's.
   void prepare(const Batch& batch, int variant);
@@ -34,6 +39,7 @@ class Runner {
   }
 
   [[nodiscard]] const StepLimits& limits() const { return limits_; }
+  PrefixStore& prefixes() { return prefixes_; }
 
   // What it takes of the back end's memory, at most.
   static size_t device_bytes(const StepLimits& limits);
@@ -46,6 +52,7 @@ class Runner {
   void issue(const Pass& pass, int draws);
 
   Pass pass_;
+  int first_recording_key_ = 0;  // lower ones are out of date
   int recording_key_ = 0;
   Backend& backend_;
   const Model& model_;

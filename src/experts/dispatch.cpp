@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "base/clock.h"
-#include "base/log.h"
 
 namespace tandem {
 namespace {
@@ -34,20 +33,24 @@ ExpertDispatch::ExpertDispatch(ExpertStore& store, Backend& device, Backend& cpu
   if (options.cache_slots > 0) cache_.emplace(store, device, options.cache_slots);
 }
 
-void ExpertDispatch::prepare(ThreadPool& pool) {
+size_t ExpertDispatch::pin_experts(ThreadPool& pool) {
+  if (!split_) return 0;
+  unpinned_bytes_ = store_.pin(pool);
+  any_layer_fetches_ = false;
+  for (int layer = 0; layer < store_.layer_count(); ++layer)
+    any_layer_fetches_ = any_layer_fetches_ || (store_.any_in_ram(layer) && store_.is_pinned(layer));
+  return unpinned_bytes_;
+}
+
+void ExpertDispatch::prepare() {
   if (!split_) return;
-  link_usable_ = store_.open_to_gpu(pool);
-  if (!link_usable_) {
-    log::warning(
-        "The experts' RAM cannot be pinned, so the GPU keeps a fixed set and the CPU computes all others; "
-        "raising `ulimit -l` may help");
-  }
+  if (unpinned_bytes_ > 0) device_.uplink()->enable_staging();
   if (cache_) cache_->fill();
   for (std::vector<uint32_t>& totals : pick_totals_) std::ranges::fill(totals, 0);  // those of the trial steps
 }
 
 int ExpertDispatch::choose_variant(int tokens) {
-  if (!split_ || !link_usable_) return 0;
+  if (!split_ || !any_layer_fetches_) return 0;
   const int highest = split_->highest_level(tokens);
   if (options_.pcie_share) return std::min<int>(highest, std::lround(*options_.pcie_share * TailSplit::kTopLevel));
   if (options_.deterministic) return std::min(highest, kFirstLevel);
@@ -61,7 +64,7 @@ void ExpertDispatch::begin_step(int tokens, bool decoding, int variant) {
   started_ = monotonic_seconds();
   missed_before_ = traffic_.missed_bytes;
   store_.publish();
-  if (!split_ || !link_usable_) return;
+  if (!split_) return;
   if (decoding) {
     level_ = std::min(variant, split_->highest_level(tokens));
   } else {
@@ -79,7 +82,7 @@ void ExpertDispatch::end_step() {
 void ExpertDispatch::start(int layer, Rows x, const Pick* picks) {
   if (!split_ || !store_.any_in_ram(layer)) return;
   device_.host_link()->send(x, picks, store_.layer(layer).picks);
-  split_->start_fetch(layer, level_, picks, x.count);
+  split_->start_fetch(layer, level_of(layer), picks, x.count);
 }
 
 void ExpertDispatch::finish(int layer, Rows x, const Pick* picks, Rows out) {
@@ -93,15 +96,16 @@ void ExpertDispatch::finish(int layer, Rows x, const Pick* picks, Rows out) {
   if (cache_ || store_.any_on_gpu(layer)) device_.add_experts(store_.gpu_table(layer), x, picks, out);
   if (!store_.any_in_ram(layer)) return;
 
-  split_->add_tails(layer, level_, x, picks, out);
+  split_->add_tails(layer, level_of(layer), x, picks, out);
   link->receive(
-      [=, this, level = level_](Rows host_x, const Pick* host_picks, Rows host_out) {
+      [=, this, level = level_of(layer)](Rows host_x, const Pick* host_picks, Rows host_out) {
         count_picks(layer, {host_picks, pick_count});
         if (cache_learns()) cache_->note_picks(layer, {host_picks, pick_count});
-        const bool streams = !decoding_ && link_usable_;
-        const double start = monotonic_seconds();
+        const bool streams = !decoding_;
+        double start = monotonic_seconds();
         const ExpertTable table =
             streams ? streamer_->share_out(layer, counts_, x, picks, out) : split_->heads(layer, level);
+        if (!store_.is_pinned(layer)) start = monotonic_seconds();  // waiting for the staging buffer is the link's time
         cpu_.clear(host_out);
         run_on_cpu(table, host_x, host_picks, host_out);
         if (streams) streamer_->note_cpu_seconds(monotonic_seconds() - start);

@@ -35,8 +35,10 @@ class ExpertDispatch {
   // GPU memory that it takes beside the cache, if any expert is in RAM.
   static size_t staging_bytes(size_t expert_bytes);
 
-  // Once the experts are loaded.
-  void prepare(ThreadPool& pool);
+  // These two follow the loading of the experts, in this order. pin_experts() returns the bytes that the system would
+  // not pin. If there are any, decode steps that were recorded before it must not be replayed.
+  size_t pin_experts(ThreadPool& pool);
+  void prepare();
 
   // Which variant of its operations a decode step of this many tokens should issue. The step's time then counts
   // towards later choices.
@@ -56,7 +58,9 @@ class ExpertDispatch {
   ExpertCache* cache() { return cache_ ? &*cache_ : nullptr; }
 
  private:
-  [[nodiscard]] bool cache_learns() const { return cache_ && decoding_ && link_usable_ && !options_.deterministic; }
+  [[nodiscard]] bool cache_learns() const { return cache_ && decoding_ && !options_.deterministic; }
+  // The fetch kernel can read only pinned RAM, so in other layers the CPU computes the whole of each miss.
+  [[nodiscard]] int level_of(int layer) const { return store_.is_pinned(layer) ? level_ : 0; }
   void count_picks(int layer, std::span<const Pick> picks);
   void run_on_cpu(const ExpertTable& table, Rows x, const Pick* picks, Rows out);
 
@@ -69,7 +73,8 @@ class ExpertDispatch {
   // Both exist if there is a GPU and any expert is in RAM.
   std::optional<TailSplit> split_;
   std::optional<ExpertStreamer> streamer_;
-  bool link_usable_ = true;
+  size_t unpinned_bytes_ = 0;
+  bool any_layer_fetches_ = true;
   std::map<int, TailTuner> tuners_;  // by tokens in the step
 
   ExpertTraffic traffic_;

@@ -4,11 +4,13 @@
 #include <atomic>
 #include <cmath>
 
+#include "backend/pinning.h"
+
 namespace tandem {
 namespace {
 
-// With the end last. No slice is empty.
-std::vector<int> slice_starts(const Workers& workers, int width, int unit) {
+// The first column of each slice, and then the width. No slice is empty.
+std::vector<int> slice_starts(const Workers& workers, bool rotates, int width, int unit) {
   const int units = ceil_div(width, unit);
   const int slices = std::clamp(static_cast<int>(workers.size()), 1, units);
   std::vector<double> workers_before{0};
@@ -16,7 +18,10 @@ std::vector<int> slice_starts(const Workers& workers, int width, int unit) {
     workers_before.push_back(workers_before.back() + static_cast<double>(group.processors.size()));
   std::vector starts{0};
   for (int slice = 1; slice < slices; ++slice) {
-    const int fair = static_cast<int>(std::lround(units * workers_before[slice] / workers_before[slices]));
+    // Of even slices the wider come first, as the GPU takes neighbours of one width in one launch.
+    const int even = slice * (units / slices) + std::min(slice, units % slices);
+    const int fair =
+        rotates ? even : static_cast<int>(std::lround(units * workers_before[slice] / workers_before[slices]));
     starts.push_back(unit * std::clamp(fair, starts.back() / unit + 1, units - (slices - slice)));
   }
   starts.push_back(width);
@@ -38,7 +43,8 @@ int ExpertStore::add_layer(ExpertLayer layer) {
   }
   Layer& added = layers_.emplace_back(Layer{std::move(layer)});
   const int hidden = first.gate.columns;
-  const std::vector<int> starts = slice_starts(workers_, first.gate.rows, cut_columns(first.down.format));
+  const std::vector<int> starts =
+      slice_starts(workers_, slice_homes_.rotates(), first.gate.rows, cut_columns(first.down.format));
   const int slices = static_cast<int>(starts.size()) - 1;
   for (int slice = 0; slice < slices; ++slice) {
     const int width = starts[slice + 1] - starts[slice];
@@ -47,6 +53,7 @@ int ExpertStore::add_layer(ExpertLayer layer) {
     added.expert_bytes += added.shapes.back().bytes();
   }
   added.homes.resize(static_cast<size_t>(added.count()) * slices);
+  added.mapped_homes.resize(added.homes.size());
   added.in_ram.resize(added.homes.size());
   added.misses.resize(added.homes.size());
   added.first_entry = entries_;
@@ -90,26 +97,77 @@ std::vector<ExpertId> ExpertStore::gpu_order() const {
   return order;
 }
 
+// By layer, for the first `total` of gpu_order().
+std::vector<int> ExpertStore::count_gpu_only(int total) const {
+  const std::vector<ExpertId> order = gpu_order();
+  std::vector<int> counts(layers_.size());
+  for (int i = 0; i < total; ++i) ++counts[order.at(i).layer];
+  return counts;
+}
+
+void ExpertStore::add_bytes_by_node(int gpu_only, BytesByNode& bytes) const {
+  const std::vector<int> first_in_ram = count_gpu_only(gpu_only);
+  for (int index = 0; index < layer_count(); ++index) {
+    const Layer& layer = layers_[index];
+    for (int expert = first_in_ram[index]; expert < layer.count(); ++expert) {
+      for (int slice = 0; slice < std::ssize(layer.shapes); ++slice)
+        bytes[workers_.at(slice_homes_.of(expert, slice)).node] += layer.shapes[slice].bytes();
+    }
+  }
+}
+
+std::set<std::string> ExpertStore::files() const {
+  std::set<std::string> files;
+  for (const Layer& layer : layers_) {
+    for (const ExpertSource& expert : layer.description.experts)
+      files.insert({expert.gate.tensor->file, expert.up.tensor->file, expert.down.tensor->file});
+  }
+  return files;
+}
+
 void ExpertStore::place(Backend* gpu, int gpu_only) {
   gpu_ = gpu;
-  const std::vector<ExpertId> order = gpu_order();
-  for (int i = 0; i < gpu_only; ++i) ++layers_[order.at(i).layer].gpu_only;
-  for (Layer& layer : layers_) allocate_in_ram(layer);
+  const std::vector<int> counts = count_gpu_only(gpu_only);
+  for (int index = 0; index < layer_count(); ++index) {
+    layers_[index].gpu_only = counts[index];
+    for (int group = 0; group < slice_homes_.count(); ++group) allocate_in_ram(layers_[index], group);
+  }
   if (gpu != nullptr) allocate_on_gpu();
 }
 
-void ExpertStore::allocate_in_ram(Layer& layer) {
-  if (layer.gpu_only == layer.count()) return;
-  for (size_t slice = 0; slice < layer.shapes.size(); ++slice) {
-    const size_t slice_bytes = layer.shapes[slice].bytes();
-    const size_t bytes = (layer.count() - layer.gpu_only) * slice_bytes;
-    ram_.push_back(
-        {allocate_host(bytes, workers_.empty() ? std::nullopt : std::optional(workers_[slice].node)), bytes, &layer});
-    for (int expert = layer.gpu_only; expert < layer.count(); ++expert) {
-      layer.homes[expert * layer.shapes.size() + slice] =
-          ram_.back().memory.get() + (expert - layer.gpu_only) * slice_bytes;
+void ExpertStore::allocate_in_ram(Layer& layer, int group) {
+  constexpr size_t kPieceAlignment = size_t{64} << 10;  // pinning works on whole pages, which pieces must not share
+  const int slices = static_cast<int>(layer.shapes.size());
+  RamRegion region{&layer, group};
+  std::vector<Piece>& pieces = region.pieces;
+  for (int expert = layer.gpu_only; expert < layer.count(); ++expert) {
+    for (int slice = 0; slice < slices; ++slice) {
+      if (slice_homes_.of(expert, slice) != group) continue;
+      const size_t bytes = layer.shapes[slice].bytes();
+      if (pieces.empty() || pieces.back().bytes + bytes > kPinnedPieceBytes)
+        pieces.push_back({pieces.empty() ? 0 : round_up(region.bytes(), kPieceAlignment)});
+      pieces.back().bytes += bytes;
+      pieces.back().entries.push_back(expert * slices + slice);
     }
   }
+  if (pieces.empty()) return;
+  region.memory = allocate_host(region.bytes(), workers_.empty() ? std::nullopt : std::optional(workers_[group].node));
+  for (const Piece& piece : pieces) {
+    std::byte* next = region.memory.get() + piece.offset;
+    for (const size_t entry : piece.entries) {
+      layer.homes[entry] = next;
+      next += layer.shapes[entry % slices].bytes();
+    }
+  }
+  ram_.push_back(std::move(region));
+}
+
+std::vector<NodeRegion> ExpertStore::ram_regions() const {
+  std::vector<NodeRegion> regions;
+  regions.reserve(ram_.size());
+  for (const RamRegion& region : ram_)
+    regions.push_back({{region.memory.get(), region.bytes()}, workers_.at(region.group)});
+  return regions;
 }
 
 void ExpertStore::allocate_on_gpu() {
@@ -170,20 +228,47 @@ void ExpertStore::load(Layer& layer, int expert, ReadBuffer& buffer) {
   }
 }
 
-bool ExpertStore::open_to_gpu(ThreadPool& pool) {
-  std::atomic<bool> pinned = true;
-  pool.parallel_for(static_cast<int>(ram_.size()), [&](int index, int /*worker*/) {
-    RamRegion& region = ram_[index];
-    region.pin = gpu_->uplink()->pin(region.memory.get(), region.bytes);
-    if (!region.pin) pinned = false;
+size_t ExpertStore::pin(ThreadPool& pool) {
+  std::vector<std::pair<RamRegion*, Piece*>> pieces;
+  for (RamRegion& region : ram_) {
+    for (Piece& piece : region.pieces) pieces.emplace_back(&region, &piece);
+  }
+  // In order, whichever worker runs the task, so that a cap leaves as many whole layers pinned as it can.
+  std::atomic<size_t> next = 0;
+  std::atomic<bool> refused = false;
+  pool.parallel_for(static_cast<int>(pieces.size()), [&](int /*task*/, int /*worker*/) {
+    if (refused) return;
+    const auto [region, piece] = pieces[next++];
+    piece->pin = gpu_->uplink()->pin(region->memory.get() + piece->offset, piece->bytes);
+    if (!piece->pin) refused = true;
   });
-  if (!pinned) return false;
+
+  size_t unpinned = 0;
+  for (const auto& [region, piece] : pieces) {
+    Layer& layer = *region->layer;
+    if (!piece->pin) {
+      layer.pinned = false;
+      unpinned += piece->bytes;
+      continue;
+    }
+    const std::byte* start = region->memory.get() + piece->offset;
+    for (const size_t entry : piece->entries)
+      layer.mapped_homes[entry] = piece->pin.get() + (layer.homes[entry] - start);
+  }
+  write_ram_table_on_gpu();
+  return unpinned;
+}
+
+void ExpertStore::write_ram_table_on_gpu() {
   gpu_->fill(ram_table_on_gpu_.memory.get(), entries_ * sizeof(ExpertSlice), [&](std::byte* staged) {
+    auto* entry = reinterpret_cast<ExpertSlice*>(staged);
     for (const Layer& layer : layers_) {
-      std::ranges::copy(layer.in_ram, reinterpret_cast<ExpertSlice*>(staged) + layer.first_entry);
+      for (size_t i = 0; i < layer.mapped_homes.size(); ++i) {
+        const std::byte* address = layer.mapped_homes[i];
+        *entry++ = address != nullptr ? layer.shapes[i % layer.shapes.size()].at(address) : ExpertSlice{};
+      }
     }
   });
-  return true;
 }
 
 ExpertTable ExpertStore::ram_table(int layer) const { return layers_[layer].table(layers_[layer].in_ram.data()); }
@@ -201,7 +286,9 @@ const ExpertSlice* ExpertStore::ram_slices_on_gpu(int layer) const {
 void ExpertStore::add_copies(ExpertId id, std::byte* destination, std::vector<Copy>& copies) const {
   const Layer& layer = layers_[id.layer];
   for (size_t slice = 0; slice < layer.shapes.size(); ++slice) {
-    copies.push_back({destination, layer.homes[id.expert * layer.shapes.size() + slice], layer.shapes[slice].bytes()});
+    const size_t entry = id.expert * layer.shapes.size() + slice;
+    copies.push_back(
+        {destination, layer.homes[entry], layer.shapes[slice].bytes(), layer.mapped_homes[entry] != nullptr});
     destination += copies.back().bytes;
   }
 }

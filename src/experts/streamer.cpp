@@ -3,12 +3,14 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <utility>
 
 namespace tandem {
 namespace {
 
 // With this many tokens for each expert, nearly all will be needed, so uploads need not wait for the router.
 constexpr int kTokensToShipAhead = 4;
+constexpr double kFirstStagedCost = 1 / 6e9;  // about one core's memcpy
 constexpr double kLearningRate = 0.4;
 constexpr double kHopeForIdlePipe = 0.98;  // its cost sinks until it is tried again
 
@@ -28,6 +30,11 @@ int balance_pipes(std::span<const int> tokens, double backlog, const PipeCosts& 
   return streamed;
 }
 
+int count_worth_staging(std::span<const int> tokens, const PipeCosts& costs) {
+  return static_cast<int>(
+      std::ranges::count_if(tokens, [&](int count) { return cpu_work(count) * costs.cpu > costs.link; }));
+}
+
 ExpertStreamer::ExpertStreamer(const ExpertStore& store, Backend& gpu, std::span<std::byte> staging, Options options)
     : store_(store),
       gpu_(gpu),
@@ -41,11 +48,17 @@ ExpertStreamer::ExpertStreamer(const ExpertStore& store, Backend& gpu, std::span
       staged_tables_{gpu.allocate_shared(staged_table_count_ * table_entries_ * sizeof(ExpertSlice))} {
   for (int layer = 0; layer < store.layer_count(); ++layer)
     latest_counts_.emplace_back(store.layer(layer).experts.size(), 1);
+  for (Experience& staged : staged_by_size_) staged.costs.link = kFirstStagedCost;
+}
+
+ExpertStreamer::Experience& ExpertStreamer::experience_of(int layer) {
+  return (store_.is_pinned(layer) ? pinned_by_size_ : staged_by_size_)
+      .at(std::bit_width(static_cast<unsigned>(tokens_)));
 }
 
 void ExpertStreamer::begin_step(int tokens) {
   tokens_ = tokens;
-  experience_ = &by_size_[std::bit_width(static_cast<unsigned>(tokens))];
+  experience_ = &experience_of(store_.layer_count() - 1);
   ship_ahead(0);
 }
 
@@ -66,16 +79,19 @@ std::vector<int> ExpertStreamer::misses_by_count(int layer, const std::vector<in
 }
 
 int ExpertStreamer::choose_count(int layer, const std::vector<int>& experts, const std::vector<int>& counts) {
+  // The uploads that have finished are mostly those of the layer before.
   const UploadProgress progress = gpu_.uplink()->progress();
+  Experience& before = *std::exchange(experience_, &experience_of(layer));
   if (options_.share) return static_cast<int>(std::lround(*options_.share * static_cast<double>(experts.size())));
   double backlog = 0;
   if (options_.learn && !experts.empty()) {
-    learn(experience_->costs.link, progress.seconds, progress.finished_bytes);
+    learn(before.costs.link, progress.seconds, progress.finished_bytes);
     backlog = progress.pending_bytes / static_cast<double>(store_.expert_bytes(layer));
   }
   std::vector<int> tokens(experts.size());
   std::ranges::transform(experts, tokens.begin(), [&](int expert) { return counts[expert]; });
-  return balance_pipes(tokens, backlog, experience_->costs);
+  return store_.is_pinned(layer) ? balance_pipes(tokens, backlog, experience_->costs)
+                                 : count_worth_staging(tokens, experience_->costs);
 }
 
 ExpertTable ExpertStreamer::share_out(int layer, const std::vector<int>& counts, Rows x, const Pick* picks, Rows out) {
@@ -146,10 +162,10 @@ void ExpertStreamer::compute(int layer, const Shipment& shipment, const std::vec
 
 // Keeps the link busy during attention, with the experts that had the most tokens last time.
 void ExpertStreamer::ship_ahead(int layer) {
-  if (layer >= store_.layer_count() || !options_.learn || options_.share) return;
+  if (layer >= store_.layer_count() || !options_.learn || options_.share || !store_.is_pinned(layer)) return;
   if (tokens_ * store_.layer(layer).picks < kTokensToShipAhead * std::ssize(latest_counts_[layer])) return;
   const std::vector<int> experts = misses_by_count(layer, latest_counts_[layer]);
-  const size_t count = std::min<size_t>(experts.size(), experience_->streamed * 3 / 4);
+  const size_t count = std::min<size_t>(experts.size(), experience_of(layer).streamed * 3 / 4);
   for (size_t first = 0; first + lane_experts_ <= count && shipped_.size() < kLanes; first += lane_experts_) {
     shipped_.push_back(ship(layer, std::span(experts).subspan(first, lane_experts_)));
   }

@@ -22,6 +22,9 @@ inline double cpu_work(int tokens) { return 1 + tokens / 16.0; }
 // How many of the first experts to stream so that link and CPU finish together. `tokens` is in descending order, and
 // the link has `backlog` experts to carry first.
 int balance_pipes(std::span<const int> tokens, double backlog, const PipeCosts& costs);
+// The same for experts that are not pinned. Staging many of them holds up the thread that queues them, so the CPU's
+// share cannot be counted on to run meanwhile. An expert is then streamed only if that is faster than computing it.
+int count_worth_staging(std::span<const int> tokens, const PipeCosts& costs);
 
 // How a batch of many tokens shares its misses: experts with many tokens are uploaded, a few at a time, and computed
 // on the GPU as they arrive, while the CPU computes those with few. Both pipes are timed as they work.
@@ -57,6 +60,7 @@ class ExpertStreamer {
     int streamed = 0;  // in the latest layer
   };
 
+  Experience& experience_of(int layer);
   [[nodiscard]] std::vector<int> misses_by_count(int layer, const std::vector<int>& counts) const;
   int choose_count(int layer, const std::vector<int>& experts, const std::vector<int>& counts);
   Shipment ship(int layer, std::span<const int> experts);
@@ -77,8 +81,9 @@ class ExpertStreamer {
   size_t shipments_ = 0;
 
   int tokens_ = 0;
-  std::array<Experience, 32> by_size_;
-  Experience* experience_ = nullptr;
+  std::array<Experience, 16> pinned_by_size_;
+  std::array<Experience, 16> staged_by_size_;
+  Experience* experience_ = nullptr;             // of the latest layer
   std::vector<std::vector<int>> latest_counts_;  // by layer
   std::deque<Shipment> shipped_;                 // and not yet computed
   std::vector<ExpertSlice> cpu_slices_;

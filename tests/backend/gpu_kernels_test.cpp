@@ -2,6 +2,8 @@
 
 #include <gtest/gtest.h>
 
+#include "backend/gpu_facts.h"
+
 namespace tandem {
 namespace {
 
@@ -20,6 +22,13 @@ TEST(GpuKernels, AnUnknownGpuGetsThePortableOnes) {
 TEST(GpuKernels, SoDoOlderCodeAndTheSetting) {
   EXPECT_FALSE(choose_gpu_kernels({12, 0}, {8, 0}, false).overlap_launches);
   EXPECT_FALSE(choose_gpu_kernels({9, 0}, {9, 0}, true).overlap_launches);
+}
+
+TEST(GpuKernels, GraphsRecordDependentLaunchesFromCuda12Point3) {
+  EXPECT_TRUE(graphs_allow_overlap(12030, 12030));
+  EXPECT_TRUE(graphs_allow_overlap(13000, 13010));
+  EXPECT_FALSE(graphs_allow_overlap(12020, 13000));
+  EXPECT_FALSE(graphs_allow_overlap(12080, 12020));
 }
 
 }  // namespace

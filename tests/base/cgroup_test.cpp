@@ -36,5 +36,15 @@ TEST(Cgroup, Version1HasATreeForEachController) {
   EXPECT_EQ(container_processors(root.path()), 1);
 }
 
+TEST(Cgroup, Version1CountsThePageCacheOfGroupsBelowALimit) {
+  const test::TempFolder root;
+  root.write("proc/self/cgroup", "3:memory:/job/step\n");
+  root.write("sys/fs/cgroup/memory/job/memory.limit_in_bytes", "1000\n");
+  root.write("sys/fs/cgroup/memory/job/memory.usage_in_bytes", "900\n");
+  root.write("sys/fs/cgroup/memory/job/memory.stat",
+             "inactive_file 0\nactive_file 0\ntotal_rss 200\ntotal_inactive_file 600\ntotal_active_file 100\n");
+  EXPECT_EQ(container_ram_left(root.path()), 800);
+}
+
 }  // namespace
 }  // namespace tandem

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdlib>
 #include <random>
 #include <utility>
 
@@ -30,6 +31,7 @@ struct Placement {
   int slices = 1;
   int gpu_only = 0;
   DispatchOptions options;
+  int width = kWidth;
 };
 
 class Rig {
@@ -43,7 +45,8 @@ class Rig {
           return find_matrix(*checkpoint_, std::to_string(index * kExperts + expert) + name, rows, columns,
                              placement.storage);
         };
-        layer.experts.push_back({find("g", kWidth, kHidden), find("u", kWidth, kHidden), find("d", kHidden, kWidth)});
+        layer.experts.push_back({find("g", placement.width, kHidden), find("u", placement.width, kHidden),
+                                 find("d", kHidden, placement.width)});
       }
       store_.add_layer(layer);
       plain_store_.add_layer(layer);
@@ -51,7 +54,7 @@ class Rig {
     gpu_->reserve({.tokens = kMostTokens,
                    .hidden = kHidden,
                    .picks = kPicks,
-                   .expert_width = kWidth,
+                   .expert_width = placement.width,
                    .expert_slices = placement.slices});
     store_.place(gpu_.get(), placement.gpu_only);
     plain_store_.place(nullptr, 0);
@@ -62,7 +65,8 @@ class Rig {
     Loading loading;
     loading.add(jobs);
     loading.run(pool_, jobs);
-    dispatch->prepare(pool_);
+    unpinned_bytes = dispatch->pin_experts(pool_);
+    dispatch->prepare();
   }
 
   // Picks among `spread` experts from `first` on.
@@ -138,6 +142,7 @@ class Rig {
   std::vector<Record> unchecked_;
 
  public:
+  size_t unpinned_bytes = 0;
   std::optional<ExpertDispatch> dispatch;  // goes first, as it refers to the rest
 };
 
@@ -195,6 +200,67 @@ TEST_F(Dispatch, APrefillLeavesTheCacheAsDecodingMadeIt) {
   const double missed = rig.dispatch->traffic().missed_bytes;
   for (int step = 0; step < 10; ++step) rig.step(1, true, 60, 4);
   EXPECT_EQ(rig.dispatch->traffic().missed_bytes, missed);
+}
+
+// Sets a fault of tests/machines/cuda_faults.cpp for as long as it lives.
+class CudaFault {
+ public:
+  CudaFault(const char* variable, size_t value) : variable_(variable) {
+    setenv(variable, std::to_string(value).c_str(), 1);
+  }
+  CudaFault(const CudaFault&) = delete;
+  CudaFault& operator=(const CudaFault&) = delete;
+  ~CudaFault() { unsetenv(variable_); }
+
+ private:
+  const char* variable_;
+};
+
+// A layer of these is 243 MB, and so two pinned pieces.
+const Placement kTwoPieces{{Format::kBf16}, 1, 0, {.cache_slots = 4, .pcie_share = 0.5}};
+// That share leaves the CPU five of the width's nine units of 128.
+constexpr double kTailShare = (kWidth - 5.0 * 128) / kWidth;
+
+// Streams, fetches and caches experts from all over both layers. Returns the share of a decode step that was fetched.
+double use_every_pipe(Rig& rig) {
+  rig.step(32, true, 40, 25);
+  const double fetched = rig.share_by_pcie();
+  for (const int tokens : {kMostTokens, 33}) rig.step(tokens, false);
+  EXPECT_GT(rig.share_by_pcie(), 0.35);
+  for (int step = 0; step < 60; ++step) rig.step(1, true, step / 20 * 45 + 5, 2);
+  EXPECT_GT(rig.dispatch->cache()->admissions(), 0);
+  EXPECT_LT(rig.error(), kTolerance);
+  return fetched;
+}
+
+TEST_F(Dispatch, PinsInPiecesWhereOneCallIsLimited) {
+  const CudaFault fault("FAULT_PINNED_CALL_BYTES", 150'000'000);
+  Rig rig(kTwoPieces);
+  EXPECT_EQ(rig.unpinned_bytes, 0);
+  EXPECT_NEAR(use_every_pipe(rig), kTailShare, 0.01);
+}
+
+TEST_F(Dispatch, KernelsUseTheDevicesAddressOfEachPiece) {
+  const CudaFault fault("FAULT_OTHER_POINTER", 1);
+  Rig rig(kTwoPieces);
+  EXPECT_EQ(rig.unpinned_bytes, 0);
+  EXPECT_NEAR(use_every_pipe(rig), kTailShare, 0.01);
+}
+
+TEST_F(Dispatch, WhatCannotBePinnedIsStaged) {
+  const CudaFault fault("FAULT_REGISTERED_RANGES", 3);
+  Rig rig(kTwoPieces);
+  EXPECT_GT(rig.unpinned_bytes, 0);
+  EXPECT_NEAR(use_every_pipe(rig), kTailShare / 2, 0.05);  // in one layer of the two
+}
+
+TEST_F(Dispatch, AStagedExpertMayBeLargerThanAStagingBuffer) {
+  const CudaFault fault("FAULT_REGISTERED_RANGES", 0);
+  Rig rig({{Format::kBf16}, 1, 0, {.cache_slots = 4, .pcie_share = 1}, 4096});
+  rig.step(9, false);
+  EXPECT_EQ(rig.share_by_pcie(), 1);
+  rig.step(1, true, 0, 2);
+  EXPECT_LT(rig.error(), kTolerance);
 }
 
 }  // namespace

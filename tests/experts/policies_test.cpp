@@ -84,5 +84,11 @@ TEST(BalancePipes, StreamsTheBusiestExpertsUntilBothPipesEndTogether) {
   EXPECT_EQ(balance_pipes(std::vector{1600, 1, 1}, 0, {.link = 2, .cpu = 1}), 1);
 }
 
+TEST(Streaming, StagesOnlyExpertsThatTheCpuWouldTakeLongerOver) {
+  const std::vector tokens{320, 160, 48, 1};  // 21, 11, 4 and about 1 times the cost of reading an expert
+  EXPECT_EQ(count_worth_staging(tokens, {.link = 10, .cpu = 1}), 2);
+  EXPECT_EQ(count_worth_staging(tokens, {.link = 30, .cpu = 1}), 0);
+}
+
 }  // namespace
 }  // namespace tandem

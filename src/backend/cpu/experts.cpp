@@ -21,7 +21,6 @@ void ExpertRunner::add_experts(const ExpertTable& table, Rows x, const Pick* pic
   if (groups_.empty()) return;
   usual_tokens_ = static_cast<int>(assignments_.size() / groups_.size());
   encode_inputs(table.shapes[0], x);
-  task_ends_.resize(table.slice_count);
   slice_starts_.assign(1, 0);
   for (int slice = 0; slice < table.slice_count; ++slice) {
     slice_starts_.push_back(slice_starts_.back() + round_up(table.shapes[slice].gate.rows, kBlockColumns));
@@ -32,6 +31,7 @@ void ExpertRunner::add_experts(const ExpertTable& table, Rows x, const Pick* pic
     int count = 0;
     while (taken < rest.size() && count + rest[taken].count <= kWaveAssignments) count += rest[taken++].count;
     const Wave wave{rest.first(taken), rest[0].first, count};
+    order_parts(table, wave);
     gate_and_up(table, wave);
     down(table, wave);
     sum(table, wave, out);
@@ -51,7 +51,7 @@ void ExpertRunner::group_by_expert(const ExpertTable& table, int tokens, const P
     const int count = cursors_[expert];
     if (count == 0) continue;
     for (int done = 0; done < count; done += kWaveAssignments) {
-      groups_.push_back({slices_of(expert), total + done, std::min(kWaveAssignments, count - done)});
+      groups_.push_back({expert, slices_of(expert), total + done, std::min(kWaveAssignments, count - done)});
     }
     for (int slice = 0; slice < table.slice_count; ++slice) bytes_used_ += table.shapes[slice].bytes();
     cursors_[expert] = total;
@@ -74,20 +74,33 @@ void ExpertRunner::encode_inputs(const ExpertSlice& shape, Rows x) {
   if (shape.up.format != shape.gate.format) encode(shape.up.format, up_inputs_);
 }
 
-// In this phase and the next, tasks run slice by slice, so each group of workers starts on its own node's memory.
+// The tasks of the next two phases follow this order, so each group of workers starts on its own node's memory.
+void ExpertRunner::order_parts(const ExpertTable& table, const Wave& wave) {
+  parts_.clear();
+  part_ends_.clear();
+  block_ends_.clear();
+  int blocks = 0;
+  for (int home = 0; home < homes_.count(); ++home) {
+    for (int slice = 0; slice < table.slice_count; ++slice) {
+      for (const Group& group : wave.groups) {
+        if (homes_.of(group.expert, slice) != home) continue;
+        parts_.push_back({&group, slice, blocks});
+        blocks += table.shapes[slice].down.blocks();
+      }
+    }
+    part_ends_.push_back(static_cast<int>(parts_.size()));
+    block_ends_.push_back(blocks);
+  }
+}
+
 void ExpertRunner::gate_and_up(const ExpertTable& table, const Wave& wave) {
   const Kernels& kernels = context_.kernels;
-  const int groups = static_cast<int>(wave.groups.size());
   activations_.reset(kernels_for(table.shapes[0].down.format), wave.count, slice_starts_.back());
-  for (int slice = 0; slice < table.slice_count; ++slice)
-    task_ends_[slice] = groups * slice_starts_[slice + 1] / kBlockColumns;
-  context_.pool.parallel_for(task_ends_, [&](int task, int /*worker*/) {
-    int slice = 0;
-    while (task >= task_ends_[slice]) ++slice;
-    const int in_slice = task - groups * slice_starts_[slice] / kBlockColumns;
-    const int blocks = table.shapes[slice].down.blocks();
-    const int block = in_slice % blocks;
-    const Group& group = wave.groups[in_slice / blocks];
+  context_.pool.parallel_for(block_ends_, [&](int task, int /*worker*/) {
+    const Part& part = *std::prev(std::ranges::upper_bound(parts_, task, {}, &Part::first_block));
+    const int slice = part.slice;
+    const int block = task - part.first_block;
+    const Group& group = *part.group;
     const ExpertSlice& weights = group.slices[slice];
     const bool one_tile = weights.gate.has_panels_like(weights.up);
     const int rows = std::min(kBlockColumns, weights.gate.rows - block * kBlockColumns);
@@ -120,13 +133,13 @@ void ExpertRunner::gate_and_up(const ExpertTable& table, const Wave& wave) {
 
 void ExpertRunner::down(const ExpertTable& table, const Wave& wave) {
   const size_t hidden = table.shapes[0].down.rows;
-  const int groups = static_cast<int>(wave.groups.size());
   const int tiles = ceil_div(static_cast<int>(hidden), kTileRows);
   outputs_.resize(std::max(outputs_.size(), hidden * wave.count * table.slice_count));
-  for (int slice = 0; slice < table.slice_count; ++slice) task_ends_[slice] = (slice + 1) * groups * tiles;
-  context_.pool.parallel_for(task_ends_, [&](int task, int /*worker*/) {
-    const int slice = task / tiles / groups;
-    const Group& group = wave.groups[task / tiles % groups];
+  tile_ends_ = part_ends_;
+  for (int& end : tile_ends_) end *= tiles;
+  context_.pool.parallel_for(tile_ends_, [&](int task, int /*worker*/) {
+    const int slice = parts_[task / tiles].slice;
+    const Group& group = *parts_[task / tiles].group;
     const Matrix& weights = group.slices[slice].down;
     const int first_row = task % tiles * kTileRows;
 

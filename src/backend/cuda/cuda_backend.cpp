@@ -9,8 +9,11 @@
 #include "backend/cuda/flag_link.h"
 #include "backend/cuda/handles.h"
 #include "backend/cuda/pcie_uplink.h"
+#include "backend/gpu_facts.h"
+#include "backend/pinning.h"
 #include "base/clock.h"
 #include "base/error.h"
+#include "base/log.h"
 
 namespace tandem {
 namespace {
@@ -25,19 +28,16 @@ struct Recording {
   std::vector<cuda::FlagLink::Exchange> exchanges;
 };
 
-struct Staging {
-  Buffer memory;
-  size_t bytes = 0;
-};
-
 class CudaBackend final : public cuda::QueuedBackend {
  public:
   CudaBackend(int device, const GpuOptions& options) : options_(options), stream_(cuda::make_stream(device)) {
     check(cudaGetDeviceProperties(&properties_, device), "start-up");
     queue_.device = device;
     queue_.stream = stream_.get();
-    kernels_ =
-        choose_gpu_kernels({properties_.major, properties_.minor}, cuda::compiled_capability(), options.portable);
+    int driver = 0;
+    check(cudaDriverGetVersion(&driver), "start-up");
+    const bool portable = options.portable || (options.graphs && !graphs_allow_overlap(CUDART_VERSION, driver));
+    kernels_ = choose_gpu_kernels({properties_.major, properties_.minor}, cuda::compiled_capability(), portable);
     queue_.overlap_launches = kernels_.overlap_launches;
     queue_.multiprocessors = properties_.multiProcessorCount;
   }
@@ -53,14 +53,13 @@ class CudaBackend final : public cuda::QueuedBackend {
   Ceilings measure_ceilings(Format /*format*/, Probe /*probe*/) override {
     const auto seconds = [&](const std::function<void()>& issue) { return median_seconds(7, [&] { run(issue); }); };
     const size_t bytes = std::min(size_t{8} << 30, free_bytes() / 2);
-    const size_t upload_bytes = std::min(bytes, size_t{512} << 20);
     const Buffer memory = allocate(bytes);
-    const Buffer pinned = allocate_shared(upload_bytes);
+    const SharedBlock pinned = allocate_shared_up_to(*this, std::min(bytes, size_t{512} << 20));
     double operations = 0;
     const double burst_seconds = seconds([&] { operations = cuda::burst(queue_); });
     return {.memory_read = bytes / seconds([&] { cuda::read_memory(queue_, memory.get(), bytes); }),
             .matrix_flops = operations / burst_seconds,
-            .upload = upload_bytes / seconds([&] { copy(memory.get(), pinned.get(), upload_bytes); })};
+            .upload = pinned.bytes / seconds([&] { copy(memory.get(), pinned.memory.get(), pinned.bytes); })};
   }
 
   [[nodiscard]] size_t free_bytes() const override {
@@ -79,7 +78,7 @@ class CudaBackend final : public cuda::QueuedBackend {
     expert_bytes_ = allocate(sizeof(uint64_t));
     launches_block_ = options_.graphs && probe_blocking_launches();
     link_ = std::make_unique<cuda::FlagLink>(*this, queue_, limits, options_.wait_seconds);
-    uplink_ = cuda::make_uplink(queue_);
+    uplink_ = cuda::make_uplink(*this, queue_);
   }
 
   Buffer allocate(size_t bytes) override {
@@ -93,23 +92,36 @@ class CudaBackend final : public cuda::QueuedBackend {
   }
 
   Buffer allocate_shared(size_t bytes) override {
+    Buffer memory = try_allocate_shared(bytes);
+    if (!memory) {
+      fail("the system refuses to pin {} of RAM for the GPU; a lower --chunked-prefill-size needs less. {}",
+           log::bytes(bytes), pinning_remedy());
+    }
+    return memory;
+  }
+
+  Buffer try_allocate_shared(size_t bytes) override {
     cuda::use_device(queue_.device);
     void* memory = nullptr;
-    check(cudaHostAlloc(&memory, std::max<size_t>(bytes, 1), cudaHostAllocMapped | cudaHostAllocPortable),
-          "pinning host memory");
+    if (cudaHostAlloc(&memory, std::max<size_t>(bytes, 1), cudaHostAllocMapped | cudaHostAllocPortable) !=
+        cudaSuccess) {
+      cudaGetLastError();  // clears it
+      return nullptr;
+    }
     std::memset(memory, 0, bytes);
     return {static_cast<std::byte*>(memory), cudaFreeHost};
   }
 
   void fill(std::byte* destination, size_t bytes, const std::function<void(std::byte*)>& write) override {
-    Staging staging;
+    SharedBlock staging;
     if (const std::lock_guard lock(staging_mutex_); !idle_staging_.empty()) {
       staging = std::move(idle_staging_.back());
       idle_staging_.pop_back();
     }
     if (staging.bytes < bytes) {
       const size_t rounded = round_up(bytes, size_t{16} << 20);
-      staging = {allocate_shared(rounded), rounded};
+      staging = {try_allocate_shared(rounded), rounded};
+      if (!staging.memory) staging.memory = allocate_host(rounded);  // slower, as the driver then stages it again
     }
     write(staging.memory.get());
     cuda::use_device(queue_.device);
@@ -118,6 +130,11 @@ class CudaBackend final : public cuda::QueuedBackend {
     check(cudaStreamSynchronize(cudaStreamPerThread), "an upload");
     const std::lock_guard lock(staging_mutex_);
     idle_staging_.push_back(std::move(staging));
+  }
+
+  void release_fill_buffers() override {
+    const std::lock_guard lock(staging_mutex_);
+    idle_staging_.clear();
   }
 
   void copy(void* destination, const void* source, size_t bytes) override {
@@ -130,11 +147,11 @@ class CudaBackend final : public cuda::QueuedBackend {
     try {
       issue();
     } catch (...) {
-      link_->abort();
+      if (link_) link_->abort();
       throw;
     }
     check(cudaStreamSynchronize(queue_.stream), "a step");
-    link_->check_answered();
+    if (link_) link_->check_answered();
   }
 
   void prepare_repeatable(int key, const std::function<void()>& issue) override {
@@ -255,12 +272,12 @@ class CudaBackend final : public cuda::QueuedBackend {
   cuda::Queue queue_;
   Buffer scratch_;
   Buffer expert_bytes_;
-  std::unique_ptr<cuda::FlagLink> link_;
+  std::unique_ptr<cuda::FlagLink> link_;  // null before reserve()
   std::unique_ptr<Uplink> uplink_;
   std::map<int, Recording> recordings_;
   bool launches_block_ = false;
   std::mutex staging_mutex_;
-  std::vector<Staging> idle_staging_;
+  std::vector<SharedBlock> idle_staging_;
 };
 
 }  // namespace

@@ -10,6 +10,7 @@
 #include "backend/cuda/collectives.h"
 #include "backend/cuda/handles.h"
 #include "backend/gpu_facts.h"
+#include "backend/trial_sum.h"
 #include "base/error.h"
 #include "base/log.h"
 
@@ -75,19 +76,30 @@ std::vector<int> choose_devices(const GpuRanks& ranks) {
   return devices;
 }
 
-std::unique_ptr<Collectives> connect(std::span<cuda::QueuedBackend* const> backends, const GpuRanks& ranks) {
+// NCCL may connect only at its first sum, so a transport counts as working once it has passed the trial.
+std::unique_ptr<Collectives> connect(std::span<cuda::QueuedBackend* const> backends, const GpuRanks& ranks,
+                                     double wait_seconds) {
   if (ranks.transport == GpuTransport::kAuto && ranks.count == 1) return nullptr;
-  if (ranks.transport == GpuTransport::kHost) return make_staged_collectives(backends);
+  const double seconds = std::min(wait_seconds, 60.0);
+  const auto tried = [&](std::unique_ptr<Collectives> collectives) {
+    run_trial_sums(*collectives, std::vector<Backend*>(backends.begin(), backends.end()), seconds);
+    return collectives;
+  };
   const bool shared = ranks.share_one_gpu && ranks.count > 1;
-  try {
-    if (const auto obstacle = shared ? "it needs a GPU for each rank" : cuda::nccl_obstacle()) throw Error(*obstacle);
-    return make_nccl_collectives(backends);
-  } catch (const Error& error) {
-    if (ranks.transport == GpuTransport::kNccl)
-      fail("--collectives nccl cannot work: {}; leave the flag out", error.what());
-    log::warning("NCCL is not used, so the GPUs exchange their sums through RAM: {}", error.what());
-    return make_staged_collectives(backends);
+  if (ranks.transport != GpuTransport::kHost) {
+    try {
+      if (const auto obstacle = shared ? "it needs a GPU for each rank" : cuda::nccl_obstacle()) throw Error(*obstacle);
+      return tried(make_nccl_collectives(backends, seconds));
+    } catch (const Error& error) {
+      const char* remedy = shared || cuda::nccl_obstacle()
+                               ? ""
+                               : ". NCCL may need NCCL_P2P_DISABLE=1, or more of /dev/shm (docker's --shm-size 1g)";
+      if (ranks.transport == GpuTransport::kNccl)
+        fail("--collectives nccl cannot work: {}; leave the flag out{}", error.what(), remedy);
+      log::warning("NCCL is not used, so the GPUs exchange their sums through RAM: {}{}", error.what(), remedy);
+    }
   }
+  return tried(make_staged_collectives(backends));
 }
 
 }  // namespace
@@ -98,6 +110,8 @@ void expect_several_ranks() {
   std::call_once(once, [] {
     setenv("CUDA_MODULE_LOADING", "EAGER", 1);
     setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
+    // Has NCCL connect all its algorithms at start-up, where a failure still has a remedy.
+    setenv("NCCL_RUNTIME_CONNECT", "0", 0);
   });
 }
 
@@ -136,7 +150,7 @@ Devices open_gpus(const GpuOptions& options, const GpuRanks& ranks) {
     backends.push_back(backend.get());
     devices.backends.push_back(std::move(backend));
   }
-  devices.collectives = connect(backends, ranks);
+  devices.collectives = connect(backends, ranks, options.wait_seconds);
   return devices;
 }
 

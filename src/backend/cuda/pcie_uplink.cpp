@@ -2,8 +2,10 @@
 
 #include <array>
 #include <list>
+#include <optional>
 
 #include "backend/cuda/handles.h"
+#include "backend/cuda/upload_stager.h"
 
 namespace tandem::cuda {
 namespace {
@@ -26,7 +28,7 @@ void wait_for(const Owned<cudaEvent_t>& event, cudaStream_t stream) {
 
 class PcieUplink final : public Uplink {
  public:
-  explicit PcieUplink(Queue queue) : queue_(queue) {}
+  PcieUplink(Backend& memory, Queue queue) : memory_(memory), queue_(queue) {}
 
   Buffer pin(std::byte* memory, size_t bytes) override {
     use_device(queue_.device);
@@ -34,15 +36,17 @@ class PcieUplink final : public Uplink {
       cudaGetLastError();
       return nullptr;
     }
-    Buffer pinned(memory, [device = queue_.device](std::byte* start) {
+    const auto unpin = [device = queue_.device, memory](std::byte* /*on_gpu*/) {
       cudaSetDevice(device);
       cudaDeviceSynchronize();  // an upload may still be reading it
-      cudaHostUnregister(start);
-    });
+      cudaHostUnregister(memory);
+    };
     void* on_gpu = nullptr;
     check(cudaHostGetDevicePointer(&on_gpu, memory, 0), "pinning experts");
-    return on_gpu == memory ? std::move(pinned) : nullptr;
+    return {static_cast<std::byte*>(on_gpu), unpin};
   }
+
+  void enable_staging() override { stager_.emplace(memory_, queue_.device); }
 
   void upload(int lane, std::span<const Copy> copies) override {
     use_device(queue_.device);
@@ -53,8 +57,13 @@ class PcieUplink final : public Uplink {
     wait_for(lanes_.at(lane).released, copy_stream_.get());
     record(timer.start, copy_stream_.get());
     for (const Copy& copy : copies) {
-      check(cudaMemcpyAsync(copy.destination, copy.source, copy.bytes, cudaMemcpyHostToDevice, copy_stream_.get()),
-            kUploading);
+      if (copy.pinned) {
+        check(cudaMemcpyAsync(copy.destination, copy.source, copy.bytes, cudaMemcpyHostToDevice, copy_stream_.get()),
+              kUploading);
+      } else {
+        require(stager_.has_value(), "staging is enabled before RAM that is not pinned is uploaded");
+        stager_->upload(copy, copy_stream_.get());
+      }
       timer.bytes += static_cast<double>(copy.bytes);
     }
     record(timer.end, copy_stream_.get());
@@ -97,6 +106,7 @@ class PcieUplink final : public Uplink {
     double bytes = 0;
   };
 
+  Backend& memory_;
   Queue queue_;
   Owned<cudaStream_t> copy_stream_ = make_stream(queue_.device);
   Owned<cudaStream_t> fetch_stream_ = make_stream(queue_.device);
@@ -105,10 +115,13 @@ class PcieUplink final : public Uplink {
   std::array<Lane, kLanes> lanes_;
   std::list<Timer> timers_;  // of uploads not yet reported, oldest first
   std::list<Timer> spare_timers_;
+  std::optional<UploadStager> stager_;
 };
 
 }  // namespace
 
-std::unique_ptr<Uplink> make_uplink(Queue queue) { return std::make_unique<PcieUplink>(queue); }
+std::unique_ptr<Uplink> make_uplink(Backend& memory, Queue queue) {
+  return std::make_unique<PcieUplink>(memory, queue);
+}
 
 }  // namespace tandem::cuda

@@ -8,7 +8,7 @@
 
 namespace tandem::cuda {
 
-// Beside the operations of `queue`.
-std::unique_ptr<Uplink> make_uplink(Queue queue);
+// It runs beside the operations of `queue`, and takes its staging buffers from `memory`.
+std::unique_ptr<Uplink> make_uplink(Backend& memory, Queue queue);
 
 }  // namespace tandem::cuda
