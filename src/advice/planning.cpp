@@ -1,5 +1,8 @@
 #include "advice/planning.h"
 
+#include <algorithm>
+#include <iterator>
+
 #include "advice/plan_report.h"
 #include "base/error.h"
 #include "checkpoint/dummy.h"
@@ -63,6 +66,8 @@ void run_plan(EngineOptions engine, const PlanSubject& subject, const PlanOption
     notes.push_back(fmt::format("No GPU is used: {}. --gpu-memory describes one", gpu_obstacle().value_or("")));
   const Forecaster forecaster(engine, sources, machine);
   const Forecast forecast = forecaster.on(machine);
+  if (!forecast.refusal)
+    std::ranges::move(lowered_limits(engine, forecast.plan, forecast.step_tokens), std::back_inserter(notes));
   if (forecast.plan.experts_turned_away > 0)
     notes.push_back(
         fmt::format("{} of the experts that were asked for do not fit on the GPU", forecast.plan.experts_turned_away));

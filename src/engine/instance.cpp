@@ -68,6 +68,7 @@ void Instance::allocate(const EngineOptions& options) {
            .slots = plan_.slots,
            .step_tokens = limits.tokens,
            .ranks = static_cast<int>(plans.size())};
+  for (const std::string& line : lowered_limits(options, plan_, limits.tokens)) log::warning("{}", line);
   log_plans(options, demand.needs, plans);
   for (size_t rank = 0; rank < plans.size(); ++rank) {
     ranks_.emplace_back(hardware_.stations()[rank], model_.shares()[rank], demand.limits[rank], plans[rank], options,
