@@ -2,6 +2,7 @@
 
 import os
 import re
+import threading
 
 import pytest
 import torch
@@ -41,6 +42,24 @@ def test_shard_cut_in_its_header(v4, tmp_path):
     shard = v4.write(tmp_path, SHARDS) / shard_name(0, SHARDS)
     os.truncate(shard, 100)
     assert shard.name in complaint(tmp_path)
+
+
+def test_shard_that_is_being_overwritten(v4, tmp_path):
+    shard = v4.write(tmp_path, SHARDS) / shard_name(1, SHARDS)
+    ending, done = shard.read_bytes()[-8:], threading.Event()
+
+    def keep_writing():
+        with shard.open("r+b") as file:
+            while not done.wait(0.0005):
+                os.pwrite(file.fileno(), ending, shard.stat().st_size - len(ending))
+
+    writer = threading.Thread(target=keep_writing)
+    writer.start()
+    try:
+        assert f"{shard.name} changed" in complaint(tmp_path)
+    finally:
+        done.set()
+        writer.join()
 
 
 def test_missing_shard_of_the_expert_folder(v4, tmp_path):
