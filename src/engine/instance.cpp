@@ -95,6 +95,7 @@ Buffer Instance::hold_spare_pinned_ram() {
 void Instance::allocate_prefix_stores() {
   if (plan_.prefixes.ram_pages == 0) return;
   std::vector<PrefixStore*> stores;
+  stores.reserve(ranks_.size());
   for (Rank& rank : ranks_) stores.push_back(&rank.runner().prefixes());
   const Buffer spare = hold_spare_pinned_ram();
   const PrefixPlan granted = PrefixStore::allocate(stores, plan_.prefixes);
