@@ -177,6 +177,7 @@ void Instance::load_weights() {
   for (Rank& rank : ranks_) loading.add(jobs.emplace_back(rank.load_jobs()));
   on_ranks([&](Rank& rank, int index) { loading.run(rank.pool(), jobs[index]); });
   for (Rank& rank : ranks_) rank.device().release_fill_buffers();
+  model_.require_unchanged_files();
 }
 
 void Instance::pin_experts() {
