@@ -156,6 +156,7 @@ class TaggedArguments {
          program_.add({.kind = Op::kTakesKey, .next = program_.literal(markup_.key_open, key), .keys = rules})});
     const OpId gap = program_.space(tag);
     std::vector<Op::Word> names;
+    names.reserve(objects.properties.size());
     for (const Objects::Property& property : objects.properties)
       names.push_back(
           {property.name, value(writable(property.value, property.name), gap), static_cast<int>(names.size())});

@@ -12,6 +12,9 @@
 namespace tandem {
 
 struct GrammarTokens {
+  GrammarTokens(std::vector<std::string> texts, std::vector<int32_t> special, std::vector<int32_t> ends)
+      : masks(std::move(texts)), markers(std::move(special)), end_tokens(std::move(ends)) {}
+
   schema::TokenMasks masks;
   std::vector<int32_t> markers;
   std::vector<int32_t> end_tokens;
@@ -117,7 +120,7 @@ GrammarVocabulary::GrammarVocabulary(const Tokenizer& tokenizer, int model_token
     if ((is_marker || !tokenizer.is_special(token)) && std::ranges::count(end_tokens, token) == 0)
       texts[token] = tokenizer.bytes(token);
   }
-  tokens_.reset(new GrammarTokens{schema::TokenMasks(std::move(texts)), std::move(own_markers), end_tokens});
+  tokens_ = std::make_shared<GrammarTokens>(std::move(texts), std::move(own_markers), end_tokens);
 }
 
 Grammar GrammarVocabulary::compile(const GrammarSource& source) const {

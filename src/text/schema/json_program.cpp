@@ -90,6 +90,7 @@ OpId JsonProgram::object(const Objects& objects) {
   };
 
   std::vector<Op::Word> names;
+  names.reserve(objects.properties.size());
   for (const Objects::Property& property : objects.properties)
     names.push_back(
         {spell_key(property.name, options_.guard), after_key(property.value), static_cast<int>(names.size())});

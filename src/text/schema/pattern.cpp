@@ -109,7 +109,8 @@ class PatternParser {
   }
 
   CodeSet counted(CodeSet set) {
-    if ((ranges_ += set.size()) > kMaxRanges) throw Unenforceable();
+    ranges_ += set.size();
+    if (ranges_ > kMaxRanges) throw Unenforceable();
     return set;
   }
 
@@ -290,6 +291,7 @@ class PatternSearch {
 
  private:
   static constexpr int kMatched = 0;
+  static constexpr size_t kMaxSteps = 3'000'000;
 
   struct State {
     const PatternNode* node = nullptr;  // codes or an anchor to pass, if any
@@ -297,7 +299,8 @@ class PatternSearch {
   };
 
   void spend(size_t steps) {
-    if ((steps_ += steps) > 3'000'000) throw Unenforceable();
+    steps_ += steps;
+    if (steps_ > kMaxSteps) throw Unenforceable();
   }
 
   int add_state(State state) {

@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <ctime>
+#include <functional>
 #include <set>
 #include <tuple>
 #include <utility>
@@ -44,9 +45,9 @@ struct Use {
   bool holds;
 };
 
-const Json& expect(const Json& argument, bool is_right, const char* what) {
+const Json& expect(std::reference_wrapper<const Json> argument, bool is_right, const char* what) {
   if (!is_right) throw Unenforceable(fmt::format("must be {}", what));
-  return argument;
+  return argument.get();
 }
 
 const Json& as_list(const Json& argument) { return expect(argument, argument.is_array(), "a list"); }
@@ -253,6 +254,7 @@ class Reader {
     });
     if (objects.others.empty()) return;
     std::vector<std::string> names;
+    names.reserve(objects.properties.size());
     for (const Objects::Property& property : objects.properties) names.push_back(property.name);
     const Language declared = words(names);
     for (Objects::Others& others : objects.others) others.keys.language = paid(without(others.keys.language, declared));
@@ -361,10 +363,11 @@ class Reader {
       types |= type_named(as_text(name));
       integers = integers || name == "integer";
     }
-    Values kept = values.only(use.holds ? types : kAllTypes & ~types);
+    const Language numerals = values.numerals;
+    values = values.only(use.holds ? types : kAllTypes & ~types);
     if (integers && (types & kNumber) == 0)
-      kept.numerals = both(values.numerals, use.holds ? integer_numerals() : fraction_numerals());
-    return kept;
+      values.numerals = both(numerals, use.holds ? integer_numerals() : fraction_numerals());
+    return values;
   }
 
   Values constants(Values values, const Use& use) {

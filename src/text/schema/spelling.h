@@ -63,7 +63,8 @@ struct Spelling {
   // Whether the string can go on with the byte. `is_open(state)` says whether one more character may lead there.
   template <class IsOpen>
   bool read(Place& place, uint8_t byte, const IsOpen& is_open) const {
-    if (guard != nullptr && (place.guard = guard->next(place.guard, byte)) == Guard::kFound) return false;
+    if (guard != nullptr) place.guard = guard->next(place.guard, byte);
+    if (place.guard == Guard::kFound) return false;
     if (place.mode == Place::kBetween && byte < 0x80 && !(is_json && (byte < ' ' || byte == '"' || byte == '\\'))) {
       place.code = byte;
     } else if (!decode(place, byte)) {

@@ -23,7 +23,8 @@ std::vector<int32_t> sorted_by_text(const std::vector<std::string>& texts) {
 bool is_wide(const Automaton::State& state) {
   size_t codes = 0;
   for (const Automaton::Edge& edge : state.edges) {
-    if ((codes += edge.last - edge.first + 1) > 16) return true;
+    codes += edge.last - edge.first + 1;
+    if (codes > 16) return true;
   }
   return false;
 }
@@ -127,7 +128,8 @@ std::shared_ptr<const TokenMasks::Interior> TokenMasks::interior(const TextRule&
   // The key keeps the automaton alive.
   const size_t bytes = made->bytes() + rule.spelling.language->edge_count() * sizeof(Automaton::Edge);
   const std::scoped_lock lock(mutex_);
-  if ((interior_bytes_ += bytes) > kMaxInteriorBytes) {
+  interior_bytes_ += bytes;
+  if (interior_bytes_ > kMaxInteriorBytes) {
     interiors_.clear();
     interior_bytes_ = bytes;
   }
