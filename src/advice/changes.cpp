@@ -35,7 +35,7 @@ class DroppedFlags {
   }
 
   [[nodiscard]] const EngineOptions& options() const { return options_; }
-  // Empty if none was given.
+  // Empty if the user gave none of the dropped flags.
   [[nodiscard]] std::string action() const {
     return names_.empty() ? "" : fmt::format("Leave out {}", fmt::join(names_, " and "));
   }
@@ -53,6 +53,7 @@ MachineFigures with_gpu_memory(MachineFigures machine, double bytes) {
   return machine;
 }
 
+// Plans the model again under other flags, weights and hardware, and keeps the best change of each kind.
 class Search {
  public:
   Search(const EngineOptions& options, ModelSources& sources, const MachineFigures& machine,
@@ -79,7 +80,7 @@ class Search {
   }
 
  private:
-  // Earlier candidates ask for less, so a later one has to be clearly better.
+  // Candidates come in order of what they cost the user, so a later one wins only if it is clearly better.
   void consider(Change change) {
     if (change.forecast.refusal) return;
     const auto rival = best_.find(change.kind);

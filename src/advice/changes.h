@@ -12,8 +12,8 @@ struct Change {
   Forecast forecast;
 };
 
-// Of each kind, in that order, the change that helps most, if any helps: one that makes the model fit, or else one that
-// speeds an ordinary request up by a twentieth. Each has been planned like the original.
+// The best change of each kind, in the order of the kinds. A change counts if it makes the model fit or, when it
+// already fits, makes an ordinary request 5% faster. Each comes with its own forecast.
 std::vector<Change> find_changes(const EngineOptions& options, ModelSources& sources, const MachineFigures& machine,
                                  const Forecaster& forecaster, const Forecast& now);
 

@@ -24,7 +24,7 @@ namespace fs = std::filesystem;
 constexpr int kFindingsVersion = 1;
 constexpr std::array kVerdictNames{"ok", "warning", "failure"};
 
-// The first that starts with `start`, or nothing.
+// The file's first line that starts with `start`, or an empty string.
 std::string read_line(const fs::path& file, std::string_view start = "") {
   std::ifstream lines(file);
   for (std::string line; std::getline(lines, line);) {
@@ -92,7 +92,7 @@ void gather_memory(MachineFacts& facts) {
   facts.total_ram = read_number("/proc/meminfo", "MemTotal:").value_or(0) * 1024;
   if (const size_t left = container_ram_left(); left < facts.total_ram) facts.container_ram_left = left;
   facts.available_ram = available_ram();
-  // Both readings move, so one that is as good as the limit is taken for it.
+  // Usage changes between the two readings. If they are within 2%, the container's limit is what bounds the free RAM.
   if (facts.container_ram_left && *facts.container_ram_left < facts.available_ram + facts.available_ram / 50)
     facts.available_ram = *facts.container_ram_left;
   const std::string modes = read_line("/sys/kernel/mm/transparent_hugepage/enabled");

@@ -22,7 +22,8 @@ struct Forecast {
   double request_seconds = 0;          // for an ordinary request, by which changes are ranked
 };
 
-// A model that is declared for some flags and some processors. It keeps a reference to the sources.
+// Builds a model's layers without weights, as `serve` would with these flags and processors, and forecasts its memory
+// and speed. It keeps a reference to the sources.
 class Forecaster {
  public:
   Forecaster(const EngineOptions& options, const ModelSources& sources, const MachineFigures& machine);

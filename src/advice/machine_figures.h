@@ -15,13 +15,13 @@
 
 namespace tandem {
 
-// In bytes, and bytes or operations a second.
+// What plan's flags say of another machine. Sizes are in bytes, and rates in bytes or operations a second.
 struct MachineDescription {
   std::optional<double> ram;
   std::optional<double> ram_read;
   std::optional<int> cores;
   std::optional<int> sockets;  // divides the cores
-  // Of each GPU. The others need the first.
+  // Of one GPU. The later figures may be given only together with its memory.
   std::optional<double> gpu_memory;
   std::optional<double> gpu_read;
   std::optional<double> upload;
@@ -36,7 +36,7 @@ struct Figure {
   Source source = kMeasured;
 };
 
-// Of each one.
+// The figures of one GPU. All GPUs are taken to be alike.
 struct GpuFigures {
   std::string description;
   int count = 1;
@@ -50,7 +50,7 @@ struct GpuFigures {
 struct MachineFigures {
   Machine processors;
   std::string cpu_kernels;
-  Figure ram;       // that a server may take
+  Figure ram;       // free for a server
   Figure ram_read;  // by all cores together
   double both_pipes = 0;
   std::map<Format, cpu::ProductRates> worker;  // for each of the shapes' formats
@@ -60,7 +60,7 @@ struct MachineFigures {
 // A described GPU, with ordinary figures for what is left out.
 GpuFigures describe_gpu(const MachineDescription& description, const EngineOptions& options);
 
-// A matrix of each format.
+// For each of the model's formats, a matrix on which to time the CPU's kernels.
 using Shapes = std::map<Format, Matrix>;
 
 // Measures the parts that are not described, which takes a few seconds.

@@ -10,7 +10,7 @@ namespace tandem {
 struct DecodeSpeed {
   double tokens_per_second = 0;
   double hit_share = 0;  // of expert bytes, on a GPU
-  // They add up to a token's time.
+  // These two add up to the time of one token.
   double device_seconds = 0;
   double missed_seconds = 0;  // for the experts in RAM
 };
@@ -25,7 +25,7 @@ class SpeedModel {
   [[nodiscard]] double prefill_seconds(int tokens, int step_tokens) const;
 
  private:
-  // What one token takes of some matrices, and how long the CPU would need for each.
+  // The bytes and operations that one token costs in a set of matrices, and the CPU's time for each of the two.
   struct Load {
     double bytes = 0;
     double operations = 0;
@@ -34,7 +34,7 @@ class SpeedModel {
   };
 
   void add(Load& load, const Matrix& matrix, int times) const;
-  // How many times one token's experts a step of this many tokens needs.
+  // The distinct experts that a step of this many tokens picks, as a multiple of one token's picks.
   [[nodiscard]] double expert_spread(int tokens) const;
   [[nodiscard]] double gpu_seconds(const GpuFigures& gpu, double bytes) const;
   [[nodiscard]] double step_seconds(int tokens) const;
@@ -44,9 +44,9 @@ class SpeedModel {
   double ranks_;
   int threads_;
   Load dense_;
-  Load head_;  // which a prompt passes through once
+  Load head_;  // the output head, which only a prompt's last token needs
   Load experts_;
-  // Of all experts.
+  // As shares of all experts.
   double gpu_only_share_ = 0;
   double cached_share_ = 0;
 };

@@ -22,7 +22,7 @@ class HostLink {
   virtual void receive(Work work, Rows out) = 0;
 };
 
-// Bytes per second and operations per second that nothing on this device beats.
+// A device's measured peak rates, in bytes or operations a second.
 struct Ceilings {
   double memory_read = 0;
   double matrix_flops = 0;
@@ -31,8 +31,9 @@ struct Ceilings {
 
 enum class Probe : uint8_t { kQuick, kThorough };
 
-// The operations that models are written against. They run in order, but may still be running when the call returns.
-// Pointers are into memory from allocate() unless stated.
+// The operations that models are written against, on one GPU or on the CPU. They run in order, but may still be running
+// when the call returns. Pointers are into memory from allocate() unless stated, and callers own that memory. "Shared"
+// memory here is host memory from allocate_shared(), not CUDA's on-chip kind.
 class Backend {
  public:
   virtual ~Backend() = default;

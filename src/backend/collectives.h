@@ -6,7 +6,7 @@
 
 namespace tandem {
 
-// How the ranks of a split model add up their parts.
+// The all-reduce of tensor parallelism. One object serves all ranks, each of which calls it from its own thread.
 class Collectives {
  public:
   virtual ~Collectives() = default;

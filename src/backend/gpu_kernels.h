@@ -14,7 +14,8 @@ struct ComputeCapability {
 // What a block can have on every GPU from compute capability 8.0 on. A launch that wants more fails on all of them.
 inline constexpr size_t kPortableSharedBytes = size_t{99} << 10;
 
-// Where a GPU's kernels go beyond the portable ones.
+// The optional features that a GPU's kernels use. With none, they are the portable kernels, which every supported GPU
+// runs.
 struct GpuKernels {
   bool overlap_launches = false;  // each kernel starts while the one before it finishes
 

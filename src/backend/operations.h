@@ -113,7 +113,8 @@ struct Attention {
   }
 };
 
-// The keys that one token attends to.
+// The keys that one token attends to, as one list: first its sliding window, newest first, and then its cache entries,
+// or those that the indexer selected. It refers to `attention` and `step`, which must outlive it.
 class VisibleKeys {
  public:
   TANDEM_INLINE VisibleKeys(const Attention& attention, const Step& step, int index)

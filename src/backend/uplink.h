@@ -20,7 +20,8 @@ struct UploadProgress {
   double pending_bytes = 0;
 };
 
-// A GPU's ways of getting experts out of RAM. They run beside its operations.
+// Moves experts' weights from RAM to a GPU, at the same time as the GPU computes. Prefill and the expert cache use
+// upload(), and decode steps use start_fetch(). The back end owns it, and callers own all sources and destinations.
 class Uplink {
  public:
   static constexpr int kLanes = 9;
@@ -33,8 +34,10 @@ class Uplink {
   // Must come before any upload from RAM that is not pinned, and outside a step, as it allocates.
   virtual void enable_staging() = 0;
 
-  // By the copy engine, in order of call, and not in a repeatable run. A lane stands for one destination: an upload
-  // starts once the operations before the lane's last release() are done, and those after acquire() wait for it.
+  // Queues copies for the copy engine, in order of call. They cannot be part of a graph.
+  //
+  // A lane guards one destination buffer, like a lock between the upload and the kernels. An upload waits for the
+  // operations that came before the lane's last release(). Operations after acquire() wait for the upload.
   virtual void upload(int lane, std::span<const Copy> copies) = 0;
   virtual void acquire(int lane) = 0;
   virtual void release(int lane) = 0;

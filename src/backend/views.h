@@ -34,12 +34,13 @@ struct StepToken {
   int32_t rows_after;
 };
 
-// Where the rings go, as they are after one row of a step.
+// Asks for a copy of a sequence's ring buffers, as they are after one row of a step.
 struct SnapshotTarget {
   int row;
   std::byte* snapshot;  // in shared memory, and laid out like the start of a slot
 };
 
+// One forward pass over a ragged batch: its tokens, and the page table of the KV cache.
 struct Step {
   const StepToken* tokens = nullptr;
   int count = 0;

@@ -8,8 +8,9 @@
 
 namespace tandem {
 
-// Lets ranks that pass the same stopping points, each in its own time, all stop at the same one: the first that none
-// had passed when the flag was seen.
+// Cancels a step on all ranks at the same layer. Otherwise one rank would wait for ever in a sum that another has
+// skipped. Every rank calls stops() between layers. Once the flag is set, all stop at the first such point that none
+// has passed yet.
 class JointStop {
  public:
   // Without a flag, none stops.

@@ -12,6 +12,7 @@ namespace tandem {
 // Owns host or GPU memory.
 using Buffer = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
 
+// A Buffer that holds values of type T.
 template <class T>
 struct Array {
   Buffer memory;
@@ -23,7 +24,7 @@ Buffer allocate_host(size_t bytes, std::optional<int> numa_node = {});
 
 // What this process can still take without swapping, within its container's limit.
 size_t available_ram();
-// The most that this program has had at once.
+// This process's peak resident memory.
 size_t peak_ram();
 
 // Lays out parts of one allocation before it exists.

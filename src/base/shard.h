@@ -17,7 +17,7 @@ struct Range {
   bool operator==(const Range&) const = default;
 };
 
-// One of `count` parts of something.
+// Part `index` of `count`, such as one rank's share of the heads.
 struct Shard {
   int index = 0;
   int count = 1;

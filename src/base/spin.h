@@ -12,8 +12,8 @@ namespace tandem {
 
 inline constexpr int kSpinsPerYield = 256;  // lets the server's other threads have a core
 
-// Returns the first other value. It spins for longer than the GPU's part of a decode step, and then sleeps until it is
-// notified.
+// Waits until `value` differs from `seen`, and returns it. It first spins, for longer than the GPU's part of a decode
+// step takes, so that workers stay awake between layers. Then it sleeps until it is notified.
 inline uint32_t await_change(const std::atomic<uint32_t>& value, uint32_t seen) {
   constexpr double kSpinSeconds = 0.005;
   const double deadline = monotonic_seconds() + kSpinSeconds;

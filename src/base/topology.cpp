@@ -87,7 +87,7 @@ void pin_current_thread(int processor) {
   hwloc_set_cpubind(machine(), bitmap_of(processor).get(), HWLOC_CPUBIND_THREAD);
 }
 
-// The main thread of a server is never pinned.
+// Copies the main thread's affinity, which a server never narrows.
 void unpin_current_thread() {
   cpu_set_t allowed;
   if (sched_getaffinity(getpid(), sizeof allowed, &allowed) == 0) sched_setaffinity(0, sizeof allowed, &allowed);

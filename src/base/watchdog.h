@@ -7,7 +7,7 @@
 
 namespace tandem {
 
-// Notices work that does not end.
+// Calls `expired` when the work that was given to watch() runs for longer than the limit.
 class Watchdog {
  public:
   // `expired` runs on a thread of its own, once at most.

@@ -34,7 +34,7 @@ Workers choose_workers(const Machine& machine, std::optional<int> threads, std::
   std::erase_if(spare, [&](const Processor& processor) { return std::ranges::count(nodes, processor.node) == 0; });
   std::ranges::stable_sort(spare, {}, [](const Processor& p) { return std::pair(!p.first_of_core, p.cores_before); });
 
-  // The groups take turns, and one whose node has no whole core left waits until none has.
+  // The groups take turns. Second threads of cores are handed out only once no node has a free core left.
   int wanted = count_threads(spare, machine.quota, threads);
   for (size_t turn = 0; wanted > 0; ++turn) {
     WorkerGroup& group = workers[turn % workers.size()];

@@ -1,6 +1,6 @@
 #pragma once
 
-// Which processors work, and for whom.
+// Chooses the processors that worker threads are pinned to, and divides them between the ranks.
 
 #include <optional>
 #include <string>
@@ -10,7 +10,7 @@
 
 namespace tandem {
 
-// Workers that are near the same memory.
+// The workers of one NUMA node, by the ids of the processors that they are pinned to.
 struct WorkerGroup {
   int node = 0;
   std::vector<int> processors;
@@ -20,12 +20,13 @@ struct WorkerGroup {
 
 using Workers = std::vector<WorkerGroup>;
 
-// A group for each entry of `nodes`, or else for each node, as far as the threads go. The default is a thread for each
-// core, and too many are clamped. Whole cores are used before their second threads, and spread over the last caches,
-// each of which has its own path to memory on some processors.
+// Spreads `threads` workers evenly over `nodes`, or over all nodes if that is empty. The default is one for each core,
+// and too many are clamped. Every core gets a worker before any gets a second. Within a node they are spread over the
+// L3 caches, as on some processors each has its own path to memory.
 Workers choose_workers(const Machine& machine, std::optional<int> threads, std::vector<int> nodes);
 
-// Equal runs of them, so that a rank stays on as few nodes as it can. With fewer workers than ranks, some are shared.
+// Gives each rank an equal run of consecutive workers, so that it stays on as few nodes as it can. With fewer workers
+// than ranks, some are shared.
 std::vector<Workers> divide_workers(const Workers& workers, int ranks);
 
 // "16 on node 0, 16 on node 1"

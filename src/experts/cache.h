@@ -7,9 +7,11 @@
 
 namespace tandem {
 
-// GPU slots that hold copies of the experts that decoding favours. Tables change only between steps: a slot leaves
-// them before its upload starts, and joins them again at the first such moment after it has arrived. So no slot is
-// written while it is read.
+// Keeps copies of the experts that decoding picks most in spare GPU memory. It owns that memory, as slots of the
+// largest expert's size. CachePolicy chooses the contents, and uploads run beside the decode steps.
+//
+// The store's tables change only between steps. A slot leaves them before its upload starts, and returns after the
+// upload has arrived, so no slot is written while a kernel reads it.
 class ExpertCache {
  public:
   ExpertCache(ExpertStore& store, Backend& gpu, int slots);

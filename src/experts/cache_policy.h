@@ -4,8 +4,8 @@
 
 namespace tandem {
 
-// Decides which experts deserve the cache's slots, by how often decoding has picked them lately. Experts are numbered
-// from 0 over all layers. It is plain bookkeeping.
+// Decides which experts get the cache's slots: LFU, with counts that decay over the steps. Experts are numbered from 0
+// over all layers. It touches no device, so it is tested without a GPU.
 class CachePolicy {
  public:
   struct Admission {

@@ -23,8 +23,12 @@ struct ExpertTraffic {
   double cpu_seconds = 0;
 };
 
-// Has each picked expert computed wherever it finishes soonest. The GPU computes those that it holds. The rest, the
-// misses, are shared between the CPU and the PCIe link, which work at the same time.
+// Runs the routed experts of each MoE layer. The GPU computes those that it holds. The rest, the misses, are shared
+// between the CPU and the PCIe link, which work at the same time: by TailSplit in decoding, and by ExpertStreamer in
+// prefill. x and `out` are [tokens, hidden], and `picks` is [tokens, picks per token], all on the device.
+//
+// It owns the expert cache, and one staging area on the GPU that the split and the streamer use in turn. It borrows the
+// store and the back ends.
 class ExpertDispatch {
  public:
   static constexpr int kVariants = TailSplit::kTopLevel + 1;
@@ -40,8 +44,8 @@ class ExpertDispatch {
   size_t pin_experts(ThreadPool& pool);
   void prepare();
 
-  // Which variant of its operations a decode step of this many tokens should issue. The step's time then counts
-  // towards later choices.
+  // The TailSplit level for a decode step of this many tokens. Each level has its own graph. The tuner learns from the
+  // time that the step then takes.
   int choose_variant(int tokens);
   // A `decoding` step may be recorded and replayed. Its variant may be another rank's choice.
   void begin_step(int tokens, bool decoding, int variant);

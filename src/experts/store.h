@@ -30,8 +30,12 @@ struct ExpertId {
   int expert;
 };
 
-// The routed experts, and the table of where each is. Kernels learn addresses and extents from that table alone.
-// An expert lives in RAM or on the GPU only. One in RAM may also have a cached copy on the GPU.
+// Owns one rank's routed experts, and the tables of where each is. An expert is three packed matrices: gate and up,
+// [width, hidden], and down, [hidden, width]. It is cut along its width into slices, one for each NUMA node, whose
+// outputs add up to the expert's.
+//
+// An expert lives in RAM, or on the GPU only when RAM is short. One in RAM may also have a copy in ExpertCache. Kernels
+// learn addresses from tables of [experts, slices] alone, so experts can move while a CUDA graph stays the same.
 class ExpertStore {
  public:
   // Each expert is cut into a slice for each group, as far as its width allows. SliceHomes says on which group's node a
@@ -77,10 +81,11 @@ class ExpertStore {
   [[nodiscard]] bool any_on_gpu(int layer) const { return layers_[layer].gpu_only > 0; }
   // Whether kernels can read all its experts in RAM. That is assumed until pin() finds otherwise.
   [[nodiscard]] bool is_pinned(int layer) const { return layers_[layer].pinned; }
-  // Whether it is in RAM alone.
+  // Whether the GPU lacks this expert.
   [[nodiscard]] bool misses(ExpertId id) const {
     return layers_[id.layer].misses[id.expert * layers_[id.layer].shapes.size()].present();
   }
+  // A layer's experts that are in RAM, those that are in RAM alone, and those that are on the GPU.
   [[nodiscard]] ExpertTable ram_table(int layer) const;
   [[nodiscard]] ExpertTable miss_table(int layer) const;
   [[nodiscard]] ExpertTable gpu_table(int layer) const;

@@ -26,8 +26,12 @@ int balance_pipes(std::span<const int> tokens, double backlog, const PipeCosts& 
 // share cannot be counted on to run meanwhile. An expert is then streamed only if that is faster than computing it.
 int count_worth_staging(std::span<const int> tokens, const PipeCosts& costs);
 
-// How a batch of many tokens shares its misses: experts with many tokens are uploaded, a few at a time, and computed
-// on the GPU as they arrive, while the CPU computes those with few. Both pipes are timed as they work.
+// Shares a prefill step's misses between the CPU and the GPU. An upload costs the same for any number of tokens, while
+// the CPU's time grows with them. So experts with many tokens are uploaded, and the CPU computes those with few. Both
+// are timed as they work, to place the cut where they finish together.
+//
+// The borrowed staging memory is cut into lanes of a few experts each. The GPU computes one lane while later ones
+// arrive. The streamer owns each lane's table.
 class ExpertStreamer {
  public:
   static constexpr int kLanes = Uplink::kLanes - 1;
@@ -50,11 +54,12 @@ class ExpertStreamer {
   void note_cpu_seconds(double seconds);
 
  private:
+  // The experts of one upload.
   struct Shipment {
     int lane;
     std::vector<int> experts;
   };
-  // Kept apart for each doubling of the batch's size.
+  // What earlier steps have measured. There is one for each power of two of the batch's size.
   struct Experience {
     PipeCosts costs;
     int streamed = 0;  // in the latest layer

@@ -7,9 +7,12 @@
 
 namespace tandem {
 
-// How a decode step shares its misses: the CPU computes the head of each missed expert's width while the GPU fetches
-// and computes the tail. That stays even when a layer has a single miss, and the GPU needs no word from the host.
-// At level n the tail is about n / kTopLevel of the width.
+// Shares a decode step's misses between the CPU and the GPU, by cutting each missed expert along its width. The CPU
+// computes the first part, the head, while a kernel fetches the rest, the tail, for the GPU. The load stays even when a
+// layer has a single miss, and the host need not tell the GPU anything, so the step can be a graph.
+//
+// At level n the tail is about n / kTopLevel of the width. The split owns the shapes for every level, and the GPU's
+// table of fetched tails. It borrows the staging memory that they are fetched to.
 class TailSplit {
  public:
   static constexpr int kTopLevel = 8;

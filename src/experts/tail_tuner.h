@@ -4,8 +4,9 @@
 
 namespace tandem {
 
-// Finds, from the times of live decode steps, how much of each missed expert should cross PCIe. From time to time it
-// alternates the current level with a neighbour, and moves if the neighbour is faster.
+// Finds the TailSplit level at which live decode steps are fastest. The CPU and PCIe draw on the same RAM, so timing
+// each alone would mislead. Instead it alternates the current level with a neighbour for some steps, and moves if the
+// neighbour is faster. After losing trials it rests for ever longer. There is one for each batch size.
 class TailTuner {
  public:
   // Levels run from 0 to `highest`.

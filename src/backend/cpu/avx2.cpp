@@ -3,6 +3,7 @@
 namespace tandem::cpu {
 namespace {
 
+// The vector types and the few primitives that the simd_*.h templates need, for 256-bit vectors.
 struct Avx2 {
   static constexpr int kLanes = 8;
   static constexpr int kGridStrips = 2;  // that advance together: their sums for six tokens fit in the registers

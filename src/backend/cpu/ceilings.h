@@ -5,7 +5,8 @@
 
 namespace tandem::cpu {
 
-// Measures how fast all workers together read RAM.
+// Measures how fast all workers together read RAM. It owns a buffer far larger than the caches, which it fills
+// beforehand, so that several ranks can then measure at the same moment.
 class RamProbe {
  public:
   RamProbe(const Context& context, Probe probe);

@@ -9,13 +9,15 @@
 namespace tandem {
 namespace {
 
+// An all-reduce between threads of one process. Ranks read and write each other's buffers directly, between two
+// barriers, so it owns no copy of the values.
 class CpuCollectives final : public Collectives {
  public:
   explicit CpuCollectives(int ranks) : members_(ranks) {}
 
   [[nodiscard]] std::string description() const override { return "shared memory"; }
 
-  // Each rank sums a part for all.
+  // Each rank adds up one part of the values, and writes that part to every rank.
   void all_reduce(int rank, float* values, size_t count) override {
     members_[rank].values = values;
     meet(rank);
@@ -51,6 +53,7 @@ class CpuCollectives final : public Collectives {
     news_.notify_all();
   }
 
+  // A barrier, which throws after abort().
   void meet(int rank) {
     const uint64_t meeting = ++members_[rank].meetings;
     announce();

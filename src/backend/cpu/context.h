@@ -8,6 +8,7 @@
 
 namespace tandem::cpu {
 
+// What every CPU operation needs: the workers, and the kernels for this processor. It owns neither.
 struct Context {
   ThreadPool& pool;
   const Kernels& kernels;

@@ -71,6 +71,8 @@ void route_token(const Router& router, int token_id, const float* logits, int ex
   for (int i = 0; i < router.picks; ++i) picks[i].weight *= router.weight_factor(total, picked_total);
 }
 
+// Runs each operation on a pool's workers, and returns when it is done. It borrows the pool, and owns only scratch
+// memory, which grows on first use. Beside a GPU it computes just the experts.
 class CpuBackend final : public Backend {
  public:
   CpuBackend(ThreadPool& pool, const cpu::Kernels& kernels) : context_{pool, kernels}, experts_(context_) {}

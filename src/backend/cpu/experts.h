@@ -10,8 +10,11 @@
 
 namespace tandem::cpu {
 
-// Computes routed experts in three parallel phases: gate and up, down, and the weighted sum. Each token's sum runs in
-// order of expert, whatever the number of threads.
+// The MoE layer on the CPU. x and `out` are [tokens, hidden], and `picks` is [tokens, table.picks]. Tokens are grouped
+// by expert, so that a weight is read from RAM once for many of them. Three parallel phases follow: gate and up, down,
+// and the weighted sum. Each token's sum runs in order of expert, whatever the number of threads.
+//
+// It owns the intermediate results, and keeps their memory from call to call.
 class ExpertRunner {
  public:
   explicit ExpertRunner(const Context& context) : context_(context), homes_(context.pool.groups()) {}

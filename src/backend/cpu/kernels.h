@@ -14,7 +14,7 @@ inline constexpr int kTilePanels = 4;  // one core reads RAM fastest over severa
 inline constexpr int kTileRows = kTilePanels * kPanelRows;
 inline constexpr int kTileTokens = 32;
 
-// A few panels times a few tokens.
+// The unit of a CPU matrix product: up to four panels of 16 weight rows, times up to 32 tokens. It only points to them.
 struct Tile {
   const std::byte* panels[kTilePanels] = {};
   int panel_count = 0;
@@ -29,6 +29,7 @@ struct alignas(64) TileSums {
   float of[kTileTokens][kTileRows];
 };
 
+// The matrix product for one weight format on one instruction set.
 struct FormatKernels {
   // Activations are encoded block by block, into the form that multiply() wants.
   int encoded_block_bytes;
@@ -40,7 +41,7 @@ struct FormatKernels {
 
 using FormatTable = std::array<FormatKernels, kFormatCount>;
 
-// Lengths are multiples of 16.
+// All inner loops of one instruction set, chosen once at start-up. Lengths are multiples of 16.
 struct Kernels {
   const char* name;
   FormatTable formats;

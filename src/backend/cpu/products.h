@@ -7,7 +7,8 @@
 
 namespace tandem::cpu {
 
-// Rows of activations in the form that one format's kernel wants. Keeps its memory from use to use.
+// Activations, [rows, columns], converted to what one format's kernel multiplies: FP32, BF16 or blocks of 8-bit
+// integers. They are converted once and then read by every worker. It owns that memory, and keeps it from use to use.
 class EncodedRows {
  public:
   void reset(const FormatKernels& kernels, int rows, int columns);

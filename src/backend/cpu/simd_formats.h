@@ -41,6 +41,7 @@ struct StripLanes {
   }
 };
 
+// For each format, how activations are encoded and how a line of packed weights becomes vectors.
 template <class Isa>
 struct SimdFormats {
   using Floats = typename Isa::Floats;

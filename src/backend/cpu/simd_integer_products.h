@@ -10,6 +10,8 @@
 
 namespace tandem::cpu {
 
+// Multiplies a Tile of one integer format. Sums are exact integers within a group of columns, and are then scaled and
+// added in FP32.
 template <class Isa, class F>
 class IntegerProducts {
  public:

@@ -12,6 +12,7 @@
 
 namespace tandem::cpu {
 
+// Multiplies a Tile of float weights, and builds the table of all kernels for `Isa`. It has no state.
 template <class Isa>
 struct SimdProducts {
   using Vectors = SimdVectors<Isa>;

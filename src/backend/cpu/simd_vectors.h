@@ -10,6 +10,7 @@
 
 namespace tandem::cpu {
 
+// The entries of Kernels that are not matrix products: SwiGLU, the inner loops of attention, and the RAM probe.
 template <class Isa>
 struct SimdVectors {
   using Floats = typename Isa::Floats;

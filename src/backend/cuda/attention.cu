@@ -38,8 +38,13 @@ __device__ __forceinline__ uint4 load_transposed(const Bf16* row) {
   return r;
 }
 
-// Heads shorter than Dim are padded with zeros. Each warp scores 8 of a tile's keys, then all warps take the whole
-// softmax, and each mixes a quarter of the values' dimensions.
+// FlashAttention over a token's window and paged cache entries, for GQA and MLA alike. `queries` and `out` are [tokens,
+// heads * head_dim]. Grid x runs over (token, key head, tile of 16 query heads), and grid y over splits of the keys.
+// With one split it writes `out`, and with more it writes `partials` for merge_kernel.
+//
+// Heads shorter than Dim are padded with zeros, and Positional is MLA's extra RoPE width. Keys pass through shared
+// memory 32 at a time. Each warp scores 8 of them, then all warps take the whole softmax, and each accumulates a
+// quarter of the values' dimensions.
 template <int Dim, int Positional = 0>
 __global__ void __launch_bounds__(kWarps* kWarp)
     attend_kernel(const __grid_constant__ Step step, const __grid_constant__ Attention attention, Rows queries,
@@ -207,7 +212,9 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   }
 }
 
-// A block for each head of each token, and a thread for each dimension. The splits that had keys come first.
+// Combines the splits of attend_kernel, rescaling each from its own softmax maximum to the common one. A block takes
+// one head of one token, with a thread for each dimension. A lane holds one split's weight, hence kMaxSplits. Splits
+// that had no keys come last, and are skipped.
 __global__ void merge_kernel(Partials partials, int splits, int dim, Rows out) {
   await_earlier_kernels();
   const size_t first = (static_cast<size_t>(blockIdx.x) * gridDim.y + blockIdx.y) * splits;

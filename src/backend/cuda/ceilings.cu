@@ -6,7 +6,8 @@ namespace {
 constexpr int kBurstRounds = 1 << 14;
 constexpr int kBurstChains = 8;
 
-// Both kernels store a result in an unlikely case, so that their work cannot be optimised away.
+// Reads `count` vectors once, to measure memory bandwidth. Like burst_kernel, it stores a result in an unlikely case,
+// so that the compiler cannot remove its work.
 __global__ void read_kernel(const uint4* memory, size_t count, uint32_t* sink) {
   await_earlier_kernels();
   uint32_t sum = 0;
@@ -18,6 +19,8 @@ __global__ void read_kernel(const uint4* memory, size_t count, uint32_t* sink) {
   if (sum == 0x12345) *sink = sum;
 }
 
+// Measures the BF16 rate of the tensor cores. It touches no memory, and runs independent chains of mma so that none
+// waits for its own result.
 __global__ void burst_kernel(float* sink) {
   await_earlier_kernels();
   float sums[kBurstChains][4];

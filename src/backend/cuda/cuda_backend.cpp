@@ -23,11 +23,15 @@ using cuda::Owned;
 
 constexpr size_t kMaxRecordings = 64;
 
+// A decode step as a CUDA graph, with the CPU's part of each layer, which the host repeats in order at every replay.
 struct Recording {
   Owned<cudaGraphExec_t> graph{nullptr, cudaGraphExecDestroy};
   std::vector<cuda::FlagLink::Exchange> exchanges;
 };
 
+// One GPU. It owns the stream that all operations join, their scratch memory, the graphs of decode steps, and the two
+// paths to the host: FlagLink for activations, and PcieUplink for weights. One thread at a time may use it, except for
+// fill() and allocation.
 class CudaBackend final : public cuda::QueuedBackend {
  public:
   CudaBackend(int device, const GpuOptions& options) : options_(options), stream_(cuda::make_stream(device)) {

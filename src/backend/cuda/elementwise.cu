@@ -7,7 +7,9 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kColumnsPerThread = 4;
 
-// out[row, column] = cell(row, column)
+// Every element-wise operation: out[row, column] = cell(row, column), with the functors below as cells. Grid x runs
+// over rows, and y over runs of 1,024 columns. A thread computes all its values before it stores any, so that its loads
+// overlap even where `out` is also an input.
 template <class Cell>
 __global__ void map_kernel(Rows out, Cell cell) {
   await_earlier_kernels();
@@ -29,6 +31,7 @@ void map(const char* name, const Queue& queue, Rows out, const Cell& cell) {
   launch(name, map_kernel<Cell>, queue, grid, kThreads, 0, out, cell);
 }
 
+// Dequantises one weight of any format. It is slow, but an embedding needs only one row for each token.
 __device__ __noinline__ float weight_of(Matrix matrix, int row, int column) {
   float weight = 0;
   AllFormats::visit(matrix.format, [&]<class F>(F) {
@@ -83,7 +86,7 @@ struct Normalized {
   }
 };
 
-// A block takes a row.
+// The norms give each row one block, of this many threads.
 int threads_for(Rows x) { return lesser(round_up(x.width, kWarp), 1024); }
 
 __device__ float sum_of_squares(Rows x) {
@@ -93,12 +96,15 @@ __device__ float sum_of_squares(Rows x) {
   return block_reduce(squares, Sum{});
 }
 
+// The first half of an RMS norm whose rows are split over ranks: means[row] = sum(x[row]^2) / whole_width. The ranks
+// then add up their means, and Normalized does the rest.
 __global__ void mean_squares_kernel(Rows x, int whole_width, Rows means) {
   await_earlier_kernels();
   const float squares = sum_of_squares(x);
   if (threadIdx.x == 0) *means.row(blockIdx.x) = squares / whole_width;
 }
 
+// out[row] = x[row] / rms(x[row]) * weight, with a block for each row. `weight` is [width], and `out` may be `x`.
 __global__ void rms_norm_kernel(Rows x, const float* weight, float epsilon, Rows out) {
   if (blockIdx.x == 0) prefetch(weight, x.width);
   await_earlier_kernels();

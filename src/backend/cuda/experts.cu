@@ -8,8 +8,9 @@ namespace {
 
 static_assert(sizeof(ExpertTile) == kExpertTileBytes);
 
-// A block for each token, with a thread for each expert. An expert's place among the picks is the number of experts
-// that beat it.
+// The MoE router's top-k: from `logits`, [tokens, experts], to `picks`, [tokens, router.picks]. A block takes a token,
+// with a thread for each expert. An expert's place among the picks is the number of experts that beat it, which needs
+// no sort.
 __global__ void __launch_bounds__(kMaxExperts) route_kernel(Step step, Router router, Rows logits, Pick* picks) {
   __shared__ float scores[kMaxExperts];
   __shared__ Rank ranks[kMaxExperts];
@@ -66,7 +67,9 @@ struct Grouping {
   int* rows;    // of each pick; -1 if its expert is elsewhere
 };
 
-// One block, with a thread for each expert.
+// Sorts the picks by expert for the grouped GEMM, and cuts each expert's rows into tiles. Picks of experts that the
+// table lacks are left out. It is one block, with a thread for each expert. The GEMM's grid is sized for the worst
+// case, as the host does not know the routing, so unused tiles are made empty.
 __global__ void __launch_bounds__(kMaxExperts)
     group_kernel(ExpertTable table, const Pick* picks, Grouping grouping, unsigned long long expert_bytes,
                  unsigned long long* bytes_used) {
@@ -102,7 +105,9 @@ __global__ void __launch_bounds__(kMaxExperts)
   }
 }
 
-// A thread for each four columns. Tokens with no pick here are left alone.
+// Adds each token's expert outputs, times their routing weights, to `out`, [tokens, hidden]. `outputs` is [slices *
+// sorted rows, hidden]. Grid x runs over tokens, and a thread takes four columns. It adds in order of pick and uses no
+// atomics, so results repeat exactly.
 __global__ void weighted_sum_kernel(const Pick* picks, int picks_per_token, const int* rows, Rows outputs, int slices,
                                     Rows out) {
   await_earlier_kernels();

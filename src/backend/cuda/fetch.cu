@@ -8,6 +8,7 @@ namespace {
 constexpr int kBlocks = 12;
 constexpr int kLoadsInFlight = 4;
 
+// A TailFetch for a run of slices that have the same shape.
 struct SliceFetch {
   ExpertTable on_gpu;
   const ExpertSlice* in_ram;
@@ -30,7 +31,10 @@ __device__ const std::byte* source_of(const ExpertSlice& whole, const ExpertSlic
   return whole.down.panel(offset / tail.down.panel_bytes + 1) - tail.down.panel_bytes + offset % tail.down.panel_bytes;
 }
 
-// Every block works out the same list of misses.
+// Copies the tail of every picked expert that the GPU lacks from pinned RAM to `staging`, and writes the table
+// `fetched` that points there. A kernel does this, and not the copy engine, because only the GPU knows the picks while
+// a graph runs. Every block works out the same list of misses, with a thread for each pick. The blocks of grid x then
+// share the copying of each tail.
 __global__ void __launch_bounds__(kMaxFetchedPicks) fetch_kernel(const __grid_constant__ SliceFetch fetch) {
   __shared__ int first_pick[kMaxExperts];
   __shared__ int missed[kMaxFetchedPicks];

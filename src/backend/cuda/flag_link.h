@@ -7,7 +7,9 @@
 
 namespace tandem::cuda {
 
-// A HostLink over polled flags in pinned memory. The thread that runs a step also does the host's part of it.
+// A HostLink over polled flags in pinned RAM, which lets one CUDA graph hold a whole step although the CPU works in
+// every layer. It owns a mailbox with room for the largest step's [tokens, hidden] in each direction. The thread that
+// runs a step also does the host's part of it.
 class FlagLink final : public HostLink {
  public:
   struct Exchange {

@@ -33,11 +33,13 @@ inline constexpr int kTerms = std::same_as<F, F32Format>   ? 3
                               : std::same_as<F, F16Format> ? 2
                                                            : 1;
 
+// A lane's eight weights of a block in each of its two rows, as BF16 and not yet scaled.
 template <class F>
 struct Codes {
   uint4 rows[2][kTerms<F>];
 };
 
+// The scales and offsets that go with those weights.
 template <class F>
 struct Scales {
   float factors[2][F::kGroups];  // by row
@@ -63,7 +65,7 @@ __device__ __forceinline__ Sums<F> multiply(const Codes<F>& codes, uint4 x) {
   return products;
 }
 
-// What offsets multiply.
+// The sums of the activations in each group, which a format's offsets are multiplied by.
 template <class F>
 __device__ __forceinline__ Sums<F> sum_inputs(uint4 x) {
   constexpr uint4 kOnes{kBf16Ones, kBf16Ones, kBf16Ones, kBf16Ones};
@@ -87,6 +89,7 @@ __device__ __forceinline__ void add_scaled(float (&sums)[4], const Sums<F>& prod
 inline constexpr int kChunkBlocks = 4;
 inline constexpr int kChunkColumns = kChunkBlocks * kBlockColumns;
 
+// Where a chunk, which is four blocks of 32 columns, lies in a panel.
 struct ChunkPlace {
   const Matrix& shape;
   const std::byte* panel;
@@ -228,7 +231,8 @@ class Chunk<F> {
   float trailing_[2][kChunkBlocks] = {};
 };
 
-// The other formats are only brought near by loading, and read where they are decoded.
+// For formats that do not fit in registers. Loading only prefetches the chunk, and its bytes are read when they are
+// decoded.
 struct PrefetchedChunk {
   __device__ void load_block(const ChunkPlace& /*at*/, int /*i*/) {}
 

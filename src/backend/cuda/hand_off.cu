@@ -26,6 +26,8 @@ __device__ uint64_t nanoseconds() {
   return time;
 }
 
+// Hands a layer's work to the CPU: copies x, [tokens, hidden], and its picks to the mailbox in pinned RAM, and then
+// raises the doorbell's `requested`. The system-wide fence makes the data visible before the flag.
 __global__ void __launch_bounds__(kThreads) request_kernel(Mailbox mailbox, Rows x, const Pick* picks, int pick_count) {
   await_earlier_kernels();
   for_each_vector(x, [&](size_t i, const float4& value) { reinterpret_cast<float4*>(mailbox.x)[i] = value; });
@@ -42,6 +44,8 @@ __global__ void __launch_bounds__(kThreads) request_kernel(Mailbox mailbox, Rows
   *static_cast<volatile uint64_t*>(&mailbox.doorbell->requested) = ++mailbox.counter->exchange;
 }
 
+// Spins until the CPU has answered the latest request, and adds its result to `out`, [tokens, hidden]. After `patience`
+// nanoseconds it flags a time-out and goes on, so that a dead host cannot hang the GPU. Later waits then end at once.
 __global__ void __launch_bounds__(kThreads) answer_kernel(Mailbox mailbox, uint64_t patience, Rows out) {
   await_earlier_kernels();
   if (threadIdx.x == 0 && mailbox.counter->given_up == 0) {

@@ -20,6 +20,7 @@ struct ExchangeCounter {
   unsigned given_up;
 };
 
+// The addresses that the two hand-off kernels use. FlagLink owns the memory.
 struct Mailbox {
   Doorbell* doorbell;
   ExchangeCounter* counter;

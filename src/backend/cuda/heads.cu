@@ -1,4 +1,4 @@
-// What makes and stores queries and keys.
+// Prepares queries and keys for attention, and writes keys to the KV cache and the ring buffers.
 
 #include "backend/cuda/device.cuh"
 
@@ -7,6 +7,7 @@ namespace {
 
 constexpr int kHeadsPerBlock = 4;
 
+// A warp quantises `values` to `type` and back, with one scale for each Run of them.
 template <int Run>
 __device__ void round_runs(float* values, int count, MiniFloat type) {
   for (float* run = values + lane_index(); run < values + count; run += Run) {
@@ -17,6 +18,7 @@ __device__ void round_runs(float* values, int count, MiniFloat type) {
   }
 }
 
+// A warp's orthonormal Walsh-Hadamard transform, in place. `count` is a power of two.
 __device__ void hadamard(float* values, int count) {
   for (int distance = 1; distance < count; distance *= 2) {
     for (int pair = lane_index(); pair < count / 2; pair += kWarp) {
@@ -31,6 +33,8 @@ __device__ void hadamard(float* values, int count) {
   for (int i = lane_index(); i < count; i += kWarp) values[i] *= scale;
 }
 
+// A warp writes `count` values to a KV cache entry from column `first` on: as scaled FP8 up to the cache's `fp8_width`,
+// and as BF16 beyond it.
 __device__ void store_entry(const PagedCache& cache, std::byte* entry, int first, const float* values, int count) {
   static_assert(kCacheScaleRun == 2 * kWarp);
   int i = lane_index();
@@ -43,7 +47,9 @@ __device__ void store_entry(const PagedCache& cache, std::byte* entry, int first
   for (; i < count; i += kWarp) *cache.bf16_at(entry, first + i) = to_bf16(values[i]);
 }
 
-// A warp for each head of each token.
+// Bias, norm, RoPE, rounding and the write to the KV cache in one launch; see HeadTransform. x is [tokens, heads *
+// head_dim], and is changed in place. Grid x runs over tokens. A warp takes one head, and holds it in shared memory
+// between the stages.
 __global__ void transform_kernel(Step step, HeadTransform transform, Rows x) {
   __shared__ float heads[kHeadsPerBlock][kMaxHeadDim];
   if (blockIdx.x == 0) {
@@ -102,6 +108,8 @@ __global__ void transform_kernel(Step step, HeadTransform transform, Rows x) {
   }
 }
 
+// DeepSeek-V4's compressor, which pools the last `ratio` tokens into one cache entry. `out` is [tokens, width], with a
+// thread for each element. Rows of tokens that do not complete an entry are left as they are.
 __global__ void compress_kernel(Step step, Compression compression, Rows out) {
   await_earlier_kernels();
   const StepToken token = step.tokens[blockIdx.x];
@@ -114,6 +122,8 @@ __device__ void copy_row(std::byte* target, const uint4* source, int bytes) {
   for (int i = threadIdx.x; i < bytes / 16; i += blockDim.x) reinterpret_cast<uint4*>(target)[i] = source[i];
 }
 
+// Copies this step's rows into their sequences' ring buffers, with a block for each token. A row that a later one of
+// the same step would overwrite is skipped, so no two blocks write the same place.
 __global__ void remember_kernel(Step step, RecentRows rows) {
   await_earlier_kernels();
   const StepToken token = step.tokens[blockIdx.x];
@@ -121,7 +131,9 @@ __global__ void remember_kernel(Step step, RecentRows rows) {
   copy_row(rows.in_ring(token, token.position), rows.row<const uint4>(token, blockIdx.x, 0), rows.row_bytes);
 }
 
-// A block for each row of each snapshot.
+// Saves a ring buffer for the prefix cache, as it would be after a token in the middle of the step. Grid x runs over
+// the ring's rows, and y over snapshots, which are in pinned RAM. It must run before remember_kernel overwrites the
+// older rows.
 __global__ void snapshot_kernel(Step step, RecentRows rows) {
   await_earlier_kernels();
   const SnapshotTarget target = step.snapshots[blockIdx.y];

@@ -10,7 +10,8 @@
 
 namespace tandem::cuda {
 
-// Passed by value: what an operation takes from the scratch memory is free again when the next one starts.
+// The stream that an operation's kernels join, with a bump allocator over the back end's scratch memory. It is passed
+// by value, so what one operation takes is free again when the next one starts.
 struct Queue {
   cudaStream_t stream = nullptr;
   int device = 0;

@@ -46,6 +46,7 @@ struct NcclConfig {
   int cluster_size = INT_MIN;  // NCCL's "not set"
 };
 
+// The library's functions, or in `obstacle` why they could not be loaded.
 struct Nccl {
   std::optional<std::string> obstacle;
   int version = 0;  // 22809 for 2.28.9
@@ -84,6 +85,8 @@ const Nccl& nccl() {
   return loaded;
 }
 
+// Owns a communicator for each rank, all in this process. A sum joins its rank's stream, and can be captured in a
+// graph. Such graphs must be destroyed before this object is.
 class NcclCollectives final : public Collectives {
  public:
   explicit NcclCollectives(std::span<QueuedBackend* const> ranks) {

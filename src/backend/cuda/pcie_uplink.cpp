@@ -26,6 +26,9 @@ void wait_for(const Owned<cudaEvent_t>& event, cudaStream_t stream) {
   check(cudaStreamWaitEvent(stream, event.get()), kUploading);
 }
 
+// Owns two streams beside the main one: one for the copy engine's uploads, and one for the fetch kernel. Events order
+// them against the main stream, so the host does not wait. Each upload is timed, as the streamer balances its work by
+// the link's real speed.
 class PcieUplink final : public Uplink {
  public:
   PcieUplink(Backend& memory, Queue queue) : memory_(memory), queue_(queue) {}

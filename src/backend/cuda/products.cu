@@ -13,6 +13,7 @@ constexpr int kWideWarps = 4;
 constexpr int kWarpPanels = 2;
 constexpr int kWidePanels = kWideWarps * kWarpPanels;
 
+// The arguments of out = x * matrix^T, where x is [tokens, columns] and `out` is [tokens, rows].
 struct Product {
   Matrix matrix;   // for experts, only its shape
   int group_rows;  // rows that read the same columns of x
@@ -65,7 +66,8 @@ struct Work {
   }
 };
 
-// The tensor core's eight columns are eight tokens.
+// Adds one chunk of columns to a warp's sums. The mma's 16 rows are the panel's, and its eight columns are eight
+// tokens.
 template <class F>
 __device__ __forceinline__ void add_chunk(const Chunk<F>& weights, const ChunkPlace& at, const float* x,
                                           int columns_left, float (&sums)[4]) {
@@ -97,7 +99,12 @@ __device__ __forceinline__ void add_chunk_of_pair(const Chunk<F>& weights, const
   add_scaled(sums, kept, sum_inputs<F>(input), scales);
 }
 
-// A block takes one panel, and its warps share out the chunks. Each loads its next while it works on one.
+// GEMV, and GEMM for tiles of up to eight tokens (two with Pair), which are bound by reading the weights. A block takes
+// one panel of 16 rows. Its warps split the columns in chunks, and add up their sums in shared memory. Each warp loads
+// its next chunk while it multiplies one.
+//
+// Dense weights never change, so their first loads start before the previous kernel has ended. An expert's address
+// comes from group_kernel, and has to be waited for.
 template <class F, bool Pair>
 __global__ void __launch_bounds__(kMaxNarrowWarps* kWarp) narrow_kernel(const __grid_constant__ Product product) {
   __shared__ float partial[kMaxNarrowWarps][kNarrowTile * kPanelRows];
@@ -143,8 +150,9 @@ __global__ void __launch_bounds__(kMaxNarrowWarps* kWarp) narrow_kernel(const __
   }
 }
 
-// A block takes eight panels and 64 tokens. Tokens pass through shared memory; each warp loads its own two panels
-// into registers, one chunk ahead.
+// GEMM for prefill, which is bound by arithmetic. A block computes eight panels (128 rows) for 64 tokens. The tokens
+// come from round_kernel, and are double-buffered in shared memory as all warps need them. Each warp loads its own two
+// panels straight into registers, one chunk ahead.
 template <class F>
 __global__ void __launch_bounds__(kWideWarps* kWarp) wide_kernel(const __grid_constant__ Product product) {
   constexpr int kPieces = kChunkColumns / 8;  // of 16 bytes, in a token's chunk
@@ -234,7 +242,8 @@ __global__ void __launch_bounds__(kWideWarps* kWarp) wide_kernel(const __grid_co
   }
 }
 
-// Rounds to BF16, and puts each lane's two quads of a block side by side.
+// Converts x to BF16 once for all blocks of wide_kernel, with a block for each token. `rounded` is scratch memory,
+// [tokens, width padded to 32]. Each 32 columns are reordered so that a lane gets its mma operand in one 16-byte load.
 __global__ void round_kernel(Rows x, Bf16* rounded) {
   await_earlier_kernels();
   const int width = round_up(x.width, kBlockColumns);

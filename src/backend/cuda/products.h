@@ -18,6 +18,8 @@ struct ExpertTile {
 
 enum Projection : uint8_t { kGate, kUp, kDown };
 
+// Makes a product a grouped GEMM, in which each tile of tokens uses its own expert's weights. The pointers are into the
+// scratch memory, where group_kernel has filled them.
 struct ExpertProduct {
   const ExpertTile* tiles = nullptr;  // null for a dense product
   int tile_count = 0;

@@ -25,7 +25,8 @@ __device__ void apply_mask(const uint32_t* allowed, int count, float* values) {
   __syncthreads();
 }
 
-// `values` is room for a row.
+// A block applies the penalties, mask, temperature and cuts, and draws by Gumbel-max. The cuts of top-k and top-p come
+// from a radix search, so nothing is sorted. `values` is scratch memory for one row. Returns -1 if no token is left.
 __device__ int draw(const float* logits, int count, const SampleSpec& spec, float* values) {
   for (int i = threadIdx.x; i < count; i += kThreads) values[i] = logits[i];
   __syncthreads();
@@ -57,6 +58,9 @@ __device__ int draw(const float* logits, int count, const SampleSpec& spec, floa
   }));
 }
 
+// Samples one token and its log-probabilities for each row of `all_logits`, [rows, vocabulary], with a block for each.
+// `specs` and `samples` are in pinned RAM, so a replayed graph sees each step's settings, and the host needs no copy of
+// the result.
 __global__ void __launch_bounds__(kThreads)
     sample_kernel(Rows all_logits, const SampleSpec* specs, Rows scratch, Sample* samples) {
   __shared__ uint32_t spec_words[sizeof(SampleSpec) / 4];  // read from the host once

@@ -9,7 +9,9 @@ constexpr int kScoreWarps = 4;
 constexpr int kWarpEntries = 16;
 constexpr int kPieces = kIndexHeadDim / 8;
 
-// Row i of `scores` belongs to token `first_token + i`. The blocks of one token take its entries in turn.
+// scores[i, entry] = sum over heads of weight * relu(query . key), for token `first_token + i`. Grid x runs over
+// tokens, whose queries wait in shared memory. The blocks of grid y take a token's entries in turn, 16 to a warp. A
+// token that keeps all its entries is skipped.
 __global__ void __launch_bounds__(kScoreWarps* kWarp)
     score_kernel(Step step, Selection selection, int first_token, Rows scores) {
   __shared__ uint4 queries[kMaxIndexHeads][kPieces + 4];  // padded against bank conflicts
@@ -59,6 +61,9 @@ __global__ void __launch_bounds__(kScoreWarps* kWarp)
   }
 }
 
+// Writes the indices of a token's `keep` best scores to its row of `selected`, in ascending order, with a block for
+// each token. It finds the lowest score that stays, and then compacts with prefix sums. Of entries that tie there, the
+// earliest stay.
 __global__ void keep_best_kernel(Step step, Selection selection, int first_token, Rows scores) {
   await_earlier_kernels();
   const int index = first_token + blockIdx.x;

@@ -6,6 +6,8 @@
 namespace tandem::cuda {
 namespace {
 
+// The all-reduce of `--collectives host`. It owns the pinned buffers in which ranks post their parts. A sum is one
+// kernel and needs nothing from the host, so it can be part of a graph.
 class StagedCollectives final : public Collectives {
  public:
   explicit StagedCollectives(std::span<QueuedBackend* const> ranks)

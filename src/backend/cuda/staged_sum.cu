@@ -5,7 +5,9 @@
 namespace tandem::cuda {
 namespace {
 
-// Every rank adds in order of rank, and so gets the same bits.
+// An in-place all-reduce of `count` vectors through pinned RAM. In each round a block posts its rank's part, waits for
+// the same block of every other rank, and adds up all the parts. Every rank adds in order of rank, and so gets the same
+// bits.
 __global__ void __launch_bounds__(kSumThreads) sum_kernel(SumBoard board, float4* values, size_t count) {
   await_earlier_kernels();
   const auto post_of = [&](int rank) { return board.posts + rank * kSumBlocks + blockIdx.x; };

@@ -16,6 +16,7 @@ struct SumPost {
   alignas(128) float4 values[2][kPostVectors];
 };
 
+// What one rank's kernel needs for a sum. StagedCollectives owns the memory.
 struct SumBoard {
   SumPost* posts;     // [rank, block]
   unsigned* aborted;  // in pinned host memory

@@ -1,4 +1,4 @@
-// Hyper-connections, in FP32.
+// DeepSeek-V4's hyper-connections, in FP32. A stream here is one of a token's four residual streams, not a CUDA stream.
 
 #include "backend/cuda/device.cuh"
 
@@ -14,8 +14,9 @@ constexpr int kSums = kHyperMixes + 1;  // the projections, then the sum of squa
 
 __device__ __forceinline__ float dot(float4 a, float4 b) { return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; }
 
-// A block keeps a chunk of the projection's columns in registers for a tile of tokens.
-// `partials` is [token, kSums, chunk].
+// The first half of collapse_streams(): multiplies `streams`, [tokens, kStreams * hidden], by the small projection that
+// gives the mixing weights. Grid x runs over tiles of 16 tokens, and y over chunks of 512 columns, whose weights stay
+// in registers. `partials` is [token, kSums, chunk], and collapse_kernel adds up the chunks.
 __global__ void __launch_bounds__(kWarps* kWarp)
     project_kernel(HyperConnection connection, Rows streams, float* partials) {
   const auto load = [&](const float* row, int i) {
@@ -51,7 +52,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   }
 }
 
-// Each lane brings the cell [lane / 4 % 4, lane % 4].
+// Makes a 4 x 4 matrix nearly doubly stochastic. Each lane brings the cell [lane / 4 % 4, lane % 4], and gets it back.
 __device__ float sinkhorn(float cell, int iterations, float epsilon) {
   cell = expf(cell - warp_reduce<kStreams>(cell, Max{}));
   cell = cell / warp_reduce<kStreams>(cell, Sum{}) + epsilon;
@@ -64,7 +65,9 @@ __device__ float sinkhorn(float cell, int iterations, float epsilon) {
   return cell;
 }
 
-// A block for each token.
+// The second half, with a block for each token. It turns the partial sums into `mixes`, [tokens, kHyperMixes], and
+// writes the streams' weighted sum, RMS-normalised, to `out`, [tokens, hidden]. Warp 0 runs the Sinkhorn steps while
+// the others sum, as only expand_kernel needs their result.
 __global__ void __launch_bounds__(1024)
     collapse_kernel(HyperConnection connection, Rows streams, const float* partials, int chunks, Rows mixes, Rows out) {
   __shared__ float sums[kSums];
@@ -115,6 +118,8 @@ __global__ void __launch_bounds__(1024)
   for (int i = threadIdx.x; i < out.width; i += blockDim.x) row[i] = row[i] * factor * connection.norm_weight[i];
 }
 
+// The residual update: mixes the streams with each other and adds `block_output`, [tokens, hidden], in place. A thread
+// takes one channel of all four streams of one token.
 __global__ void expand_kernel(Rows streams, Rows mixes, Rows block_output) {
   await_earlier_kernels();
   const int channel = blockIdx.y * blockDim.x + threadIdx.x;
