@@ -104,7 +104,7 @@ def do_task(agent: Agent, family: str, folder: Path, options: argparse.Namespace
     task.check_effects(folder / "work", ledger)
     assert record.sent_picture, "the picture was not read"
     assert record.compactions >= agent.compactions, f"the agent compacted {record.compactions} times"
-    return f"{server_log.check_log(log, agent.overflows, options.prefill_seconds)}; compactions: {record.compactions}"
+    return f"{server_log.check_log(log, agent, options.prefill_seconds)}; compactions: {record.compactions}"
 
 
 def passes(name: str, family: str, options: argparse.Namespace) -> bool:

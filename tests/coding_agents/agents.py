@@ -71,8 +71,7 @@ def _closing_stages(asks_for_summary: str, *turn_pages: Call) -> list[Stage]:
 class ClaudeCode:
     context: int
     pages: tuple[str, ...]
-    # If it is told the context's size, it compacts 33,000 tokens before the end and so never passes it.
-    overflows: bool
+    knows_size: bool
     compactions = 1
     binary = INSTALLED / "claude_agent_sdk/_bundled/claude"
     stages = (
@@ -96,13 +95,18 @@ class ClaudeCode:
         ),
     )
 
+    @property
+    def overflows(self) -> bool:
+        """If it knows the context's size, it compacts 33,000 tokens before the end."""
+        return not self.knows_size
+
     def set_up(self, manual: Manual, home: Path, ledger_path: Path) -> Launch:
         servers = json.dumps({"mcpServers": {"ledger": _ledger_server(ledger_path)}})
         arguments = ["--print", task.REQUEST, "--output-format", "stream-json", "--verbose", "--mcp-config", servers]
         arguments += ["--allowedTools", "Bash,Read,Edit,mcp__ledger__record"]
         quiet = {"CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1", "DISABLE_TELEMETRY": "1"}
         environment = manual.exports("ANTHROPIC_BASE_URL") | quiet
-        if self.overflows:  # as the manual advises for a small context
+        if not self.knows_size:  # as the manual advises for a small context
             del environment["CLAUDE_CODE_MAX_CONTEXT_TOKENS"]
         return Launch(arguments, environment)
 
@@ -119,7 +123,7 @@ class ClaudeCode:
 class Codex:
     binary = INSTALLED / "codex_cli_bin/bin/codex"
     context = 24576
-    overflows = True
+    knows_size = overflows = True
     compactions = 2  # the second comes in good time
     # It goes on by itself only if it is the request for a summary that is too long. So the surprising page must bring
     # even its own guess to 90% of the context, and must fit once the earlier pages are gone.
@@ -159,7 +163,7 @@ class Codex:
 
 Agent = ClaudeCode | Codex
 AGENTS: dict[str, Agent] = {
-    "claude": ClaudeCode(context=26624, pages=(SMALL_PAGE,) * 36, overflows=True),
-    "claude-told": ClaudeCode(context=65536, pages=(SMALL_PAGE,) * 60, overflows=False),
+    "claude": ClaudeCode(context=26624, pages=(SMALL_PAGE,) * 36, knows_size=False),
+    "claude-told": ClaudeCode(context=65536, pages=(SMALL_PAGE,) * 60, knows_size=True),
     "codex": Codex(),
 }

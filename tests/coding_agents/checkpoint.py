@@ -100,7 +100,8 @@ def _cut(text: str, whole: Sequence[str]) -> list[str]:
         count = 1 if run in whole else max(len(run) // PIECE_LENGTH, 1)
         for start, end in pairwise(len(run) * part // count for part in range(count + 1)):
             pending += run[start:end]
-            if pending not in pieces:
+            # A lone line break would also be the token that ends a prompt.
+            if pending not in pieces and not pending.isspace():
                 pieces.append(pending)
                 pending = ""
     pieces[-1] += pending

@@ -4,6 +4,8 @@ import re
 from dataclasses import dataclass
 from itertools import pairwise, takewhile
 
+from coding_agents.agents import Agent
+
 LEAST_CACHED_SHARE = 0.95
 RECOMPUTED_TOKENS = 256  # the most that docs/api.md allows of a common prefix
 _TURN = re.compile(r"/v1/\w+: (\d+) prompt tokens, (\d+) of them cached, and \d+ new ones in ([\d.]+) s")
@@ -27,22 +29,23 @@ def prefills(log: str) -> int:
     return log.count("Prefill: starting")
 
 
-def _before_compaction(log: str, overflows: bool) -> list[Turn]:
+def _before_compaction(log: str, agent: Agent) -> list[Turn]:
     before, *later = _OVERFLOW.split(log)
-    assert bool(later) == overflows, f"{len(later)} requests were too long"
-    assert not any(map(turns, later[:-1])), "the context's end was passed again after the compaction"
+    assert bool(later) == agent.overflows, f"{len(later)} requests were too long"
+    if agent.knows_size:
+        assert not any(map(turns, later[:-1])), "the context's end was passed again after the compaction"
     early = turns(before)
-    if overflows:
+    if agent.overflows:
         return early
     # The request for a summary is the one after which the prompt shrinks.
     return [turn for turn, _ in takewhile(lambda pair: pair[0].prompt < pair[1].prompt, pairwise(early))]
 
 
-def check_log(log: str, overflows: bool, prefill_seconds: float) -> str:
+def check_log(log: str, agent: Agent, prefill_seconds: float) -> str:
     """Returns its figures, in words."""
     trouble = _TROUBLE.findall(_OVERFLOW.sub("", log))
     assert not trouble, f"a request failed: {trouble[0]}"
-    early = _before_compaction(log, overflows)
+    early = _before_compaction(log, agent)
     assert early[0].seconds >= prefill_seconds, f"the first turn took only {early[0].seconds} s"
     for last, turn in pairwise(early):
         assert turn.cached >= last.prompt - RECOMPUTED_TOKENS, f"the prefix changed between {last} and {turn}"
