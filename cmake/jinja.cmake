@@ -1,5 +1,5 @@
 # Builds llama.cpp's Jinja engine (MIT) as the object library jinja_engine, from the pinned source archive and
-# patches/jinja. tests/text/test_chat_templates.py holds the result against Jinja2.
+# patches/jinja. tests/chat/test_chat_templates.py holds the result against Jinja2.
 
 tandem_unpack(jinja "${TANDEM_LLAMA_CPP_ARCHIVE}" "${TANDEM_LLAMA_CPP}/common" "jinja/*" "unicode.*")
 set(jinja_dir "${PROJECT_BINARY_DIR}/jinja/${TANDEM_LLAMA_CPP}/common")
@@ -12,4 +12,4 @@ list(TRANSFORM jinja_sources PREPEND "${jinja_dir}/")
 add_library(jinja_engine OBJECT ${jinja_sources})
 target_include_directories(jinja_engine PRIVATE "${jinja_dir}" "${PROJECT_SOURCE_DIR}/src")
 target_link_libraries(jinja_engine PRIVATE nlohmann_json::nlohmann_json)
-target_compile_options(jinja_engine PRIVATE -w -O1 "SHELL:-include text/python_text.h" "SHELL:-include text/quote_mark.h")
+target_compile_options(jinja_engine PRIVATE -w -O1 "SHELL:-include chat/templates/python_text.h" "SHELL:-include chat/templates/quote_mark.h")

@@ -10,7 +10,7 @@ file(GLOB xgrammar_sources "${xgrammar_dir}/cpp/*.cc" "${xgrammar_dir}/cpp/conve
 add_library(xgrammar OBJECT ${xgrammar_sources})
 set(xgrammar_includes "${xgrammar_dir}/include" "${xgrammar_dir}/3rdparty/dlpack/include")
 target_include_directories(xgrammar PRIVATE ${xgrammar_includes} "${xgrammar_dir}/3rdparty/picojson")
-# text/xgrammar_matcher.cpp takes its messages.
+# chat/grammar/xgrammar_matcher.cpp takes its messages.
 target_compile_definitions(xgrammar PRIVATE
   XGRAMMAR_ENABLE_CPPTRACE=0 XGRAMMAR_ENABLE_INTERNAL_CHECK=0 XGRAMMAR_LOG_CUSTOMIZE=1)
 target_compile_options(xgrammar PRIVATE -w -O1 -std=c++17)
@@ -18,7 +18,7 @@ set_source_files_properties("${xgrammar_dir}/cpp/grammar_matcher.cc" "${xgrammar
   PROPERTIES COMPILE_OPTIONS -O3)
 
 if(TANDEM_TESTS)
-  add_executable(grammar_probe "${PROJECT_SOURCE_DIR}/tests/text/probe/grammar.cpp")
+  add_executable(grammar_probe "${PROJECT_SOURCE_DIR}/tests/chat/probe/grammar.cpp")
   target_compile_options(grammar_probe PRIVATE -O1)
   target_link_libraries(grammar_probe PRIVATE tandem_text)
 endif()

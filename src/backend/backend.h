@@ -5,7 +5,7 @@
 #include <string>
 
 #include "backend/operations.h"
-#include "backend/uplink.h"
+#include "backend/h2d.h"
 #include "base/memory.h"
 
 namespace tandem {

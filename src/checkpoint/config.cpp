@@ -5,9 +5,9 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
-#include "checkpoint/file.h"
-#include "checkpoint/json.h"
-#include "checkpoint/strings.h"
+#include "base/file.h"
+#include "base/json.h"
+#include "base/strings.h"
 
 namespace tandem {
 namespace {

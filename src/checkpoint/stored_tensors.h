@@ -5,7 +5,7 @@
 #include <unordered_map>
 
 #include "checkpoint/checkpoint.h"
-#include "checkpoint/file.h"
+#include "base/file.h"
 
 namespace tandem {
 

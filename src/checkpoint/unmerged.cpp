@@ -3,7 +3,7 @@
 #include <map>
 
 #include "base/error.h"
-#include "checkpoint/file.h"
+#include "base/file.h"
 
 namespace tandem {
 namespace {

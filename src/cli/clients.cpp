@@ -2,10 +2,10 @@
 
 #include <array>
 
-#include "chat/terminal.h"
+#include "tools/chat/terminal.h"
 #include "cli/flag_parser.h"
 #include "cli/startup.h"
-#include "eval/gsm8k.h"
+#include "tools/eval/gsm8k.h"
 
 namespace tandem {
 namespace {

@@ -7,8 +7,8 @@
 #include <optional>
 #include <sstream>
 
-#include "checkpoint/file.h"
-#include "checkpoint/strings.h"
+#include "base/file.h"
+#include "base/strings.h"
 #include "cli/yaml_to_json.h"
 
 namespace tandem {

@@ -11,7 +11,7 @@
 #include <optional>
 #include <utility>
 
-#include "checkpoint/strings.h"
+#include "base/strings.h"
 #include "cli/suggestion.h"
 
 namespace tandem {

@@ -10,8 +10,8 @@
 #include "cli/startup.h"
 #include "engine/engine.h"
 #include "server/api.h"
-#include "server/chat.h"
-#include "text/end_tokens.h"
+#include "server/protocols/chat.h"
+#include "tokenizer/end_tokens.h"
 
 namespace tandem {
 namespace {

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <regex>
 
-#include "checkpoint/hub_cache.h"
-#include "checkpoint/strings.h"
+#include "hub/cache.h"
+#include "base/strings.h"
 #include "cli/config_file.h"
 #include "cli/sglang_flags.h"
 #include "cli/tool_flags.h"

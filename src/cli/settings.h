@@ -6,12 +6,12 @@
 #include <string>
 #include <vector>
 
-#include "advice/planning.h"
+#include "tools/plan/planning.h"
 #include "base/log.h"
-#include "bench/bench.h"
-#include "checkpoint/hub_options.h"
+#include "tools/bench/bench.h"
+#include "hub/options.h"
 #include "engine/options.h"
-#include "verify/verify.h"
+#include "tools/verify/verify.h"
 
 namespace tandem {
 

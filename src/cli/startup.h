@@ -1,6 +1,6 @@
 #pragma once
 
-#include "checkpoint/hub.h"
+#include "hub/hub.h"
 #include "cli/settings.h"
 
 // The steps that commands take before they start an engine.

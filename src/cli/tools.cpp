@@ -2,11 +2,11 @@
 
 #include <random>
 
-#include "advice/doctor.h"
+#include "tools/doctor/doctor.h"
 #include "checkpoint/model_files.h"
 #include "cli/flag_parser.h"
 #include "cli/startup.h"
-#include "text/tokenizer.h"
+#include "tokenizer/tokenizer.h"
 
 namespace tandem {
 namespace {

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "engine/activity.h"
-#include "engine/floor.h"
-#include "engine/instance.h"
+#include "engine/startup/floor.h"
+#include "engine/startup/instance.h"
 
 namespace tandem {
 

@@ -10,7 +10,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "engine/activity_meter.h"
-#include "engine/scheduler.h"
+#include "engine/scheduler/scheduler.h"
 
 namespace tandem {
 namespace {

@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "experts/cache.h"
-#include "experts/streamer.h"
+#include "experts/prefill_uploader.h"
 #include "experts/tail_split.h"
 #include "experts/tail_tuner.h"
 

@@ -8,7 +8,7 @@
 //
 //   (value, or (code - kZero) * kStep) * scale(row, half) + offset(row, half)
 
-#include "formats/panels.h"
+#include "formats/packed_layout.h"
 
 namespace tandem {
 

@@ -2,7 +2,7 @@
 
 #include <cstddef>
 
-#include "formats/panels.h"
+#include "formats/packed_layout.h"
 
 namespace tandem {
 

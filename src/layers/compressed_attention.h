@@ -5,7 +5,7 @@
 
 #include "layers/block.h"
 #include "layers/rope.h"
-#include "layers/shares.h"
+#include "layers/tensor_parallel.h"
 
 namespace tandem {
 

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "layers/feed_forward.h"
+#include "layers/moe.h"
 
 namespace tandem {
 

@@ -3,7 +3,7 @@
 #include "backend/collectives.h"
 #include "base/joint_stop.h"
 #include "experts/dispatch.h"
-#include "layers/state.h"
+#include "kv_cache/kv_cache.h"
 #include "layers/workspace.h"
 #include "weights/dense_weights.h"
 

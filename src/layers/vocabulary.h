@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "layers/parts.h"
-#include "layers/shares.h"
+#include "layers/tensor_parallel.h"
 
 namespace tandem {
 

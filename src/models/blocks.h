@@ -7,8 +7,8 @@
 #include <string_view>
 
 #include "layers/expert_sources.h"
-#include "layers/feed_forward.h"
-#include "layers/grouped_attention.h"
+#include "layers/moe.h"
+#include "layers/gqa.h"
 #include "models/decoder.h"
 
 namespace tandem {

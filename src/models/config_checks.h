@@ -7,7 +7,7 @@
 #include <string_view>
 
 #include "checkpoint/config.h"
-#include "formats/panels.h"
+#include "formats/packed_layout.h"
 
 namespace tandem {
 

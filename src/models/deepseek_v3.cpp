@@ -5,8 +5,8 @@
 #include <nlohmann/json.hpp>
 
 #include "base/log.h"
-#include "checkpoint/gguf.h"
-#include "layers/latent_attention.h"
+#include "checkpoint/gguf/gguf.h"
+#include "layers/mla.h"
 #include "models/blocks.h"
 #include "models/config_checks.h"
 #include "models/family.h"

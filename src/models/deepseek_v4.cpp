@@ -6,7 +6,7 @@
 #include <nlohmann/json.hpp>
 #include <vector>
 
-#include "checkpoint/strings.h"
+#include "base/strings.h"
 #include "layers/compressed_attention.h"
 #include "layers/expert_sources.h"
 #include "layers/hyper_connection.h"

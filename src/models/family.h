@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "checkpoint/config.h"
-#include "checkpoint/gguf_description.h"
+#include "checkpoint/gguf/description.h"
 #include "models/model.h"
 
 namespace tandem {

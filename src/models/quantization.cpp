@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "checkpoint/strings.h"
+#include "base/strings.h"
 #include "models/config_checks.h"
 
 namespace tandem {

@@ -6,7 +6,7 @@
 #include <string>
 
 #include "base/error.h"
-#include "checkpoint/strings.h"
+#include "base/strings.h"
 #include "models/config_checks.h"
 #include "models/model_config.h"
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "server/http_wire.h"
+#include "net/http_wire.h"
 
 namespace tandem::server {
 namespace {

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "server/http.h"
+#include "net/http_server.h"
 
 namespace tandem::server {
 

@@ -7,13 +7,13 @@
 
 #include "base/error.h"
 #include "base/log.h"
-#include "server/anthropic.h"
-#include "server/live.h"
-#include "server/native.h"
-#include "server/openai.h"
-#include "server/operations.h"
-#include "server/responses.h"
-#include "server/web_page.h"
+#include "server/protocols/anthropic.h"
+#include "server/web/live.h"
+#include "server/protocols/native.h"
+#include "server/protocols/openai.h"
+#include "server/admin.h"
+#include "server/protocols/responses.h"
+#include "server/web/web_page.h"
 
 namespace tandem::server {
 namespace {

@@ -5,10 +5,10 @@
 #include <vector>
 
 #include "engine/generator.h"
-#include "server/field.h"
+#include "server/protocols/field.h"
 #include "server/served_model.h"
-#include "text/answer_parser.h"
-#include "text/output_stream.h"
+#include "chat/parsers/answer_parser.h"
+#include "chat/parsers/detokenizer.h"
 
 namespace tandem::server {
 

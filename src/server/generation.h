@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "server/completion.h"
-#include "server/failure.h"
+#include "net/failure.h"
 
 namespace tandem::server {
 

@@ -9,7 +9,7 @@
 #include <thread>
 
 #include "engine/generator.h"
-#include "text/grammar.h"
+#include "chat/grammar/grammar.h"
 
 namespace tandem::server {
 

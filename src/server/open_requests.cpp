@@ -1,6 +1,6 @@
 #include "server/open_requests.h"
 
-#include "server/failure.h"
+#include "net/failure.h"
 
 namespace tandem::server {
 

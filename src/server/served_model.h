@@ -13,7 +13,7 @@
 #include "server/metrics.h"
 #include "server/open_requests.h"
 #include "server/response_store.h"
-#include "text/markup.h"
+#include "chat/templates/markup.h"
 
 namespace tandem::server {
 

@@ -5,7 +5,7 @@
 #include <numeric>
 
 #include "base/error.h"
-#include "checkpoint/gguf_format.h"
+#include "checkpoint/gguf/header.h"
 
 namespace tandem {
 namespace {

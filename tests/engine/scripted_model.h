@@ -6,7 +6,7 @@
 #include <set>
 #include <vector>
 
-#include "engine/scheduler.h"
+#include "engine/scheduler/scheduler.h"
 
 namespace tandem::test {
 

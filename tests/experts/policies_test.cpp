@@ -4,7 +4,7 @@
 #include <random>
 
 #include "experts/cache_policy.h"
-#include "experts/streamer.h"
+#include "experts/prefill_uploader.h"
 #include "experts/tail_tuner.h"
 
 namespace tandem {

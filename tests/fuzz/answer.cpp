@@ -5,7 +5,7 @@
 #include "base/error.h"
 #include "fuzz/target.h"
 #include "support/answers.h"
-#include "text/utf8.h"
+#include "tokenizer/utf8.h"
 
 void fuzz(std::string_view input) {
   using namespace tandem;

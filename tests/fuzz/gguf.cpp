@@ -1,13 +1,13 @@
 // A GGUF file: its tensors' values, its tokenizer and template, and its model as far as declaring the layers.
 
-#include "checkpoint/gguf.h"
+#include "checkpoint/gguf/gguf.h"
 
 #include "fuzz/target.h"
 #include "models/model_config.h"
 #include "models/registry.h"
 #include "support/temp_folder.h"
-#include "text/chat_format.h"
-#include "text/tokenizer.h"
+#include "chat/templates/chat_format.h"
+#include "tokenizer/tokenizer.h"
 
 namespace {
 

@@ -1,6 +1,6 @@
 // A model.safetensors, and after the first "@@" an index for it.
 
-#include "checkpoint/safetensors.h"
+#include "checkpoint/safetensors/safetensors.h"
 
 #include "fuzz/target.h"
 #include "support/temp_folder.h"

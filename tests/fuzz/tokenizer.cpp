@@ -1,6 +1,6 @@
 // A tokenizer.json, and after the first "@@" a text for it.
 
-#include "text/tokenizer.h"
+#include "tokenizer/tokenizer.h"
 
 #include "fuzz/target.h"
 #include "support/temp_folder.h"

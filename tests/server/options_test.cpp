@@ -3,7 +3,7 @@
 #include <set>
 
 #include "agent_server.h"
-#include "server/chat.h"
+#include "server/protocols/chat.h"
 
 namespace tandem::test {
 namespace {

@@ -3,7 +3,7 @@
 #include <nlohmann/json.hpp>
 #include <span>
 
-#include "text/answer_parser.h"
+#include "chat/parsers/answer_parser.h"
 
 namespace tandem::test {
 

@@ -1,4 +1,4 @@
-#include "backend/cpu/simd_products.h"
+#include "backend/cpu/simd_gemm.h"
 
 namespace tandem::cpu {
 namespace {

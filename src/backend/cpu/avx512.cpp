@@ -4,7 +4,7 @@
 #pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
 #endif
 
-#include "backend/cpu/simd_products.h"
+#include "backend/cpu/simd_gemm.h"
 
 namespace tandem::cpu {
 namespace {

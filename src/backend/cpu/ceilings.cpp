@@ -3,7 +3,7 @@
 #include <cstring>
 #include <thread>
 
-#include "backend/cpu/products.h"
+#include "backend/cpu/gemm.h"
 #include "base/clock.h"
 
 namespace tandem::cpu {

@@ -9,8 +9,8 @@
 
 #include "backend/cpu/attention.h"
 #include "backend/cpu/ceilings.h"
-#include "backend/cpu/experts.h"
-#include "backend/cpu/products.h"
+#include "backend/cpu/moe.h"
+#include "backend/cpu/gemm.h"
 #include "backend/cpu/sampling.h"
 #include "formats/pack.h"
 

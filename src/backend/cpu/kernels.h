@@ -6,7 +6,7 @@
 #include <cstddef>
 #include <string_view>
 
-#include "formats/panels.h"
+#include "formats/packed_layout.h"
 
 namespace tandem::cpu {
 

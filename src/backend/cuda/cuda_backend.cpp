@@ -6,9 +6,9 @@
 #include <map>
 #include <mutex>
 
-#include "backend/cuda/flag_link.h"
+#include "backend/cuda/offload/flag_link.h"
 #include "backend/cuda/handles.h"
-#include "backend/cuda/pcie_uplink.h"
+#include "backend/cuda/offload/h2d.h"
 #include "backend/gpu_facts.h"
 #include "backend/pinning.h"
 #include "base/clock.h"

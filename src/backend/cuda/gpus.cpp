@@ -7,7 +7,7 @@
 #include <mutex>
 #include <numeric>
 
-#include "backend/cuda/collectives.h"
+#include "backend/cuda/collectives/collectives.h"
 #include "backend/cuda/handles.h"
 #include "backend/gpu_facts.h"
 #include "backend/trial_sum.h"

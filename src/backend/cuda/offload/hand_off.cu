@@ -1,0 +1,84 @@
+#include "backend/cuda/offload/hand_off.h"
+
+#include "backend/cuda/device.cuh"
+
+namespace tandem::cuda {
+namespace {
+
+constexpr int kThreads = 1024;
+constexpr int kMaxBlocks = 32;  // plenty to fill the PCIe link
+
+int blocks_for(Rows rows) {
+  return lesser<size_t>(kMaxBlocks, ceil_div<size_t>(size_t{1} * rows.count * rows.width, 4 * kThreads));
+}
+
+template <class Body>
+__device__ void for_each_vector(Rows rows, Body body) {
+  const size_t per_row = rows.width / 4;
+  for (size_t i = blockIdx.x * kThreads + threadIdx.x; i < rows.count * per_row; i += gridDim.x * kThreads) {
+    body(i, reinterpret_cast<float4*>(rows.row(i / per_row))[i % per_row]);
+  }
+}
+
+__device__ uint64_t nanoseconds() {
+  uint64_t time;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+  return time;
+}
+
+// Hands a layer's work to the CPU: copies x, [tokens, hidden], and its picks to the mailbox in pinned RAM, and then
+// raises the doorbell's `requested`. The system-wide fence makes the data visible before the flag.
+__global__ void __launch_bounds__(kThreads) request_kernel(Mailbox mailbox, Rows x, const Pick* picks, int pick_count) {
+  await_earlier_kernels();
+  for_each_vector(x, [&](size_t i, const float4& value) { reinterpret_cast<float4*>(mailbox.x)[i] = value; });
+  for (int i = blockIdx.x * kThreads + threadIdx.x; i < pick_count; i += gridDim.x * kThreads)
+    mailbox.picks[i] = picks[i];
+  __syncthreads();
+  if (threadIdx.x != 0) return;
+  __threadfence_system();
+  // The last block to finish rings.
+  if (gridDim.x > 1) {
+    if (atomicInc(&mailbox.counter->blocks_done, gridDim.x - 1) != gridDim.x - 1) return;
+    __threadfence_system();
+  }
+  *static_cast<volatile uint64_t*>(&mailbox.doorbell->requested) = ++mailbox.counter->exchange;
+}
+
+// Spins until the CPU has answered the latest request, and adds its result to `out`, [tokens, hidden]. After `patience`
+// nanoseconds it flags a time-out and goes on, so that a dead host cannot hang the GPU. Later waits then end at once.
+__global__ void __launch_bounds__(kThreads) answer_kernel(Mailbox mailbox, uint64_t patience, Rows out) {
+  await_earlier_kernels();
+  if (threadIdx.x == 0 && mailbox.counter->given_up == 0) {
+    const uint64_t exchange = mailbox.counter->exchange;
+    const uint64_t start = nanoseconds();
+    volatile Doorbell& doorbell = *mailbox.doorbell;
+    while (doorbell.answered < exchange) {
+      if (static_cast<int64_t>(nanoseconds() - start) > static_cast<int64_t>(patience)) {
+        mailbox.counter->given_up = 1;
+        doorbell.timed_out = 1;
+        break;
+      }
+    }
+    __threadfence_system();
+  }
+  __syncthreads();
+  for_each_vector(out, [&](size_t i, float4& value) {
+    const float4 result = __ldcv(reinterpret_cast<const float4*>(mailbox.result) + i);
+    value = {value.x + result.x, value.y + result.y, value.z + result.z, value.w + result.w};
+  });
+}
+
+}  // namespace
+
+void post_request(Queue queue, const Mailbox& mailbox, Rows x, const Pick* picks, int pick_count) {
+  require(vectorizable(x), "rows for the CPU are aligned");
+  launch("handing work to the CPU", request_kernel, queue, blocks_for(x), kThreads, 0, mailbox, x, picks, pick_count);
+}
+
+void add_answer(Queue queue, const Mailbox& mailbox, double seconds, Rows out) {
+  require(vectorizable(out), "rows from the CPU are aligned");
+  launch("waiting for the CPU", answer_kernel, queue, blocks_for(out), kThreads, 0, mailbox,
+         static_cast<uint64_t>(lesser(seconds, 1e9) * 1e9), out);
+}
+
+}  // namespace tandem::cuda

@@ -1,0 +1,342 @@
+#include "engine/memory_plan.h"
+
+#include <algorithm>
+#include <bit>
+#include <numeric>
+
+#include "backend/views.h"
+#include "base/error.h"
+#include "base/log.h"
+
+namespace tandem {
+namespace {
+
+constexpr size_t kGpuHeadroom = size_t{1} << 30;  // graphs, kernels' code, and rounding by the allocator
+constexpr size_t kRamHeadroom = size_t{512} << 20;
+constexpr size_t kRamShareLeftFree = 10;  // a tenth
+constexpr int kDefaultSlots = 32;
+constexpr int kMaxSlots = 256;
+constexpr int kLeastContext = 4096;           // that counts as fitting, when none was asked for
+constexpr int kContextBeforeExperts = 65536;  // gets GPU memory before experts do, when none was asked for
+constexpr int kMaxStepTokens = 8192;
+constexpr size_t kDefaultPrefixBytes = 8'000'000'000;
+constexpr size_t kDefaultRamPagesPerPage = 8;
+constexpr int kSpanPages = kSnapshotTokens / kPageTokens;  // the prefix cache grows by these, with one snapshot
+
+size_t less_or_zero(size_t amount, size_t taken) { return amount - std::min(amount, taken); }
+
+size_t pages_for(size_t tokens) { return ceil_div<size_t>(tokens, kPageTokens); }
+
+// As in SGLang, --hicache-size overrides --hicache-ratio unless it is 0.
+std::optional<size_t> spans_by_ratio(const EngineOptions& options, size_t pages) {
+  if (!options.prefix_ram_ratio || options.prefix_ram_bytes.value_or(0) > 0) return std::nullopt;
+  return static_cast<size_t>(*options.prefix_ram_ratio * static_cast<double>(pages)) / kSpanPages;
+}
+
+std::optional<std::string> lowered_prefix_cache(const EngineOptions& options, const MemoryPlan& total) {
+  const std::optional<size_t> spans = spans_by_ratio(options, total.pages);
+  const size_t bytes = options.prefix_ram_bytes.value_or(0);
+  if (spans.value_or(bytes) == 0) return std::nullopt;
+  const std::string flag = spans ? fmt::format("--hicache-ratio {}", *options.prefix_ram_ratio)
+                                 : fmt::format("--hicache-size {}", static_cast<double>(bytes) / 1e9);
+  if (!options.prefix_cache || options.deterministic) {
+    return fmt::format("{} is lowered to 0, as no prefix is reused with {}", flag,
+                       options.prefix_cache ? "--enable-deterministic-inference" : "--disable-radix-cache");
+  }
+  if (spans && *spans * kSpanPages > static_cast<size_t>(total.prefixes.ram_pages)) {
+    return fmt::format("{} is lowered to {:.2f}, as the model leaves RAM for only {}", flag,
+                       static_cast<double>(total.prefixes.ram_pages) / total.pages, log::bytes(total.prefixes.bytes));
+  }
+  if (!spans && total.prefixes.bytes < bytes - bytes / 10) {
+    return fmt::format("{} is lowered to {}, which holds whole blocks of {} tokens", flag,
+                       log::bytes(total.prefixes.bytes), kSnapshotTokens);
+  }
+  return std::nullopt;
+}
+
+class Planner {
+ public:
+  Planner(const EngineOptions& options, const MemoryNeeds& needs, const MemoryOnHand& on_hand, size_t ranks)
+      : options_(options),
+        ranks_(ranks),
+        needs_(needs),
+        on_hand_(on_hand),
+        context_(options.context_length.value_or(needs.max_positions)),
+        slots_(std::min(options.max_running_requests.value_or(kDefaultSlots), kMaxSlots)),
+        least_tokens_(
+            options.max_total_tokens.value_or(options.context_length.value_or(std::min(context_, kLeastContext)))),
+        fixed_(needs.dense_weights + needs.slot * slots_),
+        ram_(less_or_zero(on_hand.ram, kRamHeadroom + needs.host_buffers)),
+        experts_before_(needs.experts.size() + 1) {
+    std::partial_sum(needs.experts.begin(), needs.experts.end(), experts_before_.begin() + 1);
+    if (context_ > needs.max_positions) {
+      fail("--context-length {} is more than the model's {} positions; lower it", context_, needs.max_positions);
+    }
+  }
+
+  [[nodiscard]] MemoryPlan plan() const { return on_hand_.gpu_free ? on_gpu() : on_cpu(); }
+
+ private:
+  [[nodiscard]] MemoryPlan on_cpu() const {
+    const size_t fixed = fixed_ + needs_.activations + all_experts();
+    if (const size_t needed = fixed + state_bytes(least_tokens_); needed > ram_) {
+      fail("the model needs {} of RAM ({} for attention state), but {} is available; {}", log::bytes(needed),
+           log::bytes(needs_.slot * slots_ + state_bytes(least_tokens_)), log::bytes(ram_),
+           "add RAM or a GPU, or lower --context-length, --max-total-tokens or --max-running-requests");
+    }
+    // Pages take RAM only when they are first used, and other programs may want some by then.
+    return finish(0, 0, std::max(state_bytes(least_tokens_), (ram_ - fixed) / 2));
+  }
+
+  [[nodiscard]] MemoryPlan on_gpu() const {
+    // With every expert on the GPU, nothing is staged.
+    const int count = static_cast<int>(needs_.experts.size());
+    const size_t whole_budget = gpu_budget(0);
+    if (experts_asked_for().value_or(count) == count &&
+        fixed_ + state_before_experts() + all_experts() <= whole_budget) {
+      return finish(count, 0, whole_budget - fixed_ - all_experts());
+    }
+    return with_experts_in_ram(gpu_budget(needs_.staging));
+  }
+
+  [[nodiscard]] size_t gpu_budget(size_t staging) const {
+    size_t budget = less_or_zero(*on_hand_.gpu_free, kGpuHeadroom + needs_.activations + staging);
+    if (options_.gpu_memory_fraction) {
+      budget = std::min(budget,
+                        static_cast<size_t>(*options_.gpu_memory_fraction * static_cast<double>(on_hand_.gpu_total)));
+    }
+    return budget;
+  }
+
+  [[nodiscard]] MemoryPlan with_experts_in_ram(size_t budget) const {
+    const size_t least = fixed_ + state_bytes(least_tokens_);
+    if (least > budget) {
+      fail("the dense weights ({}) and attention state need {} of GPU memory, but {} is available; {}",
+           log::bytes(needs_.dense_weights), log::bytes(least), log::bytes(budget),
+           "raise --mem-fraction-static, or lower --context-length, --max-total-tokens or --max-running-requests");
+    }
+    const int most = experts_within(budget - least);
+    const int fewest = experts_beyond(ram_);
+    if (fewest > most) {
+      fail("the experts need {}, but {} of RAM and {} of GPU memory are available for them; add RAM",
+           log::bytes(all_experts()), log::bytes(ram_), log::bytes(budget - least));
+    }
+
+    int experts = 0;
+    if (const auto asked = experts_asked_for()) {
+      experts = std::min(*asked, most);
+      if (experts < fewest) {
+        fail("the experts left to the CPU need {} of RAM, but {} is available; set --kt-num-gpu-experts {} or more",
+             log::bytes(all_experts() - experts_before_[experts]), log::bytes(ram_),
+             ceil_div(fewest, needs_.expert_layers));
+      }
+    } else {
+      experts = std::max(fewest, experts_within(less_or_zero(budget - fixed_, state_before_experts())));
+    }
+    // Experts in RAM are pinned, so the system cannot take any of that back. Where it can, the plan leaves it room.
+    const int gpu_only = std::min(experts, experts_beyond(ram_ - ram_ / kRamShareLeftFree));
+    const size_t cache_bytes = experts_before_[experts] - experts_before_[gpu_only];
+    MemoryPlan plan = finish(gpu_only, cache_bytes > 0 ? static_cast<int>(cache_bytes / largest_expert()) : 0,
+                             budget - fixed_ - experts_before_[experts]);
+    plan.experts_turned_away = experts_asked_for().value_or(experts) - experts;
+    return plan;
+  }
+
+  [[nodiscard]] size_t state_before_experts() const {
+    const bool sized = options_.max_total_tokens || options_.context_length;
+    return state_bytes(sized ? least_tokens_ : std::min(context_, kContextBeforeExperts));
+  }
+  // How many must be on the GPU only for the rest to fit.
+  [[nodiscard]] int experts_beyond(size_t ram) const {
+    return static_cast<int>(std::ranges::lower_bound(experts_before_, less_or_zero(all_experts(), ram)) -
+                            experts_before_.begin());
+  }
+  [[nodiscard]] size_t largest_expert() const { return needs_.experts.empty() ? 0 : std::ranges::max(needs_.experts); }
+  [[nodiscard]] size_t all_experts() const { return experts_before_.back(); }
+  [[nodiscard]] size_t state_bytes(int tokens) const { return pages_for(tokens) * needs_.page; }
+  [[nodiscard]] int experts_within(size_t bytes) const {
+    return static_cast<int>(std::ranges::upper_bound(experts_before_, bytes) - experts_before_.begin()) - 1;
+  }
+
+  [[nodiscard]] std::optional<int> experts_asked_for() const {
+    const auto count = static_cast<int64_t>(needs_.experts.size());
+    if (options_.gpu_experts_ratio) return static_cast<int>(*options_.gpu_experts_ratio * static_cast<double>(count));
+    if (!options_.gpu_experts_per_layer) return std::nullopt;
+    return static_cast<int>(std::min(count, int64_t{*options_.gpu_experts_per_layer} * needs_.expert_layers));
+  }
+
+  // Where a prompt is cut changes its rounding, so a deterministic server reuses nothing.
+  [[nodiscard]] PrefixPlan plan_prefixes(size_t spare_ram, size_t pages) const {
+    if (!options_.prefix_cache || options_.deterministic) return {};
+    const auto asked = options_.prefix_ram_bytes ? std::optional(*options_.prefix_ram_bytes / ranks_) : std::nullopt;
+    if (asked && *asked > spare_ram) {
+      fail("--hicache-size asks for {} of RAM, but the model leaves {}; lower it", log::bytes(*asked),
+           log::bytes(spare_ram));
+    }
+    const size_t span_bytes = std::max<size_t>(kSpanPages * needs_.page + needs_.snapshot, 1);
+    size_t budget = asked.value_or(std::min(
+        {kDefaultPrefixBytes / ranks_, spare_ram / 2, pages * kDefaultRamPagesPerPage / kSpanPages * span_bytes}));
+    // The user cannot know how many bytes a ratio comes to, so one that is too large is lowered rather than refused.
+    if (const std::optional<size_t> wanted = spans_by_ratio(options_, pages))
+      budget = std::min(*wanted, (spare_ram - spare_ram / kRamShareLeftFree) / span_bytes) * span_bytes;
+    const int spans = static_cast<int>(std::min<size_t>(budget / span_bytes, INT32_MAX / kSnapshotTokens));
+    return {.enabled = needs_.snapshot == 0 || spans > 0,
+            .ram_pages = spans * kSpanPages,
+            .snapshots = needs_.snapshot > 0 ? spans : 0,
+            .bytes = spans * span_bytes};
+  }
+
+  [[nodiscard]] MemoryPlan finish(int gpu_only, int cache_slots, size_t room_for_pages) const {
+    size_t pages = std::min<size_t>(pages_for(context_) * slots_, INT32_MAX / kPageTokens);
+    if (options_.max_total_tokens) pages = std::min(pages, pages_for(*options_.max_total_tokens));
+    if (needs_.page > 0) pages = std::min(pages, room_for_pages / needs_.page);
+    const int pool_tokens = std::min<int>(pages * kPageTokens, options_.max_total_tokens.value_or(INT32_MAX));
+    const size_t ram_experts = all_experts() - experts_before_[gpu_only];
+    const size_t without_gpu = on_hand_.gpu_free ? 0 : fixed_ + needs_.activations + pages * needs_.page;
+    const PrefixPlan prefixes = plan_prefixes(less_or_zero(ram_, ram_experts + without_gpu), pages);
+    return {.gpu_only_experts = gpu_only,
+            .cache_slots = cache_slots,
+            .gpu_expert_bytes = experts_before_[gpu_only] + cache_slots * largest_expert(),
+            .ram_expert_bytes = ram_experts,
+            .ram_bytes = ram_experts + needs_.host_buffers + without_gpu + prefixes.bytes + kRamHeadroom,
+            .slots = slots_,
+            .pages = static_cast<int>(pages),
+            .context_length = std::min(context_, pool_tokens),
+            .prefixes = prefixes};
+  }
+
+  const EngineOptions& options_;
+  size_t ranks_;
+  const MemoryNeeds& needs_;
+  const MemoryOnHand& on_hand_;
+  int context_;
+  int slots_;
+  int least_tokens_;
+  size_t fixed_;
+  size_t ram_;
+  std::vector<size_t> experts_before_;  // the bytes of the first i experts
+};
+
+size_t ram_before_pages(const MemoryNeeds& needs, bool on_gpu) {
+  return std::reduce(needs.experts.begin(), needs.experts.end(), kRamHeadroom + needs.host_buffers) +
+         (on_gpu ? 0 : needs.dense_weights + needs.activations);
+}
+
+// Each gets what it needs and an equal part of the rest, or all get the same share of what they need.
+std::vector<size_t> divide_ram(std::span<const MemoryNeeds> needs, const MemoryOnHand& on_hand) {
+  std::vector<size_t> shares(needs.size());
+  std::ranges::transform(needs, shares.begin(),
+                         [&](const MemoryNeeds& own) { return ram_before_pages(own, on_hand.gpu_free.has_value()); });
+  const size_t needed = std::reduce(shares.begin(), shares.end());
+  for (size_t& share : shares) {
+    share = needed <= on_hand.ram ? share + (on_hand.ram - needed) / needs.size()
+                                  : static_cast<size_t>(1.0L * share * on_hand.ram / needed);
+  }
+  return shares;
+}
+
+// One scheduler hands out pages and snapshots for all ranks.
+void level(std::vector<MemoryPlan>& plans, std::span<const MemoryNeeds> needs, bool on_gpu) {
+  MemoryPlan least = plans.front();
+  for (const MemoryPlan& plan : plans) {
+    least.pages = std::min(least.pages, plan.pages);
+    least.context_length = std::min(least.context_length, plan.context_length);
+    least.prefixes = {least.prefixes.enabled && plan.prefixes.enabled,
+                      std::min(least.prefixes.ram_pages, plan.prefixes.ram_pages),
+                      std::min(least.prefixes.snapshots, plan.prefixes.snapshots)};
+  }
+  for (size_t rank = 0; rank < plans.size(); ++rank) {
+    MemoryPlan& plan = plans[rank];
+    const MemoryNeeds& own = needs[rank];
+    least.prefixes.bytes = least.prefixes.ram_pages * own.page + least.prefixes.snapshots * own.snapshot;
+    plan.ram_bytes -= plan.prefixes.bytes - least.prefixes.bytes + (on_gpu ? 0 : (plan.pages - least.pages) * own.page);
+    plan.pages = least.pages;
+    plan.context_length = least.context_length;
+    plan.prefixes = least.prefixes;
+  }
+}
+
+}  // namespace
+
+// An expert crosses PCIe once for each step that needs it, so steps are as large as the GPU can spare memory for.
+int choose_step_tokens(const EngineOptions& options, const MemoryOnHand& on_hand) {
+  constexpr size_t kGpuBytesPerToken = size_t{6} << 20;  // keeps V4's activations near a tenth of the GPU
+  const int affordable =
+      static_cast<int>(std::bit_floor(std::max<size_t>(on_hand.gpu_free.value_or(0) / kGpuBytesPerToken, 512)));
+  const int asked = options.step_tokens.value_or(affordable);
+  return asked > 0 ? std::min(asked, kMaxStepTokens) : kMaxStepTokens;
+}
+
+MemoryPlan plan_memory(const EngineOptions& options, const MemoryNeeds& needs, const MemoryOnHand& on_hand) {
+  return Planner(options, needs, on_hand, 1).plan();
+}
+
+std::vector<MemoryPlan> plan_ranks(const EngineOptions& options, std::span<const MemoryNeeds> needs,
+                                   std::span<const MemoryOnHand> on_hand) {
+  if (needs.size() == 1) return {plan_memory(options, needs[0], on_hand[0])};
+  const std::vector<size_t> ram = divide_ram(needs, on_hand[0]);
+  std::vector<MemoryPlan> plans;
+  for (size_t rank = 0; rank < needs.size(); ++rank) {
+    try {
+      const MemoryOnHand own{ram[rank], on_hand[rank].gpu_free, on_hand[rank].gpu_total};
+      plans.push_back(Planner(options, needs[rank], own, needs.size()).plan());
+    } catch (const Error& error) {
+      fail("for rank {} of {} and its share of the RAM, {}", rank, needs.size(), error.what());
+    }
+  }
+  level(plans, needs, on_hand[0].gpu_free.has_value());
+  return plans;
+}
+
+MemoryPlan total_of(std::span<const MemoryPlan> plans) {
+  MemoryPlan total = plans.front();
+  for (const MemoryPlan& plan : plans.subspan(1)) {
+    total.gpu_expert_bytes += plan.gpu_expert_bytes;
+    total.ram_expert_bytes += plan.ram_expert_bytes;
+    total.ram_bytes += plan.ram_bytes;
+    total.prefixes.bytes += plan.prefixes.bytes;
+  }
+  return total;
+}
+
+std::vector<std::string> lowered_limits(const EngineOptions& options, const MemoryPlan& total, int step_tokens) {
+  std::vector<std::string> lines;
+  const auto note = [&](std::string_view flag, std::optional<int> asked, int given, std::string_view why) {
+    if (asked > given) lines.push_back(fmt::format("{} {} is lowered to {}, {}", flag, *asked, given, why));
+  };
+  note("--context-length", options.context_length, total.context_length,
+       "as one request can hold no more than --max-total-tokens");
+  note("--max-total-tokens", options.max_total_tokens, total.pages * kPageTokens,
+       fmt::format("which holds {} request(s) at the context length of {}", total.slots, total.context_length));
+  note("--max-running-requests", options.max_running_requests, total.slots, "the most that Tandem runs at once");
+  note("--chunked-prefill-size", options.step_tokens, step_tokens, "the most tokens that Tandem puts in one step");
+  if (auto line = lowered_prefix_cache(options, total)) lines.push_back(*std::move(line));
+  return lines;
+}
+
+std::vector<MemoryItem> itemize_memory(std::span<const MemoryNeeds> needs, std::span<const MemoryPlan> plans,
+                                       bool on_gpu) {
+  MemoryItem dense{"dense_weights"};
+  MemoryItem experts{"experts"};
+  MemoryItem state{"attention_state"};
+  MemoryItem activations{"activations"};
+  MemoryItem prefixes{"prefix_cache"};
+  MemoryItem reserve{"reserve"};
+  const auto device = on_gpu ? &MemoryItem::gpu : &MemoryItem::ram;
+  for (size_t rank = 0; rank < plans.size(); ++rank) {
+    const MemoryNeeds& need = needs[rank];
+    const MemoryPlan& plan = plans[rank];
+    dense.*device += need.dense_weights;
+    experts.ram += plan.ram_expert_bytes;
+    experts.gpu += plan.gpu_expert_bytes;
+    state.*device += need.page * plan.pages + need.slot * plan.slots;
+    activations.*device += need.activations + (on_gpu && plan.ram_expert_bytes > 0 ? need.staging : 0);
+    activations.ram += need.host_buffers;
+    prefixes.ram += plan.prefixes.bytes;
+    reserve.ram += kRamHeadroom;
+    reserve.gpu += on_gpu ? kGpuHeadroom : 0;
+  }
+  return {dense, experts, state, activations, prefixes, reserve};
+}
+
+}  // namespace tandem

@@ -1,0 +1,148 @@
+#include "engine/runner/runner.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+
+namespace tandem {
+namespace {
+
+constexpr int kMaxReplayedRows = 32;  // each size of decode step up to this has its own graph
+
+int logits_stride(const StepLimits& limits) { return round_up(limits.vocabulary, 16); }
+
+}  // namespace
+
+bool is_decoding(const Batch& batch) {
+  return batch.segments.size() <= kMaxReplayedRows && batch.draws.size() == batch.segments.size() &&
+         std::ranges::all_of(batch.segments, [](const Segment& segment) { return segment.tokens.size() == 1; });
+}
+
+Runner::Runner(const Pass& pass, const Model& model, const AttentionState& state, const StepLimits& limits,
+               const MemoryPlan& plan)
+    : pass_(pass),
+      backend_(pass.backend),
+      model_(model),
+      limits_(limits),
+      context_length_(plan.context_length),
+      pages_per_slot_(ceil_div(plan.context_length, kPageTokens)),
+      prefixes_(backend_, state, plan.prefixes),
+      staged_tokens_{backend_.allocate_shared(sizeof(StepToken) * limits.tokens)},
+      staged_page_table_{backend_.allocate_shared(sizeof(int32_t) * pages_per_slot_ * plan.slots)},
+      staged_draw_rows_{backend_.allocate_shared(sizeof(int32_t) * limits.tokens)},
+      specs_{backend_.allocate_shared(sizeof(SampleSpec) * limits.tokens)},
+      samples_{backend_.allocate_shared(sizeof(Sample) * limits.tokens)},
+      tokens_{backend_.allocate(sizeof(StepToken) * limits.tokens)},
+      page_table_{backend_.allocate(sizeof(int32_t) * pages_per_slot_ * plan.slots)},
+      draw_rows_{backend_.allocate(sizeof(int32_t) * limits.tokens)},
+      drawn_states_{backend_.allocate(sizeof(float) * limits.sampled_rows * limits.hidden)},
+      logits_{backend_.allocate(sizeof(float) * limits.sampled_rows * logits_stride(limits))} {}
+
+size_t Runner::device_bytes(const StepLimits& limits) {
+  constexpr size_t kTables = size_t{16} << 20;
+  return sizeof(float) * limits.sampled_rows * (limits.hidden + logits_stride(limits)) + kTables;
+}
+
+void Runner::record_anew() { first_recording_key_ += kMaxReplayedRows * ExpertDispatch::kVariants; }
+
+void Runner::prepare(const Batch& batch, int variant) {
+  Step& step = pass_.step = stage_tokens(batch);
+  stage_draws(batch);
+  prefixes_.begin_step(batch, step);
+  const bool decoding = is_decoding(batch);
+  pass_.experts.begin_step(step.count, decoding, variant);
+  if (!decoding) return;
+  step.position_limit = context_length_;
+  recording_key_ = first_recording_key_ + step.count * ExpertDispatch::kVariants + variant;
+  backend_.prepare_repeatable(recording_key_, [&] { issue(pass_, step.count); });
+}
+
+void Runner::run(const Batch& batch, JointStop& stop) {
+  const int draws = static_cast<int>(batch.draws.size());
+  if (is_decoding(batch)) {
+    backend_.run_repeatable(recording_key_, [&] { issue(pass_, draws); });
+  } else {
+    Pass stoppable = pass_;
+    stoppable.stop = &stop;
+    backend_.run([&] { issue(stoppable, draws); });
+  }
+  pass_.experts.end_step();
+  prefixes_.end_step(batch);
+}
+
+void Runner::draw(const Batch& batch) {
+  const int draws = static_cast<int>(batch.draws.size());
+  ensure(!batch.lacks_masks && draws <= limits_.sampled_rows, "a batch's masks and logits are all there");
+  stage_draws(batch);
+  backend_.run([&] { backend_.sample(logits(draws), specs_.get(), samples_.get()); });
+}
+
+Rows Runner::logits(int rows) const { return {logits_.get(), rows, limits_.vocabulary, logits_stride(limits_)}; }
+
+Step Runner::stage_tokens(const Batch& batch) {
+  Step step{.tokens = tokens_.get(), .page_table = page_table_.get(), .pages_per_slot = pages_per_slot_};
+  for (const Segment& segment : batch.segments) {
+    const int count = static_cast<int>(segment.tokens.size());
+    ensure(step.count + count <= limits_.tokens && segment.position + count <= context_length_,
+           "a batch fits the plan");
+    for (int i = 0; i < count; ++i) {
+      staged_tokens_.get()[step.count++] = {segment.tokens[i], segment.position + i, segment.slot, i, count - 1 - i};
+    }
+    step.position_limit = std::max(step.position_limit, segment.position + count);
+    stage_pages(segment);
+  }
+  return step;
+}
+
+// The staged table mirrors the back end's, so most steps copy nothing.
+void Runner::stage_pages(const Segment& segment) {
+  const size_t row = static_cast<size_t>(segment.slot) * pages_per_slot_;
+  int32_t* staged = staged_page_table_.get() + row;
+  const size_t same = std::mismatch(segment.pages.begin(), segment.pages.end(), staged).second - staged;
+  if (same == segment.pages.size()) return;
+  std::ranges::copy(segment.pages.subspan(same), staged + same);
+  backend_.copy(page_table_.get() + row + same, staged + same, segment.pages.subspan(same).size_bytes());
+}
+
+void Runner::stage_draws(const Batch& batch) {
+  size_t bytes = 0;
+  for (const Draw& draw : batch.draws) bytes += std::span(draw.edits).size_bytes() + draw.allowed.size_bytes();
+  if (bytes > edits_and_masks_bytes_) {
+    edits_and_masks_bytes_ = 2 * bytes + 16384;
+    edits_and_masks_ = backend_.allocate_shared(edits_and_masks_bytes_);
+  }
+  std::byte* next = edits_and_masks_.get();
+  const auto stage = [&]<class T>(std::span<const T> values) {
+    auto* staged = reinterpret_cast<T*>(next);
+    next = reinterpret_cast<std::byte*>(std::ranges::copy(values, staged).out);
+    return values.empty() ? nullptr : staged;
+  };
+  for (size_t i = 0; i < batch.draws.size(); ++i) {
+    const Draw& draw = batch.draws[i];
+    staged_draw_rows_.get()[i] = draw.row;
+    // A recorded step always samples, and scoring a given token is the least that it can do.
+    SampleSpec& spec = specs_.get()[i] = batch.lacks_masks ? SampleSpec{.given_token = 0} : draw.spec;
+    if (batch.lacks_masks) continue;
+    spec.edits = stage(std::span(draw.edits));
+    spec.edit_count = static_cast<int32_t>(draw.edits.size());
+    spec.allowed = stage(draw.allowed);
+  }
+}
+
+void Runner::issue(const Pass& pass, int draws) {
+  const Step& step = pass.step;
+  backend_.copy(tokens_.get(), staged_tokens_.get(), sizeof(StepToken) * step.count);
+  const Rows states = model_.forward(pass);
+  const bool every_row = draws == step.count;
+  if (!every_row && draws > 0) backend_.copy(draw_rows_.get(), staged_draw_rows_.get(), sizeof(int32_t) * draws);
+  for (int first = 0; first < draws && !pass.abandoned(); first += limits_.sampled_rows) {
+    const int count = std::min(limits_.sampled_rows, draws - first);
+    const Rows drawn =
+        every_row ? states.rows(first, count) : Rows{drawn_states_.get(), count, states.width, states.width};
+    if (!every_row) backend_.gather(states, draw_rows_.get() + first, drawn);
+    model_.vocabulary().score(pass, drawn, logits(count));
+    if (pass.rank == 0) backend_.sample(logits(count), specs_.get() + first, samples_.get() + first);
+  }
+}
+
+}  // namespace tandem

@@ -1,0 +1,80 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "engine/batch.h"
+#include "engine/memory_plan.h"
+#include "kv_cache/prefix_store.h"
+#include "models/model.h"
+
+namespace tandem {
+
+// Whether it is a step that may be recorded and replayed.
+bool is_decoding(const Batch& batch);
+
+// Runs batches through one rank's part of a model.
+class Runner {
+ public:
+  // `pass` is what all its steps have in common.
+  Runner(const Pass& pass, const Model& model, const AttentionState& state, const StepLimits& limits,
+         const MemoryPlan& plan);
+
+  // For all later steps. Every rank needs one, so that they record their steps anew together.
+  void set_tap(BlockTap& tap) {
+    pass_.tap = &tap;
+    record_anew();
+  }
+  // Keeps the decode steps that were recorded so far from being replayed. Every rank must do so together.
+  void record_anew();
+
+  // Does the allocating and recording for a batch. The variant is ExpertDispatch's.
+  void prepare(const Batch& batch, int variant);
+  void run(const Batch& batch, JointStop& stop);
+  // On rank 0, after the step of a batch that lacked masks then.
+  void draw(const Batch& batch);
+  // On rank 0, a sample for each draw, valid until the next batch.
+  [[nodiscard]] std::span<const Sample> samples(const Batch& batch) const {
+    return {samples_.get(), batch.draws.size()};
+  }
+
+  [[nodiscard]] const StepLimits& limits() const { return limits_; }
+  PrefixStore& prefixes() { return prefixes_; }
+
+  // What it takes of the back end's memory, at most.
+  static size_t device_bytes(const StepLimits& limits);
+
+ private:
+  Step stage_tokens(const Batch& batch);
+  void stage_pages(const Segment& segment);
+  void stage_draws(const Batch& batch);
+  [[nodiscard]] Rows logits(int rows) const;
+  void issue(const Pass& pass, int draws);
+
+  Pass pass_;
+  int first_recording_key_ = 0;  // lower ones are out of date
+  int recording_key_ = 0;
+  Backend& backend_;
+  const Model& model_;
+  StepLimits limits_;
+  int context_length_;
+  int pages_per_slot_;
+  PrefixStore prefixes_;
+
+  // The host writes these, and the step reads or copies them. Their addresses are fixed, so a step can be replayed.
+  Array<StepToken> staged_tokens_;
+  Array<int32_t> staged_page_table_;
+  Array<int32_t> staged_draw_rows_;
+  Array<SampleSpec> specs_;
+  Array<Sample> samples_;
+  Buffer edits_and_masks_;  // reached through the specs, so it may move
+  size_t edits_and_masks_bytes_ = 0;
+
+  Array<StepToken> tokens_;
+  Array<int32_t> page_table_;
+  Array<int32_t> draw_rows_;
+  Array<float> drawn_states_;
+  Array<float> logits_;
+};
+
+}  // namespace tandem

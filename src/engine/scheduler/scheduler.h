@@ -1,0 +1,59 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "engine/scheduler/sequence.h"
+#include "engine/scheduler/step_pace.h"
+
+namespace tandem {
+
+// Decides what each step holds. It is plain bookkeeping.
+// When pages run out, the newest running sequence gives its own up, and resumes later from what the cache has kept.
+class Scheduler {
+ public:
+  // The plan's pages must hold any one request.
+  Scheduler(const MemoryPlan& plan, int step_tokens);
+
+  void add(Request request, EventSink sink, CancelFlag cancel);
+  [[nodiscard]] bool idle() const { return running_.empty() && waiting_.empty(); }
+
+  // Has no segments only if all that is left waits for constraints. It is valid until complete().
+  Batch next_batch();
+  // For a batch that lacks masks, once its step has run. A sequence whose mask is too late will take that step again.
+  void add_masks(Batch& batch);
+  void complete(std::span<const Sample> samples, double seconds);
+
+  void fail_all(const std::string& reason);
+  void flush_cache();
+
+  [[nodiscard]] int running() const { return static_cast<int>(running_.size()); }
+  [[nodiscard]] int waiting() const { return static_cast<int>(waiting_.size()); }
+  [[nodiscard]] const PrefixCache& cache() const { return cache_; }
+
+ private:
+  void release(Sequence& sequence);
+  void preempt(std::unique_ptr<Sequence> sequence);
+  void drop_finished();
+  void await_constraints();
+  void grow_running(Batch& batch);
+  void admit_waiting(Batch& batch);
+  [[nodiscard]] bool is_being_computed(const std::string& salt, std::span<const int32_t> prefix) const;
+  void share_out_tokens();
+  void order_snapshots(Sequence& sequence);
+  void publish(Sequence& sequence);
+
+  int step_tokens_;
+  bool resumes_cheaply_;  // after pre-emption
+  StepPace pace_;
+  PrefixCache cache_;
+  std::vector<int> free_slots_;
+  std::vector<StateMove> postponed_moves_;  // of batches that had no segments
+  // By turn. The n-th sequence of a batch is n turns behind the one admitted last, so a large batch holds up no one.
+  std::multimap<int64_t, std::unique_ptr<Sequence>> waiting_;
+  int64_t turn_ = 0;
+  std::vector<std::unique_ptr<Sequence>> running_;  // oldest first
+};
+
+}  // namespace tandem

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <map>
+#include <random>
+
+#include "engine/generator.h"
+#include "kv_cache/prefix_cache.h"
+
+namespace tandem {
+
+// A request on its way through the engine: which logits it wants of a step, and what it makes of the samples.
+class Sequence {
+ public:
+  Sequence(Request request, EventSink sink, CancelFlag cancel);
+
+  // The prompt, and what has been generated.
+  [[nodiscard]] std::span<const int32_t> tokens() const { return request_.prompt; }
+  [[nodiscard]] int length() const { return static_cast<int>(request_.prompt.size()); }
+  // Those whose logits it does not need.
+  [[nodiscard]] std::span<const int32_t> skippable_tokens() const;
+  [[nodiscard]] int tokens_left() const { return length() - computed - in_step; }
+  [[nodiscard]] const std::atomic<bool>& cancelled() const { return *cancel_; }
+  [[nodiscard]] bool is_over() const { return finished_ || cancelled(); }
+
+  [[nodiscard]] bool awaits_constraint() const { return request_.constraint && !request_.constraint->ready(); }
+  // Whether it can take part in the next step. If its constraint has a problem, that ends it.
+  bool check_constraint();
+  // Once its constraint is ready. Empty for all tokens.
+  [[nodiscard]] std::span<const uint32_t> allowed() const;
+
+  void start_at(int position);
+  // Appends its `in_step` tokens, which become the rows from `first_row` on.
+  void add_to_batch(int first_row, Batch& batch);
+  [[nodiscard]] int draws_in_step() const { return scored_in_step_ + (generates_in_step() ? 1 : 0); }
+  // Takes its samples of a step that took `seconds`, and tells the request.
+  void advance(std::span<const Sample> samples, double seconds);
+  void fail(const std::string& reason, Finish finish = Finish::kFailed);
+
+  // The scheduler's.
+  int slot = -1;
+  PrefixCache::Lease lease;
+  int computed = 0;  // tokens whose attention state is stored
+  int in_step = 0;
+  bool sits_out = false;                 // of the latest step, for its constraint
+  bool has_slow_masks = false;           // so it gets them before its steps
+  bool lacks_mask = false;               // though it may be in the step
+  std::vector<SnapshotOrder> snapshots;  // that the step takes
+
+ private:
+  [[nodiscard]] int generated() const { return length() - prompt_tokens_; }
+  [[nodiscard]] bool generates_in_step() const { return tokens_left() == 0 && request_.sampling.max_new_tokens > 0; }
+  [[nodiscard]] std::vector<LogitEdit> logit_edits() const;
+  void count_prefill(double seconds);
+
+  Request request_;
+  EventSink sink_;
+  CancelFlag cancel_;
+  int prompt_tokens_;
+  std::optional<int> cached_tokens_;
+  double prefill_seconds_ = 0;
+  double progress_logged_ = 0;  // at that many of them
+  std::mt19937_64 seeds_;
+  uint64_t next_seed_ = seeds_();  // a draw that is thrown away leaves it
+  std::map<int32_t, int> generated_counts_;
+  int next_to_score_;
+  std::vector<TokenScore> prompt_scores_;
+  int scored_in_step_ = 0;
+  bool finished_ = false;
+};
+
+}  // namespace tandem

@@ -1,0 +1,139 @@
+#include "engine/startup/declared_model.h"
+
+#include <algorithm>
+#include <climits>
+
+#include "backend/cpu/cpu_backend.h"
+#include "backend/gpu_scratch.h"
+#include "base/error.h"
+#include "checkpoint/dummy.h"
+#include "checkpoint/gguf/gguf.h"
+#include "checkpoint/model_files.h"
+#include "engine/batch.h"
+#include "engine/startup/checkpoint_checks.h"
+#include "engine/runner/runner.h"
+#include "models/model_config.h"
+#include "models/rope_config.h"
+
+namespace tandem {
+namespace {
+
+StepLimits limits_of(const ModelShare& share, int step_tokens, int context_length) {
+  const ExpertStore& experts = share.parts->experts;
+  StepLimits limits{.tokens = step_tokens,
+                    .sampled_rows = kSampledRows,
+                    .vocabulary = share.model->vocabulary().size(),
+                    .hidden = share.model->vocabulary().head().columns,
+                    .widest_input = share.parts->workspace.widest(),
+                    .index_entries = share.parts->state.most_entries(context_length)};
+  for (int layer = 0; layer < experts.layer_count(); ++layer) {
+    limits.picks = std::max(limits.picks, experts.layer(layer).picks);
+    limits.expert_width = std::max(limits.expert_width, experts.layer(layer).experts[0].gate.rows);
+    limits.expert_slices = std::max(limits.expert_slices, experts.ram_table(layer).slice_count);
+  }
+  return limits;
+}
+
+MemoryNeeds needs_of(const ModelParts& parts, const StepLimits& limits, bool on_gpu, int max_positions) {
+  std::vector<size_t> expert_bytes;
+  for (const ExpertId id : parts.experts.gpu_order()) expert_bytes.push_back(parts.experts.expert_bytes(id.layer));
+  const size_t scratch = on_gpu ? cuda::scratch_bytes(limits) : cpu_scratch_bytes(limits);
+  return {
+      .dense_weights = parts.weights.bytes(),
+      .experts = std::move(expert_bytes),
+      .expert_layers = parts.experts.layer_count(),
+      .page = parts.state.page_bytes(),
+      .slot = parts.state.slot_bytes(),
+      .snapshot = parts.state.snapshot_bytes(),
+      .activations = parts.workspace.bytes(limits.tokens) + scratch + Runner::device_bytes(limits),
+      .staging = ExpertDispatch::staging_bytes(parts.experts.largest_expert_bytes()),
+      // The CPU has its own scratch memory, and rows that go to it and come back.
+      .host_buffers = on_gpu ? cpu_expert_scratch_bytes(limits) + 2 * sizeof(float) * limits.tokens * limits.hidden : 0,
+      .max_positions = max_positions};
+}
+
+Config checked(Config config, const EngineOptions& options) {
+  find_family(with_overrides(config, options.config_overrides));
+  converted_bits(options);
+  return config;
+}
+
+}  // namespace
+
+Config open_config(const EngineOptions& options) { return checked(read_model_config(options.model_path), options); }
+
+ModelSources open_model(const EngineOptions& options) {
+  // A GGUF is opened once, so that its config and its weights come from the same version of the file.
+  std::unique_ptr<Gguf> gguf = is_gguf(options.model_path) ? std::make_unique<Gguf>(options.model_path) : nullptr;
+  ModelSources sources{gguf ? checked(read_model_config(*gguf), options) : open_config(options)};
+  if (options.dummy_weights) {
+    sources.weights = make_dummy_checkpoint();
+  } else {
+    sources.weights = gguf ? std::move(gguf) : open_weights(options.model_path);
+  }
+  if (!options.dummy_weights && options.expert_path && !equivalent(*options.expert_path, options.model_path)) {
+    sources.experts = open_weights(*options.expert_path);
+  }
+  return sources;
+}
+
+DeclaredModel::DeclaredModel(const EngineOptions& options, const ModelSources& sources,
+                             std::span<const Workers> workers, const ForcedRouting& routing)
+    : sources_(sources), config_(with_overrides(sources.config, options.config_overrides)) {
+  if (sources.weights->container() == Container::kConverted) {
+    fail("{} holds converted experts; pass it as --kt-weight-path, and the model that it was made from as --model",
+         sources.weights->location());
+  }
+  if (sources.weights->container() == Container::kGguf)
+    published_names_ = with_published_names(*sources.weights, find_family(config_).gguf);
+  Checkpoint& dense = published_names_ ? *published_names_ : *sources.weights;
+  Checkpoint& routed = sources.experts ? *sources.experts : dense;
+  const int ranks = static_cast<int>(workers.size());
+  for (int rank = 0; rank < ranks; ++rank) {
+    auto parts = std::make_unique<ModelParts>(dense, routed, workers[rank], Shard{rank, ranks});
+    parts->forced_routing = routing;
+    if (routed.container() == Container::kDummy) parts->dummy_converted_bits = converted_bits(options);
+    if (options.fp8_cache) parts->state.use_fp8();
+    std::unique_ptr<Model> model = build_model(config_, *parts);
+    shares_.push_back({std::move(parts), std::move(model)});
+  }
+}
+
+void DeclaredModel::check(const EngineOptions& options) const {
+  check_declared_formats(options, config(), *shares_.front().parts);
+  check_leftovers(config(), *shares_.front().parts);
+}
+
+void DeclaredModel::require_unchanged_files() const {
+  sources_.weights->require_unchanged();
+  if (sources_.experts) sources_.experts->require_unchanged();
+}
+
+Demand DeclaredModel::demand(const EngineOptions& options, std::span<const MemoryOnHand> on_hand) const {
+  int step_tokens = INT_MAX;
+  for (const MemoryOnHand& own : on_hand) step_tokens = std::min(step_tokens, choose_step_tokens(options, own));
+  Demand demand;
+  for (const ModelShare& share : shares_) {
+    demand.limits.push_back(limits_of(share, step_tokens, options.context_length.value_or(max_positions())));
+    demand.needs.push_back(
+        needs_of(*share.parts, demand.limits.back(), on_hand[0].gpu_free.has_value(), max_positions()));
+  }
+  return demand;
+}
+
+int DeclaredModel::layers() const { return config().integer("num_hidden_layers", 1, INT_MAX); }
+
+int DeclaredModel::max_positions() const { return read_max_positions(config_); }
+
+Format DeclaredModel::main_format() const {
+  const std::set<Format> formats = shares_.front().parts->experts.formats();
+  return formats.empty() ? shares_.front().model->vocabulary().head().format : *formats.rbegin();
+}
+
+std::string names_of(const std::set<Format>& formats) {
+  std::string names;
+  for (const Format format : formats) names.append(names.empty() ? "" : ", ").append(name_of(format));
+  return names;
+}
+
+}  // namespace tandem

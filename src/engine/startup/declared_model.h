@@ -1,0 +1,67 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "engine/memory_plan.h"
+#include "models/registry.h"
+
+namespace tandem {
+
+// A model's config and tensors, of which only headers have been read.
+struct ModelSources {
+  Config config;  // without the user's overrides, which DeclaredModel applies
+  std::unique_ptr<Checkpoint> weights;
+  std::unique_ptr<Checkpoint> experts;  // only if they come from elsewhere
+};
+
+// An unknown family is refused before its weights are looked at.
+Config open_config(const EngineOptions& options);
+ModelSources open_model(const EngineOptions& options);
+
+// One rank's part of a model.
+struct ModelShare {
+  std::unique_ptr<ModelParts> parts;
+  std::unique_ptr<Model> model;
+};
+
+// By rank.
+struct Demand {
+  std::vector<StepLimits> limits;
+  std::vector<MemoryNeeds> needs;
+};
+
+// A model whose layers have stated their needs. That allocates nothing and takes no hardware, so `serve` and `plan`
+// both start from it.
+class DeclaredModel {
+ public:
+  // `workers` is by rank. `sources` must outlive it.
+  DeclaredModel(const EngineOptions& options, const ModelSources& sources, std::span<const Workers> workers,
+                const ForcedRouting& routing = {});
+
+  // Holds the flags and the files' other tensors against what was declared. Throws Error.
+  void check(const EngineOptions& options) const;
+  // For the end of loading. Throws Error if a file of weights has changed since its header was read.
+  void require_unchanged_files() const;
+  [[nodiscard]] Demand demand(const EngineOptions& options, std::span<const MemoryOnHand> on_hand) const;
+
+  // The first has a part of everything.
+  [[nodiscard]] const std::vector<ModelShare>& shares() const { return shares_; }
+  [[nodiscard]] const Config& config() const { return config_; }
+  [[nodiscard]] int layers() const;
+  [[nodiscard]] int max_positions() const;
+  // That of the experts, which do most of the work.
+  [[nodiscard]] Format main_format() const;
+
+ private:
+  const ModelSources& sources_;
+  Config config_;
+  std::unique_ptr<Checkpoint> published_names_;  // the layers' view of a GGUF
+  std::vector<ModelShare> shares_;
+};
+
+// "FP8, MXFP4"
+std::string names_of(const std::set<Format>& formats);
+
+}  // namespace tandem

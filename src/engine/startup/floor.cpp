@@ -1,0 +1,46 @@
+#include "engine/startup/floor.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace tandem {
+
+Floor::Floor(const DeclaredModel& model) {
+  for (const ModelShare& share : model.shares()) {
+    for_each_product(share, [&](const Matrix& matrix, bool is_head) {
+      dense_bytes_ += static_cast<double>(matrix.bytes());
+      (is_head ? draw_operations_ : token_operations_) += operations_of(matrix);
+    });
+  }
+  for_each_expert_layer(model, [&](const ExpertStore& store, int layer) {
+    token_operations_ += 3 * operations_of(store.layer(layer).experts[0].gate) * store.layer(layer).picks;
+  });
+}
+
+double Floor::seconds(const MachineRates& rates, const Work& work) const {
+  const Ceilings& device = rates.gpu ? *rates.gpu : rates.cpu;
+  const double hits = work.expert_bytes - work.missed_bytes;
+  const double reads = (dense_bytes_ * work.steps + hits) / device.memory_read + work.missed_bytes / rates.both_pipes;
+  return std::max(reads, (token_operations_ * work.tokens + draw_operations_ * work.draws) / device.matrix_flops);
+}
+
+void for_each_product(const ModelShare& share, const std::function<void(const Matrix&, bool)>& visit) {
+  const Vocabulary& vocabulary = share.model->vocabulary();
+  for (const Matrix& matrix : share.parts->weights.matrices()) {
+    const bool is_head = &matrix == &vocabulary.head();
+    if (is_head || &matrix != &vocabulary.embedding()) visit(matrix, is_head);
+  }
+}
+
+void for_each_expert_layer(const DeclaredModel& model, const std::function<void(const ExpertStore&, int)>& visit) {
+  for (const ModelShare& share : model.shares()) {
+    for (int layer = 0; layer < share.parts->experts.layer_count(); ++layer) visit(share.parts->experts, layer);
+  }
+}
+
+double expected_experts(const ExpertLayer& layer, int tokens) {
+  const auto count = static_cast<double>(layer.experts.size());
+  return count * (1 - std::pow(1 - layer.picks / count, tokens));
+}
+
+}  // namespace tandem

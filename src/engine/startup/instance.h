@@ -1,0 +1,72 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+
+#include "base/watchdog.h"
+#include "engine/engine.h"
+#include "engine/startup/rank.h"
+
+namespace tandem {
+
+// Since the start, over all ranks.
+struct ExpertTotals {
+  ExpertTraffic traffic;  // its seconds are the mean of ranks that work at once
+  double cpu_bytes = 0;
+  double admissions = 0;  // of a rank's part of an expert
+  double admitted_bytes = 0;
+};
+
+// Logs the reason and ends the process, whose other threads may be stuck.
+[[noreturn]] void exit_on_fault(const std::string& reason);
+
+// A model that is loaded and ready for batches, with the hardware that it runs on.
+class Instance {
+ public:
+  // Reads headers, plans memory and launches the GPUs' kernels once. Only then does it read weights. `on_stall` hears
+  // of a step that outlasts the watchdog, at start-up too.
+  Instance(const EngineOptions& options, ModelSources sources, FatalHandler on_stall = exit_on_fault,
+           const ForcedRouting& routing = {});
+
+  // These are for one thread at a time, which does rank 0's and its worker 0's share.
+  void pin_caller() { hardware_.pin_caller(); }
+  std::span<const Sample> run(const Batch& batch);
+  // The samples of a batch that lacked masks when it ran.
+  std::span<const Sample> draw(const Batch& batch);
+  // On every rank's own thread, at once.
+  void on_ranks(const std::function<void(Rank& rank, int index)>& job);
+  ExpertTotals expert_totals();
+
+  [[nodiscard]] const ModelInfo& info() const { return info_; }
+  // Its bytes are those of all ranks together.
+  [[nodiscard]] const MemoryPlan& plan() const { return plan_; }
+  [[nodiscard]] const std::vector<MemoryItem>& memory() const { return memory_; }
+  [[nodiscard]] const DeclaredModel& model() const { return model_; }
+  Hardware& hardware() { return hardware_; }
+  std::deque<Rank>& ranks() { return ranks_; }
+  // From any thread.
+  [[nodiscard]] double seconds_in_step() const { return watchdog_.seconds(); }
+
+ private:
+  void allocate(const EngineOptions& options);
+  void log_plans(const EngineOptions& options, std::span<const MemoryNeeds> needs, std::span<const MemoryPlan> plans);
+  void allocate_prefix_stores();
+  Buffer hold_spare_pinned_ram();
+  void launch_every_kernel();
+  void place_experts_on_nodes();
+  void load_weights();
+  void pin_experts();
+  [[nodiscard]] std::string describe_stall(double limit) const;
+
+  Hardware hardware_;
+  ModelSources sources_;
+  DeclaredModel model_;
+  std::deque<Rank> ranks_;
+  int leader_ = 0;  // the rank with the most experts in RAM, whose timings steer the split of misses for all
+  ModelInfo info_;
+  MemoryPlan plan_;
+  std::vector<MemoryItem> memory_;
+  Watchdog watchdog_;
+};
+
+}  // namespace tandem

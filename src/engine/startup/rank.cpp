@@ -1,0 +1,28 @@
+#include "engine/startup/rank.h"
+
+namespace tandem {
+
+Rank::Rank(Station& station, const ModelShare& share, const StepLimits& limits, const MemoryPlan& plan,
+           const EngineOptions& options, Collectives* collectives)
+    : station_(station), share_(share) {
+  ModelParts& parts = *share.parts;
+  device().reserve(limits);
+  parts.weights.allocate(device());
+  parts.workspace.allocate(device(), limits.tokens);
+  parts.state.allocate(device(), plan.pages, plan.slots);
+  parts.experts.place(gpu(), plan.gpu_only_experts);
+  dispatch_ = std::make_unique<ExpertDispatch>(
+      parts.experts, device(), cpu(), DispatchOptions{plan.cache_slots, options.pcie_share, options.deterministic});
+  const Pass every_pass{
+      .backend = device(), .experts = *dispatch_, .rank = parts.shard.index, .collectives = collectives};
+  runner_ = std::make_unique<Runner>(every_pass, model(), parts.state, limits, plan);
+}
+
+std::vector<LoadJob> Rank::load_jobs() {
+  std::vector<LoadJob> jobs;
+  share_.parts->weights.add_load_jobs(device(), jobs);
+  share_.parts->experts.add_load_jobs(jobs);
+  return jobs;
+}
+
+}  // namespace tandem

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <optional>
+
+#include "engine/startup/hardware.h"
+
+namespace tandem {
+
+// Of all ranks together.
+struct MachineRates {
+  Ceilings cpu;
+  std::optional<Ceilings> gpu;
+  double both_pipes = 0;  // RAM reads by the CPU and uploads, at once
+};
+
+// The GPUs must have reserved their scratch memory. Leaves the calling thread pinned as worker 0.
+MachineRates measure_machine(Hardware& hardware, Format format, Probe probe);
+// The same for hardware that runs no model.
+MachineRates measure_bare_machine(Hardware& hardware, Format format);
+
+}  // namespace tandem

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <memory>
+
+#include "checkpoint/checkpoint.h"
+#include "hub/client.h"
+
+namespace tandem {
+
+// The tensors of a repository's safetensors files, of which only the headers are fetched.
+std::unique_ptr<Checkpoint> open_hub_headers(const HubClient& hub, const std::string& commit,
+                                             const std::vector<std::string>& files);
+
+}  // namespace tandem

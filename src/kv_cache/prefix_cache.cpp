@@ -1,0 +1,170 @@
+#include "kv_cache/prefix_cache.h"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+namespace tandem {
+namespace {
+
+// A stack, so that the memory in use stays as little as it can.
+std::vector<int> all_free(int count) {
+  std::vector<int> free(count);
+  std::iota(free.rbegin(), free.rend(), 0);
+  return free;
+}
+
+int pop(std::vector<int>& free) {
+  const int index = free.back();
+  free.pop_back();
+  return index;
+}
+
+}  // namespace
+
+PrefixCache::PrefixCache(int pages, const PrefixPlan& plan)
+    : plan_(plan),
+      free_pages_(all_free(pages)),
+      free_ram_pages_(all_free(plan.ram_pages)),
+      free_snapshots_(all_free(plan.snapshots)) {}
+
+int PrefixCache::stride() const {
+  if (!plan_.enabled) return 0;
+  return plan_.snapshots > 0 ? kSnapshotTokens : kPageTokens;
+}
+
+PrefixCache::Key PrefixCache::key_after(const std::string& salt, std::span<Node* const> path,
+                                        std::span<const int32_t> tokens) {
+  Key key = path.empty() ? Key{0, salt, {}} : Key{path.back()->id, {}, {}};
+  std::ranges::copy(tokens.subspan(path.size() * kPageTokens, kPageTokens), std::get<2>(key).begin());
+  return key;
+}
+
+// As far as a sequence can resume.
+std::vector<PrefixCache::Node*> PrefixCache::find_path(const std::string& salt, std::span<const int32_t> tokens) {
+  std::vector<Node*> path;
+  while (path.size() < tokens.size() / kPageTokens) {
+    const auto found = nodes_.find(key_after(salt, path, tokens));
+    if (found == nodes_.end()) break;
+    path.push_back(&found->second);
+  }
+  while (plan_.snapshots > 0 && !path.empty() && path.back()->snapshot < 0) path.pop_back();
+  return path;
+}
+
+int PrefixCache::reusable(const Lease& lease, std::span<const int32_t> tokens) {
+  return static_cast<int>(find_path(lease.salt_, tokens).size()) * kPageTokens;
+}
+
+bool PrefixCache::acquire(Lease& lease, std::span<const int32_t> reused, int length, int slot,
+                          std::vector<StateMove>& moves) {
+  std::vector<Node*> path = find_path(lease.salt_, reused);
+  const auto in_use = std::ranges::count_if(path, [](const Node* node) { return node->users > 0; });
+  if (ceil_div(length, kPageTokens) - in_use > available_pages()) return false;
+
+  for (Node* node : path) use(*node);  // all of them first, so that none is evicted for another
+  for (Node* node : path) {
+    if (node->page < 0) {
+      const int page = take_page(moves);
+      moves.push_back({StateMove::kPageFromRam, node->ram_page, page});
+      set_page(*node, page);
+    }
+    if (node->snapshot >= 0) with_snapshots_.splice(with_snapshots_.end(), with_snapshots_, node->snapshot_place);
+    lease.pages_.push_back(node->page);
+  }
+  if (!path.empty() && plan_.snapshots > 0) moves.push_back({StateMove::kSnapshotToSlot, path.back()->snapshot, slot});
+  lease.nodes_ = std::move(path);
+  return grow(lease, length, moves);
+}
+
+bool PrefixCache::grow(Lease& lease, int length, std::vector<StateMove>& moves) {
+  const int pages = ceil_div(length, kPageTokens);
+  if (pages - std::ssize(lease.pages_) > available_pages()) return false;
+  while (std::ssize(lease.pages_) < pages) lease.pages_.push_back(take_page(moves));
+  return true;
+}
+
+void PrefixCache::publish(Lease& lease, std::span<const int32_t> computed) {
+  while (plan_.enabled && lease.nodes_.size() < computed.size() / kPageTokens) {
+    const auto [entry, is_new] = nodes_.try_emplace(key_after(lease.salt_, lease.nodes_, computed));
+    Node& node = entry->second;
+    if (is_new) {
+      node = {.id = ++last_id_, .key = &entry->first, .users = 1};
+    } else {
+      use(node);
+    }
+    int32_t& own = lease.pages_[lease.nodes_.size()];
+    if (node.page < 0) {
+      set_page(node, own);
+    } else {
+      free_pages_.push_back(std::exchange(own, node.page));
+    }
+    lease.nodes_.push_back(&node);
+  }
+}
+
+void PrefixCache::release(Lease& lease) {
+  free_pages_.insert(free_pages_.end(), lease.pages_.rbegin(), lease.pages_.rend() - std::ssize(lease.nodes_));
+  std::for_each(lease.nodes_.rbegin(), lease.nodes_.rend(), [&](Node* node) {
+    if (--node->users == 0) node->place = idle_.insert(idle_.end(), node);
+  });
+  lease = Lease(std::move(lease.salt_));
+}
+
+std::optional<int> PrefixCache::reserve_snapshot() {
+  if (free_snapshots_.empty() && !with_snapshots_.empty()) remove_snapshot(*with_snapshots_.front());
+  if (free_snapshots_.empty()) return std::nullopt;
+  return pop(free_snapshots_);
+}
+
+void PrefixCache::keep_snapshot(int snapshot, const Lease& lease, int tokens) {
+  Node& node = *lease.nodes_.at(tokens / kPageTokens - 1);
+  remove_snapshot(node);
+  node.snapshot = snapshot;
+  node.snapshot_place = with_snapshots_.insert(with_snapshots_.end(), &node);
+}
+
+void PrefixCache::flush() {
+  while (!in_ram_.empty()) forget_oldest(in_ram_);
+  while (!idle_.empty()) forget_oldest(idle_);
+}
+
+void PrefixCache::use(Node& node) {
+  if (node.users++ == 0) (node.page >= 0 ? idle_ : in_ram_).erase(node.place);
+}
+
+int PrefixCache::take_page(std::vector<StateMove>& moves) {
+  if (!free_pages_.empty()) return pop(free_pages_);
+  if (free_ram_pages_.empty() && !in_ram_.empty()) forget_oldest(in_ram_);
+  if (free_ram_pages_.empty()) {
+    forget_oldest(idle_);
+    return pop(free_pages_);
+  }
+  Node& oldest = *idle_.front();
+  in_ram_.splice(in_ram_.end(), idle_, oldest.place);
+  oldest.ram_page = pop(free_ram_pages_);
+  moves.push_back({StateMove::kPageToRam, oldest.page, oldest.ram_page});
+  return std::exchange(oldest.page, -1);
+}
+
+void PrefixCache::set_page(Node& node, int page) {
+  node.page = page;
+  if (node.ram_page >= 0) free_ram_pages_.push_back(std::exchange(node.ram_page, -1));
+}
+
+void PrefixCache::remove_snapshot(Node& node) {
+  if (node.snapshot < 0) return;
+  with_snapshots_.erase(node.snapshot_place);
+  free_snapshots_.push_back(std::exchange(node.snapshot, -1));
+}
+
+void PrefixCache::forget_oldest(Queue& queue) {
+  Node& node = *queue.front();
+  queue.pop_front();
+  remove_snapshot(node);
+  if (node.page >= 0) free_pages_.push_back(node.page);
+  if (node.ram_page >= 0) free_ram_pages_.push_back(node.ram_page);
+  nodes_.erase(nodes_.find(*node.key));
+}
+
+}  // namespace tandem

@@ -1,0 +1,110 @@
+#pragma once
+
+#include <array>
+#include <list>
+#include <map>
+#include <optional>
+#include <span>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "engine/batch.h"
+#include "engine/memory_plan.h"
+
+namespace tandem {
+
+// Owns the pages, and remembers which tokens the full ones hold, as a tree with a page at each node. Pages that no
+// sequence uses stay until their room is needed, and then move to RAM. It is plain bookkeeping: what has to be copied
+// is appended to `moves`.
+//
+// A model that also keeps state in its slot can resume only at a node that has a snapshot of that.
+class PrefixCache {
+  struct Node;
+
+ public:
+  // The pages of one sequence. The first ones are in the tree, and are never written again.
+  class Lease {
+   public:
+    // Leases with different salts share nothing.
+    explicit Lease(std::string salt) : salt_(std::move(salt)) {}
+
+    [[nodiscard]] std::span<const int32_t> pages() const { return pages_; }
+    [[nodiscard]] const std::string& salt() const { return salt_; }
+
+   private:
+    friend PrefixCache;
+    std::string salt_;
+    std::vector<int32_t> pages_;
+    std::vector<Node*> nodes_;
+  };
+
+  PrefixCache(int pages, const PrefixPlan& plan);
+
+  // What can be reused comes in multiples of this many tokens; 0 if nothing can.
+  [[nodiscard]] int stride() const;
+  // How many of these tokens need not be computed.
+  int reusable(const Lease& lease, std::span<const int32_t> tokens);
+
+  // Fills an empty lease with pages for `length` tokens, starting with `reused`, which is all reusable. Without
+  // enough pages it changes nothing, and returns false.
+  bool acquire(Lease& lease, std::span<const int32_t> reused, int length, int slot, std::vector<StateMove>& moves);
+  bool grow(Lease& lease, int length, std::vector<StateMove>& moves);
+  // Offers the full pages of what a sequence has computed. Where the tree has them already, the lease takes those.
+  void publish(Lease& lease, std::span<const int32_t> computed);
+  void release(Lease& lease);
+
+  // Room for a snapshot, which must then be either kept or dropped.
+  std::optional<int> reserve_snapshot();
+  // It holds the state after the first `tokens` of the lease, which have been published.
+  void keep_snapshot(int snapshot, const Lease& lease, int tokens);
+  void drop_snapshot(int snapshot) { free_snapshots_.push_back(snapshot); }
+
+  // Forgets all that no sequence uses.
+  void flush();
+
+  [[nodiscard]] int available_pages() const { return static_cast<int>(free_pages_.size() + idle_.size()); }
+  [[nodiscard]] int idle_pages() const { return static_cast<int>(idle_.size()); }
+  [[nodiscard]] int pages_in_ram() const { return static_cast<int>(in_ram_.size()); }
+  // The free ones of each kind.
+  [[nodiscard]] std::array<size_t, 3> free_pages_ram_pages_and_snapshots() const {
+    return {free_pages_.size(), free_ram_pages_.size(), free_snapshots_.size()};
+  }
+
+ private:
+  // The parent's id, or 0 and the salt for a first page; and the page's tokens.
+  using Key = std::tuple<uint64_t, std::string, std::array<int32_t, kPageTokens>>;
+  using Queue = std::list<Node*>;  // least recently used first
+
+  struct Node {
+    uint64_t id = 0;
+    const Key* key = nullptr;
+    int users = 0;
+    int page = -1;
+    int ram_page = -1;      // if it has no page
+    Queue::iterator place;  // in idle_ or in_ram_, if it has no users
+    int snapshot = -1;
+    Queue::iterator snapshot_place;
+  };
+
+  static Key key_after(const std::string& salt, std::span<Node* const> path, std::span<const int32_t> tokens);
+  std::vector<Node*> find_path(const std::string& salt, std::span<const int32_t> tokens);
+  void use(Node& node);
+  int take_page(std::vector<StateMove>& moves);
+  void set_page(Node& node, int page);
+  void remove_snapshot(Node& node);
+  void forget_oldest(Queue& queue);
+
+  PrefixPlan plan_;
+  std::map<Key, Node> nodes_;
+  uint64_t last_id_ = 0;
+  std::vector<int> free_pages_;
+  std::vector<int> free_ram_pages_;
+  std::vector<int> free_snapshots_;
+  // A node joins each of these two after its children, so prefixes shrink from their ends.
+  Queue idle_;
+  Queue in_ram_;
+  Queue with_snapshots_;
+};
+
+}  // namespace tandem

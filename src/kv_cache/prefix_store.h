@@ -1,0 +1,47 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "engine/batch.h"
+#include "engine/memory_plan.h"
+#include "kv_cache/kv_cache.h"
+
+namespace tandem {
+
+// One rank's RAM for the prefix cache: pages that have left the device, and snapshots of slots. With a GPU it is
+// pinned, and so comes in pieces. A piece holds the pages and the snapshots of some spans of kSnapshotTokens tokens.
+class PrefixStore {
+ public:
+  // It has no room until allocate().
+  PrefixStore(Backend& backend, const AttentionState& state, const PrefixPlan& plan);
+
+  // Gives every rank's store the same room: that of `wanted`, or as much of it as the system will pin. Returns the plan
+  // for that room, with the bytes of all ranks.
+  static PrefixPlan allocate(std::span<PrefixStore* const> stores, const PrefixPlan& wanted);
+
+  // Issues the batch's moves, and tells the step of the snapshots that lie inside its segments.
+  void begin_step(const Batch& batch, Step& step);
+  // Copies the snapshots at the ends of segments straight from the slots, so a decode graph never has to take one.
+  void end_step(const Batch& batch);
+
+ private:
+  struct Piece {
+    Buffer memory;  // the pages, then the snapshots
+    std::byte* snapshots;
+  };
+
+  [[nodiscard]] size_t span_bytes() const;
+  bool try_add_piece(int spans);
+  [[nodiscard]] std::byte* page(int index) const;
+  [[nodiscard]] std::byte* snapshot(int index) const;
+  void issue(const StateMove& move);
+
+  Backend& backend_;
+  const AttentionState& state_;
+  int spans_per_piece_ = 0;  // the last may have fewer
+  std::vector<Piece> pieces_;
+  Array<SnapshotTarget> targets_;
+};
+
+}  // namespace tandem

@@ -1,0 +1,135 @@
+#include "layers/gqa.h"
+
+#include <array>
+
+#include "base/error.h"
+
+namespace tandem {
+namespace {
+
+// The query, key and value projections. llama.cpp's converter can fuse them, in that order, into one matrix.
+std::array<MatrixSource, 3> find_projections(DenseWeights& weights, const std::string& prefix,
+                                             const GroupedAttentionSpec& spec) {
+  const int queries = spec.heads * spec.head_dim;
+  const int keys = spec.kv_heads * spec.head_dim;
+  const auto find = [&](const char* module, int rows) {
+    return weights.find({prefix + module, rows}, spec.hidden, spec.storage);
+  };
+  if (!weights.checkpoint().contains(prefix + "qkv_proj.weight"))
+    return {find("q_proj", queries), find("k_proj", keys), find("v_proj", keys)};
+  const MatrixSource fused = find("qkv_proj", queries + 2 * keys);
+  return {fused.part(0, queries), fused.part(queries, keys), fused.part(queries + keys, keys)};
+}
+
+// Their biases, which may be fused whether or not the matrices are.
+std::array<DeviceArray<const float>, 3> declare_biases(DenseWeights& weights, const std::string& prefix,
+                                                       const GroupedAttentionSpec& spec) {
+  const int queries = spec.heads * spec.head_dim;
+  const int keys = spec.kv_heads * spec.head_dim;
+  const auto bias = [&](const char* module, int width) {
+    return weights.floats({prefix + module + ".bias", "BF16", {width}, TensorSpec::Fill::kCentred, 0.1F});
+  };
+  if (!weights.checkpoint().contains(prefix + "qkv_proj.bias"))
+    return {bias("q_proj", queries), bias("k_proj", keys), bias("v_proj", keys)};
+  const DeviceArray<const float> fused = bias("qkv_proj", queries + 2 * keys);
+  return {fused, fused.from(queries), fused.from(queries + keys)};
+}
+
+}  // namespace
+
+GroupedAttention::GroupedAttention(ModelParts& parts, const std::string& prefix, const GroupedAttentionSpec& spec,
+                                   Rotation rotation)
+    : spec_(spec), rotation_(rotation) {
+  DenseWeights& weights = parts.weights;
+  const int dim = spec.head_dim;
+  const std::array qkv = find_projections(weights, prefix, spec);
+  const MatrixSource output =
+      weights.find({prefix + "o_proj", spec.hidden, kDummyAttentionGain}, spec.heads * dim, spec.storage);
+  share_ = share_of(parts.shard, HeadGroups{spec.kv_heads, spec.heads / spec.kv_heads,
+                                            fewest_to_fill(dim, group_columns(output.format))});
+  const Range queries = share_.heads.times(dim);
+  const Range keys = share_.groups.times(dim);
+  qkv_ = weights.linear(std::array{qkv[0].part(queries), qkv[1].part(keys), qkv[2].part(keys)});
+  output_ = &weights.matrix(output.column_part(queries));
+  cache_ = &parts.state.declare_cache(2 * keys.count, 1, 2 * keys.count);
+  projected_ = parts.workspace.declare("projected", qkv_.rows());
+  attended_ = parts.workspace.declare("attended", queries.count);
+  if (parts.state.uses_fp8() && spec.head_dim % kCacheScaleRun != 0) {
+    fail("an FP8 --kv-cache-dtype needs heads that are multiples of {} wide, and these are {}; leave the flag out",
+         kCacheScaleRun, spec.head_dim);
+  }
+  if (spec.biases) {
+    const std::array biases = declare_biases(weights, prefix, spec);
+    query_bias_ = biases[0].from(queries.first);
+    key_bias_ = biases[1].from(keys.first);
+    value_bias_ = biases[2].from(keys.first);
+  }
+  if (spec.norm == QueryKeyNorm::kPerHead) {
+    query_norm_ = weights.norm(prefix + "q_norm", dim);
+    key_norm_ = weights.norm(prefix + "k_norm", dim);
+  } else if (spec.norm == QueryKeyNorm::kAcrossHeads) {
+    query_norm_ = weights.norm(prefix + "q_norm", spec.heads * dim).from(queries.first);
+    key_norm_ = weights.norm(prefix + "k_norm", spec.kv_heads * dim).from(keys.first);
+    mean_squares_ = parts.workspace.declare("mean squares", 2);
+  }
+}
+
+void GroupedAttention::normalize_across_heads(const Pass& pass, Rows queries, Rows keys) const {
+  Backend& backend = pass.backend;
+  if (pass.collectives == nullptr) {
+    backend.rms_norm(queries, query_norm_.get(), spec_.epsilon, queries);
+    backend.rms_norm(keys, key_norm_.get(), spec_.epsilon, keys);
+    return;
+  }
+  // Of the ranks that replicate a key head, the one with its first query head counts it.
+  const bool counts_keys = !share_.idle && share_.heads.first % (spec_.heads / spec_.kv_heads) == 0;
+  const Rows means = mean_squares_(pass.step);
+  if (!counts_keys) backend.clear(means);
+  if (!share_.idle) backend.mean_squares(queries, spec_.heads * spec_.head_dim, means.columns(0, 1));
+  if (counts_keys) backend.mean_squares(keys, spec_.kv_heads * spec_.head_dim, means.columns(1, 1));
+  pass.sum_over_ranks(means);
+  backend.normalize(means.columns(0, 1), query_norm_.get(), spec_.epsilon, queries);
+  backend.normalize(means.columns(1, 1), key_norm_.get(), spec_.epsilon, keys);
+}
+
+void GroupedAttention::forward(const Pass& pass, Rows x, Rows out) const {
+  Backend& backend = pass.backend;
+  const int kv_width = share_.groups.count * spec_.head_dim;
+  const Rows projected = projected_(pass.step);
+  const Rows queries = projected.columns(0, output_->columns);
+  const Rows keys = projected.columns(queries.width, kv_width);
+  const Rows values = projected.columns(queries.width + kv_width, kv_width);
+  qkv_(backend, x, projected);
+  if (spec_.norm == QueryKeyNorm::kAcrossHeads) normalize_across_heads(pass, queries, keys);
+  if (share_.idle) return backend.clear(out);
+
+  const auto prepare = [&](Rows heads, const float* bias, const float* norm_weight, const PagedCache& cache) {
+    backend.transform_heads(pass.step,
+                            {.head_dim = spec_.head_dim,
+                             .normalize = spec_.norm == QueryKeyNorm::kPerHead,
+                             .norm_weight = norm_weight,
+                             .epsilon = spec_.epsilon,
+                             .rope = rotation_.at_start(),
+                             .cache = cache,
+                             .bias = bias},
+                            heads);
+  };
+  prepare(queries, query_bias_.get(), query_norm_.get(), {});
+  prepare(keys, key_bias_.get(), key_norm_.get(), *cache_);
+  backend.transform_heads(
+      pass.step, {.head_dim = spec_.head_dim, .cache = *cache_, .cache_column = kv_width, .bias = value_bias_.get()},
+      values);
+
+  const Rows attended = attended_(pass.step);
+  backend.attend(pass.step,
+                 {.heads = share_.heads.count,
+                  .kv_heads = share_.groups.count,
+                  .head_dim = spec_.head_dim,
+                  .value_column = kv_width,
+                  .scale = spec_.scale,
+                  .entries = *cache_},
+                 queries, attended);
+  backend.linear(*output_, attended, out);
+}
+
+}  // namespace tandem

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <string>
+
+#include "layers/block.h"
+#include "layers/rope.h"
+#include "layers/tensor_parallel.h"
+
+namespace tandem {
+
+enum class QueryKeyNorm : uint8_t { kNone, kPerHead, kAcrossHeads };
+
+struct GroupedAttentionSpec {
+  int hidden = 0;
+  int heads = 0;
+  int kv_heads = 0;
+  int head_dim = 0;
+  QueryKeyNorm norm = QueryKeyNorm::kNone;
+  float epsilon = 0;
+  float scale = 1;  // on the scores
+  Storage storage;
+  bool biases = false;  // on queries, keys and values; not with a norm across heads
+};
+
+// Grouped-query attention (GQA), causal over the whole context. RoPE rotates the first dimensions of each head.
+// A rank holds a range of the query heads, and the KV heads that those read.
+class GroupedAttention final : public Block {
+ public:
+  GroupedAttention(ModelParts& parts, const std::string& prefix, const GroupedAttentionSpec& spec, Rotation rotation);
+
+  void forward(const Pass& pass, Rows x, Rows out) const override;
+
+ private:
+  void normalize_across_heads(const Pass& pass, Rows queries, Rows keys) const;
+
+  GroupedAttentionSpec spec_;
+  HeadShare share_;
+  Rotation rotation_;
+  Linear qkv_;
+  const Matrix* output_ = nullptr;
+  DeviceArray<const float> query_norm_;
+  DeviceArray<const float> key_norm_;
+  DeviceArray<const float> query_bias_;
+  DeviceArray<const float> key_bias_;
+  DeviceArray<const float> value_bias_;
+  const PagedCache* cache_ = nullptr;  // for each token, this rank's keys and then its values
+  Activation projected_;               // queries, keys, then values
+  Activation attended_;                // [tokens, this rank's heads * head_dim]
+  Activation mean_squares_;            // [tokens, 2]: of the queries and of the keys, for a norm across ranks
+};
+
+}  // namespace tandem

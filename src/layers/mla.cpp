@@ -1,0 +1,156 @@
+#include "layers/mla.h"
+
+namespace tandem {
+namespace {
+
+constexpr float kIndexNormEpsilon = 1e-6F;
+
+// Adds the range `rows` of each of `heads` to `parts`. Each head has `head_rows` rows in `whole`.
+void add_head_parts(const MatrixSource& whole, int head_rows, Range heads, Range rows,
+                    std::vector<MatrixSource>& parts) {
+  for (int head = heads.first; head < heads.end(); ++head)
+    parts.push_back(whole.part(head * head_rows + rows.first, rows.count));
+}
+
+}  // namespace
+
+LatentAttention::LatentAttention(ModelParts& parts, const std::string& prefix, const LatentAttentionSpec& spec,
+                                 Rotation rotation)
+    : spec_(spec),
+      rotation_(rotation),
+      query_norm_(parts.weights.norm(prefix + "q_a_layernorm", spec.query_rank, spec.norm_dtype)),
+      latent_norm_(parts.weights.norm(prefix + "kv_a_layernorm", spec.latent_rank, spec.norm_dtype)),
+      cache_(parts.state.declare_cache(spec.latent_rank + rotation.dimensions(), 1, spec.latent_rank)) {
+  DenseWeights& weights = parts.weights;
+  const MatrixSource output =
+      weights.find({prefix + "o_proj", spec.hidden, kDummyAttentionGain}, spec.heads * spec.value_dim, spec.storage);
+  heads_ = share_of(parts.shard, spec.heads, fewest_to_fill(spec.value_dim, group_columns(output.format)));
+  output_ = &weights.matrix(output.column_part(heads_.range.times(spec.value_dim)));
+  absorbed_ = parts.workspace.declare("attended", heads_.range.count * spec.latent_rank);
+  values_ = parts.workspace.declare("projected", output_->columns);
+  declare_head_matrices(weights, prefix);
+  std::vector down{weights.find({prefix + "q_a_proj", spec.query_rank}, spec.hidden, spec.storage),
+                   weights.find({prefix + "kv_a_proj_with_mqa", cache_.width}, spec.hidden, spec.storage)};
+  if (spec.index_heads > 0) {
+    const std::string own = prefix + "indexer.";
+    down.push_back(weights.find({own + "wk", kIndexHeadDim}, spec.hidden, spec.storage));
+    down.push_back(weights.find({own + "weights_proj", spec.index_heads}, spec.hidden, {}));
+    const int query_width = spec.index_heads * kIndexHeadDim;
+    indexer_.emplace(
+        Indexer{weights.matrix({own + "wq_b", query_width}, spec.query_rank, spec.storage),
+                weights.norm(own + "k_norm", kIndexHeadDim, "F32"),
+                weights.floats({own + "k_norm.bias", "F32", {kIndexHeadDim}, TensorSpec::Fill::kCentred, 0.1F}),
+                parts.state.declare_cache(kIndexHeadDim, 1, kIndexHeadDim),
+                parts.state.uses_fp8() ? HeadRounding::kHadamardFp8 : HeadRounding::kNone,
+                parts.workspace.declare("attended", query_width),  // borrowed: attention writes it only after the top-k
+                parts.workspace.declare("selected", spec.index_keep)});
+  }
+  down_ = weights.linear(down);
+  latents_ = parts.workspace.declare("latents", down_.rows());
+  queries_ = parts.workspace.declare("projected", query_up_->rows);
+}
+
+void LatentAttention::declare_head_matrices(DenseWeights& weights, const std::string& prefix) {
+  const int heads = spec_.heads;
+  const Range own = heads_.range;
+  const int plain = spec_.plain_dim;
+  const int rotated = rotation_.dimensions();
+  const MatrixSource by_head =
+      weights.find({prefix + "q_b_proj", heads * (plain + rotated)}, spec_.query_rank, spec_.storage);
+  std::vector<MatrixSource> queries;
+  add_head_parts(by_head, plain + rotated, own, {0, plain}, queries);
+  add_head_parts(by_head, plain + rotated, own, {plain, rotated}, queries);
+  query_up_ = &weights.stack(queries);
+
+  std::vector<MatrixSource> keys;
+  std::vector<MatrixSource> values;
+  Checkpoint& checkpoint = weights.checkpoint();
+  if (checkpoint.contains(prefix + "k_b_proj.weight")) {  // GGUF has kv_b_proj already split and transposed
+    keys = {find_stacked_matrices(checkpoint, prefix + "k_b_proj", heads, spec_.latent_rank, plain)
+                .part(own.times(spec_.latent_rank))};
+    values = {find_stacked_matrices(checkpoint, prefix + "v_b_proj", heads, spec_.value_dim, spec_.latent_rank)
+                  .part(own.times(spec_.value_dim))};
+  } else {
+    const MatrixSource both =
+        weights.find({prefix + "kv_b_proj", heads * (plain + spec_.value_dim)}, spec_.latent_rank, spec_.storage);
+    add_head_parts(both, plain + spec_.value_dim, own, {0, plain}, keys);
+    add_head_parts(both, plain + spec_.value_dim, own, {plain, spec_.value_dim}, values);
+    transpose_each(keys);
+  }
+  key_up_ = &weights.stack(keys);
+  value_up_ = &weights.stack(values);
+}
+
+void LatentAttention::select(const Pass& pass, const Indexer& indexer, Rows query_latent, Rows inputs,
+                             Attention& attention) const {
+  Backend& backend = pass.backend;
+  Rope rope = rotation_.at_start();
+  rope.adjacent = false;  // the indexer's pairs are half-split, whatever attention's are
+  backend.transform_heads(pass.step,
+                          {.head_dim = kIndexHeadDim,
+                           .normalize = true,
+                           .norm_weight = indexer.key_norm.get(),
+                           .epsilon = kIndexNormEpsilon,
+                           .rope = rope,
+                           .rounding = indexer.rounding,
+                           .cache = indexer.keys,
+                           .norm_bias = indexer.key_bias.get()},
+                          inputs.columns(0, kIndexHeadDim));
+  if (pass.step.position_limit <= spec_.index_keep) return;  // every token would be picked
+  const Rows queries = indexer.queries(pass.step);
+  backend.linear(indexer.query_up, query_latent, queries);
+  backend.transform_heads(pass.step, {.head_dim = kIndexHeadDim, .rope = rope, .rounding = indexer.rounding}, queries);
+  // The published scores have a further positive factor, which cannot change their order.
+  auto* selected = indexer.selected.as<int32_t>();
+  backend.select_entries(
+      pass.step, {queries, inputs.columns(kIndexHeadDim, spec_.index_heads), indexer.keys, spec_.index_keep, selected});
+  attention.selected = selected;
+  attention.max_selected = spec_.index_keep;
+}
+
+void LatentAttention::forward(const Pass& pass, Rows x, Rows out) const {
+  Backend& backend = pass.backend;
+  if (heads_.idle) return backend.clear(out);
+  const Step& step = pass.step;
+  const int heads = heads_.range.count;
+  const int rank = spec_.latent_rank;
+  const int rotated = rotation_.dimensions();
+  const Rows latents = latents_(step);
+  const Rows query_latent = latents.columns(0, spec_.query_rank);
+  const Rows queries = queries_(step);
+  const Rows plain_queries = queries.columns(0, heads * spec_.plain_dim);
+  const Rows rotated_queries = queries.columns(plain_queries.width, heads * rotated);
+  down_(backend, x, latents);
+  backend.rms_norm(query_latent, query_norm_.get(), spec_.epsilon, query_latent);
+  backend.linear(*query_up_, query_latent, queries);
+  backend.transform_heads(step, {.head_dim = rotated, .rope = rotation_.at_start()}, rotated_queries);
+  backend.transform_heads(step,
+                          {.head_dim = rank,
+                           .normalize = true,
+                           .norm_weight = latent_norm_.get(),
+                           .epsilon = spec_.epsilon,
+                           .cache = cache_},
+                          latents.columns(spec_.query_rank, rank));
+  backend.transform_heads(step,
+                          {.head_dim = rotated, .rope = rotation_.at_start(), .cache = cache_, .cache_column = rank},
+                          latents.columns(spec_.query_rank + rank, rotated));
+
+  Attention attention{.heads = heads,
+                      .kv_heads = 1,
+                      .head_dim = rank,
+                      .scale = spec_.scale,
+                      .entries = cache_,
+                      .positional_dim = rotated,
+                      .positional_queries = rotated_queries};
+  if (indexer_) {
+    const int first = spec_.query_rank + cache_.width;
+    select(pass, *indexer_, query_latent, latents.columns(first, latents.width - first), attention);
+  }
+  const Rows absorbed = absorbed_(step);
+  backend.linear(*key_up_, plain_queries, absorbed);
+  backend.attend(step, attention, absorbed, absorbed);
+  backend.linear(*value_up_, absorbed, values_(step));
+  backend.linear(*output_, values_(step), out);
+}
+
+}  // namespace tandem

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "layers/block.h"
+#include "layers/rope.h"
+#include "layers/tensor_parallel.h"
+
+namespace tandem {
+
+struct LatentAttentionSpec {
+  int hidden = 0;
+  int heads = 0;
+  int query_rank = 0;   // q_lora_rank
+  int latent_rank = 0;  // kv_lora_rank
+  int plain_dim = 0;    // qk_nope_head_dim: the dimensions of a head that are not rotated
+  int value_dim = 0;
+  int index_heads = 0;  // 0 without an indexer
+  int index_keep = 0;   // index_topk
+  float epsilon = 0;
+  float scale = 1;
+  Storage storage;
+  const char* norm_dtype = "BF16";
+};
+
+// Multi-head latent attention (MLA), as in DeepSeek-V3, in its absorbed form. The cache holds, for each token, a latent
+// of latent_rank values and one rotated key, which all heads share. Keys and values are never expanded: the key matrix
+// is applied to the queries instead, and the value matrix to attention's output.
+// V3.2 adds an indexer, which picks the index_keep earlier tokens that each token attends to.
+// A rank holds a range of the heads, and replicates the latents, their cache and the indexer.
+class LatentAttention final : public Block {
+ public:
+  LatentAttention(ModelParts& parts, const std::string& prefix, const LatentAttentionSpec& spec, Rotation rotation);
+
+  void forward(const Pass& pass, Rows x, Rows out) const override;
+
+ private:
+  struct Indexer {
+    const Matrix& query_up;
+    DeviceArray<const float> key_norm;
+    DeviceArray<const float> key_bias;
+    const PagedCache& keys;
+    HeadRounding rounding;
+    Activation queries;
+    Activation selected;
+  };
+
+  void declare_head_matrices(DenseWeights& weights, const std::string& prefix);
+  // Caches the indexer's keys, and gives `attention` its top-k. `inputs` is the new key, then the heads' weights.
+  void select(const Pass& pass, const Indexer& indexer, Rows query_latent, Rows inputs, Attention& attention) const;
+
+  LatentAttentionSpec spec_;
+  Share heads_;
+  Rotation rotation_;
+  Linear down_;                       // the query's latent, the latent, the rotated key, then the indexer's inputs
+  const Matrix* query_up_ = nullptr;  // all heads' plain dimensions, then all heads' rotated ones
+  const Matrix* key_up_ = nullptr;    // [latent_rank, plain_dim] for each head
+  const Matrix* value_up_ = nullptr;  // [value_dim, latent_rank] for each head
+  const Matrix* output_ = nullptr;
+  DeviceArray<const float> query_norm_;
+  DeviceArray<const float> latent_norm_;
+  const PagedCache& cache_;
+  std::optional<Indexer> indexer_;
+  Activation latents_;
+  Activation queries_;
+  Activation absorbed_;  // [tokens, heads * latent_rank]: the queries, overwritten by attention's output
+  Activation values_;
+};
+
+}  // namespace tandem

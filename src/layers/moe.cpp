@@ -1,0 +1,71 @@
+#include "layers/moe.h"
+
+#include <array>
+#include <utility>
+
+#include "layers/tensor_parallel.h"
+
+namespace tandem {
+
+Mlp::Mlp(ModelParts& parts, const std::string& prefix, const MlpSpec& spec) : swiglu_limit_(spec.swiglu_limit) {
+  DenseWeights& weights = parts.weights;
+  const MatrixSource gate = weights.find({prefix + spec.gate, spec.width}, spec.hidden, spec.storage);
+  const MatrixSource up = weights.find({prefix + spec.up, spec.width}, spec.hidden, spec.storage);
+  const MatrixSource down = weights.find({prefix + spec.down, spec.hidden}, spec.width, spec.storage);
+  const auto [width, idle] = share_of(parts.shard, spec.width, group_columns(down.format));
+  idle_ = idle;
+  gate_up_ = weights.linear(std::array{gate.part(width), up.part(width)});
+  down_ = &weights.matrix(down.column_part(width));
+  projected_ = parts.workspace.declare("projected", gate_up_.rows());
+}
+
+void Mlp::forward(const Pass& pass, Rows x, Rows out) const {
+  if (idle_) return pass.backend.clear(out);
+  const Rows gate_up = projected_(pass.step);
+  const Rows activations = gate_up.columns(0, down_->columns);
+  gate_up_(pass.backend, x, gate_up);
+  pass.backend.swiglu(gate_up, swiglu_limit_, activations);
+  pass.backend.linear(*down_, activations, out);
+}
+
+Moe::Moe(ModelParts& parts, RouterSpec router, ExpertLayer experts, std::optional<Mlp> shared)
+    : router_(std::move(router)),
+      router_weights_(parts.weights.matrix({router_.module, static_cast<int>(experts.experts.size())},
+                                           experts.experts.front().gate.columns, router_.storage)),
+      shared_(std::move(shared)),
+      logits_(parts.workspace.declare("router logits", router_weights_.rows)),
+      picks_(parts.workspace.declare("picks", router_.rule.picks * sizeof(Pick) / sizeof(float))) {
+  experts.picks = router_.rule.picks;
+  const int routed_layer = parts.routed_layers++;
+  const MatrixSource& down = experts.experts.front().down;
+  const Range width = parts.shard.of(down.columns, group_columns(down.format));
+  if (width.empty()) return;
+  for (ExpertSource& expert : experts.experts)
+    expert = {expert.gate.part(width), expert.up.part(width), expert.down.column_part(width)};
+  layer_ = parts.experts.add_layer(std::move(experts));
+  if (parts.forced_routing) {
+    router_.picks_by_token =
+        parts.weights.constant(parts.forced_routing(routed_layer, router_weights_.rows, router_.rule.picks));
+  }
+}
+
+void Moe::forward(const Pass& pass, Rows x, Rows out) const {
+  auto* picks = picks_.as<Pick>();
+  if (layer_) {
+    Router router = router_.rule;
+    router.bias = router_.bias.get();
+    router.picks_by_token = router_.picks_by_token.get();
+    pass.backend.linear(router_weights_, x, logits_(pass.step));
+    pass.backend.route(pass.step, router, logits_(pass.step), picks);
+    if (pass.tap != nullptr) pass.tap->on_picks(pass, *layer_, picks, router.picks);
+    pass.experts.start(*layer_, x, picks);
+  }
+  if (shared_) {
+    shared_->forward(pass, x, out);
+  } else {
+    pass.backend.clear(out);
+  }
+  if (layer_) pass.experts.finish(*layer_, x, picks, out);
+}
+
+}  // namespace tandem

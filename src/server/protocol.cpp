@@ -1,9 +1,0 @@
-#include "server/protocol.h"
-
-#include "base/entropy.h"
-
-namespace tandem::server {
-
-std::string new_request_id() { return fmt::format("{:016x}{:016x}", random_bits(), random_bits()); }
-
-}  // namespace tandem::server

@@ -1,0 +1,152 @@
+#include "tools/bench/bench.h"
+
+#include <algorithm>
+#include <climits>
+#include <future>
+#include <random>
+
+#include "base/clock.h"
+#include "base/error.h"
+#include "tools/bench/checks.h"
+#include "tools/bench/report.h"
+#include "tools/bench/trace.h"
+
+namespace tandem {
+namespace {
+
+constexpr int kCheckedSteps = 32;
+
+class Bench {
+ public:
+  Bench(const EngineOptions& engine, const BenchOptions& options)
+      : options_(options),
+        trace_(options.trace ? std::optional(RoutingTrace(*options.trace)) : std::nullopt),
+        decode_steps_(trace_ && options.decode_tokens > 0 ? trace_->tokens() : options.decode_tokens),
+        sequences_(decode_steps_ > 0 ? std::ranges::max(options.batch_sizes) : 1),
+        length_(int64_t{std::ranges::max(options.prompt_tokens)} + std::max(decode_steps_, kCheckedSteps)),
+        instance_(sized(engine), open_model(engine), exit_on_fault, routing()) {
+    const MemoryPlan& plan = instance_.plan();
+    if (length_ > plan.context_length || sequences_ > std::min(plan.slots, instance_.info().step_tokens) ||
+        pool_tokens() > int64_t{plan.pages} * kPageTokens) {
+      fail("{} sequence(s) of {} tokens exceed the planned limits; lower --prompt-tokens or --batch-sizes", sequences_,
+           length_);
+    }
+    if (trace_ && trace_->tokens() >= instance_.info().vocab_size) {
+      fail("the trace has more tokens than the model's vocabulary; give a shorter one");
+    }
+    report_ = {.dummy_weights = engine.dummy_weights,
+               .routing = trace_
+                              ? "decoding replays " + options.trace->filename().string() + ", and prompts are uniform"
+                              : "uniform (random tokens are fed)",
+               .repeats = options.repeats,
+               .ready_seconds = monotonic_seconds() - started_};
+  }
+
+  void run() {
+    // Pinned, like the server's engine. The probes' threads may use what this one may.
+    std::async(std::launch::async, [&] {
+      instance_.pin_caller();
+      check();
+      for (const int prompt : options_.prompt_tokens) measure(prompt);
+    }).get();
+    report_.peak_ram_bytes = peak_ram();
+    report_.rates = measure_machine(instance_.hardware(), instance_.model().main_format(), Probe::kThorough);
+    (options_.json ? print_json : print_table)(instance_, report_);
+  }
+
+ private:
+  [[nodiscard]] int64_t pool_tokens() const { return round_up<int64_t>(length_, kPageTokens) * sequences_; }
+
+  [[nodiscard]] EngineOptions sized(EngineOptions engine) const {
+    if (!engine.max_total_tokens) engine.max_total_tokens = std::min<int64_t>(pool_tokens(), INT_MAX);
+    if (!engine.max_running_requests) engine.max_running_requests = sequences_;
+    engine.prefix_cache = false;
+    return engine;
+  }
+
+  [[nodiscard]] ForcedRouting routing() const {
+    if (!trace_) return {};
+    return [this](int layer, int experts, int picks) { return trace_->table(layer, experts, picks); };
+  }
+
+  // With a trace, sequences that run together are at different places in it.
+  Workload make_workload(int count, int prompt, int steps) {
+    const int vocabulary = instance_.info().vocab_size;
+    const int first_id = trace_ ? trace_->tokens() : 0;
+    const int last_id = trace_ ? std::min(first_id + RoutingTrace::kPromptIds, vocabulary) - 1 : vocabulary - 1;
+    std::vector sequences(count, std::vector<int32_t>(prompt + steps + 1));
+    for (int sequence = 0; sequence < count; ++sequence) {
+      std::ranges::generate(sequences[sequence],
+                            [&] { return std::uniform_int_distribution(first_id, last_id)(random_); });
+      for (int step = 0; trace_ && step < steps; ++step) {
+        sequences[sequence][prompt + step] = (step + sequence * trace_->tokens() / count) % trace_->tokens();
+      }
+    }
+    return {instance_, std::move(sequences)};
+  }
+
+  // This is also the warm-up.
+  void check() {
+    report_.cpu_expert_error = check_cpu_experts(instance_);
+    const int prompt = options_.prompt_tokens.front();
+    Workload workload = make_workload(1, prompt, kCheckedSteps);
+    workload.prefill(0, prompt + kCheckedSteps, prompt);
+    const std::vector<float> prefilled = workload.logprobs();
+    workload.prefill(0, prompt, prompt);
+    workload.decode(1, prompt, prompt + kCheckedSteps);
+    report_.decode_difference = check_decode_against_prefill(workload.logprobs(), prefilled);
+  }
+
+  // A trace starts from an empty cache, warms it with its first half, and is timed on the second.
+  Usage time_decode(Workload& workload, int batch, int prompt) {
+    if (!trace_) return workload.decode(batch, prompt, prompt + decode_steps_);
+    const auto on_caches = [&](void (ExpertCache::*action)()) {
+      instance_.on_ranks([&](Rank& rank, int /*index*/) {
+        if (ExpertCache* cache = rank.dispatch().cache()) (cache->*action)();
+      });
+    };
+    on_caches(&ExpertCache::clear);
+    workload.decode(batch, prompt, prompt + decode_steps_ / 2);
+    const Usage usage = workload.decode(batch, prompt + decode_steps_ / 2, prompt + decode_steps_);
+    on_caches(&ExpertCache::fill);
+    return usage;
+  }
+
+  void measure(int prompt) {
+    std::vector<Usage> prefills;
+    const size_t prefill_row = report_.rows.size();
+    report_.rows.push_back({prompt, 0});
+    for (const int batch : decode_steps_ > 0 ? options_.batch_sizes : std::vector{1}) {
+      std::vector<Usage> decodes;
+      for (int repeat = 0; repeat < options_.repeats; ++repeat) {
+        Workload workload = make_workload(batch, prompt, decode_steps_);
+        for (int sequence = 0; sequence < batch; ++sequence)
+          prefills.push_back(workload.prefill(sequence, prompt, prompt - 1));
+        if (decode_steps_ > 0) decodes.push_back(time_decode(workload, batch, prompt));
+      }
+      if (!decodes.empty()) report_.rows.push_back({prompt, batch, median_run(decodes)});
+    }
+    report_.rows[prefill_row].usage = median_run(prefills);
+  }
+
+  static Usage median_run(std::vector<Usage> runs) {
+    std::ranges::sort(runs, {}, &Usage::seconds);
+    return runs[runs.size() / 2];
+  }
+
+  double started_ = monotonic_seconds();
+  const BenchOptions& options_;
+  std::optional<RoutingTrace> trace_;
+  int decode_steps_;
+  int sequences_;
+  int64_t length_;
+  Instance instance_;
+  std::mt19937 random_{1};
+  BenchReport report_;
+};
+
+}  // namespace
+
+void run_bench(const EngineOptions& engine, const BenchOptions& bench) { Bench(engine, bench).run(); }
+
+}  // namespace tandem

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "tools/bench/workload.h"
+#include "engine/startup/floor.h"
+
+namespace tandem {
+
+struct BenchRow {
+  int prompt_tokens = 0;
+  int batch = 0;  // 0 for the prefill
+  Usage usage;    // of the median run
+};
+
+struct BenchReport {
+  bool dummy_weights = false;
+  std::string routing;
+  int repeats = 0;
+  double ready_seconds = 0;
+  size_t peak_ram_bytes = 0;  // before the ceilings' probes took theirs
+  double decode_difference = 0;
+  std::optional<double> cpu_expert_error;
+  MachineRates rates;
+  std::vector<BenchRow> rows;
+};
+
+void print_table(Instance& instance, const BenchReport& report);
+void print_json(Instance& instance, const BenchReport& report);
+
+}  // namespace tandem

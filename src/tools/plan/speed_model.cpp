@@ -1,0 +1,100 @@
+#include "tools/plan/speed_model.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace tandem {
+namespace {
+
+// The shares of each ceiling that the kernels reach.
+constexpr double kOfGpuRead = 0.9;
+constexpr double kOfGpuOperations = 0.2;
+constexpr double kOfRamRead = 0.8;
+constexpr double kOfStreaming = 0.85;
+constexpr double kOfCpuOperations = 0.8;
+
+constexpr double kLayerSeconds = 85e-6;  // of launches and hand-offs, on a GPU
+constexpr double kSumSeconds = 20e-6;    // over ranks, twice a layer
+
+// A quarter of the experts caught about 70% of a real model's picks. The limit keeps a tiny cache modest.
+double cache_hit_share(double size) { return std::min(std::pow(size, 0.27), 10 * size); }
+
+}  // namespace
+
+SpeedModel::SpeedModel(const DeclaredModel& model, const MachineFigures& machine, const MemoryPlan& plan, int threads)
+    : model_(model), machine_(machine), ranks_(static_cast<double>(model.shares().size())), threads_(threads) {
+  for (const ModelShare& share : model.shares())
+    for_each_product(share, [&](const Matrix& matrix, bool is_head) { add(is_head ? head_ : dense_, matrix, 1); });
+  for_each_expert_layer(model, [&](const ExpertStore& store, int layer) {
+    const ExpertSource& expert = store.layer(layer).experts[0];
+    for (const MatrixSource* part : {&expert.gate, &expert.up, &expert.down})
+      add(experts_, part->shape(), store.layer(layer).picks);
+  });
+  if (const auto experts = static_cast<double>(model.shares().front().parts->experts.gpu_order().size()); experts > 0) {
+    gpu_only_share_ = plan.gpu_only_experts / experts;
+    cached_share_ = plan.cache_slots / experts;
+  }
+}
+
+void SpeedModel::add(Load& load, const Matrix& matrix, int times) const {
+  // Splitting a model may widen a few matrices to a format that was not measured.
+  const auto found = machine_.worker.find(matrix.format);
+  const cpu::ProductRates& worker = (found != machine_.worker.end() ? found : machine_.worker.begin())->second;
+  const double bytes = static_cast<double>(matrix.bytes()) * times;
+  const double operations = operations_of(matrix) * times;
+  load.bytes += bytes;
+  load.operations += operations;
+  load.read_seconds += bytes / (kOfRamRead * std::min(machine_.ram_read.value, worker.bytes * threads_));
+  load.operation_seconds += operations / (kOfCpuOperations * worker.operations * threads_);
+}
+
+double SpeedModel::expert_spread(int tokens) const {
+  const ExpertStore& store = model_.shares().front().parts->experts;
+  return store.layer_count() > 0 ? expected_experts(store.layer(0), tokens) / store.layer(0).picks : 0;
+}
+
+double SpeedModel::gpu_seconds(const GpuFigures& gpu, double bytes) const {
+  return bytes / (kOfGpuRead * gpu.read.value * ranks_) +
+         model_.layers() * (kLayerSeconds + (ranks_ > 1 ? 2 * kSumSeconds : 0));
+}
+
+DecodeSpeed SpeedModel::decode(bool locality) const {
+  DecodeSpeed speed{.device_seconds = dense_.read_seconds + head_.read_seconds,
+                    .missed_seconds = experts_.read_seconds};
+  if (const std::optional<GpuFigures>& gpu = machine_.gpu) {
+    const double in_ram = 1 - gpu_only_share_;
+    speed.hit_share =
+        gpu_only_share_ +
+        (locality && cached_share_ > 0 ? in_ram * cache_hit_share(cached_share_ / in_ram) : cached_share_);
+    speed.device_seconds = gpu_seconds(*gpu, dense_.bytes + head_.bytes + speed.hit_share * experts_.bytes);
+    const double by_cpu = experts_.bytes > 0 ? experts_.bytes / experts_.read_seconds : 0;
+    speed.missed_seconds = (1 - speed.hit_share) * experts_.bytes /
+                           std::min(kOfRamRead * machine_.both_pipes, by_cpu + kOfRamRead * gpu->upload.value * ranks_);
+  }
+  speed.tokens_per_second = 1 / (speed.device_seconds + speed.missed_seconds);
+  return speed;
+}
+
+double SpeedModel::step_seconds(int tokens) const {
+  const double spread = expert_spread(tokens);
+  const double all_on_cpu = std::max(spread * experts_.read_seconds, tokens * experts_.operation_seconds);
+  const std::optional<GpuFigures>& gpu = machine_.gpu;
+  if (!gpu) return std::max(dense_.read_seconds, tokens * dense_.operation_seconds) + head_.read_seconds + all_on_cpu;
+
+  const double needed = spread * experts_.bytes;
+  const double missed = needed * (1 - gpu_only_share_ - cached_share_);
+  const double on_gpu = std::max(
+      gpu_seconds(*gpu, dense_.bytes + head_.bytes + needed - missed),
+      tokens * (dense_.operations + experts_.operations) / (kOfGpuOperations * gpu->operations.value * ranks_));
+  if (missed <= 0) return on_gpu;
+  const double both = std::min(needed / all_on_cpu + gpu->upload.value * ranks_, machine_.both_pipes);
+  return std::max(on_gpu, missed / (kOfStreaming * both));
+}
+
+double SpeedModel::prefill_seconds(int tokens, int step_tokens) const {
+  const int whole_steps = tokens / step_tokens;
+  const int rest = tokens % step_tokens;
+  return whole_steps * step_seconds(step_tokens) + (rest > 0 ? step_seconds(rest) : 0);
+}
+
+}  // namespace tandem

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "engine/startup/declared_model.h"
+
+namespace tandem {
+
+// Makes the tensors whose names start with `prefix` read as zeros. The files are not touched. `found` is set once the
+// model asks for such a tensor.
+void plant_fault(ModelSources& sources, const std::string& prefix, bool& found);
+
+}  // namespace tandem

@@ -1,0 +1,157 @@
+#include "engine/memory_plan.h"
+
+#include <gtest/gtest.h>
+
+#include "base/error.h"
+
+namespace tandem {
+namespace {
+
+constexpr size_t kGb = 1'000'000'000;
+constexpr size_t kExpert = 13'369'344;
+constexpr int kExperts = 43 * 256;
+
+// DeepSeek-V4-Flash.
+const MemoryNeeds kNeeds{.dense_weights = 8'850'000'000,
+                         .experts = std::vector(kExperts, kExpert),
+                         .expert_layers = 43,
+                         .page = size_t{6880} * 128,
+                         .slot = 18'000'000,
+                         .snapshot = 7'196'000,
+                         .activations = 2 * kGb,
+                         .max_positions = 1 << 20};
+
+MemoryOnHand machine(size_t ram_gb, size_t gpu_gb) { return {ram_gb * kGb, gpu_gb * kGb, gpu_gb * kGb}; }
+
+size_t weights_and_state(const MemoryPlan& plan) {
+  return kNeeds.dense_weights + plan.gpu_expert_bytes + plan.pages * kNeeds.page + plan.slots * kNeeds.slot;
+}
+
+std::string refusal(const EngineOptions& options, const MemoryOnHand& on_hand) {
+  try {
+    plan_memory(options, kNeeds, on_hand);
+  } catch (const Error& error) {
+    return error.what();
+  }
+  return "";
+}
+
+TEST(Plan, ExpertsOnTheGpuNeedNoRam) {
+  const MemoryPlan plan = plan_memory(
+      {.gpu_experts_per_layer = 120, .gpu_memory_fraction = 0.85, .context_length = 16384, .max_running_requests = 2},
+      kNeeds, machine(125, 150));
+  EXPECT_EQ(plan.gpu_only_experts + plan.cache_slots, 120 * 43);
+  EXPECT_EQ(plan.ram_expert_bytes, kExpert * (kExperts - plan.gpu_only_experts));
+  EXPECT_NEAR(plan.ram_expert_bytes, 0.9 * 125 * kGb, kGb);
+  EXPECT_EQ(plan.pages, 2 * 16384 / 128);
+  EXPECT_EQ(plan.context_length, 16384);
+}
+
+TEST(Plan, WithNoFlagsExpertsFillTheGpuBesideALongContext) {
+  const MemoryPlan plan = plan_memory({}, kNeeds, machine(256, 32));
+  EXPECT_GE(plan.context_length, 65536);
+  EXPECT_LE(weights_and_state(plan) + kNeeds.activations, 31 * kGb);
+  EXPECT_GE(weights_and_state(plan) + kNeeds.activations, 30 * kGb);
+}
+
+TEST(Plan, AModelThatFitsTheGpuHasNoCacheAndNoCopyInRam) {
+  const MemoryPlan plan = plan_memory({}, kNeeds, machine(16, 192));
+  EXPECT_EQ(plan.gpu_only_experts, kExperts);
+  EXPECT_EQ(plan.cache_slots, 0);
+  EXPECT_EQ(plan.ram_expert_bytes, 0);
+}
+
+TEST(Plan, FlagsAreCaps) {
+  const MemoryPlan plan = plan_memory(
+      {.gpu_experts_per_layer = 200, .gpu_memory_fraction = 0.5, .max_total_tokens = 8000}, kNeeds, machine(256, 80));
+  EXPECT_LE(weights_and_state(plan), 40 * kGb);
+  EXPECT_GT(weights_and_state(plan) + kExpert, 40 * kGb);
+  EXPECT_EQ(plan.context_length, 8000);
+  EXPECT_EQ(plan_memory({.gpu_experts_per_layer = 1, .gpu_experts_ratio = 0.25}, kNeeds, machine(256, 80)).cache_slots,
+            kExperts / 4);
+}
+
+TEST(Plan, ThePrefixCacheTakesOnlyRamThatIsLeft) {
+  EXPECT_NEAR(plan_memory({}, kNeeds, machine(256, 80)).prefixes.bytes, 8 * kGb, 0.01 * kGb);
+  EXPECT_LT(plan_memory({}, kNeeds, machine(125, 80)).ram_bytes, 120 * kGb);
+  EXPECT_NEAR(plan_memory({.prefix_ram_bytes = 50 * kGb}, kNeeds, machine(256, 80)).prefixes.snapshots, 5581, 1);
+  EXPECT_NE(refusal({.prefix_ram_bytes = 50 * kGb}, machine(125, 80)).find("--hicache-size"), std::string::npos);
+  EXPECT_FALSE(plan_memory({.prefix_ram_bytes = 0}, kNeeds, machine(256, 80)).prefixes.enabled);
+}
+
+TEST(Plan, TheHicacheRatioCountsTokensOfAttentionState) {
+  const EngineOptions twice{.max_total_tokens = 65536, .prefix_ram_ratio = 2};
+  EXPECT_EQ(plan_memory(twice, kNeeds, machine(256, 80)).prefixes.ram_pages * 128, 2 * 65536);
+  EngineOptions sized = twice;
+  sized.prefix_ram_bytes = 0;
+  EXPECT_EQ(plan_memory(sized, kNeeds, machine(256, 80)).prefixes.ram_pages * 128, 2 * 65536);
+  sized.prefix_ram_bytes = 50 * kGb;
+  EXPECT_NEAR(plan_memory(sized, kNeeds, machine(256, 80)).prefixes.bytes, 50 * kGb, 0.01 * kGb);
+  EXPECT_LT(plan_memory({.prefix_ram_ratio = 1e6}, kNeeds, machine(256, 80)).ram_bytes, 250 * kGb);
+}
+
+std::string lowered(const EngineOptions& options) {
+  const MemoryOnHand on_hand = machine(256, 80);
+  std::string text;
+  for (const std::string& line :
+       lowered_limits(options, plan_memory(options, kNeeds, on_hand), choose_step_tokens(options, on_hand))) {
+    text += line.substr(0, line.find(',')) + ";";
+  }
+  return text;
+}
+
+TEST(Plan, SaysWhichLimitsItLowers) {
+  EXPECT_EQ(lowered({}), "");
+  EXPECT_EQ(lowered({.context_length = 1000,
+                     .max_total_tokens = 2000,
+                     .max_running_requests = 256,
+                     .step_tokens = 8192,
+                     .prefix_ram_ratio = 1.3}),
+            "");
+  EXPECT_EQ(lowered({.prefix_ram_bytes = 5 * kGb}), "");
+  EXPECT_EQ(lowered({.context_length = 16384, .max_total_tokens = 8000}), "--context-length 16384 is lowered to 8000;");
+  EXPECT_EQ(lowered({.context_length = 1024, .max_total_tokens = 8000, .max_running_requests = 2}),
+            "--max-total-tokens 8000 is lowered to 2048;");
+  EXPECT_EQ(lowered({.max_running_requests = 1024, .step_tokens = 131072}),
+            "--max-running-requests 1024 is lowered to 256;--chunked-prefill-size 131072 is lowered to 8192;");
+  EXPECT_EQ(lowered({.prefix_cache = false, .prefix_ram_bytes = 5 * kGb}), "--hicache-size 5 is lowered to 0;");
+  EXPECT_EQ(lowered({.deterministic = true, .prefix_ram_ratio = 2}), "--hicache-ratio 2 is lowered to 0;");
+  EXPECT_EQ(lowered({.prefix_ram_bytes = 1'000'000}), "--hicache-size 0.001 is lowered to 0 bytes;");
+  EXPECT_TRUE(lowered({.prefix_ram_ratio = 1000}).starts_with("--hicache-ratio 1000 is lowered to "));
+}
+
+std::vector<MemoryPlan> plan_halves(const EngineOptions& options, const MemoryOnHand& first,
+                                    const MemoryOnHand& second) {
+  MemoryNeeds half = kNeeds;
+  half.experts.assign(kExperts, kExpert / 2);
+  return plan_ranks(options, std::vector{half, half}, std::vector{first, second});
+}
+
+TEST(Plan, EveryGpuAddsToTheCacheWhileRamHoldsOneCopy) {
+  const MemoryPlan one = plan_memory({}, kNeeds, machine(256, 32));
+  const MemoryPlan two = total_of(plan_halves({}, machine(256, 32), machine(256, 32)));
+  EXPECT_NEAR(two.gpu_expert_bytes, 2 * one.gpu_expert_bytes, 0.1 * kGb);
+  EXPECT_EQ(two.ram_expert_bytes, kExperts * kExpert);
+  EXPECT_NEAR(two.prefixes.bytes, 8 * kGb, 0.02 * kGb);
+}
+
+TEST(Plan, RanksDivideTheRamAndGetTheSamePages) {
+  const std::vector<MemoryPlan> plans = plan_halves({.gpu_experts_per_layer = 120}, machine(125, 80), machine(125, 48));
+  EXPECT_EQ(plans[0].pages, plans[1].pages);
+  EXPECT_EQ(plans[0].prefixes.snapshots, plans[1].prefixes.snapshots);
+  EXPECT_LT(total_of(plans).ram_bytes, 125 * kGb);
+  EXPECT_THROW(plan_halves({}, machine(100, 24), machine(100, 24)), Error);
+}
+
+TEST(Plan, RefusesWithTheBytesNeeded) {
+  EXPECT_NE(refusal({}, machine(64, 24)).find("the experts need 147.17 GB"), std::string::npos);
+  EXPECT_NE(refusal({}, machine(256, 8)).find("dense weights (8.85 GB)"), std::string::npos);
+  EXPECT_NE(refusal({}, {.ram = 128 * kGb}).find("of RAM"), std::string::npos);
+  // 147.17 - (125 - 0.54) GB is 39.5 experts in each layer.
+  EXPECT_NE(refusal({.gpu_experts_per_layer = 39}, machine(125, 80)).find("--kt-num-gpu-experts 40"),
+            std::string::npos);
+  EXPECT_EQ(refusal({.gpu_experts_per_layer = 40}, machine(125, 80)), "");
+}
+
+}  // namespace
+}  // namespace tandem
