@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(tandem VERSION 0.1.0 LANGUAGES CXX)
 
 option(TANDEM_TESTS "Build the C++ tests" OFF)
+option(TANDEM_UNITY "Compile each folder as one unit: faster from clean, slower after an edit" ON)
 option(TANDEM_FUZZ "Link the fuzz targets, with clang's libFuzzer" OFF)
 set(TANDEM_DEPS_DIR "${PROJECT_SOURCE_DIR}/.deps" CACHE PATH "Where scripts/setup.sh put the pinned archives")
 
@@ -25,9 +26,9 @@ include(cmake/targets.cmake)
 include(cmake/cuda.cmake)
 include(cmake/llama_cpp.cmake)
 
-# Each folder depends only on those before it.
-foreach(folder base formats checkpoint backend weights experts layers models text engine
-    advice verify bench chat eval server cli)
+# Each folder depends only on those before it, which tests/test_layout.py checks.
+foreach(folder base net formats checkpoint hub backend weights experts kv_cache layers models tokenizer chat engine
+    server tools cli)
   add_subdirectory(src/${folder})
 endforeach()
 include(cmake/install.cmake)

@@ -3,6 +3,21 @@ if(TANDEM_TESTS)
   enable_testing()
 endif()
 
+# tandem_unite(TARGET) compiles the target's C++ files of each folder as one unit, as most of a file's time goes to the
+# headers that it shares with its neighbours. A file with flags of its own stays apart. The files of a folder must
+# therefore not give two private things one name.
+function(tandem_unite target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ${TANDEM_UNITY} UNITY_BUILD_MODE GROUP)
+  get_target_property(sources ${target} SOURCES)
+  list(FILTER sources INCLUDE REGEX "\\.(cpp|cc)$")
+  foreach(source IN LISTS sources)
+    cmake_path(ABSOLUTE_PATH source)
+    cmake_path(GET source PARENT_PATH folder)
+    cmake_path(GET folder FILENAME group)
+    set_source_files_properties("${source}" PROPERTIES UNITY_GROUP "${group}")
+  endforeach()
+endfunction()
+
 # tandem_library(NAME [EXCEPT PREFIX] [SOURCES ...] [DEPENDS ...]) makes the library tandem_NAME from SOURCES and every
 # source file below the current folder whose path does not start with PREFIX. It also makes the test program NAME_test
 # from the C++ files in tests/NAME.
@@ -15,6 +30,7 @@ function(tandem_library name)
   add_library(tandem_${name} STATIC ${sources} ${arg_SOURCES})
   target_include_directories(tandem_${name} PUBLIC "${PROJECT_SOURCE_DIR}/src")
   target_link_libraries(tandem_${name} PUBLIC ${arg_DEPENDS})
+  tandem_unite(tandem_${name})
 
   file(GLOB tests CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/tests/${name}/*.cpp")
   if(TANDEM_TESTS AND tests)
@@ -23,6 +39,7 @@ function(tandem_library name)
     target_compile_definitions(${name}_test PRIVATE TANDEM_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
     target_compile_options(${name}_test PRIVATE -O1)
     target_link_libraries(${name}_test PRIVATE tandem_${name} GTest::gtest_main)
+    tandem_unite(${name}_test)
     add_test(NAME ${name} COMMAND ${name}_test)
   endif()
 endfunction()

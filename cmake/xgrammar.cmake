@@ -16,9 +16,3 @@ target_compile_definitions(xgrammar PRIVATE
 target_compile_options(xgrammar PRIVATE -w -O1 -std=c++17)
 set_source_files_properties("${xgrammar_dir}/cpp/grammar_matcher.cc" "${xgrammar_dir}/cpp/earley_parser.cc"
   PROPERTIES COMPILE_OPTIONS -O3)
-
-if(TANDEM_TESTS)
-  add_executable(grammar_probe "${PROJECT_SOURCE_DIR}/tests/chat/probe/grammar.cpp")
-  target_compile_options(grammar_probe PRIVATE -O1)
-  target_link_libraries(grammar_probe PRIVATE tandem_text)
-endif()

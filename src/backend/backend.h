@@ -4,8 +4,12 @@
 #include <functional>
 #include <string>
 
-#include "backend/operations.h"
 #include "backend/h2d.h"
+#include "backend/ops/attention.h"
+#include "backend/ops/hyper_connections.h"
+#include "backend/ops/limits.h"
+#include "backend/ops/moe.h"
+#include "backend/ops/sampling.h"
 #include "base/memory.h"
 
 namespace tandem {
@@ -32,8 +36,8 @@ struct Ceilings {
 enum class Probe : uint8_t { kQuick, kThorough };
 
 // The operations that models are written against, on one GPU or on the CPU. They run in order, but may still be running
-// when the call returns. Pointers are into memory from allocate() unless stated, and callers own that memory. "Shared"
-// memory here is host memory from allocate_shared(), not CUDA's on-chip kind.
+// when the call returns. Pointers are into memory from allocate() unless stated, and callers own that memory. Mapped
+// memory is host memory from allocate_mapped().
 class Backend {
  public:
   virtual ~Backend() = default;
@@ -41,7 +45,7 @@ class Backend {
   [[nodiscard]] virtual std::string description() const = 0;
   // Both are null if this back end is the host. Only after reserve().
   virtual HostLink* host_link() = 0;
-  virtual Uplink* uplink() = 0;
+  virtual H2dLink* h2d() = 0;
   virtual Ceilings measure_ceilings(Format format, Probe probe) = 0;
 
   // ---- Memory
@@ -53,14 +57,14 @@ class Backend {
   // Zeroed.
   virtual Buffer allocate(size_t bytes) = 0;
   // Host memory that operations can read and write as well, at the same address. For a GPU it is pinned.
-  virtual Buffer allocate_shared(size_t bytes) = 0;
+  virtual Buffer allocate_mapped(size_t bytes) = 0;
   // The same, but null if the system will not pin that much.
-  virtual Buffer try_allocate_shared(size_t bytes) { return allocate_shared(bytes); }
+  virtual Buffer try_allocate_mapped(size_t bytes) { return allocate_mapped(bytes); }
   // Has `write` produce the bytes at `destination`, and returns when they are there. Safe from many threads at once.
   virtual void fill(std::byte* destination, size_t bytes, const std::function<void(std::byte*)>& write) = 0;
   // Frees the pinned buffers that fill() keeps between calls.
   virtual void release_fill_buffers() {}
-  // An operation. Either side may be shared memory.
+  // An operation. Either side may be mapped memory.
   virtual void copy(void* destination, const void* source, size_t bytes) = 0;
 
   // ---- Execution
@@ -94,12 +98,12 @@ class Backend {
   // Writes only the rows of tokens that complete an entry.
   virtual void compress(const Step& step, const Compression& compression, Rows out) = 0;
   virtual void remember(const Step& step, const RecentRows& rows) = 0;
-  virtual void select_entries(const Step& step, const Selection& selection) = 0;
+  virtual void indexer_top_k(const Step& step, const IndexerTopK& selection) = 0;
   virtual void attend(const Step& step, const Attention& attention, Rows queries, Rows out) = 0;
 
-  // Mixes the streams into one, normalised. `mixes` is [tokens, kHyperMixes].
-  virtual void collapse_streams(const HyperConnection& connection, Rows streams, Rows mixes, Rows out) = 0;
-  virtual void expand_streams(Rows streams, Rows mixes, Rows block_output) = 0;
+  // Mixes the residuals into one, normalised. `mixes` is [tokens, kHyperMixes].
+  virtual void hc_pre(const HyperConnection& connection, Rows residuals, Rows mixes, Rows out) = 0;
+  virtual void hc_post(Rows residuals, Rows mixes, Rows block_output) = 0;
 
   // `picks` is [tokens, router.picks].
   virtual void route(const Step& step, const Router& router, Rows logits, Pick* picks) = 0;
@@ -108,7 +112,7 @@ class Backend {
   // Weight bytes that add_experts() has needed so far, counting an expert once per call. Not during run().
   virtual uint64_t expert_bytes_used() = 0;
 
-  // `specs`, their edits and masks, and `samples` are in shared memory.
+  // `specs`, their edits and masks, and `samples` are in mapped memory.
   virtual void sample(Rows logits, const SampleSpec* specs, Sample* samples) = 0;
 };
 

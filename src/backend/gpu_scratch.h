@@ -2,7 +2,10 @@
 
 // The scratch memory of the GPU's kernels. It needs no CUDA, so that any build can plan for a GPU.
 
-#include "backend/operations.h"
+#include "backend/ops/attention.h"
+#include "backend/ops/hyper_connections.h"
+#include "backend/ops/limits.h"
+#include "backend/ops/moe.h"
 
 namespace tandem::cuda {
 

@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "backend/operations.h"
+#include "backend/ops/moe.h"
 #include "base/memory.h"
 
 namespace tandem {
@@ -22,11 +22,11 @@ struct UploadProgress {
 
 // Moves experts' weights from RAM to a GPU, at the same time as the GPU computes. Prefill and the expert cache use
 // upload(), and decode steps use start_fetch(). The back end owns it, and callers own all sources and destinations.
-class Uplink {
+class H2dLink {
  public:
   static constexpr int kLanes = 9;
 
-  virtual ~Uplink() = default;
+  virtual ~H2dLink() = default;
 
   // Pins RAM for as long as the result lives, or returns null if the system refuses. The result is the address at which
   // kernels see it, which under WSL2 is not `memory`. Copies go on using `memory`. Safe from many threads at once.

@@ -6,12 +6,12 @@
 
 namespace tandem {
 
-SharedBlock allocate_shared_up_to(Backend& backend, size_t bytes) {
+SharedBlock allocate_mapped_up_to(Backend& backend, size_t bytes) {
   constexpr size_t kLeastBytes = size_t{1} << 20;
   for (; bytes > kLeastBytes; bytes /= 2) {
-    if (Buffer memory = backend.try_allocate_shared(bytes)) return {std::move(memory), bytes};
+    if (Buffer memory = backend.try_allocate_mapped(bytes)) return {std::move(memory), bytes};
   }
-  return {backend.allocate_shared(bytes), bytes};
+  return {backend.allocate_mapped(bytes), bytes};
 }
 
 // WSL2 offers the GPU through this device, in containers too.

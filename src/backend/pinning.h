@@ -17,8 +17,8 @@ struct SharedBlock {
   size_t bytes = 0;
 };
 
-// Backend::allocate_shared() for uses that can do with less: it halves `bytes` until the system agrees.
-SharedBlock allocate_shared_up_to(Backend& backend, size_t bytes);
+// Backend::allocate_mapped() for uses that can do with less: it halves `bytes` until the system agrees.
+SharedBlock allocate_mapped_up_to(Backend& backend, size_t bytes);
 
 bool runs_under_wsl();
 // What a user can do when the system refuses to pin RAM, as a sentence without its full stop.

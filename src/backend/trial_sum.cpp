@@ -55,7 +55,7 @@ void run_trial_sums(Collectives& collectives, std::span<Backend* const> ranks, d
   // Allocating may wait for an idle GPU, so it comes before any rank's kernels.
   std::vector<TrialRank> members;
   for (Backend* rank : ranks)
-    members.push_back({rank, {rank->allocate_shared(kTrialBytes)}, {rank->allocate(kTrialBytes)}});
+    members.push_back({rank, {rank->allocate_mapped(kTrialBytes)}, {rank->allocate(kTrialBytes)}});
 
   // The first failure is the cause. The abort makes the other ranks fail too.
   std::once_flag first;

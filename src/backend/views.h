@@ -37,7 +37,7 @@ struct StepToken {
 // Asks for a copy of a sequence's ring buffers, as they are after one row of a step.
 struct SnapshotTarget {
   int row;
-  std::byte* snapshot;  // in shared memory, and laid out like the start of a slot
+  std::byte* snapshot;  // in mapped memory, and laid out like the start of a slot
 };
 
 // One forward pass over a ragged batch: its tokens, and the page table of the KV cache.
@@ -47,7 +47,7 @@ struct Step {
   int position_limit = 0;               // above every position of this step, and of its replays
   const int32_t* page_table = nullptr;  // [slot, pages_per_slot]
   int pages_per_slot = 0;
-  const SnapshotTarget* snapshots = nullptr;  // in shared memory
+  const SnapshotTarget* snapshots = nullptr;  // in mapped memory
   int snapshot_count = 0;
 };
 

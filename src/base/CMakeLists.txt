@@ -1,2 +1,2 @@
 pkg_check_modules(hwloc REQUIRED IMPORTED_TARGET hwloc)
-tandem_library(base DEPENDS fmt::fmt Threads::Threads PkgConfig::hwloc)
+tandem_library(base DEPENDS fmt::fmt nlohmann_json::nlohmann_json Threads::Threads PkgConfig::hwloc)

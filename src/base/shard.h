@@ -17,7 +17,7 @@ struct Range {
   bool operator==(const Range&) const = default;
 };
 
-// Part `index` of `count`, such as one rank's share of the heads.
+// Part `index` of `count`, such as one rank's part of the heads.
 struct Shard {
   int index = 0;
   int count = 1;

@@ -1,8 +1,8 @@
 #include "checkpoint/model_files.h"
 
 #include "checkpoint/gguf/gguf.h"
-#include "checkpoint/safetensors/safetensors.h"
 #include "checkpoint/safetensors/header.h"
+#include "checkpoint/safetensors/safetensors.h"
 #include "checkpoint/unmerged.h"
 
 namespace tandem {

@@ -4,8 +4,8 @@
 #include <filesystem>
 #include <unordered_map>
 
-#include "checkpoint/checkpoint.h"
 #include "base/file.h"
+#include "checkpoint/checkpoint.h"
 
 namespace tandem {
 

@@ -2,9 +2,9 @@
 
 #include <array>
 
-#include "tools/chat/terminal.h"
 #include "cli/flag_parser.h"
 #include "cli/startup.h"
+#include "tools/chat/terminal.h"
 #include "tools/eval/gsm8k.h"
 
 namespace tandem {

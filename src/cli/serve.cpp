@@ -9,6 +9,7 @@
 #include "cli/shutdown.h"
 #include "cli/startup.h"
 #include "engine/engine.h"
+#include "models/chat_defaults.h"
 #include "server/api.h"
 #include "server/protocols/chat.h"
 #include "tokenizer/end_tokens.h"
@@ -19,12 +20,13 @@ namespace {
 void load_text_side(const Settings& settings, const ResolvedModel& source, server::ServedModel& model) {
   const ResolvedModel text = find_tokenizer(settings, source);
   model.tokenizer_path = text.name;
+  const ChatDefaults defaults = chat_defaults_of(source.path);
   const bool optional = settings.engine.dummy_weights && !settings.tokenizer;
   if (optional && !has_tokenizer(text.path)) {
     log::warning("{} has no tokenizer.json, so prompts must be token ids and replies have no text", text.name);
   } else {
     model.tokenizer = Tokenizer::load(text.path);
-    model.end_tokens = end_of_turn_tokens(source.path, *model.tokenizer);
+    model.end_tokens = end_of_turn_tokens(defaults.end_of_turn, *model.tokenizer);
   }
   model.chat_format = load_chat_format(text.path, settings.chat_template);
   if (!model.chat_format && settings.tokenizer) model.chat_format = load_chat_format(source.path);
@@ -35,7 +37,7 @@ void load_text_side(const Settings& settings, const ResolvedModel& source, serve
         "Chats: reasoning is {}parsed; tool calls are {}", model.markup.reasoning ? "" : "not ",
         calls != nullptr ? fmt::format("parsed as {}", calls->names.substr(0, calls->names.find(' '))) : "not parsed");
   }
-  if (settings.model_sampling_defaults) model.chat_defaults = server::load_sampling_defaults(source.path);
+  if (settings.model_sampling_defaults) model.chat_defaults = server::read_sampling_defaults(defaults.sampling);
 }
 
 void set_request_defaults(const Settings& settings, server::ServedModel& model) {

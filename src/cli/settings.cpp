@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <regex>
 
-#include "hub/cache.h"
 #include "base/strings.h"
 #include "cli/config_file.h"
 #include "cli/sglang_flags.h"
 #include "cli/tool_flags.h"
+#include "hub/cache.h"
 
 namespace tandem {
 namespace {

@@ -6,11 +6,11 @@
 #include <string>
 #include <vector>
 
-#include "tools/plan/planning.h"
 #include "base/log.h"
-#include "tools/bench/bench.h"
-#include "hub/options.h"
 #include "engine/options.h"
+#include "hub/options.h"
+#include "tools/bench/bench.h"
+#include "tools/plan/planning.h"
 #include "tools/verify/verify.h"
 
 namespace tandem {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "hub/hub.h"
 #include "cli/settings.h"
+#include "hub/hub.h"
 
 // The steps that commands take before they start an engine.
 namespace tandem {

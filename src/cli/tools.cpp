@@ -2,11 +2,11 @@
 
 #include <random>
 
-#include "tools/doctor/doctor.h"
 #include "checkpoint/model_files.h"
 #include "cli/flag_parser.h"
 #include "cli/startup.h"
 #include "tokenizer/tokenizer.h"
+#include "tools/doctor/doctor.h"
 
 namespace tandem {
 namespace {

@@ -10,8 +10,8 @@ namespace {
 // The host never sees the picks of these layers.
 double bytes_of_gpu_only_layers(const DeclaredModel& model, int tokens) {
   double bytes = 0;
-  for (const ModelShare& share : model.shares()) {
-    const ExpertStore& store = share.parts->experts;
+  for (const RankModel& local : model.by_rank()) {
+    const ExpertStore& store = local.parts->experts;
     for (int layer = 0; layer < store.layer_count() && !store.any_in_ram(layer); ++layer)
       bytes += expected_experts(store.layer(layer), tokens) * static_cast<double>(store.expert_bytes(layer));
   }

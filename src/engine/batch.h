@@ -5,34 +5,12 @@
 #include <span>
 #include <vector>
 
-#include "backend/operations.h"
+#include "backend/ops/sampling.h"
+#include "kv_cache/segment.h"
 
 namespace tandem {
 
 inline constexpr int kSampledRows = 64;  // whose logits exist at once
-
-// Asks for a copy of what a sequence's slot holds after its first `tokens`, which fill whole pages.
-struct SnapshotOrder {
-  int tokens = 0;
-  int snapshot = 0;
-};
-
-// A copy between the attention state and the prefix cache's RAM.
-struct StateMove {
-  enum Kind : uint8_t { kPageToRam, kPageFromRam, kSnapshotToSlot };
-  Kind kind;
-  int from;
-  int to;
-};
-
-// The new tokens of one sequence.
-struct Segment {
-  std::span<const int32_t> tokens;
-  int position = 0;  // of the first
-  int slot = 0;
-  std::span<const int32_t> pages;  // all of the sequence's, from its start
-  std::span<const SnapshotOrder> snapshots;
-};
 
 // A row of the batch whose logits are wanted.
 struct Draw {

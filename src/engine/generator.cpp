@@ -2,13 +2,13 @@
 
 #include <limits>
 
-#include "backend/operations.h"
+#include "backend/ops/sampling.h"
 #include "base/error.h"
 
 namespace tandem {
 namespace {
 
-static_assert(kMaxTopLogprobs == kMaxRankedTokens);
+static_assert(kMaxTopLogprobs == kMaxTopLogprobs);
 
 template <class T>
 void require_within(const char* name, T value, T low, T high) {

@@ -8,6 +8,7 @@
 
 #include "engine/activity.h"
 #include "engine/options.h"
+#include "kv_cache/prefix_plan.h"
 
 namespace tandem {
 
@@ -29,15 +30,6 @@ struct MemoryOnHand {
   size_t ram = 0;
   std::optional<size_t> gpu_free;
   size_t gpu_total = 0;
-};
-
-inline constexpr int kSnapshotTokens = 256;  // from one to the next
-
-struct PrefixPlan {
-  bool enabled = false;
-  int ram_pages = 0;
-  int snapshots = 0;  // 0 only if the model needs none, or nothing is reused
-  size_t bytes = 0;
 };
 
 struct MemoryPlan {

@@ -5,7 +5,7 @@
 namespace tandem {
 namespace {
 
-constexpr int kLane = Uplink::kLanes - 1;  // the streamer has the others
+constexpr int kLane = H2dLink::kLanes - 1;  // the uploader has the others
 
 int number_of(ExpertId id) { return id.layer * kMaxExperts + id.expert; }
 ExpertId id_of(int number) { return {number / kMaxExperts, number % kMaxExperts}; }
@@ -42,7 +42,7 @@ void ExpertCache::note_picks(int layer, std::span<const Pick> picks) {
 }
 
 void ExpertCache::end_step() {
-  if (!in_flight_.empty() && gpu_.uplink()->has_arrived(kLane)) enter_arrivals();
+  if (!in_flight_.empty() && gpu_.h2d()->has_arrived(kLane)) enter_arrivals();
   std::vector<CachePolicy::Admission> admissions = policy_.end_step(in_flight_.empty());
   admissions_ += admissions.size();
   start_uploads(std::move(admissions));
@@ -55,19 +55,19 @@ void ExpertCache::start_uploads(std::vector<CachePolicy::Admission> admissions) 
     if (evicted >= 0) store_.set_cached(id_of(evicted), nullptr);
     store_.add_copies(id_of(expert), address_of(slot), copies);
   }
-  gpu_.uplink()->upload(kLane, copies);
+  gpu_.h2d()->upload(kLane, copies);
   in_flight_ = std::move(admissions);
 }
 
 void ExpertCache::await_uploads() {
-  gpu_.run([&] { gpu_.uplink()->acquire(kLane); });
+  gpu_.run([&] { gpu_.h2d()->acquire(kLane); });
   enter_arrivals();
 }
 
 void ExpertCache::enter_arrivals() {
   for (const auto& arrival : std::exchange(in_flight_, {}))
     store_.set_cached(id_of(arrival.expert), address_of(arrival.slot));
-  gpu_.uplink()->progress();  // drops the timings, which say little about a link shared with decoding
+  gpu_.h2d()->progress();  // drops the timings, which say little about a link shared with decoding
 }
 
 }  // namespace tandem

@@ -15,7 +15,7 @@ constexpr int kFirstLevel = 2;
 
 size_t ExpertDispatch::staging_bytes(size_t expert_bytes) {
   constexpr size_t kWantedBytes = size_t{1} << 30;  // about what the link carries during a large batch's attention
-  const size_t one_in_each_lane = ExpertStreamer::kLanes * expert_bytes;
+  const size_t one_in_each_lane = PrefillUploader::kLanes * expert_bytes;
   return expert_bytes == 0 ? 0 : std::clamp<size_t>(kWantedBytes / one_in_each_lane, 1, 8) * one_in_each_lane;
 }
 
@@ -24,12 +24,12 @@ ExpertDispatch::ExpertDispatch(ExpertStore& store, Backend& device, Backend& cpu
   for (int layer = 0; layer < store.layer_count(); ++layer)
     pick_totals_.emplace_back(store.layer(layer).experts.size());
   // Experts go to the GPU in order of id and then of layer, so if any is left in RAM, the last layer has one.
-  if (device.uplink() == nullptr || store.layer_count() == 0 || !store.any_in_ram(store.layer_count() - 1)) return;
+  if (device.h2d() == nullptr || store.layer_count() == 0 || !store.any_in_ram(store.layer_count() - 1)) return;
   const size_t bytes = staging_bytes(store.largest_expert_bytes());
   staging_ = device.allocate(bytes);
   split_.emplace(store, device, std::span(staging_.get(), bytes));
-  streamer_.emplace(store, device, std::span(staging_.get(), bytes),
-                    ExpertStreamer::Options{options.pcie_share, !options.deterministic});
+  uploader_.emplace(store, device, std::span(staging_.get(), bytes),
+                    PrefillUploader::Options{options.pcie_share, !options.deterministic});
   if (options.cache_slots > 0) cache_.emplace(store, device, options.cache_slots);
 }
 
@@ -44,7 +44,7 @@ size_t ExpertDispatch::pin_experts(ThreadPool& pool) {
 
 void ExpertDispatch::prepare() {
   if (!split_) return;
-  if (unpinned_bytes_ > 0) device_.uplink()->enable_staging();
+  if (unpinned_bytes_ > 0) device_.h2d()->enable_staging();
   if (cache_) cache_->fill();
   for (std::vector<uint32_t>& totals : pick_totals_) std::ranges::fill(totals, 0);  // those of the trial steps
 }
@@ -68,14 +68,14 @@ void ExpertDispatch::begin_step(int tokens, bool decoding, int variant) {
   if (decoding) {
     level_ = std::min(variant, split_->highest_level(tokens));
   } else {
-    streamer_->begin_step(tokens);
+    uploader_->begin_step(tokens);
   }
 }
 
 void ExpertDispatch::end_step() {
   const double missed = traffic_.missed_bytes - missed_before_;
   if (TailTuner* tuner = std::exchange(tuner_, nullptr)) tuner->record(monotonic_seconds() - started_, missed);
-  if (streamer_) streamer_->end_step();
+  if (uploader_) uploader_->end_step();
   if (cache_learns()) cache_->end_step();
 }
 
@@ -101,14 +101,14 @@ void ExpertDispatch::finish(int layer, Rows x, const Pick* picks, Rows out) {
       [=, this, level = level_of(layer)](Rows host_x, const Pick* host_picks, Rows host_out) {
         count_picks(layer, {host_picks, pick_count});
         if (cache_learns()) cache_->note_picks(layer, {host_picks, pick_count});
-        const bool streams = !decoding_;
+        const bool prefills = !decoding_;
         double start = monotonic_seconds();
         const ExpertTable table =
-            streams ? streamer_->share_out(layer, counts_, x, picks, out) : split_->heads(layer, level);
+            prefills ? uploader_->share_out(layer, counts_, x, picks, out) : split_->fronts(layer, level);
         if (!store_.is_pinned(layer)) start = monotonic_seconds();  // waiting for the staging buffer is the link's time
         cpu_.clear(host_out);
         run_on_cpu(table, host_x, host_picks, host_out);
-        if (streams) streamer_->note_cpu_seconds(monotonic_seconds() - start);
+        if (prefills) uploader_->note_cpu_seconds(monotonic_seconds() - start);
       },
       out);
 }

@@ -24,10 +24,10 @@ struct ExpertTraffic {
 };
 
 // Runs the routed experts of each MoE layer. The GPU computes those that it holds. The rest, the misses, are shared
-// between the CPU and the PCIe link, which work at the same time: by TailSplit in decoding, and by ExpertStreamer in
+// between the CPU and the PCIe link, which work at the same time: by TailSplit in decoding, and by PrefillUploader in
 // prefill. x and `out` are [tokens, hidden], and `picks` is [tokens, picks per token], all on the device.
 //
-// It owns the expert cache, and one staging area on the GPU that the split and the streamer use in turn. It borrows the
+// It owns the expert cache, and one staging area on the GPU that the split and the uploader use in turn. It borrows the
 // store and the back ends.
 class ExpertDispatch {
  public:
@@ -76,7 +76,7 @@ class ExpertDispatch {
   std::optional<ExpertCache> cache_;
   // Both exist if there is a GPU and any expert is in RAM.
   std::optional<TailSplit> split_;
-  std::optional<ExpertStreamer> streamer_;
+  std::optional<PrefillUploader> uploader_;
   size_t unpinned_bytes_ = 0;
   bool any_layer_fetches_ = true;
   std::map<int, TailTuner> tuners_;  // by tokens in the step

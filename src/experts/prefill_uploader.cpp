@@ -23,11 +23,11 @@ void learn(double& cost, double seconds, double bytes) {
 int balance_pipes(std::span<const int> tokens, double backlog, const PipeCosts& costs) {
   double cpu_seconds = 0;
   for (const int count : tokens) cpu_seconds += cpu_work(count) * costs.cpu;
-  int streamed = 0;
-  while (streamed < std::ssize(tokens) && (backlog + streamed + 1) * costs.link < cpu_seconds) {
-    cpu_seconds -= cpu_work(tokens[streamed++]) * costs.cpu;
+  int uploaded = 0;
+  while (uploaded < std::ssize(tokens) && (backlog + uploaded + 1) * costs.link < cpu_seconds) {
+    cpu_seconds -= cpu_work(tokens[uploaded++]) * costs.cpu;
   }
-  return streamed;
+  return uploaded;
 }
 
 int count_worth_staging(std::span<const int> tokens, const PipeCosts& costs) {
@@ -35,7 +35,7 @@ int count_worth_staging(std::span<const int> tokens, const PipeCosts& costs) {
       std::ranges::count_if(tokens, [&](int count) { return cpu_work(count) * costs.cpu > costs.link; }));
 }
 
-ExpertStreamer::ExpertStreamer(const ExpertStore& store, Backend& gpu, std::span<std::byte> staging, Options options)
+PrefillUploader::PrefillUploader(const ExpertStore& store, Backend& gpu, std::span<std::byte> staging, Options options)
     : store_(store),
       gpu_(gpu),
       staging_(staging),
@@ -45,31 +45,31 @@ ExpertStreamer::ExpertStreamer(const ExpertStore& store, Backend& gpu, std::span
       table_entries_(store.largest_table_entries()),
       lane_tables_{gpu.allocate(kLanes * table_entries_ * sizeof(ExpertSlice))},
       staged_table_count_(table_entries_ / lane_experts_ + size_t{3} * kLanes),
-      staged_tables_{gpu.allocate_shared(staged_table_count_ * table_entries_ * sizeof(ExpertSlice))} {
+      staged_tables_{gpu.allocate_mapped(staged_table_count_ * table_entries_ * sizeof(ExpertSlice))} {
   for (int layer = 0; layer < store.layer_count(); ++layer)
     latest_counts_.emplace_back(store.layer(layer).experts.size(), 1);
   for (Experience& staged : staged_by_size_) staged.costs.link = kFirstStagedCost;
 }
 
-ExpertStreamer::Experience& ExpertStreamer::experience_of(int layer) {
+PrefillUploader::Experience& PrefillUploader::experience_of(int layer) {
   return (store_.is_pinned(layer) ? pinned_by_size_ : staged_by_size_)
       .at(std::bit_width(static_cast<unsigned>(tokens_)));
 }
 
-void ExpertStreamer::begin_step(int tokens) {
+void PrefillUploader::begin_step(int tokens) {
   tokens_ = tokens;
   experience_ = &experience_of(store_.layer_count() - 1);
   ship_ahead(0);
 }
 
-void ExpertStreamer::end_step() {
+void PrefillUploader::end_step() {
   for (; !shipped_.empty(); shipped_.pop_front()) {
-    gpu_.uplink()->acquire(shipped_.front().lane);
-    gpu_.uplink()->release(shipped_.front().lane);
+    gpu_.h2d()->acquire(shipped_.front().lane);
+    gpu_.h2d()->release(shipped_.front().lane);
   }
 }
 
-std::vector<int> ExpertStreamer::misses_by_count(int layer, const std::vector<int>& counts) const {
+std::vector<int> PrefillUploader::misses_by_count(int layer, const std::vector<int>& counts) const {
   std::vector<int> experts;
   for (int expert = 0; expert < std::ssize(counts); ++expert) {
     if (counts[expert] > 0 && store_.misses({layer, expert})) experts.push_back(expert);
@@ -78,9 +78,9 @@ std::vector<int> ExpertStreamer::misses_by_count(int layer, const std::vector<in
   return experts;
 }
 
-int ExpertStreamer::choose_count(int layer, const std::vector<int>& experts, const std::vector<int>& counts) {
+int PrefillUploader::choose_count(int layer, const std::vector<int>& experts, const std::vector<int>& counts) {
   // The uploads that have finished are mostly those of the layer before.
-  const UploadProgress progress = gpu_.uplink()->progress();
+  const UploadProgress progress = gpu_.h2d()->progress();
   Experience& before = *std::exchange(experience_, &experience_of(layer));
   if (options_.share) return static_cast<int>(std::lround(*options_.share * static_cast<double>(experts.size())));
   double backlog = 0;
@@ -94,7 +94,7 @@ int ExpertStreamer::choose_count(int layer, const std::vector<int>& experts, con
                                  : count_worth_staging(tokens, experience_->costs);
 }
 
-ExpertTable ExpertStreamer::share_out(int layer, const std::vector<int>& counts, Rows x, const Pick* picks, Rows out) {
+ExpertTable PrefillUploader::share_out(int layer, const std::vector<int>& counts, Rows x, const Pick* picks, Rows out) {
   latest_counts_[layer] = counts;
   std::vector<int> experts = misses_by_count(layer, counts);
   const size_t missed = experts.size();
@@ -103,7 +103,7 @@ ExpertTable ExpertStreamer::share_out(int layer, const std::vector<int>& counts,
   }
   std::span<const int> to_ship = std::span(experts).first(choose_count(layer, experts, counts));
   const std::span<const int> for_cpu = std::span(experts).subspan(to_ship.size());
-  experience_->streamed = static_cast<int>(missed - for_cpu.size());
+  experience_->uploaded = static_cast<int>(missed - for_cpu.size());
 
   // A lane is refilled as soon as the kernels that read it have been issued.
   while (!to_ship.empty() || !shipped_.empty()) {
@@ -128,13 +128,13 @@ ExpertTable ExpertStreamer::share_out(int layer, const std::vector<int>& counts,
   return table;
 }
 
-void ExpertStreamer::note_cpu_seconds(double seconds) {
-  if (options_.learn && (cpu_work_bytes_ > 0 || experience_->streamed > 0)) {
+void PrefillUploader::note_cpu_seconds(double seconds) {
+  if (options_.learn && (cpu_work_bytes_ > 0 || experience_->uploaded > 0)) {
     learn(experience_->costs.cpu, seconds, cpu_work_bytes_);
   }
 }
 
-ExpertStreamer::Shipment ExpertStreamer::ship(int layer, std::span<const int> experts) {
+PrefillUploader::Shipment PrefillUploader::ship(int layer, std::span<const int> experts) {
   const int lane = static_cast<int>(shipments_ % kLanes);
   ExpertSlice* table = staged_tables_.get() + shipments_++ % staged_table_count_ * table_entries_;
   std::fill_n(table, table_entries_, ExpertSlice{});
@@ -145,27 +145,27 @@ ExpertStreamer::Shipment ExpertStreamer::ship(int layer, std::span<const int> ex
     store_.describe_copy({layer, expert}, slot, table);
     slot += slot_bytes_;
   }
-  gpu_.uplink()->upload(lane, copies);
+  gpu_.h2d()->upload(lane, copies);
   return {lane, {experts.begin(), experts.end()}};
 }
 
-void ExpertStreamer::compute(int layer, const Shipment& shipment, const std::vector<int>& counts, Rows x,
-                             const Pick* picks, Rows out) {
+void PrefillUploader::compute(int layer, const Shipment& shipment, const std::vector<int>& counts, Rows x,
+                              const Pick* picks, Rows out) {
   ExpertTable table = store_.gpu_table(layer);
   table.slices = lane_tables_.get() + shipment.lane * table_entries_;
   table.most_picks = 0;
   for (const int expert : shipment.experts) table.most_picks += counts[expert];
-  gpu_.uplink()->acquire(shipment.lane);
+  gpu_.h2d()->acquire(shipment.lane);
   if (table.most_picks > 0) gpu_.add_experts(table, x, picks, out);
-  gpu_.uplink()->release(shipment.lane);
+  gpu_.h2d()->release(shipment.lane);
 }
 
 // Keeps the link busy during attention, with the experts that had the most tokens last time.
-void ExpertStreamer::ship_ahead(int layer) {
+void PrefillUploader::ship_ahead(int layer) {
   if (layer >= store_.layer_count() || !options_.learn || options_.share || !store_.is_pinned(layer)) return;
   if (tokens_ * store_.layer(layer).picks < kTokensToShipAhead * std::ssize(latest_counts_[layer])) return;
   const std::vector<int> experts = misses_by_count(layer, latest_counts_[layer]);
-  const size_t count = std::min<size_t>(experts.size(), experience_of(layer).streamed * 3 / 4);
+  const size_t count = std::min<size_t>(experts.size(), experience_of(layer).uploaded * 3 / 4);
   for (size_t first = 0; first + lane_experts_ <= count && shipped_.size() < kLanes; first += lane_experts_) {
     shipped_.push_back(ship(layer, std::span(experts).subspan(first, lane_experts_)));
   }

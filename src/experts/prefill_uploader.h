@@ -19,11 +19,11 @@ struct PipeCosts {
 // What an expert with this many tokens costs the CPU, where reading it costs 1.
 inline double cpu_work(int tokens) { return 1 + tokens / 16.0; }
 
-// How many of the first experts to stream so that link and CPU finish together. `tokens` is in descending order, and
+// How many of the first experts to upload so that link and CPU finish together. `tokens` is in descending order, and
 // the link has `backlog` experts to carry first.
 int balance_pipes(std::span<const int> tokens, double backlog, const PipeCosts& costs);
 // The same for experts that are not pinned. Staging many of them holds up the thread that queues them, so the CPU's
-// share cannot be counted on to run meanwhile. An expert is then streamed only if that is faster than computing it.
+// share cannot be counted on to run meanwhile. An expert is then uploaded only if that is faster than computing it.
 int count_worth_staging(std::span<const int> tokens, const PipeCosts& costs);
 
 // Shares a prefill step's misses between the CPU and the GPU. An upload costs the same for any number of tokens, while
@@ -31,18 +31,18 @@ int count_worth_staging(std::span<const int> tokens, const PipeCosts& costs);
 // are timed as they work, to place the cut where they finish together.
 //
 // The borrowed staging memory is cut into lanes of a few experts each. The GPU computes one lane while later ones
-// arrive. The streamer owns each lane's table.
-class ExpertStreamer {
+// arrive. The uploader owns each lane's table.
+class PrefillUploader {
  public:
-  static constexpr int kLanes = Uplink::kLanes - 1;
+  static constexpr int kLanes = H2dLink::kLanes - 1;
 
   struct Options {
-    std::optional<double> share;  // of the missed experts to stream, whatever the timings
+    std::optional<double> share;  // of the missed experts to upload, whatever the timings
     bool learn = true;            // without it, the same batch is always split in the same way
   };
 
   // `staging` is GPU memory that is free during such steps, for at least kLanes experts.
-  ExpertStreamer(const ExpertStore& store, Backend& gpu, std::span<std::byte> staging, Options options);
+  PrefillUploader(const ExpertStore& store, Backend& gpu, std::span<std::byte> staging, Options options);
 
   void begin_step(int tokens);
   // An abandoned step may leave uploads under way, which later operations must then wait for.
@@ -62,7 +62,7 @@ class ExpertStreamer {
   // What earlier steps have measured. There is one for each power of two of the batch's size.
   struct Experience {
     PipeCosts costs;
-    int streamed = 0;  // in the latest layer
+    int uploaded = 0;  // in the latest layer
   };
 
   Experience& experience_of(int layer);

@@ -174,7 +174,7 @@ void ExpertStore::allocate_on_gpu() {
   size_t bytes = 0;
   for (const Layer& layer : layers_) bytes += layer.gpu_only * layer.expert_bytes;
   gpu_only_memory_ = gpu_->allocate(bytes);
-  staged_gpu_table_ = {gpu_->allocate_shared(entries_ * sizeof(ExpertSlice))};
+  staged_gpu_table_ = {gpu_->allocate_mapped(entries_ * sizeof(ExpertSlice))};
   gpu_table_ = {gpu_->allocate(entries_ * sizeof(ExpertSlice))};
   ram_table_on_gpu_ = {gpu_->allocate(entries_ * sizeof(ExpertSlice))};
   std::byte* next = gpu_only_memory_.get();
@@ -239,7 +239,7 @@ size_t ExpertStore::pin(ThreadPool& pool) {
   pool.parallel_for(static_cast<int>(pieces.size()), [&](int /*task*/, int /*worker*/) {
     if (refused) return;
     const auto [region, piece] = pieces[next++];
-    piece->pin = gpu_->uplink()->pin(region->memory.get() + piece->offset, piece->bytes);
+    piece->pin = gpu_->h2d()->pin(region->memory.get() + piece->offset, piece->bytes);
     if (!piece->pin) refused = true;
   });
 

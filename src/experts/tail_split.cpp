@@ -19,14 +19,14 @@ TailSplit::TailSplit(const ExpertStore& store, Backend& gpu, std::span<std::byte
         const int width = whole.gate.rows;
         const int unit = cut_columns(whole.down.format);
         const int units = static_cast<int>(std::lround(1.0 * ceil_div(width, unit) * (kTopLevel - level) / kTopLevel));
-        const int head_width = std::min(width, units * unit);
-        ExpertSlice head = whole;
+        const int front_width = std::min(width, units * unit);
+        ExpertSlice front = whole;
         ExpertSlice tail = whole;
-        head.gate.rows = head.up.rows = head.down.columns = head_width;
-        tail.gate.rows = tail.up.rows = width - head_width;
-        tail.down = whole.down.tail_shape(head_width);
-        head.down.panel_bytes -= tail.down.panel_bytes;
-        cut.heads.push_back(head);
+        front.gate.rows = front.up.rows = front.down.columns = front_width;
+        tail.gate.rows = tail.up.rows = width - front_width;
+        tail.down = whole.down.tail_shape(front_width);
+        front.down.panel_bytes -= tail.down.panel_bytes;
+        cut.fronts.push_back(front);
         cut.tails.push_back(tail);
         cut.tail_bytes += tail.bytes();
       }
@@ -49,8 +49,8 @@ void TailSplit::start_fetch(int layer, int level, const Pick* picks, int tokens)
   const Cut& cut = cuts_[layer][level];
   if (cut.tail_bytes == 0) return;
   const ExpertTable on_gpu = store_.gpu_table(layer);
-  gpu_.uplink()->start_fetch({on_gpu, store_.ram_slices_on_gpu(layer), cut.tails.data(), picks, tokens * on_gpu.picks,
-                              staging_.data(), fetched_.get()});
+  gpu_.h2d()->start_fetch({on_gpu, store_.ram_slices_on_gpu(layer), cut.tails.data(), picks, tokens * on_gpu.picks,
+                           staging_.data(), fetched_.get()});
 }
 
 void TailSplit::add_tails(int layer, int level, Rows x, const Pick* picks, Rows out) {
@@ -59,13 +59,13 @@ void TailSplit::add_tails(int layer, int level, Rows x, const Pick* picks, Rows 
   ExpertTable table = store_.gpu_table(layer);
   table.slices = fetched_.get();
   table.shapes = cut.tails.data();
-  gpu_.uplink()->join_fetch();
+  gpu_.h2d()->join_fetch();
   gpu_.add_experts(table, x, picks, out);
 }
 
-ExpertTable TailSplit::heads(int layer, int level) const {
+ExpertTable TailSplit::fronts(int layer, int level) const {
   ExpertTable table = store_.miss_table(layer);
-  table.shapes = cuts_[layer][level].heads.data();
+  table.shapes = cuts_[layer][level].fronts.data();
   return table;
 }
 

@@ -6,11 +6,11 @@
 #include <thread>
 
 #include "base/error.h"
-#include "base/log.h"
 #include "base/file.h"
+#include "base/log.h"
+#include "base/strings.h"
 #include "hub/cache.h"
 #include "hub/rate_limit.h"
-#include "base/strings.h"
 
 namespace tandem {
 namespace {
@@ -72,7 +72,7 @@ FileLookup HubClient::look_up(const std::string& commit, const std::string& name
   // The hub describes a large file in its redirect, and a small one at the redirect's end.
   std::string url = url_of(commit.empty() ? revision_ : commit, name);
   for (int hop = 0; hop <= kMaxRedirects && !url.empty() && (etag.empty() || size.empty()); ++hop) {
-    const HttpResponse response = send({.url = url});
+    const HttpClientResponse response = send({.url = url});
     if (!response.failure.empty()) {
       fail("cannot reach {} for {} ({}); check the network, or pass a model's folder", endpoint_, repo_id_,
            response.failure);
@@ -107,7 +107,8 @@ std::string HubClient::transfer(const RemoteFile& file, uint64_t first_byte, con
                                 std::optional<uint64_t> last_byte) const {
   std::string url = url_of(file.commit, file.name);
   for (int hop = 0; hop <= kMaxRedirects; ++hop) {
-    const HttpResponse response = send({.url = url, .first_byte = first_byte, .sink = sink, .last_byte = last_byte});
+    const HttpClientResponse response =
+        send({.url = url, .first_byte = first_byte, .sink = sink, .last_byte = last_byte});
     if (!response.failure.empty() || response.status / 100 == 2) return response.failure;
     if (response.status >= 500) return fmt::format("HTTP {}", response.status);
     if (response.redirect.empty()) refuse(file.name, response);
@@ -121,10 +122,10 @@ std::string HubClient::url_of(const std::string& revision, const std::string& na
   return fmt::format("{}/{}/resolve/{}/{}", endpoint_, repo_id_, as_url_segment(revision), name);
 }
 
-HttpResponse HubClient::send(HttpRequest request) const {
+HttpClientResponse HubClient::send(HttpClientRequest request) const {
   if (origin_of(request.url) == origin_of(endpoint_)) request.bearer_token = token_;
   for (RateLimitWaits waits(patience_);;) {
-    HttpResponse response = send_request(request);
+    HttpClientResponse response = send_request(request);
     if (response.status != kTooManyRequests) return response;
     const std::optional<std::chrono::seconds> wait = waits.next(response);
     if (!wait) {
@@ -138,7 +139,7 @@ HttpResponse HubClient::send(HttpRequest request) const {
   }
 }
 
-void HubClient::refuse(const std::string& name, const HttpResponse& response) const {
+void HubClient::refuse(const std::string& name, const HttpClientResponse& response) const {
   if (response.status == 401 || response.status == 403 || response.status == 404) {
     fail(
         "{} is not a folder here, and {} refuses its {} (HTTP {}); check the name, and for a gated or private model {}",

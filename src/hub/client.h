@@ -41,8 +41,8 @@ class HubClient {
 
  private:
   [[nodiscard]] std::string url_of(const std::string& revision, const std::string& name) const;
-  [[nodiscard]] HttpResponse send(HttpRequest request) const;
-  [[noreturn]] void refuse(const std::string& name, const HttpResponse& response) const;
+  [[nodiscard]] HttpClientResponse send(HttpClientRequest request) const;
+  [[noreturn]] void refuse(const std::string& name, const HttpClientResponse& response) const;
 
   std::string repo_id_;
   std::string revision_;

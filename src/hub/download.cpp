@@ -10,8 +10,8 @@
 #include <thread>
 
 #include "base/error.h"
-#include "base/log.h"
 #include "base/file.h"
+#include "base/log.h"
 
 namespace tandem {
 namespace {
@@ -123,7 +123,7 @@ class PartialFile {
 std::string transfer_rest(const HubClient& hub, const RemoteFile& file, PartialFile& partial) {
   Progress progress(file, partial.size());
   bool started = false;
-  return hub.transfer(file, partial.size(), [&](const HttpResponse& response, std::string_view bytes) {
+  return hub.transfer(file, partial.size(), [&](const HttpClientResponse& response, std::string_view bytes) {
     const bool ignored_range = !std::exchange(started, true) && response.status != 206;
     if (ignored_range) partial.clear();
     partial.append(bytes);

@@ -28,7 +28,7 @@ class HubFile final : public ByteSource {
 
   void read(uint64_t offset, std::span<std::byte> destination) const override {
     if (destination.empty()) return;
-    const auto take = [&](const HttpResponse& response, std::string_view piece) {
+    const auto take = [&](const HttpClientResponse& response, std::string_view piece) {
       if (response.status != kPartialContent || piece.size() > destination.size())
         fail("the hub sends {} only as a whole", name_);
       std::ranges::copy(std::as_bytes(std::span(piece)), destination.begin());

@@ -6,14 +6,14 @@
 
 #include "base/error.h"
 #include "base/log.h"
-#include "hub/download.h"
+#include "base/strings.h"
 #include "checkpoint/gguf/gguf.h"
-#include "hub/cache.h"
-#include "hub/client.h"
-#include "hub/headers.h"
 #include "checkpoint/model_files.h"
 #include "checkpoint/safetensors/header.h"
-#include "base/strings.h"
+#include "hub/cache.h"
+#include "hub/client.h"
+#include "hub/download.h"
+#include "hub/headers.h"
 
 namespace tandem {
 namespace {

@@ -20,7 +20,7 @@ std::optional<int64_t> whole_seconds(std::string_view text) {
 }
 
 // A date counts from the server's own clock where it gives that, as ours may be wrong.
-std::optional<int64_t> retry_after(const HttpResponse& response) {
+std::optional<int64_t> retry_after(const HttpClientResponse& response) {
   const std::string value = response.header("retry-after");
   if (const auto seconds = whole_seconds(value)) return seconds;
   const std::optional<int64_t> date = parse_http_date(value);
@@ -48,14 +48,14 @@ std::optional<int64_t> reset_of_spent_quotas(const std::string& header) {
 
 }  // namespace
 
-std::optional<std::chrono::seconds> asked_wait(const HttpResponse& response) {
+std::optional<std::chrono::seconds> asked_wait(const HttpClientResponse& response) {
   const std::optional<int64_t> seconds =
       std::max(retry_after(response), reset_of_spent_quotas(response.header("ratelimit")));
   if (!seconds) return std::nullopt;
   return std::chrono::seconds(*seconds);
 }
 
-std::optional<std::chrono::seconds> RateLimitWaits::next(const HttpResponse& response) {
+std::optional<std::chrono::seconds> RateLimitWaits::next(const HttpClientResponse& response) {
   constexpr int kMaxWaits = 10;
   constexpr int kMaxGuesses = 5;
   const std::optional<std::chrono::seconds> asked = asked_wait(response);

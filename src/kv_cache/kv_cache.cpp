@@ -4,25 +4,25 @@
 
 namespace tandem {
 
-const PagedCache& AttentionState::declare_cache(int width, int ratio, int fp8_width) {
+const PagedCache& KvCache::declare_cache(int width, int ratio, int fp8_width) {
   const PagedCache cache{.width = width, .ratio = ratio, .fp8_width = fp8_ ? fp8_width : 0};
   return caches_.emplace_back(cache, page_.add(static_cast<size_t>(cache.entry_bytes()) * (kPageTokens / ratio))).first;
 }
 
-const RecentRows& AttentionState::declare_ring(int capacity, int row_bytes, bool spans_pages) {
+const RecentRows& KvCache::declare_ring(int capacity, int row_bytes, bool spans_pages) {
   const size_t offset = (spans_pages ? snapshot_ : rest_of_slot_).add(static_cast<size_t>(capacity) * row_bytes);
   RecentRows ring{.capacity = capacity, .row_bytes = row_bytes};
   if (spans_pages) ring.snapshot_offset = static_cast<int64_t>(offset);
   return rings_.emplace_back(ring, offset).first;
 }
 
-int AttentionState::most_entries(int tokens) const {
+int KvCache::most_entries(int tokens) const {
   int most = 0;
   for (const auto& [cache, offset] : caches_) most = std::max(most, tokens / cache.ratio);
   return most;
 }
 
-void AttentionState::allocate(Backend& backend, int pages, int slots) {
+void KvCache::allocate(Backend& backend, int pages, int slots) {
   pages_ = backend.allocate(page_bytes() * pages);
   slots_ = backend.allocate(slot_bytes() * slots);
   for (auto& [cache, offset] : caches_) {

@@ -12,7 +12,7 @@ namespace tandem {
 // - A slot holds every layer's ring buffers for one sequence: sliding windows, and tokens that await compression.
 // Each page and slot is contiguous, and needs no clearing before it is reused. The start of a slot, its snapshot, has
 // the rings that outlive a page boundary. The prefix cache saves it to resume a sequence there.
-class AttentionState {
+class KvCache {
  public:
   // Call it before anything is declared.
   void use_fp8() { fp8_ = true; }

@@ -9,8 +9,9 @@
 #include <tuple>
 #include <vector>
 
-#include "engine/batch.h"
-#include "engine/memory_plan.h"
+#include "backend/views.h"
+#include "kv_cache/prefix_plan.h"
+#include "kv_cache/segment.h"
 
 namespace tandem {
 

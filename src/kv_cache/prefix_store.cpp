@@ -16,8 +16,8 @@ bool ends(const Segment& segment, const SnapshotOrder& order) {
 
 }  // namespace
 
-PrefixStore::PrefixStore(Backend& backend, const AttentionState& state, const PrefixPlan& plan)
-    : backend_(backend), state_(state), targets_{backend.allocate_shared(plan.snapshots * sizeof(SnapshotTarget))} {}
+PrefixStore::PrefixStore(Backend& backend, const KvCache& state, const PrefixPlan& plan)
+    : backend_(backend), state_(state), targets_{backend.allocate_mapped(plan.snapshots * sizeof(SnapshotTarget))} {}
 
 PrefixPlan PrefixStore::allocate(std::span<PrefixStore* const> stores, const PrefixPlan& wanted) {
   size_t widest_span = 1;
@@ -45,7 +45,7 @@ PrefixPlan PrefixStore::allocate(std::span<PrefixStore* const> stores, const Pre
 size_t PrefixStore::span_bytes() const { return kPagesPerSpan * state_.page_bytes() + state_.snapshot_bytes(); }
 
 bool PrefixStore::try_add_piece(int spans) {
-  Buffer memory = backend_.try_allocate_shared(spans * span_bytes());
+  Buffer memory = backend_.try_allocate_mapped(spans * span_bytes());
   if (!memory) return false;
   std::byte* snapshots = memory.get() + spans * kPagesPerSpan * state_.page_bytes();
   pieces_.push_back({std::move(memory), snapshots});
@@ -72,11 +72,11 @@ void PrefixStore::issue(const StateMove& move) {
   }
 }
 
-void PrefixStore::begin_step(const Batch& batch, Step& step) {
-  for (const StateMove& move : batch.moves) issue(move);
+void PrefixStore::begin_step(std::span<const StateMove> moves, std::span<const Segment> segments, Step& step) {
+  for (const StateMove& move : moves) issue(move);
   step.snapshots = targets_.get();
   int first_row = 0;
-  for (const Segment& segment : batch.segments) {
+  for (const Segment& segment : segments) {
     for (const SnapshotOrder& order : segment.snapshots) {
       if (ends(segment, order)) continue;
       targets_.get()[step.snapshot_count++] = {first_row + order.tokens - 1 - segment.position,
@@ -86,8 +86,8 @@ void PrefixStore::begin_step(const Batch& batch, Step& step) {
   }
 }
 
-void PrefixStore::end_step(const Batch& batch) {
-  for (const Segment& segment : batch.segments) {
+void PrefixStore::end_step(std::span<const Segment> segments) {
+  for (const Segment& segment : segments) {
     for (const SnapshotOrder& order : segment.snapshots) {
       if (ends(segment, order))
         backend_.copy(snapshot(order.snapshot), state_.slot(segment.slot), state_.snapshot_bytes());

@@ -3,9 +3,10 @@
 #include <span>
 #include <vector>
 
-#include "engine/batch.h"
-#include "engine/memory_plan.h"
+#include "backend/views.h"
 #include "kv_cache/kv_cache.h"
+#include "kv_cache/prefix_plan.h"
+#include "kv_cache/segment.h"
 
 namespace tandem {
 
@@ -14,16 +15,16 @@ namespace tandem {
 class PrefixStore {
  public:
   // It has no room until allocate().
-  PrefixStore(Backend& backend, const AttentionState& state, const PrefixPlan& plan);
+  PrefixStore(Backend& backend, const KvCache& state, const PrefixPlan& plan);
 
   // Gives every rank's store the same room: that of `wanted`, or as much of it as the system will pin. Returns the plan
   // for that room, with the bytes of all ranks.
   static PrefixPlan allocate(std::span<PrefixStore* const> stores, const PrefixPlan& wanted);
 
-  // Issues the batch's moves, and tells the step of the snapshots that lie inside its segments.
-  void begin_step(const Batch& batch, Step& step);
+  // Issues the moves, and tells the step of the snapshots that lie inside its segments.
+  void begin_step(std::span<const StateMove> moves, std::span<const Segment> segments, Step& step);
   // Copies the snapshots at the ends of segments straight from the slots, so a decode graph never has to take one.
-  void end_step(const Batch& batch);
+  void end_step(std::span<const Segment> segments);
 
  private:
   struct Piece {
@@ -38,7 +39,7 @@ class PrefixStore {
   void issue(const StateMove& move);
 
   Backend& backend_;
-  const AttentionState& state_;
+  const KvCache& state_;
   int spans_per_piece_ = 0;  // the last may have fewer
   std::vector<Piece> pieces_;
   Array<SnapshotTarget> targets_;

@@ -1,1 +1,1 @@
-tandem_library(layers DEPENDS tandem_experts)
+tandem_library(layers DEPENDS tandem_experts tandem_kv_cache)

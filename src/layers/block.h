@@ -12,7 +12,7 @@ class Block {
 
   // `x` and `out` are [the step's tokens, hidden]. `x` is already normalised. `out` is overwritten with this rank's
   // term of the result, and the model adds up the ranks' terms. A step may be captured in a CUDA graph, so whatever
-  // a block keeps between steps lives in the AttentionState.
+  // a block keeps between steps lives in the KvCache.
   virtual void forward(const Pass& pass, Rows x, Rows out) const = 0;
 };
 

@@ -45,9 +45,9 @@ CompressedAttention::CompressedAttention(ModelParts& parts, const std::string& p
                                          const CompressedAttentionSpec& spec, Rotation rotation)
     : spec_(spec),
       rotation_(rotation),
-      down_(parts.weights.linear({{prefix + "wq_a", spec.query_rank}, {prefix + "wkv", spec.head_dim}}, spec.hidden,
+      down_(parts.weights.linear({{prefix + "wq_a", spec.q_lora_rank}, {prefix + "wkv", spec.head_dim}}, spec.hidden,
                                  spec.storage)),
-      query_norm_(parts.weights.norm(prefix + "q_norm", spec.query_rank)),
+      query_norm_(parts.weights.norm(prefix + "q_norm", spec.q_lora_rank)),
       key_norm_(parts.weights.norm(prefix + "kv_norm", spec.head_dim)),
       window_(parts.state.declare_ring(spec.window, spec.head_dim * sizeof(Bf16), /*spans_pages=*/true)),
       latents_(parts.workspace.declare("latents", down_.rows())),
@@ -62,7 +62,7 @@ CompressedAttention::CompressedAttention(ModelParts& parts, const std::string& p
     indexer_.emplace(
         Indexer{Compressor(parts, prefix + "indexer.compressor.", spec, kIndexHeadDim, HeadRounding::kHadamardFp4,
                            kIndexHeadDim),
-                parts.weights.matrix({prefix + "indexer.wq_b", query_width}, spec.query_rank, spec.storage),
+                parts.weights.matrix({prefix + "indexer.wq_b", query_width}, spec.q_lora_rank, spec.storage),
                 parts.workspace.declare("attended", query_width),  // borrowed: attention writes it only after the top-k
                 parts.workspace.declare("selected", spec.index_keep)});
     for (const auto& part : indexer_->compressor.projections()) projections.push_back(part);
@@ -77,21 +77,21 @@ CompressedAttention::CompressedAttention(ModelParts& parts, const std::string& p
 void CompressedAttention::declare_heads(ModelParts& parts, const std::string& prefix) {
   DenseWeights& weights = parts.weights;
   const int dim = spec_.head_dim;
-  const int rank = spec_.output_rank;
+  const int rank = spec_.o_lora_rank;
   const int group_heads = spec_.heads / spec_.output_groups;
-  const MatrixSource query_up = weights.find({prefix + "wq_b", spec_.heads * dim}, spec_.query_rank, spec_.storage);
+  const MatrixSource query_up = weights.find({prefix + "wq_b", spec_.heads * dim}, spec_.q_lora_rank, spec_.storage);
   const MatrixSource down =
       weights.find({prefix + "wo_a", spec_.output_groups * rank}, group_heads * dim, spec_.storage);
   const MatrixSource up = weights.find({prefix + "wo_b", spec_.hidden, kDummyAttentionGain}, down.rows, spec_.storage);
-  share_ = share_of(parts.shard,
-                    HeadGroups{spec_.output_groups, group_heads, fewest_to_fill(dim, group_columns(down.format)),
-                               fewest_to_fill(rank, group_columns(up.format))});
+  own_ = range_for(parts.shard,
+                   HeadGroups{spec_.output_groups, group_heads, fewest_to_fill(dim, group_columns(down.format)),
+                              fewest_to_fill(rank, group_columns(up.format))});
   // wo_a and wo_b have no activation between them, so ranks can divide a group's heads and add up their outputs.
-  const Range in_group{share_.heads.first % group_heads, std::min(share_.heads.count, group_heads)};
-  query_up_ = &weights.matrix(query_up.part(share_.heads.times(dim)));
-  output_down_ = &weights.matrix(down.part(share_.groups.times(rank)).column_part(in_group.times(dim)));
-  output_up_ = &weights.matrix(up.column_part(share_.groups.times(rank)));
-  sinks_ = weights.floats({prefix + "attn_sink", "F32", {spec_.heads}}).from(share_.heads.first);
+  const Range in_group{own_.heads.first % group_heads, std::min(own_.heads.count, group_heads)};
+  query_up_ = &weights.matrix(query_up.part(own_.heads.times(dim)));
+  output_down_ = &weights.matrix(down.part(own_.groups.times(rank)).column_part(in_group.times(dim)));
+  output_up_ = &weights.matrix(up.column_part(own_.groups.times(rank)));
+  sinks_ = weights.floats({prefix + "attn_sink", "F32", {spec_.heads}}).from(own_.heads.first);
   queries_ = parts.workspace.declare("projected", query_up_->rows);
   attended_ = parts.workspace.declare("attended", query_up_->rows);
   output_latent_ = parts.workspace.declare("output latent", output_down_->rows);
@@ -116,21 +116,21 @@ void CompressedAttention::offer_entries(const Pass& pass, Rows x, Rows query_lat
       queries);
   // The published scores have a further positive factor, which cannot change their order.
   auto* selected = indexer_->selected.as<int32_t>();
-  backend.select_entries(pass.step, {queries, inputs.columns(inputs.width - spec_.index_heads, spec_.index_heads),
-                                     keys.cache(), spec_.index_keep, selected});
+  backend.indexer_top_k(pass.step, {queries, inputs.columns(inputs.width - spec_.index_heads, spec_.index_heads),
+                                    keys.cache(), spec_.index_keep, selected});
   attention.selected = selected;
   attention.max_selected = spec_.index_keep;
 }
 
 void CompressedAttention::forward(const Pass& pass, Rows x, Rows out) const {
   Backend& backend = pass.backend;
-  if (share_.idle) return backend.clear(out);
+  if (own_.idle) return backend.clear(out);
   const Step& step = pass.step;
   const int dim = spec_.head_dim;
   Rope rope = rotation_.of_head(dim);
 
   const Rows latents = latents_(step);
-  const Rows query_latent = latents.columns(0, spec_.query_rank);
+  const Rows query_latent = latents.columns(0, spec_.q_lora_rank);
   const Rows queries = queries_(step);
   down_(backend, x, latents);
   backend.rms_norm(query_latent, query_norm_.get(), spec_.epsilon, query_latent);
@@ -144,9 +144,9 @@ void CompressedAttention::forward(const Pass& pass, Rows x, Rows out) const {
                            .rope = rope,
                            .rounding = HeadRounding::kFp8BeforeRope,
                            .copy = fresh_keys_.as<Bf16>()},
-                          latents.columns(spec_.query_rank, dim));
+                          latents.columns(spec_.q_lora_rank, dim));
 
-  Attention attention{.heads = share_.heads.count,
+  Attention attention{.heads = own_.heads.count,
                       .kv_heads = 1,
                       .head_dim = dim,
                       .scale = 1 / std::sqrt(static_cast<float>(dim)),

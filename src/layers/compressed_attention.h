@@ -16,9 +16,9 @@ struct CompressedAttentionSpec {
   int hidden = 0;
   int heads = 0;
   int head_dim = 0;
-  int query_rank = 0;
+  int q_lora_rank = 0;
   int output_groups = 0;
-  int output_rank = 0;
+  int o_lora_rank = 0;
   int window = 0;
   int ratio = 0;  // tokens per entry; 0 for the window alone
   int index_heads = 0;
@@ -76,7 +76,7 @@ class CompressedAttention final : public Block {
   void offer_entries(const Pass& pass, Rows x, Rows query_latent, Attention& attention) const;
 
   CompressedAttentionSpec spec_;
-  HeadShare share_;  // its groups are o_groups
+  RankHeads own_;  // its groups are o_groups
   Rotation rotation_;
   Linear down_;  // the query's latent, then the key
   const Matrix* query_up_ = nullptr;

@@ -8,8 +8,7 @@ namespace tandem {
 namespace {
 
 // The query, key and value projections. llama.cpp's converter can fuse them, in that order, into one matrix.
-std::array<MatrixSource, 3> find_projections(DenseWeights& weights, const std::string& prefix,
-                                             const GroupedAttentionSpec& spec) {
+std::array<MatrixSource, 3> find_projections(DenseWeights& weights, const std::string& prefix, const GqaSpec& spec) {
   const int queries = spec.heads * spec.head_dim;
   const int keys = spec.kv_heads * spec.head_dim;
   const auto find = [&](const char* module, int rows) {
@@ -23,7 +22,7 @@ std::array<MatrixSource, 3> find_projections(DenseWeights& weights, const std::s
 
 // Their biases, which may be fused whether or not the matrices are.
 std::array<DeviceArray<const float>, 3> declare_biases(DenseWeights& weights, const std::string& prefix,
-                                                       const GroupedAttentionSpec& spec) {
+                                                       const GqaSpec& spec) {
   const int queries = spec.heads * spec.head_dim;
   const int keys = spec.kv_heads * spec.head_dim;
   const auto bias = [&](const char* module, int width) {
@@ -37,18 +36,17 @@ std::array<DeviceArray<const float>, 3> declare_biases(DenseWeights& weights, co
 
 }  // namespace
 
-GroupedAttention::GroupedAttention(ModelParts& parts, const std::string& prefix, const GroupedAttentionSpec& spec,
-                                   Rotation rotation)
+Gqa::Gqa(ModelParts& parts, const std::string& prefix, const GqaSpec& spec, Rotation rotation)
     : spec_(spec), rotation_(rotation) {
   DenseWeights& weights = parts.weights;
   const int dim = spec.head_dim;
   const std::array qkv = find_projections(weights, prefix, spec);
   const MatrixSource output =
       weights.find({prefix + "o_proj", spec.hidden, kDummyAttentionGain}, spec.heads * dim, spec.storage);
-  share_ = share_of(parts.shard, HeadGroups{spec.kv_heads, spec.heads / spec.kv_heads,
-                                            fewest_to_fill(dim, group_columns(output.format))});
-  const Range queries = share_.heads.times(dim);
-  const Range keys = share_.groups.times(dim);
+  own_ = range_for(parts.shard, HeadGroups{spec.kv_heads, spec.heads / spec.kv_heads,
+                                           fewest_to_fill(dim, group_columns(output.format))});
+  const Range queries = own_.heads.times(dim);
+  const Range keys = own_.groups.times(dim);
   qkv_ = weights.linear(std::array{qkv[0].part(queries), qkv[1].part(keys), qkv[2].part(keys)});
   output_ = &weights.matrix(output.column_part(queries));
   cache_ = &parts.state.declare_cache(2 * keys.count, 1, 2 * keys.count);
@@ -74,7 +72,7 @@ GroupedAttention::GroupedAttention(ModelParts& parts, const std::string& prefix,
   }
 }
 
-void GroupedAttention::normalize_across_heads(const Pass& pass, Rows queries, Rows keys) const {
+void Gqa::normalize_across_heads(const Pass& pass, Rows queries, Rows keys) const {
   Backend& backend = pass.backend;
   if (pass.collectives == nullptr) {
     backend.rms_norm(queries, query_norm_.get(), spec_.epsilon, queries);
@@ -82,26 +80,26 @@ void GroupedAttention::normalize_across_heads(const Pass& pass, Rows queries, Ro
     return;
   }
   // Of the ranks that replicate a key head, the one with its first query head counts it.
-  const bool counts_keys = !share_.idle && share_.heads.first % (spec_.heads / spec_.kv_heads) == 0;
+  const bool counts_keys = !own_.idle && own_.heads.first % (spec_.heads / spec_.kv_heads) == 0;
   const Rows means = mean_squares_(pass.step);
   if (!counts_keys) backend.clear(means);
-  if (!share_.idle) backend.mean_squares(queries, spec_.heads * spec_.head_dim, means.columns(0, 1));
+  if (!own_.idle) backend.mean_squares(queries, spec_.heads * spec_.head_dim, means.columns(0, 1));
   if (counts_keys) backend.mean_squares(keys, spec_.kv_heads * spec_.head_dim, means.columns(1, 1));
   pass.sum_over_ranks(means);
   backend.normalize(means.columns(0, 1), query_norm_.get(), spec_.epsilon, queries);
   backend.normalize(means.columns(1, 1), key_norm_.get(), spec_.epsilon, keys);
 }
 
-void GroupedAttention::forward(const Pass& pass, Rows x, Rows out) const {
+void Gqa::forward(const Pass& pass, Rows x, Rows out) const {
   Backend& backend = pass.backend;
-  const int kv_width = share_.groups.count * spec_.head_dim;
+  const int kv_width = own_.groups.count * spec_.head_dim;
   const Rows projected = projected_(pass.step);
   const Rows queries = projected.columns(0, output_->columns);
   const Rows keys = projected.columns(queries.width, kv_width);
   const Rows values = projected.columns(queries.width + kv_width, kv_width);
   qkv_(backend, x, projected);
   if (spec_.norm == QueryKeyNorm::kAcrossHeads) normalize_across_heads(pass, queries, keys);
-  if (share_.idle) return backend.clear(out);
+  if (own_.idle) return backend.clear(out);
 
   const auto prepare = [&](Rows heads, const float* bias, const float* norm_weight, const PagedCache& cache) {
     backend.transform_heads(pass.step,
@@ -122,8 +120,8 @@ void GroupedAttention::forward(const Pass& pass, Rows x, Rows out) const {
 
   const Rows attended = attended_(pass.step);
   backend.attend(pass.step,
-                 {.heads = share_.heads.count,
-                  .kv_heads = share_.groups.count,
+                 {.heads = own_.heads.count,
+                  .kv_heads = own_.groups.count,
                   .head_dim = spec_.head_dim,
                   .value_column = kv_width,
                   .scale = spec_.scale,

@@ -10,7 +10,7 @@ namespace tandem {
 
 enum class QueryKeyNorm : uint8_t { kNone, kPerHead, kAcrossHeads };
 
-struct GroupedAttentionSpec {
+struct GqaSpec {
   int hidden = 0;
   int heads = 0;
   int kv_heads = 0;
@@ -24,17 +24,17 @@ struct GroupedAttentionSpec {
 
 // Grouped-query attention (GQA), causal over the whole context. RoPE rotates the first dimensions of each head.
 // A rank holds a range of the query heads, and the KV heads that those read.
-class GroupedAttention final : public Block {
+class Gqa final : public Block {
  public:
-  GroupedAttention(ModelParts& parts, const std::string& prefix, const GroupedAttentionSpec& spec, Rotation rotation);
+  Gqa(ModelParts& parts, const std::string& prefix, const GqaSpec& spec, Rotation rotation);
 
   void forward(const Pass& pass, Rows x, Rows out) const override;
 
  private:
   void normalize_across_heads(const Pass& pass, Rows queries, Rows keys) const;
 
-  GroupedAttentionSpec spec_;
-  HeadShare share_;
+  GqaSpec spec_;
+  RankHeads own_;
   Rotation rotation_;
   Linear qkv_;
   const Matrix* output_ = nullptr;

@@ -6,28 +6,28 @@
 
 namespace tandem {
 
-struct StreamSpec {
+struct HyperConnectionSpec {
   int hidden = 0;
   int sinkhorn_iterations = 0;
   float mix_epsilon = 0;
   float norm_epsilon = 0;
 };
 
-// A hyper-connection (mHC), which replaces a residual connection and its norm. The residual is kStreams vectors for
-// each token, [tokens, kStreams * hidden]. Every rank holds all of it.
-class StreamMixer {
+// A hyper-connection (mHC), which replaces a residual connection and its norm. The residual is kResiduals vectors for
+// each token, [tokens, kResiduals * hidden]. Every rank holds all of it.
+class HyperMixer {
  public:
-  // `outputs` is kHyperMixes around a block, and kStreams at the model's end, where expand() has no use.
-  StreamMixer(ModelParts& parts, const std::string& prefix, const std::string& norm, const StreamSpec& spec,
-              int outputs);
+  // `outputs` is kHyperMixes around a block, and kResiduals at the model's end, where expand() has no use.
+  HyperMixer(ModelParts& parts, const std::string& prefix, const std::string& norm, const HyperConnectionSpec& spec,
+             int outputs);
 
-  // Mixes the streams into one normalised input, [tokens, hidden], and computes the weights for expand().
-  void collapse(const Pass& pass, Rows streams, Rows block_input) const;
-  // Mixes the streams with each other and adds the block's output to them, by the weights of the last collapse().
-  void expand(const Pass& pass, Rows streams, Rows block_output) const;
+  // Mixes the residuals into one normalised input, [tokens, hidden], and computes the weights for expand().
+  void collapse(const Pass& pass, Rows residuals, Rows block_input) const;
+  // Mixes the residuals with each other and adds the block's output to them, by the weights of the last collapse().
+  void expand(const Pass& pass, Rows residuals, Rows block_output) const;
 
  private:
-  StreamSpec spec_;
+  HyperConnectionSpec spec_;
   int outputs_;
   DeviceArray<const float> projection_;
   DeviceArray<const float> base_;

@@ -14,22 +14,21 @@ void add_head_parts(const MatrixSource& whole, int head_rows, Range heads, Range
 
 }  // namespace
 
-LatentAttention::LatentAttention(ModelParts& parts, const std::string& prefix, const LatentAttentionSpec& spec,
-                                 Rotation rotation)
+Mla::Mla(ModelParts& parts, const std::string& prefix, const MlaSpec& spec, Rotation rotation)
     : spec_(spec),
       rotation_(rotation),
-      query_norm_(parts.weights.norm(prefix + "q_a_layernorm", spec.query_rank, spec.norm_dtype)),
-      latent_norm_(parts.weights.norm(prefix + "kv_a_layernorm", spec.latent_rank, spec.norm_dtype)),
-      cache_(parts.state.declare_cache(spec.latent_rank + rotation.dimensions(), 1, spec.latent_rank)) {
+      query_norm_(parts.weights.norm(prefix + "q_a_layernorm", spec.q_lora_rank, spec.norm_dtype)),
+      latent_norm_(parts.weights.norm(prefix + "kv_a_layernorm", spec.kv_lora_rank, spec.norm_dtype)),
+      cache_(parts.state.declare_cache(spec.kv_lora_rank + rotation.dimensions(), 1, spec.kv_lora_rank)) {
   DenseWeights& weights = parts.weights;
   const MatrixSource output =
       weights.find({prefix + "o_proj", spec.hidden, kDummyAttentionGain}, spec.heads * spec.value_dim, spec.storage);
-  heads_ = share_of(parts.shard, spec.heads, fewest_to_fill(spec.value_dim, group_columns(output.format)));
+  heads_ = range_for(parts.shard, spec.heads, fewest_to_fill(spec.value_dim, group_columns(output.format)));
   output_ = &weights.matrix(output.column_part(heads_.range.times(spec.value_dim)));
-  absorbed_ = parts.workspace.declare("attended", heads_.range.count * spec.latent_rank);
+  absorbed_ = parts.workspace.declare("attended", heads_.range.count * spec.kv_lora_rank);
   values_ = parts.workspace.declare("projected", output_->columns);
   declare_head_matrices(weights, prefix);
-  std::vector down{weights.find({prefix + "q_a_proj", spec.query_rank}, spec.hidden, spec.storage),
+  std::vector down{weights.find({prefix + "q_a_proj", spec.q_lora_rank}, spec.hidden, spec.storage),
                    weights.find({prefix + "kv_a_proj_with_mqa", cache_.width}, spec.hidden, spec.storage)};
   if (spec.index_heads > 0) {
     const std::string own = prefix + "indexer.";
@@ -37,7 +36,7 @@ LatentAttention::LatentAttention(ModelParts& parts, const std::string& prefix, c
     down.push_back(weights.find({own + "weights_proj", spec.index_heads}, spec.hidden, {}));
     const int query_width = spec.index_heads * kIndexHeadDim;
     indexer_.emplace(
-        Indexer{weights.matrix({own + "wq_b", query_width}, spec.query_rank, spec.storage),
+        Indexer{weights.matrix({own + "wq_b", query_width}, spec.q_lora_rank, spec.storage),
                 weights.norm(own + "k_norm", kIndexHeadDim, "F32"),
                 weights.floats({own + "k_norm.bias", "F32", {kIndexHeadDim}, TensorSpec::Fill::kCentred, 0.1F}),
                 parts.state.declare_cache(kIndexHeadDim, 1, kIndexHeadDim),
@@ -50,13 +49,13 @@ LatentAttention::LatentAttention(ModelParts& parts, const std::string& prefix, c
   queries_ = parts.workspace.declare("projected", query_up_->rows);
 }
 
-void LatentAttention::declare_head_matrices(DenseWeights& weights, const std::string& prefix) {
+void Mla::declare_head_matrices(DenseWeights& weights, const std::string& prefix) {
   const int heads = spec_.heads;
   const Range own = heads_.range;
   const int plain = spec_.plain_dim;
   const int rotated = rotation_.dimensions();
   const MatrixSource by_head =
-      weights.find({prefix + "q_b_proj", heads * (plain + rotated)}, spec_.query_rank, spec_.storage);
+      weights.find({prefix + "q_b_proj", heads * (plain + rotated)}, spec_.q_lora_rank, spec_.storage);
   std::vector<MatrixSource> queries;
   add_head_parts(by_head, plain + rotated, own, {0, plain}, queries);
   add_head_parts(by_head, plain + rotated, own, {plain, rotated}, queries);
@@ -66,13 +65,13 @@ void LatentAttention::declare_head_matrices(DenseWeights& weights, const std::st
   std::vector<MatrixSource> values;
   Checkpoint& checkpoint = weights.checkpoint();
   if (checkpoint.contains(prefix + "k_b_proj.weight")) {  // GGUF has kv_b_proj already split and transposed
-    keys = {find_stacked_matrices(checkpoint, prefix + "k_b_proj", heads, spec_.latent_rank, plain)
-                .part(own.times(spec_.latent_rank))};
-    values = {find_stacked_matrices(checkpoint, prefix + "v_b_proj", heads, spec_.value_dim, spec_.latent_rank)
+    keys = {find_stacked_matrices(checkpoint, prefix + "k_b_proj", heads, spec_.kv_lora_rank, plain)
+                .part(own.times(spec_.kv_lora_rank))};
+    values = {find_stacked_matrices(checkpoint, prefix + "v_b_proj", heads, spec_.value_dim, spec_.kv_lora_rank)
                   .part(own.times(spec_.value_dim))};
   } else {
     const MatrixSource both =
-        weights.find({prefix + "kv_b_proj", heads * (plain + spec_.value_dim)}, spec_.latent_rank, spec_.storage);
+        weights.find({prefix + "kv_b_proj", heads * (plain + spec_.value_dim)}, spec_.kv_lora_rank, spec_.storage);
     add_head_parts(both, plain + spec_.value_dim, own, {0, plain}, keys);
     add_head_parts(both, plain + spec_.value_dim, own, {plain, spec_.value_dim}, values);
     transpose_each(keys);
@@ -81,8 +80,7 @@ void LatentAttention::declare_head_matrices(DenseWeights& weights, const std::st
   value_up_ = &weights.stack(values);
 }
 
-void LatentAttention::select(const Pass& pass, const Indexer& indexer, Rows query_latent, Rows inputs,
-                             Attention& attention) const {
+void Mla::select(const Pass& pass, const Indexer& indexer, Rows query_latent, Rows inputs, Attention& attention) const {
   Backend& backend = pass.backend;
   Rope rope = rotation_.at_start();
   rope.adjacent = false;  // the indexer's pairs are half-split, whatever attention's are
@@ -102,21 +100,21 @@ void LatentAttention::select(const Pass& pass, const Indexer& indexer, Rows quer
   backend.transform_heads(pass.step, {.head_dim = kIndexHeadDim, .rope = rope, .rounding = indexer.rounding}, queries);
   // The published scores have a further positive factor, which cannot change their order.
   auto* selected = indexer.selected.as<int32_t>();
-  backend.select_entries(
+  backend.indexer_top_k(
       pass.step, {queries, inputs.columns(kIndexHeadDim, spec_.index_heads), indexer.keys, spec_.index_keep, selected});
   attention.selected = selected;
   attention.max_selected = spec_.index_keep;
 }
 
-void LatentAttention::forward(const Pass& pass, Rows x, Rows out) const {
+void Mla::forward(const Pass& pass, Rows x, Rows out) const {
   Backend& backend = pass.backend;
   if (heads_.idle) return backend.clear(out);
   const Step& step = pass.step;
   const int heads = heads_.range.count;
-  const int rank = spec_.latent_rank;
+  const int rank = spec_.kv_lora_rank;
   const int rotated = rotation_.dimensions();
   const Rows latents = latents_(step);
-  const Rows query_latent = latents.columns(0, spec_.query_rank);
+  const Rows query_latent = latents.columns(0, spec_.q_lora_rank);
   const Rows queries = queries_(step);
   const Rows plain_queries = queries.columns(0, heads * spec_.plain_dim);
   const Rows rotated_queries = queries.columns(plain_queries.width, heads * rotated);
@@ -130,10 +128,10 @@ void LatentAttention::forward(const Pass& pass, Rows x, Rows out) const {
                            .norm_weight = latent_norm_.get(),
                            .epsilon = spec_.epsilon,
                            .cache = cache_},
-                          latents.columns(spec_.query_rank, rank));
+                          latents.columns(spec_.q_lora_rank, rank));
   backend.transform_heads(step,
                           {.head_dim = rotated, .rope = rotation_.at_start(), .cache = cache_, .cache_column = rank},
-                          latents.columns(spec_.query_rank + rank, rotated));
+                          latents.columns(spec_.q_lora_rank + rank, rotated));
 
   Attention attention{.heads = heads,
                       .kv_heads = 1,
@@ -143,7 +141,7 @@ void LatentAttention::forward(const Pass& pass, Rows x, Rows out) const {
                       .positional_dim = rotated,
                       .positional_queries = rotated_queries};
   if (indexer_) {
-    const int first = spec_.query_rank + cache_.width;
+    const int first = spec_.q_lora_rank + cache_.width;
     select(pass, *indexer_, query_latent, latents.columns(first, latents.width - first), attention);
   }
   const Rows absorbed = absorbed_(step);

@@ -9,12 +9,12 @@
 
 namespace tandem {
 
-struct LatentAttentionSpec {
+struct MlaSpec {
   int hidden = 0;
   int heads = 0;
-  int query_rank = 0;   // q_lora_rank
-  int latent_rank = 0;  // kv_lora_rank
-  int plain_dim = 0;    // qk_nope_head_dim: the dimensions of a head that are not rotated
+  int q_lora_rank = 0;   // q_lora_rank
+  int kv_lora_rank = 0;  // kv_lora_rank
+  int plain_dim = 0;     // qk_nope_head_dim: the dimensions of a head that are not rotated
   int value_dim = 0;
   int index_heads = 0;  // 0 without an indexer
   int index_keep = 0;   // index_topk
@@ -25,13 +25,13 @@ struct LatentAttentionSpec {
 };
 
 // Multi-head latent attention (MLA), as in DeepSeek-V3, in its absorbed form. The cache holds, for each token, a latent
-// of latent_rank values and one rotated key, which all heads share. Keys and values are never expanded: the key matrix
+// of kv_lora_rank values and one rotated key, which all heads share. Keys and values are never expanded: the key matrix
 // is applied to the queries instead, and the value matrix to attention's output.
 // V3.2 adds an indexer, which picks the index_keep earlier tokens that each token attends to.
 // A rank holds a range of the heads, and replicates the latents, their cache and the indexer.
-class LatentAttention final : public Block {
+class Mla final : public Block {
  public:
-  LatentAttention(ModelParts& parts, const std::string& prefix, const LatentAttentionSpec& spec, Rotation rotation);
+  Mla(ModelParts& parts, const std::string& prefix, const MlaSpec& spec, Rotation rotation);
 
   void forward(const Pass& pass, Rows x, Rows out) const override;
 
@@ -50,13 +50,13 @@ class LatentAttention final : public Block {
   // Caches the indexer's keys, and gives `attention` its top-k. `inputs` is the new key, then the heads' weights.
   void select(const Pass& pass, const Indexer& indexer, Rows query_latent, Rows inputs, Attention& attention) const;
 
-  LatentAttentionSpec spec_;
+  MlaSpec spec_;
   Share heads_;
   Rotation rotation_;
   Linear down_;                       // the query's latent, the latent, the rotated key, then the indexer's inputs
   const Matrix* query_up_ = nullptr;  // all heads' plain dimensions, then all heads' rotated ones
-  const Matrix* key_up_ = nullptr;    // [latent_rank, plain_dim] for each head
-  const Matrix* value_up_ = nullptr;  // [value_dim, latent_rank] for each head
+  const Matrix* key_up_ = nullptr;    // [kv_lora_rank, plain_dim] for each head
+  const Matrix* value_up_ = nullptr;  // [value_dim, kv_lora_rank] for each head
   const Matrix* output_ = nullptr;
   DeviceArray<const float> query_norm_;
   DeviceArray<const float> latent_norm_;
@@ -64,7 +64,7 @@ class LatentAttention final : public Block {
   std::optional<Indexer> indexer_;
   Activation latents_;
   Activation queries_;
-  Activation absorbed_;  // [tokens, heads * latent_rank]: the queries, overwritten by attention's output
+  Activation absorbed_;  // [tokens, heads * kv_lora_rank]: the queries, overwritten by attention's output
   Activation values_;
 };
 

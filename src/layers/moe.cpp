@@ -1,32 +1,8 @@
 #include "layers/moe.h"
 
-#include <array>
 #include <utility>
 
-#include "layers/tensor_parallel.h"
-
 namespace tandem {
-
-Mlp::Mlp(ModelParts& parts, const std::string& prefix, const MlpSpec& spec) : swiglu_limit_(spec.swiglu_limit) {
-  DenseWeights& weights = parts.weights;
-  const MatrixSource gate = weights.find({prefix + spec.gate, spec.width}, spec.hidden, spec.storage);
-  const MatrixSource up = weights.find({prefix + spec.up, spec.width}, spec.hidden, spec.storage);
-  const MatrixSource down = weights.find({prefix + spec.down, spec.hidden}, spec.width, spec.storage);
-  const auto [width, idle] = share_of(parts.shard, spec.width, group_columns(down.format));
-  idle_ = idle;
-  gate_up_ = weights.linear(std::array{gate.part(width), up.part(width)});
-  down_ = &weights.matrix(down.column_part(width));
-  projected_ = parts.workspace.declare("projected", gate_up_.rows());
-}
-
-void Mlp::forward(const Pass& pass, Rows x, Rows out) const {
-  if (idle_) return pass.backend.clear(out);
-  const Rows gate_up = projected_(pass.step);
-  const Rows activations = gate_up.columns(0, down_->columns);
-  gate_up_(pass.backend, x, gate_up);
-  pass.backend.swiglu(gate_up, swiglu_limit_, activations);
-  pass.backend.linear(*down_, activations, out);
-}
 
 Moe::Moe(ModelParts& parts, RouterSpec router, ExpertLayer experts, std::optional<Mlp> shared)
     : router_(std::move(router)),

@@ -27,7 +27,7 @@ struct ModelParts {
   Checkpoint& expert_checkpoint;  // --kt-weight-path, or the same as the dense weights'
   ExpertStore experts;
   Workspace workspace;
-  AttentionState state;
+  KvCache state;
   ForcedRouting forced_routing;  // optional
   int routed_layers = 0;         // MoE layers declared so far
   int dummy_converted_bits = 0;  // 4 or 8 to make dummy experts as a converted directory has them

@@ -8,13 +8,13 @@ namespace tandem {
 
 // One rank's part. With more ranks than pieces, a rank is idle. It then declares rank 0's range, so that no matrix is
 // empty, and its output is zero.
-struct Share {
+struct RankRange {
   Range range;
   bool idle = false;
 };
 
 // Cuts fall on multiples of `unit`, so that no quantisation block is divided.
-Share share_of(Shard shard, int total, int unit);
+RankRange range_for(Shard shard, int total, int unit);
 
 // Query heads in groups that share weights: a KV head in GQA, or a low-rank output projection in DeepSeek-V4.
 struct HeadGroups {
@@ -24,14 +24,14 @@ struct HeadGroups {
   int group_unit = 1;  // and of this many groups
 };
 
-struct HeadShare {
+struct RankHeads {
   Range groups;
   Range heads;  // counted over all groups
   bool idle = false;
 };
 
 // A rank gets whole groups if there are enough. Otherwise several ranks replicate a group and divide its heads.
-HeadShare share_of(Shard shard, const HeadGroups& layout);
+RankHeads range_for(Shard shard, const HeadGroups& layout);
 
 // The smallest n for which n * width is a multiple of `unit`.
 int fewest_to_fill(int width, int unit);

@@ -5,13 +5,13 @@
 namespace tandem {
 
 Vocabulary::Vocabulary(ModelParts& parts, const std::string& embedding_module,
-                       const std::optional<std::string>& head_module, int size, int hidden)
-    : size_(size), tokens_(share_of(parts.shard, size, kPanelRows)) {
+                       const std::optional<std::string>& lm_head_module, int size, int hidden)
+    : size_(size), tokens_(range_for(parts.shard, size, kPanelRows)) {
   const auto table = [&](const std::string& module, float gain) {
     return &parts.weights.matrix(parts.weights.find({module, size, gain}, hidden, {}).part(tokens_.range));
   };
-  embedding_ = table(embedding_module, head_module ? std::sqrt(static_cast<float>(hidden)) : 1);
-  head_ = head_module ? table(*head_module, 1) : embedding_;
+  embedding_ = table(embedding_module, lm_head_module ? std::sqrt(static_cast<float>(hidden)) : 1);
+  lm_head_ = lm_head_module ? table(*lm_head_module, 1) : embedding_;
 }
 
 void Vocabulary::embed(const Pass& pass, float scale, Rows out) const {
@@ -21,7 +21,7 @@ void Vocabulary::embed(const Pass& pass, float scale, Rows out) const {
 
 void Vocabulary::score(const Pass& pass, Rows x, Rows logits) const {
   if (pass.collectives != nullptr) pass.backend.clear(logits);
-  if (!tokens_.idle) pass.backend.linear(*head_, x, logits.columns(tokens_.range.first, tokens_.range.count));
+  if (!tokens_.idle) pass.backend.linear(*lm_head_, x, logits.columns(tokens_.range.first, tokens_.range.count));
   pass.sum_over_ranks(logits);
 }
 

@@ -10,13 +10,13 @@ namespace tandem {
 // The embedding table and the LM head, each [vocabulary, hidden]. A rank holds the rows of a range of token ids.
 class Vocabulary {
  public:
-  // Without `head_module`, the embedding is the head too.
-  Vocabulary(ModelParts& parts, const std::string& embedding_module, const std::optional<std::string>& head_module,
+  // Without `lm_head_module`, the embedding is the head too.
+  Vocabulary(ModelParts& parts, const std::string& embedding_module, const std::optional<std::string>& lm_head_module,
              int size, int hidden);
 
   [[nodiscard]] int size() const { return size_; }
   [[nodiscard]] const Matrix& embedding() const { return *embedding_; }
-  [[nodiscard]] const Matrix& head() const { return *head_; }
+  [[nodiscard]] const Matrix& lm_head() const { return *lm_head_; }
 
   // embed() writes [tokens, hidden], repeated if `out` is wider. score() writes [rows of x, vocabulary]. Both end with
   // an all-reduce, so every rank has the whole result.
@@ -25,9 +25,9 @@ class Vocabulary {
 
  private:
   int size_;
-  Share tokens_;
+  RankRange tokens_;
   const Matrix* embedding_;
-  const Matrix* head_;
+  const Matrix* lm_head_;
 };
 
 }  // namespace tandem

@@ -10,10 +10,10 @@
 
 namespace tandem {
 
-GroupedAttentionSpec read_grouped_attention(const Config& config, QueryKeyNorm norm, double default_epsilon) {
+GqaSpec read_gqa(const Config& config, QueryKeyNorm norm, double default_epsilon) {
   require_flag(config, "use_sliding_window", false);
   if (config.has("clip_qkv")) config.refuse("clip_qkv", "is not supported; choose another model");
-  GroupedAttentionSpec spec{.hidden = read_hidden(config), .norm = norm};
+  GqaSpec spec{.hidden = read_hidden(config), .norm = norm};
   spec.kv_heads =
       config.integer(config.has("num_key_value_heads") ? "num_key_value_heads" : "num_attention_heads", 1, kMaxHeads);
   spec.heads = read_multiple(config, "num_attention_heads", spec.kv_heads, kMaxHeads);
@@ -24,8 +24,7 @@ GroupedAttentionSpec read_grouped_attention(const Config& config, QueryKeyNorm n
   return spec;
 }
 
-DecoderSpec with_grouped_attention(const Config& config, ModelParts& parts, const GroupedAttentionSpec& attention,
-                                   double default_rotated_share) {
+DecoderSpec with_gqa(const Config& config, ModelParts& parts, const GqaSpec& attention, double default_rotated_share) {
   for (const std::string& type : config.texts("layer_types")) {
     if (type != "full_attention") config.refuse("layer_types", "may hold only full_attention; choose another model");
   }
@@ -35,7 +34,7 @@ DecoderSpec with_grouped_attention(const Config& config, ModelParts& parts, cons
   const Rotation rotation = read_rotation(config, parts.weights, rotated, config.flag("rope_adjacent_pairs", false));
   return {.epsilon = attention.epsilon,
           .attention = [&parts, attention, rotation](int /*layer*/, const std::string& prefix) {
-            return std::make_unique<GroupedAttention>(parts, prefix + "self_attn.", attention, rotation);
+            return std::make_unique<Gqa>(parts, prefix + "self_attn.", attention, rotation);
           }};
 }
 

@@ -7,18 +7,18 @@
 #include <string_view>
 
 #include "layers/expert_sources.h"
-#include "layers/moe.h"
 #include "layers/gqa.h"
+#include "layers/moe.h"
 #include "models/decoder.h"
 
 namespace tandem {
 
 // Heads and sizes, with scores scaled by 1 / sqrt(head_dim).
-GroupedAttentionSpec read_grouped_attention(const Config& config, QueryKeyNorm norm, double default_epsilon);
+GqaSpec read_gqa(const Config& config, QueryKeyNorm norm, double default_epsilon);
 // A decoder with that attention in every layer, still without its feed-forward block. The config says what share of a
 // head is rotated, or else `default_rotated_share` does.
-DecoderSpec with_grouped_attention(const Config& config, ModelParts& parts, const GroupedAttentionSpec& attention,
-                                   double default_rotated_share = 1);
+DecoderSpec with_gqa(const Config& config, ModelParts& parts, const GqaSpec& attention,
+                     double default_rotated_share = 1);
 
 // The sizes of an MLP or of one expert. `module` is as for read_storage().
 MlpSpec read_mlp(const Config& config, std::string_view width_key, std::string_view module);

@@ -23,7 +23,6 @@ ChatDefaults defaults_of(const Family* family, const Config& generation) {
   const bool has_own = std::ranges::any_of(kSamplingKeys, [&](const char* key) { return generation.has(key); });
   const FamilyChat& chat = family->chat;
   return {{chat.end_of_turn.begin(), chat.end_of_turn.end()},
-          std::string(chat.built_in_format),
           has_own ? generation : generation.updated(Config::parse(chat.sampling, "the family's sampling"))};
 }
 

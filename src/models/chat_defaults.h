@@ -12,8 +12,6 @@ namespace tandem {
 struct ChatDefaults {
   // Markers that end a turn, beside the EOS that the configs name. Each counts if the tokenizer has it as one token.
   std::vector<std::string> end_of_turn;
-  // The name of the chat format that Tandem has built in for it, or empty if its Jinja template is the format.
-  std::string built_in_format;
   // In generation_config.json's keys: the checkpoint's own settings, or the family's if it recommends none.
   Config sampling;
 };

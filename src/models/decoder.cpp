@@ -9,7 +9,7 @@ namespace tandem {
 namespace {
 
 // A head of its own wins over tie_word_embeddings, as in transformers. Fine-tuning can untie it and leave the flag set.
-std::optional<std::string> head_module_of(const Config& config, const ModelParts& parts) {
+std::optional<std::string> lm_head_module_of(const Config& config, const ModelParts& parts) {
   const bool tied = config.flag("tie_word_embeddings", false) && !parts.weights.checkpoint().contains("lm_head.weight");
   return tied ? std::nullopt : std::optional<std::string>("lm_head");
 }
@@ -20,7 +20,7 @@ class Decoder final : public Model {
       : embedding_factor_(spec.embedding_factor),
         residual_factor_(spec.residual_factor),
         epsilon_(spec.epsilon),
-        vocabulary_(parts, "model.embed_tokens", head_module_of(config, parts),
+        vocabulary_(parts, "model.embed_tokens", lm_head_module_of(config, parts),
                     config.integer("vocab_size", 1, kMaxVocabulary), read_hidden(config)) {
     require_text(config, "hidden_act", "silu");
     const int hidden = read_hidden(config);

@@ -16,8 +16,7 @@
 namespace tandem {
 namespace {
 
-std::unique_ptr<Model> build_with_latent_attention(const Config& config, ModelParts& parts,
-                                                   LatentAttentionSpec attention) {
+std::unique_ptr<Model> build_with_latent_attention(const Config& config, ModelParts& parts, MlaSpec attention) {
   require_flag(config, "attention_bias", false);
   const Config rope = rope_section(config);
   const int rotated = read_multiple(config, "qk_rope_head_dim", 16, kMaxPositionalDim);
@@ -26,8 +25,8 @@ std::unique_ptr<Model> build_with_latent_attention(const Config& config, ModelPa
   const Rotation rotation = read_rotation(config, parts.weights, rotated, config.flag("rope_interleave", true));
   attention.hidden = read_hidden(config);
   attention.heads = config.integer("num_attention_heads", 1, kMaxHeads);
-  attention.query_rank = read_multiple(config, "q_lora_rank", kColumnMultiple, kMaxWidth);
-  attention.latent_rank =
+  attention.q_lora_rank = read_multiple(config, "q_lora_rank", kColumnMultiple, kMaxWidth);
+  attention.kv_lora_rank =
       read_multiple(config, "kv_lora_rank", parts.state.uses_fp8() ? kCacheScaleRun : kBlockColumns, kMaxHeadDim);
   attention.plain_dim = read_multiple(config, "qk_nope_head_dim", kBlockColumns, kMaxHeadDim);
   attention.value_dim = read_multiple(config, "v_head_dim", kColumnMultiple, kMaxHeadDim);
@@ -37,7 +36,7 @@ std::unique_ptr<Model> build_with_latent_attention(const Config& config, ModelPa
 
   DecoderSpec spec{.epsilon = attention.epsilon, .norm_dtype = attention.norm_dtype};
   spec.attention = [&](int /*layer*/, const std::string& prefix) {
-    return std::make_unique<LatentAttention>(parts, prefix + "self_attn.", attention, rotation);
+    return std::make_unique<Mla>(parts, prefix + "self_attn.", attention, rotation);
   };
   spec.feed_forward = [&](int layer, const std::string& prefix) {
     return deepseek_feed_forward(config, parts, layer, prefix);
@@ -118,7 +117,7 @@ Family deepseek_v32_family() {
   family.model_type = "deepseek_v32";
   family.build = build_deepseek_v32;
   family.gguf.architecture = "deepseek32";
-  family.chat = {.built_in_format = "deepseek-v32"};
+  family.chat = {};
   return family;
 }
 

@@ -26,7 +26,7 @@ struct V4Settings {
   RopeFrequencies window_rope;      // of the layers with ratio 0
   RopeFrequencies compressed_rope;  // of the others
   int experts = 0;
-  StreamSpec streams;
+  HyperConnectionSpec residuals;
   CompressedAttentionSpec attention;
   Router router;
   MlpSpec shared_expert;
@@ -114,7 +114,7 @@ V4Settings read_settings(const Config& config) {
   require_flag(config, "attention_bias", false);
   require_flag(config, "norm_topk_prob", true);
   require_flag(config, "tie_word_embeddings", false);
-  require_integer(config, "hc_mult", kStreams);
+  require_integer(config, "hc_mult", kResiduals);
   require_integer(config, "index_head_dim", kIndexHeadDim);
   require_integer(config, "n_shared_experts", 1);
   require_integer(config, "num_key_value_heads", 1);
@@ -131,14 +131,14 @@ V4Settings read_settings(const Config& config) {
   dense.deepseek_names = true;
   const int groups = config.integer("o_groups", 1, kMaxHeads);
 
-  settings.streams = {settings.hidden, config.integer("hc_sinkhorn_iters", 1, 1000), read_positive(config, "hc_eps"),
-                      epsilon};
+  settings.residuals = {settings.hidden, config.integer("hc_sinkhorn_iters", 1, 1000), read_positive(config, "hc_eps"),
+                        epsilon};
   settings.attention = {.hidden = settings.hidden,
                         .heads = read_multiple(config, "num_attention_heads", groups, kMaxHeads),
                         .head_dim = read_multiple(config, "head_dim", 128, kMaxHeadDim),
-                        .query_rank = read_multiple(config, "q_lora_rank", kBlockColumns, kMaxWidth),
+                        .q_lora_rank = read_multiple(config, "q_lora_rank", kBlockColumns, kMaxWidth),
                         .output_groups = groups,
-                        .output_rank = read_multiple(config, "o_lora_rank", kBlockColumns, kMaxWidth),
+                        .o_lora_rank = read_multiple(config, "o_lora_rank", kBlockColumns, kMaxWidth),
                         .window = config.integer("sliding_window", 1, kMaxWidth),
                         .index_heads = config.integer("index_n_heads", 1, kMaxIndexHeads),
                         .index_keep = config.integer("index_topk", 1, kMaxWidth),
@@ -178,8 +178,8 @@ class DeepseekV4 final : public Model {
  public:
   DeepseekV4(const V4Settings& settings, ModelParts& parts)
       : vocabulary_(parts, "embed", "head", settings.vocabulary, settings.hidden),
-        end_(parts, "hc_head_", "norm", settings.streams, kStreams),
-        streams_(parts.workspace.declare("state", kStreams * settings.hidden)),
+        end_(parts, "hc_head_", "norm", settings.residuals, kResiduals),
+        residuals_(parts.workspace.declare("state", kResiduals * settings.hidden)),
         block_input_(parts.workspace.declare("block input", settings.hidden)),
         block_output_(parts.workspace.declare("block output", settings.hidden)) {
     const Rotation window_only(parts.weights, settings.window_rope, /*adjacent=*/true);
@@ -189,30 +189,30 @@ class DeepseekV4 final : public Model {
       const std::string prefix = "layers." + std::to_string(index) + ".";
       CompressedAttentionSpec attention = settings.attention;
       attention.ratio = settings.ratios[index];
-      layers_.push_back({{parts, prefix + "hc_attn_", prefix + "attn_norm", settings.streams, kHyperMixes},
+      layers_.push_back({{parts, prefix + "hc_attn_", prefix + "attn_norm", settings.residuals, kHyperMixes},
                          {parts, prefix + "attn.", attention, attention.ratio > 0 ? compressed : window_only},
-                         {parts, prefix + "hc_ffn_", prefix + "ffn_norm", settings.streams, kHyperMixes},
+                         {parts, prefix + "hc_ffn_", prefix + "ffn_norm", settings.residuals, kHyperMixes},
                          build_moe(parts, settings, index, prefix + "ffn.")});
     }
   }
 
   [[nodiscard]] Rows forward(const Pass& pass) const override {
-    const Rows streams = streams_(pass.step);
+    const Rows residuals = residuals_(pass.step);
     const Rows x = block_input_(pass.step);
     const Rows y = block_output_(pass.step);
-    vocabulary_.embed(pass, 1, streams);
+    vocabulary_.embed(pass, 1, residuals);
     for (const Layer& layer : layers_) {
       if (pass.abandoned()) break;
-      layer.around_attention.collapse(pass, streams, x);
+      layer.around_attention.collapse(pass, residuals, x);
       layer.attention.forward(pass, x, y);
       pass.finish_block(y);
-      layer.around_attention.expand(pass, streams, y);
-      layer.around_moe.collapse(pass, streams, x);
+      layer.around_attention.expand(pass, residuals, y);
+      layer.around_moe.collapse(pass, residuals, x);
       layer.moe.forward(pass, x, y);
       pass.finish_block(y);
-      layer.around_moe.expand(pass, streams, y);
+      layer.around_moe.expand(pass, residuals, y);
     }
-    end_.collapse(pass, streams, x);
+    end_.collapse(pass, residuals, x);
     return x;
   }
 
@@ -220,16 +220,16 @@ class DeepseekV4 final : public Model {
 
  private:
   struct Layer {
-    StreamMixer around_attention;
+    HyperMixer around_attention;
     CompressedAttention attention;
-    StreamMixer around_moe;
+    HyperMixer around_moe;
     Moe moe;
   };
 
   Vocabulary vocabulary_;
   std::vector<Layer> layers_;
-  StreamMixer end_;
-  Activation streams_;  // the residual, [tokens, kStreams * hidden]
+  HyperMixer end_;
+  Activation residuals_;  // the residual, [tokens, kResiduals * hidden]
   Activation block_input_;
   Activation block_output_;
 };
@@ -318,8 +318,7 @@ Family deepseek_v4_family() {
           .build = build_deepseek_v4,
           .rope_keys = "qk_rope_head_dim compress_rope_theta",
           .gguf = describe_v4_gguf(),
-          .skipped = {.draft_prefixes = {"mtp."}},
-          .chat = {.built_in_format = "deepseek-v4"}};
+          .skipped = {.draft_prefixes = {"mtp."}}};
 }
 
 }  // namespace tandem

@@ -23,7 +23,6 @@ struct SkippedTensors {
 struct FamilyChat {
   // Published configs omit some of these. Each counts where the tokenizer has it as one token.
   std::vector<std::string_view> end_of_turn;
-  std::string_view built_in_format;  // empty if the checkpoint's Jinja template is the format
   std::string_view sampling = "{}";  // as in generation_config.json, for checkpoints that recommend none
 };
 
@@ -33,7 +32,7 @@ struct Family {
   // Checks the config, and declares the model's tensors, caches and activations to `parts`. Allocates nothing.
   std::unique_ptr<Model> (*build)(const Config& config, ModelParts& parts) = nullptr;
   // The config's top-level RoPE keys that `build` reads beyond rope_config.h's, with spaces between them. Any other is
-  // refused. The default is what with_grouped_attention() reads.
+  // refused. The default is what with_gqa() reads.
   std::string_view rope_keys = "rotary_dim rope_adjacent_pairs";
   GgufDescription gguf;
   SkippedTensors skipped;

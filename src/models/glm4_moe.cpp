@@ -8,9 +8,9 @@ namespace {
 
 std::unique_ptr<Model> build_glm4_moe(const Config& config, ModelParts& parts) {
   const QueryKeyNorm norm = config.flag("use_qk_norm", false) ? QueryKeyNorm::kPerHead : QueryKeyNorm::kNone;
-  GroupedAttentionSpec attention = read_grouped_attention(config, norm, 1e-5);
+  GqaSpec attention = read_gqa(config, norm, 1e-5);
   attention.biases = config.flag("attention_bias", false);
-  DecoderSpec spec = with_grouped_attention(config, parts, attention, /*default_rotated_share=*/0.5);
+  DecoderSpec spec = with_gqa(config, parts, attention, /*default_rotated_share=*/0.5);
   spec.feed_forward = [&](int layer, const std::string& prefix) {
     return deepseek_feed_forward(config, parts, layer, prefix);
   };

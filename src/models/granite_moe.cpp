@@ -9,9 +9,9 @@ namespace tandem {
 namespace {
 
 std::unique_ptr<Model> build_granite_moe(const Config& config, ModelParts& parts) {
-  GroupedAttentionSpec attention = read_grouped_attention(config, QueryKeyNorm::kNone, 1e-6);
+  GqaSpec attention = read_gqa(config, QueryKeyNorm::kNone, 1e-6);
   attention.scale = read_positive(config, "attention_multiplier", 1);
-  DecoderSpec spec = with_grouped_attention(config, parts, attention);
+  DecoderSpec spec = with_gqa(config, parts, attention);
   spec.embedding_factor = read_positive(config, "embedding_multiplier", 1);
   spec.residual_factor = read_positive(config, "residual_multiplier", 1);
   spec.logit_factor = 1 / read_positive(config, "logits_scaling", 1);

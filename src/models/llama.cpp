@@ -7,7 +7,7 @@ namespace tandem {
 namespace {
 
 std::unique_ptr<Model> build_llama(const Config& config, ModelParts& parts) {
-  DecoderSpec spec = with_grouped_attention(config, parts, read_grouped_attention(config, QueryKeyNorm::kNone, 1e-6));
+  DecoderSpec spec = with_gqa(config, parts, read_gqa(config, QueryKeyNorm::kNone, 1e-6));
   spec.feed_forward = [&](int /*layer*/, const std::string& prefix) { return dense_mlp(config, parts, prefix); };
   return build_decoder(config, parts, spec);
 }

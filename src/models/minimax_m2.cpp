@@ -26,8 +26,7 @@ std::unique_ptr<Model> build_minimax_m2(const Config& config, ModelParts& parts)
   expert.up = "w3";
   expert.down = "w2";
 
-  DecoderSpec spec =
-      with_grouped_attention(config, parts, read_grouped_attention(config, QueryKeyNorm::kAcrossHeads, 1e-6));
+  DecoderSpec spec = with_gqa(config, parts, read_gqa(config, QueryKeyNorm::kAcrossHeads, 1e-6));
   spec.feed_forward = [&](int layer, const std::string& layer_prefix) {
     const std::string prefix = layer_prefix + "block_sparse_moe.";
     RouterSpec router = biased_router(config, parts, prefix + "gate", prefix + "e_score_correction_bias", experts);

@@ -3,8 +3,8 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
-#include "checkpoint/gguf/gguf.h"
 #include "base/json.h"
+#include "checkpoint/gguf/gguf.h"
 #include "checkpoint/model_files.h"
 #include "models/registry.h"
 

@@ -7,8 +7,7 @@ namespace tandem {
 namespace {
 
 std::unique_ptr<Model> build_olmoe(const Config& config, ModelParts& parts) {
-  DecoderSpec spec =
-      with_grouped_attention(config, parts, read_grouped_attention(config, QueryKeyNorm::kAcrossHeads, 1e-5));
+  DecoderSpec spec = with_gqa(config, parts, read_gqa(config, QueryKeyNorm::kAcrossHeads, 1e-5));
   spec.feed_forward = [&](int layer, const std::string& prefix) {
     return softmax_moe(config, parts, prefix + "mlp.gate", config.flag("norm_topk_prob", false),
                        {layer, prefix + "mlp.experts."}, "intermediate_size");

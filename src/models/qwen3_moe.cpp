@@ -12,8 +12,7 @@ namespace {
 std::unique_ptr<Model> build_qwen3_moe(const Config& config, ModelParts& parts) {
   const std::vector<int> dense_layers = config.integers("mlp_only_layers");
   const int period = config.integer("decoder_sparse_step", 1, INT_MAX, 1);
-  DecoderSpec spec =
-      with_grouped_attention(config, parts, read_grouped_attention(config, QueryKeyNorm::kPerHead, 1e-6));
+  DecoderSpec spec = with_gqa(config, parts, read_gqa(config, QueryKeyNorm::kPerHead, 1e-6));
   spec.feed_forward = [&](int layer, const std::string& prefix) {
     if (std::ranges::count(dense_layers, layer) > 0 || (layer + 1) % period != 0)
       return dense_mlp(config, parts, prefix);

@@ -1,6 +1,6 @@
 #include "net/failure.h"
 
-namespace tandem::server {
+namespace tandem {
 namespace {
 
 std::string describe_overflow(const Overflow& overflow) {
@@ -22,4 +22,4 @@ Failure unavailable(std::string message) {
   return {.status = 503, .message = std::move(message), .headers = {"Retry-After: 5"}};
 }
 
-}  // namespace tandem::server
+}  // namespace tandem

@@ -10,7 +10,7 @@
 
 #include "base/error.h"
 
-namespace tandem::server {
+namespace tandem {
 
 // A request that does not fit the context. Agents recognise this by its wording, and then compact their conversation.
 struct Overflow {
@@ -48,4 +48,4 @@ class Overloaded : public std::runtime_error {
 // A 503 that tells the client to come back.
 Failure unavailable(std::string message);
 
-}  // namespace tandem::server
+}  // namespace tandem

@@ -57,14 +57,14 @@ class Curl {
 };
 
 struct Exchange {
-  const HttpRequest& request;
+  const HttpClientRequest& request;
   CURL* handle;
-  HttpResponse response;
+  HttpClientResponse response;
   std::exception_ptr thrown;  // must not unwind through libcurl
 };
 
 size_t on_header(char* data, size_t /*one*/, size_t size, void* context) {
-  HttpResponse& response = static_cast<Exchange*>(context)->response;
+  HttpClientResponse& response = static_cast<Exchange*>(context)->response;
   const std::string_view line(data, size);
   if (line.starts_with("HTTP/")) {
     response.headers.clear();  // any so far were a proxy's
@@ -95,7 +95,7 @@ int on_progress(void* context, curl_off_t /*to_get*/, curl_off_t /*got*/, curl_o
 }
 
 void configure(const Curl& curl, Exchange& exchange) {
-  const HttpRequest& request = exchange.request;
+  const HttpClientRequest& request = exchange.request;
   const auto set = [&](CURLoption option, auto value) { curl.set(exchange.handle, option, value); };
   set(CURLOPT_URL, request.url.c_str());
   set(CURLOPT_USERAGENT, "tandem");
@@ -151,7 +151,7 @@ std::optional<int64_t> parse_http_date(const std::string& text) {
   return seconds < 0 ? std::nullopt : std::optional(seconds);
 }
 
-HttpResponse send_request(const HttpRequest& request) {
+HttpClientResponse send_request(const HttpClientRequest& request) {
   if (!request.url.starts_with("https://") && !request.url.starts_with("http://")) {
     fail("{:.200} is not an http:// or https:// address; check HF_ENDPOINT", request.url);
   }
@@ -165,7 +165,7 @@ HttpResponse send_request(const HttpRequest& request) {
 
   const CURLcode result = curl.perform(handle.get());
   if (exchange.thrown) std::rethrow_exception(exchange.thrown);
-  HttpResponse& response = exchange.response;
+  HttpClientResponse& response = exchange.response;
   if (result != CURLE_OK) response.failure = detail[0] != '\0' ? detail.data() : curl.describe(result);
   curl.info(handle.get(), CURLINFO_RESPONSE_CODE, &response.status);
   const char* redirect = nullptr;

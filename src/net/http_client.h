@@ -10,7 +10,7 @@
 
 namespace tandem {
 
-struct HttpResponse {
+struct HttpClientResponse {
   std::string failure;  // why no whole response arrived; empty if one did
   long status = 0;
   std::map<std::string, std::string> headers;  // names in lower case
@@ -24,9 +24,9 @@ struct HttpResponse {
 };
 
 // Takes a piece of a 2xx body, after the status and headers are known. What it throws ends the request.
-using BodySink = std::function<void(const HttpResponse&, std::string_view)>;
+using BodySink = std::function<void(const HttpClientResponse&, std::string_view)>;
 
-struct HttpRequest {
+struct HttpClientRequest {
   std::string url;
   std::string bearer_token;
   uint64_t first_byte = 0;
@@ -44,6 +44,6 @@ std::optional<int64_t> parse_http_date(const std::string& text);
 
 // One HTTP or HTTPS request, following no redirect. Loads libcurl on first use, so that a machine that never
 // downloads does not need it. Certificates come from SSL_CERT_FILE or CURL_CA_BUNDLE where one is set.
-HttpResponse send_request(const HttpRequest& request);
+HttpClientResponse send_request(const HttpClientRequest& request);
 
 }  // namespace tandem

@@ -27,7 +27,7 @@
 #include "base/log.h"
 #include "net/http_wire.h"
 
-namespace tandem::server {
+namespace tandem {
 namespace {
 
 namespace asio = boost::asio;
@@ -68,7 +68,7 @@ std::optional<Failure> describe_bad_http(ErrorCode error) {
   return Failure{400, fmt::format("This is not an HTTP/1 request: {}", error.message())};
 }
 
-HttpRequest read_head(const Parser& parser, bool on_loopback) {
+HttpRequest read_headers(const Parser& parser, bool on_loopback) {
   const auto& message = parser.get();
   HttpRequest request{.method = message.method() == http::verb::head ? "GET" : std::string(message.method_string()),
                       .path = decode_path(message.target()),
@@ -190,11 +190,11 @@ class Connection : public std::enable_shared_from_this<Connection> {
     if (!error) error = std::get<0>(co_await http::async_read_header(stream_, buffer_, parser, kAwait));
     resting_since_.reset();
     auto& message = parser.get();
-    request = read_head(parser, shared_.on_loopback);
+    request = read_headers(parser, shared_.on_loopback);
     request.memory = &memory_;
     framing.keep_alive = message.keep_alive();
     framing.can_chunk = message.version() >= 11;
-    framing.head_only = message.method() == http::verb::head;
+    framing.headers_only = message.method() == http::verb::head;
     if (!error) refusal = shared_.routes.screen(request);
     if (refusal) co_return parser.is_done();
 
@@ -470,4 +470,4 @@ void HttpServer::drain(std::function<void()> done) { impl_->drain(std::move(done
 
 void HttpServer::stop(const std::string& reason) { impl_->stop(reason); }
 
-}  // namespace tandem::server
+}  // namespace tandem

@@ -13,7 +13,7 @@
 #include "net/failure.h"
 #include "net/memory_budget.h"
 
-namespace tandem::server {
+namespace tandem {
 
 inline constexpr size_t kMaxHeaderBytes = size_t{64} << 10;
 inline constexpr size_t kMaxBodyBytes = size_t{32} << 20;
@@ -100,4 +100,4 @@ class HttpServer {
   std::unique_ptr<Impl> impl_;
 };
 
-}  // namespace tandem::server
+}  // namespace tandem

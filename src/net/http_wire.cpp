@@ -8,7 +8,7 @@
 #include <charconv>
 #include <utility>
 
-namespace tandem::server {
+namespace tandem {
 
 std::string lower_case(std::string_view text) {
   std::string lower(text);
@@ -33,8 +33,8 @@ std::string decode_path(std::string_view target) {
 }
 
 Framing::Frame Framing::frame(const HttpPiece& piece) {
-  Frame frame{.before = std::exchange(started, true) ? "" : head(piece)};
-  if (head_only) return frame;
+  Frame frame{.before = std::exchange(started, true) ? "" : headers(piece)};
+  if (headers_only) return frame;
   frame.body = piece.body;
   if (chunked && !piece.body.empty()) {
     frame.before += fmt::format("{:x}\r\n", piece.body.size());
@@ -44,7 +44,7 @@ Framing::Frame Framing::frame(const HttpPiece& piece) {
   return frame;
 }
 
-std::string Framing::head(const HttpPiece& first) {
+std::string Framing::headers(const HttpPiece& first) {
   namespace http = boost::beast::http;
   chunked = !first.last && can_chunk;
   keep_alive = keep_alive && (first.last || chunked);
@@ -57,4 +57,4 @@ std::string Framing::head(const HttpPiece& first) {
   return bytes + "\r\n";
 }
 
-}  // namespace tandem::server
+}  // namespace tandem

@@ -7,7 +7,7 @@
 
 #include "net/http_server.h"
 
-namespace tandem::server {
+namespace tandem {
 
 // Header names and host names ignore case.
 std::string lower_case(std::string_view text);
@@ -25,14 +25,14 @@ struct Framing {
 
   bool keep_alive = false;
   bool can_chunk = true;  // an HTTP/1.0 stream ends by closing instead
-  bool head_only = false;
+  bool headers_only = false;
   bool started = false;
   bool chunked = false;
 
   Frame frame(const HttpPiece& piece);
 
  private:
-  std::string head(const HttpPiece& first);
+  std::string headers(const HttpPiece& first);
 };
 
-}  // namespace tandem::server
+}  // namespace tandem

@@ -3,7 +3,7 @@
 #include <atomic>
 #include <cstddef>
 
-namespace tandem::server {
+namespace tandem {
 
 // The RAM that all open requests may hold together, from the first byte of a body to the last of its reply.
 class MemoryBudget {
@@ -47,4 +47,4 @@ class MemoryBudget {
 
 inline constexpr const char* kBudgetIsSpent = "Open requests hold all of the 512 MiB that they may. Try again later";
 
-}  // namespace tandem::server
+}  // namespace tandem

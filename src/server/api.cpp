@@ -7,12 +7,12 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "server/admin.h"
 #include "server/protocols/anthropic.h"
-#include "server/web/live.h"
 #include "server/protocols/native.h"
 #include "server/protocols/openai.h"
-#include "server/admin.h"
 #include "server/protocols/responses.h"
+#include "server/web/live.h"
 #include "server/web/web_page.h"
 
 namespace tandem::server {

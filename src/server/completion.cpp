@@ -7,8 +7,8 @@
 #include <charconv>
 
 #include "base/error.h"
-#include "server/protocols/form.h"
 #include "chat/grammar/answer_grammar.h"
+#include "server/protocols/form.h"
 
 namespace tandem::server {
 namespace {

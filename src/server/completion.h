@@ -4,11 +4,11 @@
 #include <optional>
 #include <vector>
 
+#include "chat/parsers/answer_parser.h"
+#include "chat/parsers/detokenizer.h"
 #include "engine/generator.h"
 #include "server/protocols/field.h"
 #include "server/served_model.h"
-#include "chat/parsers/answer_parser.h"
-#include "chat/parsers/detokenizer.h"
 
 namespace tandem::server {
 

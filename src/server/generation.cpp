@@ -136,7 +136,7 @@ class Generation::Sink {
   size_t prompt_tokens_;
   double arrived_ = monotonic_seconds();
   std::optional<double> last_event_;
-  std::optional<OutputStream> stream_;
+  std::optional<Detokenizer> stream_;
   bool keep_stop_token_;
   size_t logprobs_per_token_;
 };
@@ -167,7 +167,7 @@ void Generation::add(Completion completion) {
   if (prompt_logprobs_ > kMaxRequestLogprobs) throw BadRequest(too_many_logprobs());
   if (!request.sampling.seed) request.sampling.seed = model_.default_seeds->next();
 
-  std::optional<OutputStream> stream;
+  std::optional<Detokenizer> stream;
   if (model_.tokenizer || !completion.output.stop.empty())
     stream.emplace(model_.require_tokenizer(), completion.output);
   const auto grammar = completion.grammar ? model_.grammars->compile(std::move(*completion.grammar)) : nullptr;

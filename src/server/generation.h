@@ -9,8 +9,8 @@
 #include <variant>
 #include <vector>
 
-#include "server/completion.h"
 #include "net/failure.h"
+#include "server/completion.h"
 
 namespace tandem::server {
 
@@ -89,7 +89,7 @@ class Generation {
   class Sink;
   struct Waiting {
     Request request;
-    std::optional<OutputStream> stream;
+    std::optional<Detokenizer> stream;
     bool keep_stop_token = false;
     size_t logprobs_per_token = 0;
   };

@@ -8,8 +8,8 @@
 #include <mutex>
 #include <thread>
 
-#include "engine/generator.h"
 #include "chat/grammar/grammar.h"
+#include "engine/generator.h"
 
 namespace tandem::server {
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "checkpoint/model_files.h"
 
 namespace tandem::server {
 
@@ -31,9 +30,8 @@ GrammarVocabulary ServedModel::grammar_vocabulary() const {
 
 std::string_view ServedModel::token_bytes(int32_t token) const { return tokenizer ? tokenizer->bytes(token) : ""; }
 
-SamplingParams load_sampling_defaults(const std::filesystem::path& model) {
+SamplingParams read_sampling_defaults(const Config& config) {
   SamplingParams sampling;
-  const Config config = load_generation_config(model);
   const auto read = [&](std::string_view key, float& value, double min, double max) {
     const double number = config.number(key, value);
     if (number < min || number > max) {

@@ -1,11 +1,12 @@
 #pragma once
 
 #include <ctime>
-#include <filesystem>
 #include <memory>
 #include <optional>
 #include <string>
 
+#include "chat/templates/markup.h"
+#include "checkpoint/config.h"
 #include "engine/generator.h"
 #include "server/default_seeds.h"
 #include "server/grammars.h"
@@ -13,7 +14,6 @@
 #include "server/metrics.h"
 #include "server/open_requests.h"
 #include "server/response_store.h"
-#include "chat/templates/markup.h"
 
 namespace tandem::server {
 
@@ -55,7 +55,7 @@ struct ServedModel {
   [[nodiscard]] std::string_view token_bytes(int32_t token) const;
 };
 
-// The sampling that a model's generation_config.json recommends. Throws Error for a value out of range.
-SamplingParams load_sampling_defaults(const std::filesystem::path& model);
+// Takes the keys of generation_config.json. Throws Error for a value out of range.
+SamplingParams read_sampling_defaults(const Config& config);
 
 }  // namespace tandem::server

@@ -12,7 +12,7 @@ namespace tandem {
 namespace {
 
 constexpr int32_t kNone = -1;
-constexpr size_t kMaxRankedBytes = 4096;  // as every cut of a token is tried
+constexpr size_t kMaxTokenBytes = 4096;  // as every cut of a token is tried
 
 // Merging takes 24 bytes of memory a byte, so a very long word is done in windows. Each window's last tokens, which
 // what follows could change, are left to the next.
@@ -89,7 +89,7 @@ Bpe::Bpe(const BpeModel& model) {
 
   if (model.merges_by_id) {
     for (const auto& [spelling, id] : model.vocab) {
-      if (spelling.size() > kMaxRankedBytes) fail("a token is longer than {} bytes", kMaxRankedBytes);
+      if (spelling.size() > kMaxTokenBytes) fail("a token is longer than {} bytes", kMaxTokenBytes);
       for (size_t cut = 1; cut < spelling.size(); ++cut) {
         const auto left = model.vocab.find(spelling.substr(0, cut));
         const auto right = left != model.vocab.end() ? model.vocab.find(spelling.substr(cut)) : left;
@@ -105,9 +105,9 @@ Bpe::Bpe(const BpeModel& model) {
     return token->second;
   };
   merges_.reserve(2 * model.merges.size());
-  uint32_t rank = 0;
+  uint32_t priority = 0;
   for (const auto& [left, right] : model.merges)
-    merges_[pack(id_of(left), id_of(right))] = {rank++, id_of(left + right)};
+    merges_[pack(id_of(left), id_of(right))] = {priority++, id_of(left + right)};
 }
 
 const Bpe::Merge* Bpe::find_merge(int32_t left, int32_t right) const {
@@ -143,12 +143,12 @@ size_t Bpe::encode_start(std::string_view word, size_t wanted, std::vector<int32
     if (at == kNone || symbols[at].next == kNone) return nullptr;
     return find_merge(symbols[at].token, symbols[symbols[at].next].token);
   };
-  // Rank and position: the lowest rank goes first, then the leftmost.
+  // Rank and position: the lowest priority goes first, then the leftmost.
   std::vector<uint64_t> storage;
   storage.reserve(symbols.size());
   std::priority_queue candidates(std::greater<>(), std::move(storage));
   const auto propose = [&](int32_t at) {
-    if (const Merge* merge = merge_at(at)) candidates.push(pack(merge->rank, at));
+    if (const Merge* merge = merge_at(at)) candidates.push(pack(merge->priority, at));
   };
   for (int32_t at = 0; at < std::ssize(symbols); ++at) propose(at);
 
@@ -157,7 +157,7 @@ size_t Bpe::encode_start(std::string_view word, size_t wanted, std::vector<int32
     candidates.pop();
     const auto at = static_cast<int32_t>(static_cast<uint32_t>(candidate));
     const Merge* merge = merge_at(at);
-    const bool overtaken = merge == nullptr || pack(merge->rank, at) != candidate;
+    const bool overtaken = merge == nullptr || pack(merge->priority, at) != candidate;
     if (overtaken) continue;
 
     Symbol& left = symbols[at];

@@ -35,7 +35,7 @@ class Bpe {
 
  private:
   struct Merge {
-    uint32_t rank;
+    uint32_t priority;
     int32_t token;
   };
 

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <filesystem>
 #include <span>
 #include <string>
 #include <vector>
@@ -11,8 +10,5 @@ namespace tandem {
 
 // The tokenizer's EOS, and each of the markers that it has as one token.
 std::vector<int32_t> end_of_turn_tokens(std::span<const std::string> markers, const Tokenizer& tokenizer);
-
-// The tokenizer's EOS, and the tokens that end a turn in the model's family. Some published configs omit those.
-std::vector<int32_t> end_of_turn_tokens(const std::filesystem::path& model, const Tokenizer& tokenizer);
 
 }  // namespace tandem

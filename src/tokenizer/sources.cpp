@@ -98,10 +98,10 @@ TokenizerFile read_kimi_ranks(const fs::path& file) {
     if (line.empty()) continue;
     const size_t space = line.find(' ');
     const std::string bytes = from_base64(line.substr(0, space)).value_or("");
-    int32_t rank = -1;
-    const char* end = std::from_chars(line.data() + space + 1, line.data() + line.size(), rank).ptr;
-    if (bytes.empty() || end != line.data() + line.size() || rank < 0 || rank > kMaxTokenId ||
-        !tokenizer.model.vocab.emplace(spelling_of(bytes), rank).second) {
+    int32_t id = -1;
+    const char* end = std::from_chars(line.data() + space + 1, line.data() + line.size(), id).ptr;
+    if (bytes.empty() || end != line.data() + line.size() || id < 0 || id > kMaxTokenId ||
+        !tokenizer.model.vocab.emplace(spelling_of(bytes), id).second) {
       fail("{} is damaged: line {} is no new token with a rank. Download it again.", file.string(), number);
     }
   }

@@ -1,1 +1,1 @@
-tandem_library(advice DEPENDS tandem_engine nlohmann_json::nlohmann_json)
+tandem_library(tools DEPENDS tandem_engine tandem_hub)

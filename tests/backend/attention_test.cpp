@@ -306,8 +306,8 @@ TEST_P(AttentionOps, SelectionKeepsTheBestEntriesAndTheEarlierOfEquals) {
       const Floats queries = integers(tokens.size() * heads * kIndexHeadDim);
       const Floats weights = integers(tokens.size() * heads);
       std::vector<int32_t> expected(tokens.size() * kKeep, -1);
-      const Selection selection{upload_rows(queries, heads * kIndexHeadDim), upload_rows(weights, heads),
-                                upload_cache(keys, kIndexHeadDim, 4), kKeep, upload(expected)};
+      const IndexerTopK selection{upload_rows(queries, heads * kIndexHeadDim), upload_rows(weights, heads),
+                                  upload_cache(keys, kIndexHeadDim, 4), kKeep, upload(expected)};
       for (size_t i = 0; i < tokens.size(); ++i) {
         std::vector<double> scores((tokens[i].position + 1) / 4);
         if (scores.size() <= kKeep) continue;
@@ -323,7 +323,7 @@ TEST_P(AttentionOps, SelectionKeepsTheBestEntriesAndTheEarlierOfEquals) {
         std::sort(order.begin(), order.begin() + kKeep);
         std::copy_n(order.begin(), kKeep, &expected[i * kKeep]);
       }
-      backend->run([&] { backend->select_entries(step, selection); });
+      backend->run([&] { backend->indexer_top_k(step, selection); });
       EXPECT_EQ(download(selection.selected, expected.size()), expected) << heads << " heads";
     }
   }

@@ -36,7 +36,7 @@ class Sums : public testing::TestWithParam<std::string> {
     }
     for (const auto& backend : devices.backends) {
       backend->reserve({.tokens = 1, .hidden = 4});
-      on_host.push_back({backend->allocate_shared(kMostValues * sizeof(float))});
+      on_host.push_back({backend->allocate_mapped(kMostValues * sizeof(float))});
       on_device.push_back({backend->allocate(kMostValues * sizeof(float))});
     }
   }

@@ -117,17 +117,17 @@ TEST_P(RealSlices, HyperConnectionMixesCollapsesAndExpands) {
                                    1e-6F,
                                    1e-6F,
                                    upload(Floats(4096, 1))};
-  const Rows streams = upload_rows(read_bf16("v3_mhc_real/residual.bf16.bin"), kStreams * 4096);
+  const Rows residuals = upload_rows(read_bf16("v3_mhc_real/residual.bf16.bin"), kResiduals * 4096);
   const Rows branch = upload_rows(read_bf16("v3_mhc_real/branch.bf16.bin"), 4096);
   const Rows mixes = poisoned_rows(1, kHyperMixes);
   const Rows collapsed = poisoned_rows(1, 4096);
   backend->run([&] {
-    backend->collapse_streams(connection, streams, mixes, collapsed);
-    backend->expand_streams(streams, mixes, branch);
+    backend->hc_pre(connection, residuals, mixes, collapsed);
+    backend->hc_post(residuals, mixes, branch);
   });
   const Floats diagnostics = read<float>("v3_mhc_real/expected-diagnostics.f32.bin");
   EXPECT_LT(relative_error(download_rows(mixes), part(diagnostics, kHyperMixes, kHyperMixes)), 2e-6);
-  EXPECT_EQ(in_bf16(download_rows(streams)), read_bf16("v3_mhc_real/expected-post.bf16.bin"));
+  EXPECT_EQ(in_bf16(download_rows(residuals)), read_bf16("v3_mhc_real/expected-post.bf16.bin"));
 
   // The stored result is in BF16, and from before the norm.
   std::vector<double> expected = part(read_bf16("v3_mhc_real/expected-pre.bf16.bin"), 0, 4096);

@@ -20,9 +20,9 @@ class Sampling : public BackendTest {
   }
 
   std::vector<Sample> draw(const Floats& logits, SampleSpec spec, int count, const std::vector<LogitEdit>& edits = {}) {
-    const Buffer shared_edits = backend->allocate_shared(sizeof(LogitEdit) * edits.size());
-    const Buffer shared_specs = backend->allocate_shared(sizeof(SampleSpec) * count);
-    const Buffer shared_samples = backend->allocate_shared(sizeof(Sample) * count);
+    const Buffer shared_edits = backend->allocate_mapped(sizeof(LogitEdit) * edits.size());
+    const Buffer shared_specs = backend->allocate_mapped(sizeof(SampleSpec) * count);
+    const Buffer shared_samples = backend->allocate_mapped(sizeof(Sample) * count);
     std::ranges::copy(edits, reinterpret_cast<LogitEdit*>(shared_edits.get()));
     spec.edits = reinterpret_cast<LogitEdit*>(shared_edits.get());
     spec.edit_count = static_cast<int>(edits.size());
@@ -62,7 +62,7 @@ TEST_P(Sampling, FrequenciesFollowTemperatureAndCuts) {
 }
 
 TEST_P(Sampling, AMaskComesBeforeTheCuts) {
-  const Array<uint32_t> mask{backend->allocate_shared(sizeof(uint32_t) * ceil_div(kVocabulary, 32))};
+  const Array<uint32_t> mask{backend->allocate_mapped(sizeof(uint32_t) * ceil_div(kVocabulary, 32))};
   EXPECT_EQ(draw(five_likely_tokens(), {.allowed = mask.get()}, 1)[0].chosen.token, -1);
   for (const int token : {2049, 1024, 300, 0}) mask.get()[token / 32] |= 1U << token % 32;
   expect_frequencies({.temperature = 1, .top_k = 2, .allowed = mask.get()}, {0, 0, 0.15, 0.1, 0});
@@ -72,15 +72,15 @@ TEST_P(Sampling, AMaskComesBeforeTheCuts) {
 }
 
 TEST_P(Sampling, ReportsTheModelsOwnLogProbabilities) {
-  const Sample sample = draw(five_likely_tokens(), {.ranked = 7}, 1, {{2050, 2, 0}, {300, 1, 5}})[0];
+  const Sample sample = draw(five_likely_tokens(), {.top_count = 7}, 1, {{2050, 2, 0}, {300, 1, 5}})[0];
   EXPECT_EQ(sample.chosen.token, 300);
   EXPECT_NEAR(sample.chosen.logprob, std::log(0.1), 1e-5);
   for (size_t i = 0; i < kTokens.size(); ++i) {
-    EXPECT_EQ(sample.ranked[i].token, kTokens[i]);
-    EXPECT_NEAR(sample.ranked[i].logprob, std::log(kProbabilities[i]), 1e-5);
+    EXPECT_EQ(sample.top[i].token, kTokens[i]);
+    EXPECT_NEAR(sample.top[i].logprob, std::log(kProbabilities[i]), 1e-5);
   }
-  EXPECT_EQ(sample.ranked[5].token, 1);
-  EXPECT_EQ(sample.ranked[6].token, 2);
+  EXPECT_EQ(sample.top[5].token, 1);
+  EXPECT_EQ(sample.top[6].token, 2);
   EXPECT_NEAR(draw(five_likely_tokens(), {.given_token = 9}, 1)[0].chosen.logprob, -83, 1e-4);
   EXPECT_EQ(draw(five_likely_tokens(), {}, 1, {{2050, 2, 0}})[0].chosen.token, 7);
 }

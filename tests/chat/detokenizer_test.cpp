@@ -42,7 +42,7 @@ const Tokenizer& tiny() {
 using Pieces = std::vector<std::string>;
 
 // One piece for each token, and one from finish().
-Pieces pieces(OutputStream& stream, const std::vector<int32_t>& tokens) {
+Pieces pieces(Detokenizer& stream, const std::vector<int32_t>& tokens) {
   Pieces result;
   result.reserve(tokens.size() + 1);
   for (const int32_t token : tokens) result.push_back(stream.push(token));
@@ -51,32 +51,32 @@ Pieces pieces(OutputStream& stream, const std::vector<int32_t>& tokens) {
 }
 
 Pieces pieces(const OutputOptions& options, const std::vector<int32_t>& tokens) {
-  OutputStream stream(tiny(), options);
+  Detokenizer stream(tiny(), options);
   return pieces(stream, tokens);
 }
 
-TEST(OutputStream, WaitsForWholeCharacters) {
+TEST(Detokenizer, WaitsForWholeCharacters) {
   EXPECT_EQ(pieces({}, {kEuro1, kEuro2, kEuro3AndA}), (Pieces{"", "", "€a", ""}));
   EXPECT_EQ(pieces({}, {kEuro1, kEuro2, kB, kEuro3, kEuro1}), (Pieces{"", "", "\uFFFDb", "\uFFFD", "", "\uFFFD"}));
 }
 
-TEST(OutputStream, SkipsOnlySpecialTokensAndPadding) {
+TEST(Detokenizer, SkipsOnlySpecialTokensAndPadding) {
   EXPECT_EQ(pieces({}, {kEnd, kThink, kPadding, -1}), (Pieces{"", "<think>", "", "", ""}));
   EXPECT_EQ(pieces({.skip_special_tokens = false}, {kEnd, kPadding}), (Pieces{"<end>", "", ""}));
 }
 
-TEST(OutputStream, HoldsBackOnlyWhatMayStartAStopString) {
+TEST(Detokenizer, HoldsBackOnlyWhatMayStartAStopString) {
   EXPECT_EQ(pieces({.stop = {"aab"}}, {kB, kA, kA, kA, kThink, kA}), (Pieces{"b", "", "", "a", "aa<think>", "", "a"}));
 }
 
-TEST(OutputStream, StopsInsideAToken) {
+TEST(Detokenizer, StopsInsideAToken) {
   EXPECT_EQ(pieces({.stop = {"bb"}}, {kAb, kBab, kA}), (Pieces{"a", "", "", ""}));
   EXPECT_EQ(pieces({.stop = {"bb"}, .no_stop_trim = true}, {kAb, kBab, kA}), (Pieces{"ab", "b", "", ""}));
 }
 
-TEST(OutputStream, StopsOnlyAfterTheReasoning) {
+TEST(Detokenizer, StopsOnlyAfterTheReasoning) {
   const auto until_stop = [](ReasoningStart start, const char* stop, std::string_view text) {
-    OutputStream stream(tiny(), {.stop = {stop}, .reasoning = ReasoningMarkup{}, .reasoning_start = start});
+    Detokenizer stream(tiny(), {.stop = {stop}, .reasoning = ReasoningMarkup{}, .reasoning_start = start});
     std::string result;
     for (const std::string& piece : pieces(stream, tiny().encode(text, false))) result += piece;
     return result;
@@ -88,10 +88,10 @@ TEST(OutputStream, StopsOnlyAfterTheReasoning) {
   EXPECT_EQ(until_stop(ReasoningStart::kInside, "b", "\n"), "\n");
 }
 
-TEST(OutputStream, RefusesBadStopStrings) {
+TEST(Detokenizer, RefusesBadStopStrings) {
   for (const Pieces& stop : {Pieces{""}, Pieces{"\xE2"}, Pieces{std::string(kMaxStopStringBytes + 1, 'a')},
                              Pieces(kMaxStopStrings + 1, "a")}) {
-    EXPECT_THROW(OutputStream(tiny(), {.stop = stop}), BadRequest);
+    EXPECT_THROW(Detokenizer(tiny(), {.stop = stop}), BadRequest);
   }
 }
 
@@ -106,7 +106,7 @@ std::pair<std::string, std::optional<std::string>> cut_whole_text(const std::str
   return {text, std::nullopt};
 }
 
-TEST(OutputStream, EqualsTheWholeTextCutAtTheFirstStop) {
+TEST(Detokenizer, EqualsTheWholeTextCutAtTheFirstStop) {
   std::mt19937 random(1);
   const Pieces stop_parts = {"a", "a", "a", "b", "b", "€", "\uFFFD", "<", "d>"};
   int stopped = 0;
@@ -120,7 +120,7 @@ TEST(OutputStream, EqualsTheWholeTextCutAtTheFirstStop) {
     std::vector<int32_t> tokens(random() % 40);
     for (int32_t& token : tokens) token = static_cast<int32_t>(random() % (random() % 2 == 0 ? kEuro1 : kTokenCount));
 
-    OutputStream stream(tiny(), options);
+    Detokenizer stream(tiny(), options);
     std::string streamed;
     for (const std::string& piece : pieces(stream, tokens)) {
       ASSERT_TRUE(utf8::is_valid(piece)) << "trial " << trial;

@@ -11,7 +11,7 @@ import pytest
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SandboxedEnvironment
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from text_probe import GRANITE, SMOLLM, BadRequestError, LoadError, Probe, cached_model, outside_data
+from support.text_probe import GRANITE, SMOLLM, BadRequestError, LoadError, Probe, cached_model, outside_data
 
 TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
 PARAMETERS = {

@@ -15,7 +15,7 @@ from tokenizers import AddedToken, Tokenizer, normalizers
 
 from test_chat_templates import TOOLS, jinja2_prompt, published_template, say
 from test_tokenizer import train_family
-from text_probe import BINARY, GRANITE, SMOLLM, BadRequestError, Probe
+from support.text_probe import BINARY, GRANITE, SMOLLM, BadRequestError, Probe
 
 Message = dict[str, Any]
 

@@ -9,7 +9,7 @@
 #include <tuple>
 
 #include "checkpoint/model_files.h"
-#include "helpers.h"
+#include "support/expect_error.h"
 #include "support/gguf_file.h"
 
 namespace tandem {

@@ -3,8 +3,8 @@
 #include <gtest/gtest.h>
 #include <sys/stat.h>
 
-#include "helpers.h"
 #include "support/data.h"
+#include "support/expect_error.h"
 
 namespace tandem {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <ctime>
 
-#include "helpers.h"
+#include "support/expect_error.h"
 
 namespace tandem {
 namespace {

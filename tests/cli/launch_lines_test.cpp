@@ -5,10 +5,10 @@
 #include <cstdlib>
 #include <fstream>
 
+#include "chat/templates/markup.h"
 #include "engine/startup/checkpoint_checks.h"
 #include "parse.h"
 #include "support/data.h"
-#include "chat/templates/markup.h"
 
 namespace tandem {
 namespace {

@@ -135,9 +135,9 @@ class Rig {
   std::unique_ptr<Checkpoint> checkpoint_ = make_dummy_checkpoint();
   ExpertStore store_;
   ExpertStore plain_store_;
-  Array<float> x_{gpu_->allocate_shared(sizeof(float) * kMostTokens * kHidden)};
-  Array<float> out_{gpu_->allocate_shared(sizeof(float) * kLayers * kMostTokens * kHidden)};
-  Array<Pick> picks_{gpu_->allocate_shared(sizeof(Pick) * kMostTokens * kPicks)};
+  Array<float> x_{gpu_->allocate_mapped(sizeof(float) * kMostTokens * kHidden)};
+  Array<float> out_{gpu_->allocate_mapped(sizeof(float) * kLayers * kMostTokens * kHidden)};
+  Array<Pick> picks_{gpu_->allocate_mapped(sizeof(Pick) * kMostTokens * kPicks)};
   std::mt19937 random_{11};
   std::vector<Record> unchecked_;
 

@@ -2,11 +2,11 @@
 
 #include "checkpoint/gguf/gguf.h"
 
+#include "chat/templates/chat_format.h"
 #include "fuzz/target.h"
 #include "models/model_config.h"
 #include "models/registry.h"
 #include "support/temp_folder.h"
-#include "chat/templates/chat_format.h"
 #include "tokenizer/tokenizer.h"
 
 namespace {

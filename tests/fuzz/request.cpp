@@ -1,13 +1,13 @@
 // A body, for every route that takes one, through to its reply.
 
+#include "chat/templates/deepseek_v4_format.h"
 #include "fuzz/target.h"
+#include "server/admin.h"
 #include "server/protocols/anthropic.h"
 #include "server/protocols/native.h"
 #include "server/protocols/openai.h"
-#include "server/admin.h"
 #include "server/protocols/responses.h"
 #include "support/toy_text.h"
-#include "chat/templates/deepseek_v4_format.h"
 
 namespace tandem::server {
 namespace {

@@ -7,9 +7,9 @@
 #include <future>
 #include <mutex>
 
-#include "helpers.h"
 #include "mock_hub.h"
 #include "support/data.h"
+#include "support/expect_error.h"
 
 namespace tandem {
 namespace {
@@ -331,7 +331,7 @@ class Throttle {
 };
 
 TEST_F(HubTest, WaitsOutARateLimitOnALookUp) {
-  Throttle throttle(hub_, R"(RateLimit: "resolvers";r=0;t=1)", &MockRequest::is_head);
+  Throttle throttle(hub_, R"(RateLimit: "resolvers";r=0;t=1)", &MockRequest::is_lm_head);
   expect_whole_weights();
   EXPECT_EQ(throttle.refused(), 1);
 }
@@ -347,7 +347,7 @@ TEST_F(HubTest, WaitsOutARateLimitOnAResumedDownload) {
 
 TEST_F(HubTest, WaitsOutARateLimitOnAHeader) {
   hub_.files["model.safetensors"] = shard_with("a");
-  Throttle throttle(hub_, "Retry-After: 1", [](const MockRequest& request) { return !request.is_head(); });
+  Throttle throttle(hub_, "Retry-After: 1", [](const MockRequest& request) { return !request.is_lm_head(); });
   EXPECT_EQ(open_headers("org/model")->unused(), Strings{"a"});
   EXPECT_EQ(throttle.refused(), 1);
 }

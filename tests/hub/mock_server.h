@@ -17,7 +17,7 @@ namespace tandem::test {
 struct MockRequest {
   std::string text;
 
-  [[nodiscard]] bool is_head() const { return text.starts_with("HEAD "); }
+  [[nodiscard]] bool is_lm_head() const { return text.starts_with("HEAD "); }
   [[nodiscard]] std::string path() const { return between(" ", " "); }
   [[nodiscard]] std::string header(const std::string& name) const { return between("\n" + name + ": ", "\r"); }
 
@@ -80,7 +80,7 @@ class MockServer {
     const MockReply reply = handler_(request);
     const std::string text = fmt::format("HTTP/1.1 {} Mock\r\nConnection: close\r\nContent-Length: {}\r\n{}\r\n{}",
                                          reply.status, reply.body.size(), reply.headers,
-                                         reply.body.substr(0, request.is_head() ? 0 : reply.hang_up_after));
+                                         reply.body.substr(0, request.is_lm_head() ? 0 : reply.hang_up_after));
     send(client, text.data(), text.size(), MSG_NOSIGNAL);
   }
 

@@ -14,7 +14,7 @@ namespace {
 TEST(PrefixStore, PagesAndSnapshotsComeBackFromEveryPiece) {
   ThreadPool pool(test::few_workers(1));
   const auto cpu = make_cpu_backend(pool, cpu::kReferenceKernels);
-  AttentionState state;
+  KvCache state;
   state.declare_cache(512, 1, 0);
   state.declare_ring(16, 1024, true);
   state.allocate(*cpu, 1, 1);
@@ -30,7 +30,7 @@ TEST(PrefixStore, PagesAndSnapshotsComeBackFromEveryPiece) {
 
   const auto move = [&](const StateMove& one) {
     Step step;
-    store.begin_step({.moves = {one}}, step);
+    store.begin_step({&one, 1}, {}, step);
   };
   const std::span page(state.page(0), state.page_bytes());
   const std::span rings(state.slot(0), state.snapshot_bytes());
@@ -43,7 +43,7 @@ TEST(PrefixStore, PagesAndSnapshotsComeBackFromEveryPiece) {
     }
     std::ranges::fill(rings, std::byte(++mark));
     const std::array orders{SnapshotOrder{0, span}};
-    store.end_step({{{.snapshots = orders}}});
+    store.end_step(std::array{Segment{.snapshots = orders}});
   }
   mark = 0;
   for (const int span : edges) {

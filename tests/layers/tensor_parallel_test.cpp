@@ -10,7 +10,7 @@ namespace {
 std::vector<Range> heads_by_rank(const HeadGroups& layout, int ranks) {
   std::vector<Range> heads;
   for (int rank = 0; rank < ranks; ++rank) {
-    const HeadShare share = share_of({rank, ranks}, layout);
+    const RankHeads share = range_for({rank, ranks}, layout);
     heads.push_back(share.idle ? Range{} : share.heads);
   }
   return heads;
@@ -19,15 +19,15 @@ std::vector<Range> heads_by_rank(const HeadGroups& layout, int ranks) {
 TEST(Shares, WholeGroupsComeFirstAndThenReplicas) {
   const HeadGroups minimax{8, 6};
   EXPECT_EQ(heads_by_rank(minimax, 3), (std::vector<Range>{{0, 18}, {18, 18}, {36, 12}}));
-  EXPECT_EQ(share_of({5, 16}, minimax).groups, (Range{2, 1}));
-  EXPECT_EQ(share_of({5, 16}, minimax).heads, (Range{15, 3}));
+  EXPECT_EQ(range_for({5, 16}, minimax).groups, (Range{2, 1}));
+  EXPECT_EQ(range_for({5, 16}, minimax).heads, (Range{15, 3}));
   EXPECT_EQ(heads_by_rank({1, 3, 2}, 3), (std::vector<Range>{{0, 2}, {2, 1}, {}}));
 }
 
 void expect_a_partition(const HeadGroups& layout, int ranks) {
   int next = 0;
   for (int rank = 0; rank < ranks; ++rank) {
-    const auto [groups, heads, idle] = share_of({rank, ranks}, layout);
+    const auto [groups, heads, idle] = range_for({rank, ranks}, layout);
     const Range of_groups = groups.times(layout.heads_each);
     ASSERT_FALSE(heads.empty());
     ASSERT_TRUE(heads.first >= of_groups.first && heads.end() <= of_groups.end());

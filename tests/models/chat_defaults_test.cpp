@@ -15,11 +15,9 @@ ChatDefaults defaults_for(std::string_view config, std::string_view generation_c
 }
 
 TEST(ChatDefaults, GoByModelTypeAndThenByArchitecture) {
-  EXPECT_EQ(
-      defaults_for(R"({"architectures": ["DeepseekV3ForCausalLM"], "model_type": "deepseek_v32"})").built_in_format,
-      "deepseek-v32");
+  EXPECT_TRUE(defaults_for(R"({"architectures": ["DeepseekV3ForCausalLM"], "model_type": "deepseek_v32"})")
+                  .end_of_turn.empty());
   const ChatDefaults kimi = defaults_for(R"({"architectures": ["DeepseekV3ForCausalLM"], "model_type": "kimi_k2"})");
-  EXPECT_EQ(kimi.built_in_format, "");
   EXPECT_EQ(kimi.end_of_turn, std::vector<std::string>{"<|im_end|>"});
   EXPECT_TRUE(defaults_for(R"({"architectures": ["MambaForCausalLM"]})").end_of_turn.empty());
 }

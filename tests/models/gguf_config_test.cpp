@@ -2,10 +2,10 @@
 
 #include <gtest/gtest.h>
 
-#include "checkpoint/helpers.h"
 #include "models/chat_defaults.h"
 #include "models/model_config.h"
 #include "models/rope_config.h"
+#include "support/expect_error.h"
 #include "support/gguf_file.h"
 
 namespace tandem {
@@ -95,7 +95,7 @@ TEST_F(GgufConfig, RopeFreqsDivideTheFrequenciesUntilAnOverrideNamesAnotherScali
 
 TEST_F(GgufConfig, ChatDefaultsGoByTheArchitecture) {
   describe("deepseek4", 1, 1);
-  EXPECT_EQ(chat_defaults_of(written()).built_in_format, "deepseek-v4");
+  EXPECT_TRUE(chat_defaults_of(written()).end_of_turn.empty());
   describe("deepseek2", 1, 1);
   EXPECT_EQ(chat_defaults_of(written()).end_of_turn, std::vector<std::string>{"<|im_end|>"});
   describe("granitemoe", 1, 1);

@@ -5,12 +5,12 @@
 #include <cmath>
 
 #include "checkpoint/dummy.h"
-#include "checkpoint/helpers.h"
 #include "checkpoint/model_files.h"
 #include "models/model_config.h"
 #include "models/quantization.h"
 #include "models/registry.h"
 #include "models/rope_config.h"
+#include "support/expect_error.h"
 
 namespace tandem {
 namespace {

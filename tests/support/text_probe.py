@@ -1,4 +1,4 @@
-"""Drives probe/main.cpp, and finds the outside files that the text tests read."""
+"""Drives tests/chat/probe/main.cpp, and finds the outside files that the tests of tokenizers and prompts read."""
 
 import json
 import subprocess

@@ -60,7 +60,7 @@ const Bf16* read_entry(const Kernels& kernels, const PagedCache& cache, std::byt
   return room;
 }
 
-void score_entries(const Kernels& kernels, const Step& step, const Selection& selection, int index, int first,
+void score_entries(const Kernels& kernels, const Step& step, const IndexerTopK& selection, int index, int first,
                    int count, float* scores) {
   const int heads = selection.head_weights.width;
   const Bf16* keys[kKeyTile] = {};
@@ -127,7 +127,7 @@ void transform_heads(const Context& context, const Step& step, const HeadTransfo
   });
 }
 
-void select_entries(const Context& context, const Step& step, const Selection& selection) {
+void indexer_top_k(const Context& context, const Step& step, const IndexerTopK& selection) {
   const auto select = [&](int index, const auto& for_each_tile) {
     const int entries = selection.keys.entries_at(step.tokens[index].position);
     if (entries <= selection.keep) return;

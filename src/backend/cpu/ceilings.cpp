@@ -33,15 +33,15 @@ RamProbe::RamProbe(const Context& context, Probe probe)
 
 double RamProbe::read_rate() const {
   double best = 0;
-  for (const int streams : {1, 4, 8}) {
-    const size_t length = kPieceBytes / streams - 59 * kLineBytes;  // so that streams start in different cache sets
+  for (const int runs : {1, 4, 8}) {
+    const size_t length = kPieceBytes / runs - 59 * kLineBytes;  // so that runs start in different cache sets
     for (const size_t prefetch : {0, 2048}) {
       const double seconds = median_seconds(runs_, [&] {
         context_.pool.parallel_for(pieces_, [&](int piece, int /*worker*/) {
-          context_.kernels.read_memory(memory_.get() + piece * kPieceBytes, streams, length, length, prefetch);
+          context_.kernels.read_memory(memory_.get() + piece * kPieceBytes, runs, length, length, prefetch);
         });
       });
-      best = std::max(best, static_cast<double>(length) * streams * pieces_ / seconds);
+      best = std::max(best, static_cast<double>(length) * runs * pieces_ / seconds);
     }
   }
   return best;

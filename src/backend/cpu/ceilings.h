@@ -11,7 +11,7 @@ class RamProbe {
  public:
   RamProbe(const Context& context, Probe probe);
 
-  // Bytes per second, by the best of several patterns of streams and prefetching.
+  // Bytes per second, by the best of several patterns of runs and prefetching.
   [[nodiscard]] double read_rate() const;
 
  private:

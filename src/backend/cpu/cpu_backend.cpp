@@ -9,8 +9,8 @@
 
 #include "backend/cpu/attention.h"
 #include "backend/cpu/ceilings.h"
-#include "backend/cpu/moe.h"
 #include "backend/cpu/gemm.h"
+#include "backend/cpu/moe.h"
 #include "backend/cpu/sampling.h"
 #include "formats/pack.h"
 
@@ -20,51 +20,52 @@ namespace {
 // A softmax over each row, then columns and rows normalised in turn. It does not converge, so the order matters.
 void sinkhorn(float* matrix, int iterations, float epsilon) {
   const auto normalize = [&](int line_step, int element_step, float slack) {
-    for (int line = 0; line < kStreams; ++line) {
+    for (int line = 0; line < kResiduals; ++line) {
       float sum = slack;
-      for (int i = 0; i < kStreams; ++i) sum += matrix[line * line_step + i * element_step];
-      for (int i = 0; i < kStreams; ++i) matrix[line * line_step + i * element_step] /= sum;
+      for (int i = 0; i < kResiduals; ++i) sum += matrix[line * line_step + i * element_step];
+      for (int i = 0; i < kResiduals; ++i) matrix[line * line_step + i * element_step] /= sum;
     }
   };
-  for (float* row = matrix; row < matrix + kStreams * kStreams; row += kStreams) {
-    const float peak = *std::max_element(row, row + kStreams);
-    for (int i = 0; i < kStreams; ++i) row[i] = std::exp(row[i] - peak);
+  for (float* row = matrix; row < matrix + kResiduals * kResiduals; row += kResiduals) {
+    const float peak = *std::max_element(row, row + kResiduals);
+    for (int i = 0; i < kResiduals; ++i) row[i] = std::exp(row[i] - peak);
   }
-  normalize(kStreams, 1, 0);
-  for (int i = 0; i < kStreams * kStreams; ++i) matrix[i] += epsilon;
+  normalize(kResiduals, 1, 0);
+  for (int i = 0; i < kResiduals * kResiduals; ++i) matrix[i] += epsilon;
   for (int iteration = 0; iteration < iterations; ++iteration) {
-    if (iteration > 0) normalize(kStreams, 1, epsilon);
-    normalize(1, kStreams, epsilon);
+    if (iteration > 0) normalize(kResiduals, 1, epsilon);
+    normalize(1, kResiduals, epsilon);
   }
 }
 
 // Leaves only the experts of the groups whose two best rank highest together.
-void keep_best_groups(const Router& router, float* ranks, int experts) {
+void keep_best_groups(const Router& router, float* biased, int experts) {
   const int size = experts / router.groups;
-  float group_ranks[kMaxExperts];
-  for (int group = 0; group < router.groups; ++group) group_ranks[group] = sum_of_two_best(ranks + group * size, size);
+  float group_scores[kMaxExperts];
+  for (int group = 0; group < router.groups; ++group)
+    group_scores[group] = sum_of_two_best(biased + group * size, size);
   for (int group = 0; group < router.groups; ++group) {
-    if (!router.keeps_group(group_ranks, group)) std::fill_n(ranks + group * size, size, -INFINITY);
+    if (!router.keeps_group(group_scores, group)) std::fill_n(biased + group * size, size, -INFINITY);
   }
 }
 
 void route_token(const Router& router, int token_id, const float* logits, int experts, Pick* picks) {
   float scores[kMaxExperts];
-  float ranks[kMaxExperts];
+  float biased[kMaxExperts];
   const float peak = *std::max_element(logits, logits + experts);
   float total = 0;
   for (int expert = 0; expert < experts; ++expert) {
     scores[expert] = router.score_of(logits[expert], peak);
-    ranks[expert] = scores[expert] + (router.bias != nullptr ? router.bias[expert] : 0);
+    biased[expert] = scores[expert] + (router.bias != nullptr ? router.bias[expert] : 0);
     total += scores[expert];
   }
-  if (router.kept_groups < router.groups) keep_best_groups(router, ranks, experts);
+  if (router.kept_groups < router.groups) keep_best_groups(router, biased, experts);
   float picked_total = 0;
   for (int i = 0; i < router.picks; ++i) {
     const int expert = router.picks_by_token != nullptr
                            ? router.picks_by_token[static_cast<size_t>(token_id) * router.picks + i]
-                           : static_cast<int>(std::max_element(ranks, ranks + experts) - ranks);
-    ranks[expert] = -INFINITY;
+                           : static_cast<int>(std::max_element(biased, biased + experts) - biased);
+    biased[expert] = -INFINITY;
     picks[i] = {expert, scores[expert]};
     picked_total += scores[expert];
   }
@@ -81,7 +82,7 @@ class CpuBackend final : public Backend {
     return fmt::format("CPU ({}, {} threads)", context_.kernels.name, context_.pool.size());
   }
   HostLink* host_link() override { return nullptr; }
-  Uplink* uplink() override { return nullptr; }
+  H2dLink* h2d() override { return nullptr; }
   Ceilings measure_ceilings(Format format, Probe probe) override {
     return cpu::measure_ceilings(context_, format, probe);
   }
@@ -91,7 +92,7 @@ class CpuBackend final : public Backend {
   // Scratch memory grows on first use.
   void reserve(const StepLimits& /*limits*/) override {}
   Buffer allocate(size_t bytes) override { return allocate_host(bytes); }
-  Buffer allocate_shared(size_t bytes) override { return allocate_host(bytes); }
+  Buffer allocate_mapped(size_t bytes) override { return allocate_host(bytes); }
   void fill(std::byte* destination, size_t /*bytes*/, const std::function<void(std::byte*)>& write) override {
     write(destination);
   }
@@ -181,40 +182,41 @@ class CpuBackend final : public Backend {
     }
   }
 
-  void select_entries(const Step& step, const Selection& selection) override {
-    cpu::select_entries(context_, step, selection);
+  void indexer_top_k(const Step& step, const IndexerTopK& selection) override {
+    cpu::indexer_top_k(context_, step, selection);
   }
 
   void attend(const Step& step, const Attention& attention, Rows queries, Rows out) override {
     cpu::attend(context_, step, attention, queries, out);
   }
 
-  void collapse_streams(const HyperConnection& connection, Rows streams, Rows mixes, Rows out) override {
+  void hc_pre(const HyperConnection& connection, Rows residuals, Rows mixes, Rows out) override {
     const cpu::Kernels& kernels = context_.kernels;
-    context_.for_each(streams.count * connection.outputs, streams.width, [&](int task) {
+    context_.for_each(residuals.count * connection.outputs, residuals.width, [&](int task) {
       const int index = task / connection.outputs;
       const size_t output = task % connection.outputs;
       mixes.row(index)[output] =
-          kernels.dot(connection.projection + output * streams.width, streams.row(index), streams.width);
+          kernels.dot(connection.projection + output * residuals.width, residuals.row(index), residuals.width);
     });
-    context_.for_each(streams.count, streams.width, [&](int index) {
+    context_.for_each(residuals.count, residuals.width, [&](int index) {
       float* mix = mixes.row(index);
-      const float factor = context_.inverse_rms(streams.row(index), streams.width, connection.norm_epsilon);
+      const float factor = context_.inverse_rms(residuals.row(index), residuals.width, connection.norm_epsilon);
       for (int i = 0; i < connection.outputs; ++i) mix[i] = connection.mix(i, mix[i] * factor);
       if (connection.outputs == kHyperMixes) {
-        sinkhorn(mix + 2 * kStreams, connection.sinkhorn_iterations, connection.mix_epsilon);
+        sinkhorn(mix + 2 * kResiduals, connection.sinkhorn_iterations, connection.mix_epsilon);
       }
       float* row = out.row(index);
       std::fill_n(row, out.width, 0);
-      for (int i = 0; i < kStreams; ++i) kernels.add_scaled(streams.row(index) + i * out.width, mix[i], out.width, row);
+      for (int i = 0; i < kResiduals; ++i)
+        kernels.add_scaled(residuals.row(index) + i * out.width, mix[i], out.width, row);
       context_.rms_norm(row, out.width, connection.norm_weight, connection.norm_epsilon, row);
     });
   }
 
-  void expand_streams(Rows streams, Rows mixes, Rows block_output) override {
-    context_.for_each(streams.count, streams.width, [&](int index) {
+  void hc_post(Rows residuals, Rows mixes, Rows block_output) override {
+    context_.for_each(residuals.count, residuals.width, [&](int index) {
       for (int i = 0; i < block_output.width; ++i) {
-        expand_channel(streams.row(index) + i, block_output.width, mixes.row(index), block_output.row(index)[i]);
+        expand_channel(residuals.row(index) + i, block_output.width, mixes.row(index), block_output.row(index)[i]);
       }
     });
   }

@@ -10,7 +10,7 @@
 
 namespace tandem::cpu {
 
-inline constexpr int kTilePanels = 4;  // one core reads RAM fastest over several streams
+inline constexpr int kTilePanels = 4;  // one core reads RAM fastest over several runs
 inline constexpr int kTileRows = kTilePanels * kPanelRows;
 inline constexpr int kTileTokens = 32;
 
@@ -57,8 +57,8 @@ struct Kernels {
   void (*mix_values)(const float* weights, int heads, int dim, const Bf16* const* values, int count, float* out);
   // x <- exp(x - shift), for x <= shift and any length. Returns the sum.
   float (*exponentiate)(float* x, int length, float shift);
-  // Reads `streams` runs of `length` bytes, `spacing` apart, and returns a checksum.
-  float (*read_memory)(const std::byte* memory, int streams, size_t spacing, size_t length, size_t prefetch);
+  // Reads `runs` runs of `length` bytes, `spacing` apart, and returns a checksum.
+  float (*read_memory)(const std::byte* memory, int runs, size_t spacing, size_t length, size_t prefetch);
 
   const FormatTable* batch_formats = nullptr;  // optional, as are its entries: faster from a few tokens on
 

@@ -4,7 +4,9 @@
 #include <vector>
 
 #include "backend/cpu/kernels.h"
-#include "backend/operations.h"
+#include "backend/ops/attention.h"
+#include "backend/ops/hyper_connections.h"
+#include "backend/ops/moe.h"
 #include "formats/pack.h"
 
 namespace tandem::cpu {
@@ -83,10 +85,11 @@ float exponentiate(float* x, int length, float shift) {
   return static_cast<float>(sum);
 }
 
-float read_memory(const std::byte* memory, int streams, size_t spacing, size_t length, size_t /*prefetch*/) {
+float read_memory(const std::byte* memory, int residuals, size_t spacing, size_t length, size_t /*prefetch*/) {
   uint64_t checksum = 0;
   for (size_t offset = 0; offset < length; offset += sizeof checksum) {
-    for (int stream = 0; stream < streams; ++stream) checksum ^= load_as<uint64_t>(memory + stream * spacing + offset);
+    for (int residual = 0; residual < residuals; ++residual)
+      checksum ^= load_as<uint64_t>(memory + residual * spacing + offset);
   }
   return static_cast<float>(checksum);
 }

@@ -67,17 +67,17 @@ void sample(const Kernels& kernels, std::span<const float> logits, const SampleS
   const float peak = std::ranges::max(logits);
   std::vector<float> scratch(logits.begin(), logits.end());
   const float log_total = std::log(kernels.exponentiate(scratch.data(), static_cast<int>(scratch.size()), peak));
-  const auto ranked = [&](int token) { return RankedToken{token, logits[token] - peak - log_total}; };
+  const auto scored = [&](int token) { return TokenLogprob{token, logits[token] - peak - log_total}; };
 
-  if (spec.ranked > 0) {
+  if (spec.top_count > 0) {
     std::vector<int> order(logits.size());
     std::iota(order.begin(), order.end(), 0);
-    std::ranges::partial_sort(order, order.begin() + spec.ranked,
+    std::ranges::partial_sort(order, order.begin() + spec.top_count,
                               [&](int a, int b) { return logits[a] > logits[b] || (logits[a] == logits[b] && a < b); });
-    std::transform(order.begin(), order.begin() + spec.ranked, result.ranked, ranked);
+    std::transform(order.begin(), order.begin() + spec.top_count, result.top, scored);
   }
   const int token = spec.given_token >= 0 ? spec.given_token : draw(kernels, logits, spec);
-  if (token >= 0) result.chosen = ranked(token);
+  if (token >= 0) result.chosen = scored(token);
 }
 
 }  // namespace tandem::cpu

@@ -3,7 +3,8 @@
 #include <span>
 
 #include "backend/cpu/kernels.h"
-#include "backend/operations.h"
+#include "backend/ops/sampling.h"
+#include "backend/views.h"
 
 namespace tandem::cpu {
 

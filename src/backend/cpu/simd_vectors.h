@@ -149,11 +149,11 @@ struct SimdVectors {
     if (h < heads) mix_heads<1>(weights + h * count, dim, values, count, out + h * dim);
   }
 
-  static float read_memory(const std::byte* memory, int streams, size_t spacing, size_t length, size_t prefetch) {
+  static float read_memory(const std::byte* memory, int runs, size_t spacing, size_t length, size_t prefetch) {
     Ints checksum{};
     for (size_t offset = 0; offset < length; offset += kLineBytes) {
-      for (int stream = 0; stream < streams; ++stream) {
-        const std::byte* line = memory + stream * spacing + offset;
+      for (int run = 0; run < runs; ++run) {
+        const std::byte* line = memory + run * spacing + offset;
         if (prefetch != 0) _mm_prefetch(line + prefetch, _MM_HINT_T1);
 #pragma GCC unroll 2
         for (size_t part = 0; part < kLineBytes; part += sizeof(Ints)) checksum ^= load_as<Ints>(line + part);

@@ -6,8 +6,8 @@
 #include <map>
 #include <mutex>
 
-#include "backend/cuda/offload/flag_link.h"
 #include "backend/cuda/handles.h"
+#include "backend/cuda/offload/flag_link.h"
 #include "backend/cuda/offload/h2d.h"
 #include "backend/gpu_facts.h"
 #include "backend/pinning.h"
@@ -30,7 +30,7 @@ struct Recording {
 };
 
 // One GPU. It owns the stream that all operations join, their scratch memory, the graphs of decode steps, and the two
-// paths to the host: FlagLink for activations, and PcieUplink for weights. One thread at a time may use it, except for
+// paths to the host: FlagLink for activations, and PcieH2dLink for weights. One thread at a time may use it, except for
 // fill() and allocation.
 class CudaBackend final : public cuda::QueuedBackend {
  public:
@@ -52,13 +52,13 @@ class CudaBackend final : public cuda::QueuedBackend {
   }
   [[nodiscard]] cuda::Queue queue() const override { return queue_; }
   HostLink* host_link() override { return link_.get(); }
-  Uplink* uplink() override { return uplink_.get(); }
+  H2dLink* h2d() override { return h2d_.get(); }
 
   Ceilings measure_ceilings(Format /*format*/, Probe /*probe*/) override {
     const auto seconds = [&](const std::function<void()>& issue) { return median_seconds(7, [&] { run(issue); }); };
     const size_t bytes = std::min(size_t{8} << 30, free_bytes() / 2);
     const Buffer memory = allocate(bytes);
-    const SharedBlock pinned = allocate_shared_up_to(*this, std::min(bytes, size_t{512} << 20));
+    const SharedBlock pinned = allocate_mapped_up_to(*this, std::min(bytes, size_t{512} << 20));
     double operations = 0;
     const double burst_seconds = seconds([&] { operations = cuda::burst(queue_); });
     return {.memory_read = bytes / seconds([&] { cuda::read_memory(queue_, memory.get(), bytes); }),
@@ -82,7 +82,7 @@ class CudaBackend final : public cuda::QueuedBackend {
     expert_bytes_ = allocate(sizeof(uint64_t));
     launches_block_ = options_.graphs && probe_blocking_launches();
     link_ = std::make_unique<cuda::FlagLink>(*this, queue_, limits, options_.wait_seconds);
-    uplink_ = cuda::make_uplink(*this, queue_);
+    h2d_ = cuda::make_uplink(*this, queue_);
   }
 
   Buffer allocate(size_t bytes) override {
@@ -95,8 +95,8 @@ class CudaBackend final : public cuda::QueuedBackend {
     return buffer;
   }
 
-  Buffer allocate_shared(size_t bytes) override {
-    Buffer memory = try_allocate_shared(bytes);
+  Buffer allocate_mapped(size_t bytes) override {
+    Buffer memory = try_allocate_mapped(bytes);
     if (!memory) {
       fail("the system refuses to pin {} of RAM for the GPU; a lower --chunked-prefill-size needs less. {}",
            log::bytes(bytes), pinning_remedy());
@@ -104,7 +104,7 @@ class CudaBackend final : public cuda::QueuedBackend {
     return memory;
   }
 
-  Buffer try_allocate_shared(size_t bytes) override {
+  Buffer try_allocate_mapped(size_t bytes) override {
     cuda::use_device(queue_.device);
     void* memory = nullptr;
     if (cudaHostAlloc(&memory, std::max<size_t>(bytes, 1), cudaHostAllocMapped | cudaHostAllocPortable) !=
@@ -124,7 +124,7 @@ class CudaBackend final : public cuda::QueuedBackend {
     }
     if (staging.bytes < bytes) {
       const size_t rounded = round_up(bytes, size_t{16} << 20);
-      staging = {try_allocate_shared(rounded), rounded};
+      staging = {try_allocate_mapped(rounded), rounded};
       if (!staging.memory) staging.memory = allocate_host(rounded);  // slower, as the driver then stages it again
     }
     write(staging.memory.get());
@@ -207,17 +207,17 @@ class CudaBackend final : public cuda::QueuedBackend {
     cuda::compress(queue_, step, compression, out);
   }
   void remember(const Step& step, const RecentRows& rows) override { cuda::remember(queue_, step, rows); }
-  void select_entries(const Step& step, const Selection& selection) override {
-    cuda::select_entries(queue_, step, selection);
+  void indexer_top_k(const Step& step, const IndexerTopK& selection) override {
+    cuda::indexer_top_k(queue_, step, selection);
   }
   void attend(const Step& step, const Attention& attention, Rows queries, Rows out) override {
     cuda::attend(queue_, step, attention, queries, out);
   }
-  void collapse_streams(const HyperConnection& connection, Rows streams, Rows mixes, Rows out) override {
-    cuda::collapse_streams(queue_, connection, streams, mixes, out);
+  void hc_pre(const HyperConnection& connection, Rows residuals, Rows mixes, Rows out) override {
+    cuda::hc_pre(queue_, connection, residuals, mixes, out);
   }
-  void expand_streams(Rows streams, Rows mixes, Rows block_output) override {
-    cuda::expand_streams(queue_, streams, mixes, block_output);
+  void hc_post(Rows residuals, Rows mixes, Rows block_output) override {
+    cuda::hc_post(queue_, residuals, mixes, block_output);
   }
   void route(const Step& step, const Router& router, Rows logits, Pick* picks) override {
     cuda::route(queue_, step, router, logits, picks);
@@ -277,7 +277,7 @@ class CudaBackend final : public cuda::QueuedBackend {
   Buffer scratch_;
   Buffer expert_bytes_;
   std::unique_ptr<cuda::FlagLink> link_;  // null before reserve()
-  std::unique_ptr<Uplink> uplink_;
+  std::unique_ptr<H2dLink> h2d_;
   std::map<int, Recording> recordings_;
   bool launches_block_ = false;
   std::mutex staging_mutex_;

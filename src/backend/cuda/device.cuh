@@ -112,12 +112,12 @@ __device__ __forceinline__ uint32_t order_key(float value) {
   return (bits >> 31) != 0 ? ~bits : bits | 0x80000000;
 }
 
-// The highest rank has the highest value and, among equals, the lowest index. No rank is zero.
-using Rank = unsigned long long;
-__device__ __forceinline__ Rank rank_of(float value, int index) {
-  return static_cast<Rank>(order_key(value)) << 32 | static_cast<uint32_t>(~index);
+// The highest key has the highest value and, among equals, the lowest index. No key is zero.
+using SortKey = unsigned long long;
+__device__ __forceinline__ SortKey sort_key(float value, int index) {
+  return static_cast<SortKey>(order_key(value)) << 32 | static_cast<uint32_t>(~index);
 }
-__device__ __forceinline__ int index_of(Rank rank) { return static_cast<int>(~static_cast<uint32_t>(rank)); }
+__device__ __forceinline__ int index_of(SortKey key) { return static_cast<int>(~static_cast<uint32_t>(key)); }
 
 struct Cut {
   uint32_t key;     // the highest order_key() at which the weights, summed downwards, reach the target; else 0

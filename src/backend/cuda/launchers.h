@@ -7,6 +7,7 @@
 #include "backend/cuda/check.h"
 #include "backend/gpu_kernels.h"
 #include "backend/gpu_scratch.h"
+#include "backend/ops/sampling.h"
 
 namespace tandem::cuda {
 
@@ -48,11 +49,11 @@ void linear(Queue queue, const Matrix& matrix, Rows x, Rows out);
 void transform_heads(Queue queue, const Step& step, const HeadTransform& transform, Rows x);
 void compress(Queue queue, const Step& step, const Compression& compression, Rows out);
 void remember(Queue queue, const Step& step, const RecentRows& rows);
-void select_entries(Queue queue, const Step& step, const Selection& selection);
+void indexer_top_k(Queue queue, const Step& step, const IndexerTopK& selection);
 void attend(Queue queue, const Step& step, const Attention& attention, Rows queries, Rows out);
 
-void collapse_streams(Queue queue, const HyperConnection& connection, Rows streams, Rows mixes, Rows out);
-void expand_streams(Queue queue, Rows streams, Rows mixes, Rows block_output);
+void hc_pre(Queue queue, const HyperConnection& connection, Rows residuals, Rows mixes, Rows out);
+void hc_post(Queue queue, Rows residuals, Rows mixes, Rows block_output);
 
 void route(Queue queue, const Step& step, const Router& router, Rows logits, Pick* picks);
 void add_experts(Queue queue, const ExpertTable& table, Rows x, const Pick* picks, Rows out,

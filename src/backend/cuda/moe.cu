@@ -13,7 +13,7 @@ static_assert(sizeof(ExpertTile) == kExpertTileBytes);
 // no sort.
 __global__ void __launch_bounds__(kMaxExperts) route_kernel(Step step, Router router, Rows logits, Pick* picks) {
   __shared__ float scores[kMaxExperts];
-  __shared__ Rank ranks[kMaxExperts];
+  __shared__ SortKey keys[kMaxExperts];
   __shared__ int chosen[kMaxPicks];
   const int expert = threadIdx.x;
   const bool real = expert < logits.width;
@@ -25,7 +25,7 @@ __global__ void __launch_bounds__(kMaxExperts) route_kernel(Step step, Router ro
   const float* row = logits.row(blockIdx.x);
   const float logit = real ? row[expert] : 0;
   const bool softmax = router.score == RouterScore::kSoftmax;
-  const float peak = softmax ? row[index_of(block_reduce(real ? rank_of(logit, expert) : Rank{0}, Max{}))] : 0;
+  const float peak = softmax ? row[index_of(block_reduce(real ? sort_key(logit, expert) : SortKey{0}, Max{}))] : 0;
   const float score = real ? router.score_of(logit, peak) : 0;
   const float total = softmax ? block_reduce(score, Sum{}) : 0;
   float biased = score + bias;
@@ -38,14 +38,14 @@ __global__ void __launch_bounds__(kMaxExperts) route_kernel(Step step, Router ro
     __syncthreads();
     if (real && !router.keeps_group(group_scores, expert / size)) biased = -INFINITY;
   }
-  const Rank rank = real ? rank_of(biased, expert) : 0;
+  const SortKey key = real ? sort_key(biased, expert) : 0;
   scores[expert] = score;
-  ranks[expert] = rank;
+  keys[expert] = key;
   __syncthreads();
   if (router.picks_by_token == nullptr && real) {
     int place = 0;
 #pragma unroll 16
-    for (int other = 0; other < blockDim.x; ++other) place += ranks[other] > rank;
+    for (int other = 0; other < blockDim.x; ++other) place += keys[other] > key;
     if (place < router.picks) chosen[place] = expert;
   }
   __syncthreads();

@@ -36,7 +36,7 @@ __device__ int draw(const float* logits, int count, const SampleSpec& spec, floa
   }
   __syncthreads();
   if (spec.allowed != nullptr) apply_mask(spec.allowed, count, values);
-  const int best = index_of(reduce_row(count, Rank{0}, Max{}, [&](int i) { return rank_of(values[i], i); }));
+  const int best = index_of(reduce_row(count, SortKey{0}, Max{}, [&](int i) { return sort_key(values[i], i); }));
   const float peak = values[best];
   if (!isfinite(peak)) return -1;
   if (spec.temperature == 0) return best;
@@ -53,8 +53,8 @@ __device__ int draw(const float* logits, int count, const SampleSpec& spec, floa
     const auto mass_of = [&](float value) { return __float2uint_rn(__expf(value) * unit); };
     cut = max(cut, find_cut(values, count, max(1U, __float2uint_ru(spec.top_p * 0x1p31F)), mass_of).key);
   }
-  return index_of(reduce_row(count, Rank{0}, Max{}, [&](int i) {
-    return order_key(values[i]) >= cut ? rank_of(values[i] + spec.gumbel_noise(i), i) : Rank{0};
+  return index_of(reduce_row(count, SortKey{0}, Max{}, [&](int i) {
+    return order_key(values[i]) >= cut ? sort_key(values[i] + spec.gumbel_noise(i), i) : SortKey{0};
   }));
 }
 
@@ -71,26 +71,26 @@ __global__ void __launch_bounds__(kThreads)
   const float* logits = all_logits.row(blockIdx.x);
   const int count = all_logits.width;
   Sample& result = samples[blockIdx.x];
-  const auto report = [](RankedToken& target, RankedToken value) {
+  const auto report = [](TokenLogprob& target, TokenLogprob value) {
     if (threadIdx.x == 0) target = value;
   };
 
   // Any value that is not finite ranks first.
-  const int best = index_of(
-      reduce_row(count, Rank{0}, Max{}, [&](int i) { return rank_of(isfinite(logits[i]) ? logits[i] : INFINITY, i); }));
+  const int best = index_of(reduce_row(count, SortKey{0}, Max{},
+                                       [&](int i) { return sort_key(isfinite(logits[i]) ? logits[i] : INFINITY, i); }));
   const float peak = logits[best];
   if (!isfinite(peak)) return report(result.chosen, {-1, 0});
   const auto spec = load_as<SampleSpec>(spec_words);
   const float log_total = logf(reduce_row(count, 0.0F, Sum{}, [&](int i) { return __expf(logits[i] - peak); }));
-  const auto ranked = [&](int token) { return RankedToken{token, token < 0 ? 0 : logits[token] - peak - log_total}; };
+  const auto scored = [&](int token) { return TokenLogprob{token, token < 0 ? 0 : logits[token] - peak - log_total}; };
 
-  Rank previous = ~Rank{0};
-  for (int place = 0; place < spec.ranked; ++place) {
-    previous = reduce_row(count, Rank{0}, Max{}, [&](int i) {
-      const Rank rank = rank_of(logits[i], i);
-      return rank < previous ? rank : Rank{0};
+  SortKey previous = ~SortKey{0};
+  for (int place = 0; place < spec.top_count; ++place) {
+    previous = reduce_row(count, SortKey{0}, Max{}, [&](int i) {
+      const SortKey key = sort_key(logits[i], i);
+      return key < previous ? key : SortKey{0};
     });
-    report(result.ranked[place], ranked(index_of(previous)));
+    report(result.top[place], scored(index_of(previous)));
   }
 
   int token = spec.given_token;
@@ -98,7 +98,7 @@ __global__ void __launch_bounds__(kThreads)
     const bool plain = spec.temperature == 0 && spec.edit_count == 0 && spec.allowed == nullptr;
     token = plain ? best : draw(logits, count, spec, scratch.row(blockIdx.x));
   }
-  report(result.chosen, ranked(token));
+  report(result.chosen, scored(token));
 }
 
 }  // namespace

@@ -4,9 +4,9 @@
 #include <vector>
 
 #include "base/error.h"
-#include "chat/parsers/argument_types.h"
 #include "chat/grammar/call_grammar.h"
 #include "chat/grammar/schema/json_program.h"
+#include "chat/parsers/argument_types.h"
 
 namespace tandem::answer_grammar {
 namespace {

@@ -9,10 +9,10 @@
 #include <utility>
 
 #include "base/error.h"
-#include "chat/parsers/argument_types.h"
-#include "chat/templates/conversation.h"
 #include "chat/grammar/schema/json_program.h"
 #include "chat/grammar/schema/pattern.h"
+#include "chat/parsers/argument_types.h"
+#include "chat/templates/conversation.h"
 
 namespace tandem {
 namespace {

@@ -4,9 +4,9 @@
 #include <string_view>
 #include <vector>
 
-#include "chat/templates/markup.h"
 #include "chat/grammar/schema/program.h"
 #include "chat/grammar/schema/reader.h"
+#include "chat/templates/markup.h"
 
 namespace tandem {
 

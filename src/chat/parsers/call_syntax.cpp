@@ -62,28 +62,28 @@ std::optional<TagWord> look_up_word(std::string_view word, CallDialect dialect) 
 }
 
 // What comes before a tag's attributes.
-struct TagHead {
+struct TagStart {
   std::string word;
   bool closing = false;
   bool prefixed = false;  // with DSML or minimax
 };
 
-TagHead read_head(Lookahead& ahead) {
-  TagHead head;
-  if (!ahead.take("<")) return head;
-  while (head.word.size() < kMaxTagWordBytes) {
+TagStart read_tag_start(Lookahead& ahead) {
+  TagStart start;
+  if (!ahead.take("<")) return start;
+  while (start.word.size() < kMaxTagWordBytes) {
     if (const char c = ahead.peek(); is_letter_or_digit(c)) {
-      head.word += static_cast<char>(c | 0x20);  // lower case; digits have the bit already
+      start.word += static_cast<char>(c | 0x20);  // lower case; digits have the bit already
       ahead.move_to(ahead.position() + 1);
-      if (head.word == "dsml" || head.word == "minimax") head = {"", head.closing, true};
-    } else if (head.word.empty() && ahead.take("/")) {
-      head.closing = true;
-    } else if (!(head.word.empty() && (ahead.take(" ") || ahead.take(":"))) &&
+      if (start.word == "dsml" || start.word == "minimax") start = {"", start.closing, true};
+    } else if (start.word.empty() && ahead.take("/")) {
+      start.closing = true;
+    } else if (!(start.word.empty() && (ahead.take(" ") || ahead.take(":"))) &&
                !(ahead.take("_") || ahead.take("-") || ahead.take("|") || ahead.take("｜") || ahead.take("▁"))) {
       break;
     }
   }
-  return head;
+  return start;
 }
 
 void skip_spaces(Lookahead& ahead) {
@@ -140,9 +140,9 @@ bool read_attributes(Lookahead& ahead, Tag& tag) {
 bool take_plain_tag(Lookahead& ahead, std::string_view word, std::optional<bool> closing) {
   const size_t start = ahead.position();
   ahead.skip_blanks();
-  const TagHead head = read_head(ahead);
+  const TagStart start = read_tag_start(ahead);
   skip_spaces(ahead);
-  if (is_typo_of(head.word, word) && head.closing == closing.value_or(head.closing) && ahead.take(">")) return true;
+  if (is_typo_of(start.word, word) && start.closing == closing.value_or(start.closing) && ahead.take(">")) return true;
   ahead.move_to(start);
   return false;
 }
@@ -159,11 +159,11 @@ Tag read_glm_key(Lookahead& ahead, bool loose) {
 }
 
 // Gives a tag the kind that its attributes show it to have.
-Tag settle_kind(Tag tag, const TagHead& head) {
+Tag settle_kind(Tag tag, const TagStart& start) {
   const bool named = !tag.name.empty();
-  if (head.closing) {
+  if (start.closing) {
     tag.loose |= named || tag.self_closing;
-    tag.name = tag.kind == Tag::kOtherClose ? head.word : "";
+    tag.name = tag.kind == Tag::kOtherClose ? start.word : "";
   } else if (tag.kind == Tag::kBlockOpen && named) {
     return tag.loose ? Tag{} : Tag{Tag::kCallOpen, tag.name, true, tag.self_closing};
   } else if (tag.kind == Tag::kKey && !named) {
@@ -175,20 +175,20 @@ Tag settle_kind(Tag tag, const TagHead& head) {
 }
 
 Tag read_any_tag(Lookahead& ahead, CallDialect dialect) {
-  const TagHead head = read_head(ahead);
-  std::optional<TagWord> known = look_up_word(head.word, dialect);
+  const TagStart start = read_tag_start(ahead);
+  std::optional<TagWord> known = look_up_word(start.word, dialect);
   // An unknown word after the markup's own prefix is a misspelt tag.
-  if (!known && head.prefixed)
-    known =
-        TagWord{"", Tag::kBlockOpen, head.word.starts_with("par") ? Tag::kValueClose : Tag::kOtherClose, head.closing};
-  if (!known && head.closing && head.word != "think") known = TagWord{"", Tag::kNone, Tag::kOtherClose, true};
+  if (!known && start.prefixed)
+    known = TagWord{"", Tag::kBlockOpen, start.word.starts_with("par") ? Tag::kValueClose : Tag::kOtherClose,
+                    start.closing};
+  if (!known && start.closing && start.word != "think") known = TagWord{"", Tag::kNone, Tag::kOtherClose, true};
   if (!known) return {};
 
-  Tag tag{head.closing ? known->closing : known->opening, "", known->loose};
+  Tag tag{start.closing ? known->closing : known->opening, "", known->loose};
   if (tag.kind == Tag::kNone) return {};
   const bool is_glm_tag = known->word == "argkey" || known->word == "argvalue";
   const bool is_argument_tag = tag.kind == Tag::kKey || tag.kind == Tag::kValueClose;
-  tag.loose |= dialect == CallDialect::kDsml && !head.prefixed;
+  tag.loose |= dialect == CallDialect::kDsml && !start.prefixed;
   tag.loose |= dialect == CallDialect::kGlm ? !is_glm_tag && known->opening != Tag::kBlockOpen : is_glm_tag;
   // A key that cannot be read still ends the value before it, and breaks the call.
   if (!read_attributes(ahead, tag)) return tag.kind == Tag::kKey && !tag.loose ? Tag{Tag::kKey, "", true} : Tag{};
@@ -200,12 +200,12 @@ Tag read_any_tag(Lookahead& ahead, CallDialect dialect) {
     return {Tag::kCallOpen, read_name_and_separator(ahead, dialect).name, tag.loose};
   }
   if (is_argument_tag && known->word == "argkey") {
-    if (!head.closing) return read_glm_key(ahead, tag.loose);
+    if (!start.closing) return read_glm_key(ahead, tag.loose);
     if (take_plain_tag(ahead, "argvalue", false)) return {Tag::kKey, "", tag.loose};  // its start is missing
     tag.loose = true;
   }
-  tag = settle_kind(std::move(tag), head);
-  if (tag.kind == Tag::kOtherClose && head.prefixed) tag.name.clear();
+  tag = settle_kind(std::move(tag), start);
+  if (tag.kind == Tag::kOtherClose && start.prefixed) tag.name.clear();
   return tag;
 }
 
@@ -270,7 +270,7 @@ Tag read_name_and_separator(Lookahead& ahead, CallDialect dialect) {
   if (name.empty()) return {};
   const size_t after_name = ahead.position();
   ahead.skip_blanks();
-  const std::optional<TagWord> next = look_up_word(read_head(ahead).word, dialect);
+  const std::optional<TagWord> next = look_up_word(read_tag_start(ahead).word, dialect);
   const bool separated = next && next->opening == Tag::kSeparator && ahead.take(">");
   if (!separated) ahead.move_to(after_name);
   if (separated && name == "function") {  // DeepSeek-V3 writes the call's type first

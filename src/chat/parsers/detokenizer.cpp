@@ -8,7 +8,7 @@
 
 namespace tandem {
 
-OutputStream::Stop::Stop(std::string stop) : text(std::move(stop)), border(text.size() + 1) {
+Detokenizer::Stop::Stop(std::string stop) : text(std::move(stop)), border(text.size() + 1) {
   for (size_t i = 1; i < text.size(); ++i) {
     advance(text[i]);
     border[i + 1] = matched;
@@ -16,12 +16,12 @@ OutputStream::Stop::Stop(std::string stop) : text(std::move(stop)), border(text.
   matched = 0;
 }
 
-void OutputStream::Stop::advance(char byte) {
+void Detokenizer::Stop::advance(char byte) {
   while (matched > 0 && text[matched] != byte) matched = border[matched];
   if (text[matched] == byte) ++matched;
 }
 
-OutputStream::OutputStream(Tokenizer tokenizer, OutputOptions options)
+Detokenizer::Detokenizer(Tokenizer tokenizer, OutputOptions options)
     : tokenizer_(std::move(tokenizer)),
       skip_special_tokens_(options.skip_special_tokens),
       kept_tokens_(std::move(options.kept_tokens)),
@@ -40,7 +40,7 @@ OutputStream::OutputStream(Tokenizer tokenizer, OutputOptions options)
   }
 }
 
-std::string OutputStream::push(int32_t token) {
+std::string Detokenizer::push(int32_t token) {
   const bool skipped =
       skip_special_tokens_ && tokenizer_.is_special(token) && std::ranges::count(kept_tokens_, token) == 0;
   if (matched_stop_ || skipped) return {};
@@ -48,19 +48,19 @@ std::string OutputStream::push(int32_t token) {
   return settle(utf8::take_text(partial_character_, /*more_may_follow=*/true), /*last=*/false);
 }
 
-std::string OutputStream::finish() {
+std::string Detokenizer::finish() {
   if (matched_stop_) return {};
   const std::string text = settle(utf8::take_text(partial_character_, /*more_may_follow=*/false), /*last=*/true);
   return text + std::exchange(held_, {});
 }
 
-std::string OutputStream::settle(const std::string& text, bool last) {
+std::string Detokenizer::settle(const std::string& text, bool last) {
   unread_ += text;
   const std::string reasoning = take_reasoning(last);
   return phase_ == Phase::kAnswer ? reasoning + match_stops(std::exchange(unread_, {})) : reasoning;
 }
 
-std::string OutputStream::take_reasoning(bool last) {
+std::string Detokenizer::take_reasoning(bool last) {
   size_t end = 0;
   if (phase_ == Phase::kOpening) {
     const auto opening = read_opening(unread_, reasoning_start_);
@@ -82,7 +82,7 @@ std::string OutputStream::take_reasoning(bool last) {
   return reasoning;
 }
 
-std::string OutputStream::match_stops(const std::string& text) {
+std::string Detokenizer::match_stops(const std::string& text) {
   for (const char byte : text) {
     held_ += byte;
     const Stop* found = nullptr;

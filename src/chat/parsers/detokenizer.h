@@ -26,10 +26,10 @@ struct OutputOptions {
 
 // Turns one sequence's tokens into text as they arrive. Every returned piece is valid UTF-8 and is never taken back.
 // Together they equal Tokenizer::decode, cut at the stop string that ends first (the longest, if several do).
-class OutputStream {
+class Detokenizer {
  public:
   // Throws BadRequest for a stop string that is empty or not UTF-8, or beyond the limits above.
-  OutputStream(Tokenizer tokenizer, OutputOptions options);
+  Detokenizer(Tokenizer tokenizer, OutputOptions options);
 
   // The text that this token settles, often none. Nothing more comes after a stop string has matched.
   std::string push(int32_t token);

@@ -3,14 +3,14 @@
 #include <cstdint>
 
 #include "base/error.h"
-#include "base/log.h"
 #include "base/file.h"
-#include "checkpoint/gguf/gguf.h"
-#include "checkpoint/model_files.h"
+#include "base/log.h"
 #include "chat/templates/conversation.h"
 #include "chat/templates/deepseek_v32_format.h"
 #include "chat/templates/deepseek_v4_format.h"
 #include "chat/templates/jinja_format.h"
+#include "checkpoint/gguf/gguf.h"
+#include "checkpoint/model_files.h"
 #include "tokenizer/sources.h"
 
 namespace tandem {

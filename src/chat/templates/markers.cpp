@@ -6,9 +6,9 @@
 #include <cctype>
 #include <utility>
 
-#include "tokenizer/added_tokens.h"
 #include "chat/templates/python_text.h"
 #include "chat/templates/quote_mark.h"
+#include "tokenizer/added_tokens.h"
 
 namespace tandem {
 namespace {
@@ -63,9 +63,10 @@ bool Markers::starts_with_marker(std::string_view text, Kind least) const {
 // Qwen3-Coder's template puts a schema's keys between angle brackets. Single words are left alone, as templates look
 // values up by them.
 bool Markers::completes_a_tag(std::string_view text, Kind least) const {
-  const std::string_view head = text.substr(0, tokenizer_.added_tokens().longest());
-  if (std::ranges::all_of(head, is_letter_or_digit)) return false;
-  return starts_with_marker(fmt::format("<{}>", head), least) || starts_with_marker(fmt::format("</{}>", head), least);
+  const std::string_view start = text.substr(0, tokenizer_.added_tokens().longest());
+  if (std::ranges::all_of(start, is_letter_or_digit)) return false;
+  return starts_with_marker(fmt::format("<{}>", start), least) ||
+         starts_with_marker(fmt::format("</{}>", start), least);
 }
 
 void Markers::quote_text(std::string& text, Kind least) const {

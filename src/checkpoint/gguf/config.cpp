@@ -5,8 +5,8 @@
 #include <span>
 
 #include "base/error.h"
-#include "checkpoint/gguf/gguf.h"
 #include "checkpoint/gguf/description.h"
+#include "checkpoint/gguf/gguf.h"
 #include "checkpoint/layer_names.h"
 
 namespace tandem {

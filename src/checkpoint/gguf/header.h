@@ -6,8 +6,8 @@
 #include <string_view>
 #include <vector>
 
-#include "checkpoint/checkpoint.h"
 #include "base/file.h"
+#include "checkpoint/checkpoint.h"
 #include "formats/packed_layout.h"
 
 namespace tandem {

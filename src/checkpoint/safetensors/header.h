@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "checkpoint/checkpoint.h"
 #include "base/file.h"
+#include "checkpoint/checkpoint.h"
 
 namespace tandem {
 

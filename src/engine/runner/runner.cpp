@@ -18,7 +18,7 @@ bool is_decoding(const Batch& batch) {
          std::ranges::all_of(batch.segments, [](const Segment& segment) { return segment.tokens.size() == 1; });
 }
 
-Runner::Runner(const Pass& pass, const Model& model, const AttentionState& state, const StepLimits& limits,
+Runner::Runner(const Pass& pass, const Model& model, const KvCache& state, const StepLimits& limits,
                const MemoryPlan& plan)
     : pass_(pass),
       backend_(pass.backend),
@@ -27,11 +27,11 @@ Runner::Runner(const Pass& pass, const Model& model, const AttentionState& state
       context_length_(plan.context_length),
       pages_per_slot_(ceil_div(plan.context_length, kPageTokens)),
       prefixes_(backend_, state, plan.prefixes),
-      staged_tokens_{backend_.allocate_shared(sizeof(StepToken) * limits.tokens)},
-      staged_page_table_{backend_.allocate_shared(sizeof(int32_t) * pages_per_slot_ * plan.slots)},
-      staged_draw_rows_{backend_.allocate_shared(sizeof(int32_t) * limits.tokens)},
-      specs_{backend_.allocate_shared(sizeof(SampleSpec) * limits.tokens)},
-      samples_{backend_.allocate_shared(sizeof(Sample) * limits.tokens)},
+      staged_tokens_{backend_.allocate_mapped(sizeof(StepToken) * limits.tokens)},
+      staged_page_table_{backend_.allocate_mapped(sizeof(int32_t) * pages_per_slot_ * plan.slots)},
+      staged_draw_rows_{backend_.allocate_mapped(sizeof(int32_t) * limits.tokens)},
+      specs_{backend_.allocate_mapped(sizeof(SampleSpec) * limits.tokens)},
+      samples_{backend_.allocate_mapped(sizeof(Sample) * limits.tokens)},
       tokens_{backend_.allocate(sizeof(StepToken) * limits.tokens)},
       page_table_{backend_.allocate(sizeof(int32_t) * pages_per_slot_ * plan.slots)},
       draw_rows_{backend_.allocate(sizeof(int32_t) * limits.tokens)},
@@ -48,7 +48,7 @@ void Runner::record_anew() { first_recording_key_ += kMaxReplayedRows * ExpertDi
 void Runner::prepare(const Batch& batch, int variant) {
   Step& step = pass_.step = stage_tokens(batch);
   stage_draws(batch);
-  prefixes_.begin_step(batch, step);
+  prefixes_.begin_step(batch.moves, batch.segments, step);
   const bool decoding = is_decoding(batch);
   pass_.experts.begin_step(step.count, decoding, variant);
   if (!decoding) return;
@@ -67,7 +67,7 @@ void Runner::run(const Batch& batch, JointStop& stop) {
     backend_.run([&] { issue(stoppable, draws); });
   }
   pass_.experts.end_step();
-  prefixes_.end_step(batch);
+  prefixes_.end_step(batch.segments);
 }
 
 void Runner::draw(const Batch& batch) {
@@ -109,7 +109,7 @@ void Runner::stage_draws(const Batch& batch) {
   for (const Draw& draw : batch.draws) bytes += std::span(draw.edits).size_bytes() + draw.allowed.size_bytes();
   if (bytes > edits_and_masks_bytes_) {
     edits_and_masks_bytes_ = 2 * bytes + 16384;
-    edits_and_masks_ = backend_.allocate_shared(edits_and_masks_bytes_);
+    edits_and_masks_ = backend_.allocate_mapped(edits_and_masks_bytes_);
   }
   std::byte* next = edits_and_masks_.get();
   const auto stage = [&]<class T>(std::span<const T> values) {

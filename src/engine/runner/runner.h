@@ -17,8 +17,7 @@ bool is_decoding(const Batch& batch);
 class Runner {
  public:
   // `pass` is what all its steps have in common.
-  Runner(const Pass& pass, const Model& model, const AttentionState& state, const StepLimits& limits,
-         const MemoryPlan& plan);
+  Runner(const Pass& pass, const Model& model, const KvCache& state, const StepLimits& limits, const MemoryPlan& plan);
 
   // For all later steps. Every rank needs one, so that they record their steps anew together.
   void set_tap(BlockTap& tap) {

@@ -12,9 +12,9 @@ namespace {
 constexpr int kLongPromptTokens = 4096;
 constexpr double kProgressSeconds = 5;
 
-TokenScore score_of(const Sample& sample, int ranked) {
+TokenScore score_of(const Sample& sample, int top_count) {
   TokenScore score{sample.chosen.token, sample.chosen.logprob};
-  for (const RankedToken& token : std::span(sample.ranked, ranked)) score.top.emplace_back(token.token, token.logprob);
+  for (const TokenLogprob& token : std::span(sample.top, top_count)) score.top.emplace_back(token.token, token.logprob);
   return score;
 }
 
@@ -58,7 +58,7 @@ void Sequence::add_to_batch(int first_row, Batch& batch) {
   const int last_scored = std::min(computed + in_step, prompt_tokens_ - 1);
   for (int position = next_to_score_; position <= last_scored; ++position) {
     batch.draws.push_back(
-        {first_row + position - 1 - computed, {.given_token = tokens()[position], .ranked = request_.top_logprobs}});
+        {first_row + position - 1 - computed, {.given_token = tokens()[position], .top_count = request_.top_logprobs}});
     ++scored_in_step_;
   }
   if (!generates_in_step()) return;
@@ -68,7 +68,7 @@ void Sequence::add_to_batch(int first_row, Batch& batch) {
                           .top_k = std::max(sampling.top_k, 0),
                           .top_p = sampling.top_p,
                           .min_p = sampling.min_p,
-                          .ranked = request_.top_logprobs,
+                          .top_count = request_.top_logprobs,
                           .seed = next_seed_},
                          logit_edits(),
                          lacks_mask ? std::span<const uint32_t>() : allowed()});

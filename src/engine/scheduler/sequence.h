@@ -3,6 +3,7 @@
 #include <map>
 #include <random>
 
+#include "engine/batch.h"
 #include "engine/generator.h"
 #include "kv_cache/prefix_cache.h"
 

@@ -10,22 +10,22 @@
 #include "checkpoint/gguf/gguf.h"
 #include "checkpoint/model_files.h"
 #include "engine/batch.h"
-#include "engine/startup/checkpoint_checks.h"
 #include "engine/runner/runner.h"
+#include "engine/startup/checkpoint_checks.h"
 #include "models/model_config.h"
 #include "models/rope_config.h"
 
 namespace tandem {
 namespace {
 
-StepLimits limits_of(const ModelShare& share, int step_tokens, int context_length) {
-  const ExpertStore& experts = share.parts->experts;
+StepLimits limits_of(const RankModel& local, int step_tokens, int context_length) {
+  const ExpertStore& experts = local.parts->experts;
   StepLimits limits{.tokens = step_tokens,
                     .sampled_rows = kSampledRows,
-                    .vocabulary = share.model->vocabulary().size(),
-                    .hidden = share.model->vocabulary().head().columns,
-                    .widest_input = share.parts->workspace.widest(),
-                    .index_entries = share.parts->state.most_entries(context_length)};
+                    .vocabulary = local.model->vocabulary().size(),
+                    .hidden = local.model->vocabulary().lm_head().columns,
+                    .widest_input = local.parts->workspace.widest(),
+                    .index_entries = local.parts->state.most_entries(context_length)};
   for (int layer = 0; layer < experts.layer_count(); ++layer) {
     limits.picks = std::max(limits.picks, experts.layer(layer).picks);
     limits.expert_width = std::max(limits.expert_width, experts.layer(layer).experts[0].gate.rows);
@@ -95,13 +95,13 @@ DeclaredModel::DeclaredModel(const EngineOptions& options, const ModelSources& s
     if (routed.container() == Container::kDummy) parts->dummy_converted_bits = converted_bits(options);
     if (options.fp8_cache) parts->state.use_fp8();
     std::unique_ptr<Model> model = build_model(config_, *parts);
-    shares_.push_back({std::move(parts), std::move(model)});
+    by_rank_.push_back({std::move(parts), std::move(model)});
   }
 }
 
 void DeclaredModel::check(const EngineOptions& options) const {
-  check_declared_formats(options, config(), *shares_.front().parts);
-  check_leftovers(config(), *shares_.front().parts);
+  check_declared_formats(options, config(), *by_rank_.front().parts);
+  check_leftovers(config(), *by_rank_.front().parts);
 }
 
 void DeclaredModel::require_unchanged_files() const {
@@ -113,10 +113,10 @@ Demand DeclaredModel::demand(const EngineOptions& options, std::span<const Memor
   int step_tokens = INT_MAX;
   for (const MemoryOnHand& own : on_hand) step_tokens = std::min(step_tokens, choose_step_tokens(options, own));
   Demand demand;
-  for (const ModelShare& share : shares_) {
-    demand.limits.push_back(limits_of(share, step_tokens, options.context_length.value_or(max_positions())));
+  for (const RankModel& local : by_rank_) {
+    demand.limits.push_back(limits_of(local, step_tokens, options.context_length.value_or(max_positions())));
     demand.needs.push_back(
-        needs_of(*share.parts, demand.limits.back(), on_hand[0].gpu_free.has_value(), max_positions()));
+        needs_of(*local.parts, demand.limits.back(), on_hand[0].gpu_free.has_value(), max_positions()));
   }
   return demand;
 }
@@ -126,8 +126,8 @@ int DeclaredModel::layers() const { return config().integer("num_hidden_layers",
 int DeclaredModel::max_positions() const { return read_max_positions(config_); }
 
 Format DeclaredModel::main_format() const {
-  const std::set<Format> formats = shares_.front().parts->experts.formats();
-  return formats.empty() ? shares_.front().model->vocabulary().head().format : *formats.rbegin();
+  const std::set<Format> formats = by_rank_.front().parts->experts.formats();
+  return formats.empty() ? by_rank_.front().model->vocabulary().lm_head().format : *formats.rbegin();
 }
 
 std::string names_of(const std::set<Format>& formats) {

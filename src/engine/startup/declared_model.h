@@ -21,7 +21,7 @@ Config open_config(const EngineOptions& options);
 ModelSources open_model(const EngineOptions& options);
 
 // One rank's part of a model.
-struct ModelShare {
+struct RankModel {
   std::unique_ptr<ModelParts> parts;
   std::unique_ptr<Model> model;
 };
@@ -47,7 +47,7 @@ class DeclaredModel {
   [[nodiscard]] Demand demand(const EngineOptions& options, std::span<const MemoryOnHand> on_hand) const;
 
   // The first has a part of everything.
-  [[nodiscard]] const std::vector<ModelShare>& shares() const { return shares_; }
+  [[nodiscard]] const std::vector<RankModel>& by_rank() const { return by_rank_; }
   [[nodiscard]] const Config& config() const { return config_; }
   [[nodiscard]] int layers() const;
   [[nodiscard]] int max_positions() const;
@@ -58,7 +58,7 @@ class DeclaredModel {
   const ModelSources& sources_;
   Config config_;
   std::unique_ptr<Checkpoint> published_names_;  // the layers' view of a GGUF
-  std::vector<ModelShare> shares_;
+  std::vector<RankModel> by_rank_;
 };
 
 // "FP8, MXFP4"

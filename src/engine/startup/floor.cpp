@@ -6,10 +6,10 @@
 namespace tandem {
 
 Floor::Floor(const DeclaredModel& model) {
-  for (const ModelShare& share : model.shares()) {
-    for_each_product(share, [&](const Matrix& matrix, bool is_head) {
+  for (const RankModel& local : model.by_rank()) {
+    for_each_product(local, [&](const Matrix& matrix, bool is_lm_head) {
       dense_bytes_ += static_cast<double>(matrix.bytes());
-      (is_head ? draw_operations_ : token_operations_) += operations_of(matrix);
+      (is_lm_head ? draw_operations_ : token_operations_) += operations_of(matrix);
     });
   }
   for_each_expert_layer(model, [&](const ExpertStore& store, int layer) {
@@ -24,17 +24,17 @@ double Floor::seconds(const MachineRates& rates, const Work& work) const {
   return std::max(reads, (token_operations_ * work.tokens + draw_operations_ * work.draws) / device.matrix_flops);
 }
 
-void for_each_product(const ModelShare& share, const std::function<void(const Matrix&, bool)>& visit) {
-  const Vocabulary& vocabulary = share.model->vocabulary();
-  for (const Matrix& matrix : share.parts->weights.matrices()) {
-    const bool is_head = &matrix == &vocabulary.head();
-    if (is_head || &matrix != &vocabulary.embedding()) visit(matrix, is_head);
+void for_each_product(const RankModel& local, const std::function<void(const Matrix&, bool)>& visit) {
+  const Vocabulary& vocabulary = local.model->vocabulary();
+  for (const Matrix& matrix : local.parts->weights.matrices()) {
+    const bool is_lm_head = &matrix == &vocabulary.lm_head();
+    if (is_lm_head || &matrix != &vocabulary.embedding()) visit(matrix, is_lm_head);
   }
 }
 
 void for_each_expert_layer(const DeclaredModel& model, const std::function<void(const ExpertStore&, int)>& visit) {
-  for (const ModelShare& share : model.shares()) {
-    for (int layer = 0; layer < share.parts->experts.layer_count(); ++layer) visit(share.parts->experts, layer);
+  for (const RankModel& local : model.by_rank()) {
+    for (int layer = 0; layer < local.parts->experts.layer_count(); ++layer) visit(local.parts->experts, layer);
   }
 }
 

@@ -31,8 +31,8 @@ class Floor {
 
 inline double operations_of(const auto& matrix) { return 2.0 * matrix.rows * matrix.columns; }
 
-// Calls visit(matrix, is_head) for each dense matrix that a step multiplies by.
-void for_each_product(const ModelShare& share, const std::function<void(const Matrix&, bool)>& visit);
+// Calls visit(matrix, is_lm_head) for each dense matrix that a step multiplies by.
+void for_each_product(const RankModel& local, const std::function<void(const Matrix&, bool)>& visit);
 // Calls visit(store, layer) for each rank's part of each layer of experts.
 void for_each_expert_layer(const DeclaredModel& model, const std::function<void(const ExpertStore&, int)>& visit);
 

@@ -30,7 +30,7 @@ class Hardware {
   // Opens the GPUs, if any are to be used, and connects the ranks.
   void connect(const EngineOptions& options);
 
-  // These are for one thread at a time, which does rank 0's and its worker 0's share.
+  // These are for one thread at a time, which does rank 0's and its worker 0's work.
   void pin_caller() { stations_.front().pool.pin_caller(); }
   // On every rank's own thread, at once.
   void on_ranks(const Team::Job& job) { team_.run(job); }

@@ -71,7 +71,7 @@ void Instance::allocate(const EngineOptions& options) {
   for (const std::string& line : lowered_limits(options, plan_, limits.tokens)) log::warning("{}", line);
   log_plans(options, demand.needs, plans);
   for (size_t rank = 0; rank < plans.size(); ++rank) {
-    ranks_.emplace_back(hardware_.stations()[rank], model_.shares()[rank], demand.limits[rank], plans[rank], options,
+    ranks_.emplace_back(hardware_.stations()[rank], model_.by_rank()[rank], demand.limits[rank], plans[rank], options,
                         hardware_.collectives());
   }
   allocate_prefix_stores();
@@ -88,7 +88,7 @@ void Instance::allocate(const EngineOptions& options) {
 // The prefix stores and the experts take pinned RAM until the system refuses. Holding this meanwhile leaves some for
 // what cannot do without: staging buffers, grammars' masks and the driver itself.
 Buffer Instance::hold_spare_pinned_ram() {
-  return allocate_shared_up_to(ranks_.front().device(), (size_t{96} + 32 * ranks_.size()) << 20).memory;
+  return allocate_mapped_up_to(ranks_.front().device(), (size_t{96} + 32 * ranks_.size()) << 20).memory;
 }
 
 // After everything that a step needs, as they alone can shrink.
@@ -127,7 +127,7 @@ void Instance::log_plans(const EngineOptions& options, std::span<const MemoryNee
     if (const int fitting = plan.gpu_only_experts + plan.cache_slots; plan.experts_turned_away > 0)
       log::warning("{} experts were asked for on the GPU, but only {} fit", fitting + plan.experts_turned_away,
                    fitting);
-    const ExpertStore& experts = model_.shares()[index].parts->experts;
+    const ExpertStore& experts = model_.by_rank()[index].parts->experts;
     log::info("{}Experts: {} on the GPU ({}; {} of them a cache), {} in RAM ({}), in {} slice(s) each, as {}", name,
               plan.gpu_only_experts + plan.cache_slots, log::bytes(plan.gpu_expert_bytes), plan.cache_slots,
               need.experts.size() - plan.gpu_only_experts, log::bytes(plan.ram_expert_bytes),

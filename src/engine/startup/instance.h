@@ -28,7 +28,7 @@ class Instance {
   Instance(const EngineOptions& options, ModelSources sources, FatalHandler on_stall = exit_on_fault,
            const ForcedRouting& routing = {});
 
-  // These are for one thread at a time, which does rank 0's and its worker 0's share.
+  // These are for one thread at a time, which does rank 0's and its worker 0's work.
   void pin_caller() { hardware_.pin_caller(); }
   std::span<const Sample> run(const Batch& batch);
   // The samples of a batch that lacked masks when it ran.

@@ -2,10 +2,10 @@
 
 namespace tandem {
 
-Rank::Rank(Station& station, const ModelShare& share, const StepLimits& limits, const MemoryPlan& plan,
+Rank::Rank(Station& station, const RankModel& local, const StepLimits& limits, const MemoryPlan& plan,
            const EngineOptions& options, Collectives* collectives)
-    : station_(station), share_(share) {
-  ModelParts& parts = *share.parts;
+    : station_(station), local_(local) {
+  ModelParts& parts = *local.parts;
   device().reserve(limits);
   parts.weights.allocate(device());
   parts.workspace.allocate(device(), limits.tokens);
@@ -20,8 +20,8 @@ Rank::Rank(Station& station, const ModelShare& share, const StepLimits& limits, 
 
 std::vector<LoadJob> Rank::load_jobs() {
   std::vector<LoadJob> jobs;
-  share_.parts->weights.add_load_jobs(device(), jobs);
-  share_.parts->experts.add_load_jobs(jobs);
+  local_.parts->weights.add_load_jobs(device(), jobs);
+  local_.parts->experts.add_load_jobs(jobs);
   return jobs;
 }
 

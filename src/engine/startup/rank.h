@@ -2,24 +2,24 @@
 
 #include <memory>
 
+#include "engine/runner/runner.h"
 #include "engine/startup/declared_model.h"
 #include "engine/startup/hardware.h"
-#include "engine/runner/runner.h"
 
 namespace tandem {
 
-// One part of a split model, with everything that runs it: workers, a device, and its share of the width of every
+// One part of a split model, with everything that runs it: workers, a device, and its range of the width of every
 // expert. Ranks have nothing in common but their sums. A model that is not split has one.
 class Rank {
  public:
   // Allocates what the plan says. The weights are zeros until the load jobs have run.
-  Rank(Station& station, const ModelShare& share, const StepLimits& limits, const MemoryPlan& plan,
+  Rank(Station& station, const RankModel& local, const StepLimits& limits, const MemoryPlan& plan,
        const EngineOptions& options, Collectives* collectives);
 
   std::vector<LoadJob> load_jobs();
 
-  [[nodiscard]] const Model& model() const { return *share_.model; }
-  [[nodiscard]] const ModelParts& parts() const { return *share_.parts; }
+  [[nodiscard]] const Model& model() const { return *local_.model; }
+  [[nodiscard]] const ModelParts& parts() const { return *local_.parts; }
   ThreadPool& pool() { return station_.pool; }
   Backend& cpu() { return *station_.cpu; }
   // Null without one.
@@ -30,7 +30,7 @@ class Rank {
 
  private:
   Station& station_;
-  const ModelShare& share_;
+  const RankModel& local_;
   std::unique_ptr<ExpertDispatch> dispatch_;
   std::unique_ptr<Runner> runner_;
 };

@@ -28,7 +28,7 @@ void probe_ranks(Hardware& hardware, const std::function<void(int rank)>& probe)
 
 double upload_until(const std::stop_token& stop, Backend& gpu) {
   unpin_current_thread();
-  const SharedBlock source = allocate_shared_up_to(gpu, kPinnedPieceBytes);
+  const SharedBlock source = allocate_mapped_up_to(gpu, kPinnedPieceBytes);
   const Buffer destination = gpu.allocate(source.bytes);
   const double start = monotonic_seconds();
   double bytes = 0;

@@ -4,10 +4,10 @@
 
 #include "base/entropy.h"
 #include "base/error.h"
-#include "server/protocols/form.h"
 #include "chat/grammar/answer_grammar.h"
 #include "chat/templates/conversation.h"
 #include "chat/templates/prompt.h"
+#include "server/protocols/form.h"
 
 namespace tandem::server {
 namespace {

@@ -5,8 +5,8 @@
 #include <set>
 #include <string>
 
-#include "server/protocols/field.h"
 #include "chat/templates/markup.h"
+#include "server/protocols/field.h"
 
 namespace tandem::server {
 

@@ -3,8 +3,8 @@
 #include <string>
 #include <vector>
 
-#include "tools/bench/workload.h"
 #include "engine/startup/floor.h"
+#include "tools/bench/workload.h"
 
 namespace tandem {
 

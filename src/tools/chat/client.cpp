@@ -3,8 +3,8 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
-#include "net/http_client.h"
 #include "base/json.h"
+#include "net/http_client.h"
 
 namespace tandem {
 namespace {
@@ -57,7 +57,7 @@ ChatReply stream_reply(const ChatOptions& options, const std::vector<ChatTurn>& 
                        const std::atomic<bool>& cancel) {
   ChatReply reply;
   std::string pending;
-  const auto take = [&](const HttpResponse& /*response*/, std::string_view piece) {
+  const auto take = [&](const HttpClientResponse& /*response*/, std::string_view piece) {
     pending += piece;
     size_t start = 0;
     for (size_t end = pending.find('\n'); end != std::string::npos; end = pending.find('\n', start)) {
@@ -67,11 +67,11 @@ ChatReply stream_reply(const ChatOptions& options, const std::vector<ChatTurn>& 
     pending.erase(0, start);
     if (pending.size() > kMaxEventBytes) fail("{} does not answer like a chat server; check --port", options.url);
   };
-  const HttpResponse response = send_request({.url = options.url + "/v1/chat/completions",
-                                              .bearer_token = options.api_key,
-                                              .sink = take,
-                                              .json_body = request_body(options, history),
-                                              .cancel = &cancel});
+  const HttpClientResponse response = send_request({.url = options.url + "/v1/chat/completions",
+                                                    .bearer_token = options.api_key,
+                                                    .sink = take,
+                                                    .json_body = request_body(options, history),
+                                                    .cancel = &cancel});
   if (cancel) return reply;
   if (response.status == 0)
     fail("cannot reach {} ({}); start `tandem serve`, or check --host and --port", options.url, response.failure);

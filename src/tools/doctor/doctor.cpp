@@ -9,12 +9,12 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
-#include "tools/doctor/diagnosis.h"
 #include "backend/pinning.h"
 #include "base/cgroup.h"
 #include "base/error.h"
 #include "base/numa.h"
 #include "net/http_client.h"
+#include "tools/doctor/diagnosis.h"
 
 namespace tandem {
 namespace {
@@ -109,7 +109,7 @@ std::optional<size_t> find_pinning_cap(Backend& gpu, size_t available_ram) {
   const size_t enough = std::min(size_t{4} << 30, available_ram / 4);
   std::vector<Buffer> pieces;
   for (size_t bytes = 0; bytes < enough; bytes += kPinnedPieceBytes) {
-    if (!pieces.emplace_back(gpu.try_allocate_shared(kPinnedPieceBytes))) return bytes;
+    if (!pieces.emplace_back(gpu.try_allocate_mapped(kPinnedPieceBytes))) return bytes;
   }
   return std::nullopt;
 }

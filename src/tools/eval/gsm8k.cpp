@@ -61,11 +61,11 @@ Attempt ask(const Gsm8kOptions& options, const std::string& prompt) {
                       {"max_new_tokens", options.max_new_tokens},
                       {"stop", {"Question", "Assistant:", "<|separator|>"}}};
   std::string body;
-  const HttpResponse response =
+  const HttpClientResponse response =
       send_request({.url = options.url + "/generate",
                     .bearer_token = options.api_key,
                     .sink =
-                        [&](const HttpResponse& /*head*/, std::string_view piece) {
+                        [&](const HttpClientResponse& /*head*/, std::string_view piece) {
                           body += piece;
                           if (body.size() > kMaxReplyBytes) fail("{} sent over 16 MiB for one question", options.url);
                         },

@@ -140,7 +140,7 @@ class Search {
 
   void try_smaller_experts() {
     constexpr double kWorthShrinking = 0.75;  // bytes a weight
-    const ExpertStore& store = forecaster_.model().shares().front().parts->experts;
+    const ExpertStore& store = forecaster_.model().by_rank().front().parts->experts;
     if (store.layer_count() == 0) return;
     const Matrix gate = store.layer(0).experts[0].gate.shape();
     if (static_cast<double>(gate.bytes()) < kWorthShrinking * gate.rows * gate.columns) return;
@@ -163,7 +163,7 @@ class Search {
     try_machine("Double the RAM's bandwidth, by filling every memory channel or with a second socket", wider);
     if (machine_.gpu) {
       try_machine("Double the GPU's memory", with_gpu_memory(machine_, 2 * machine_.gpu->memory.value));
-    } else if (options_.device != DeviceChoice::kCpu && forecaster_.model().shares().size() == 1) {
+    } else if (options_.device != DeviceChoice::kCpu && forecaster_.model().by_rank().size() == 1) {
       MachineFigures with_gpu = machine_;
       with_gpu.gpu = describe_gpu({.gpu_memory = 24 * kGibibyte}, options_);
       try_machine("Add an NVIDIA GPU of 24 GB", with_gpu);

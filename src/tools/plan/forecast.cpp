@@ -41,7 +41,7 @@ Forecaster::Forecaster(const EngineOptions& options, const ModelSources& sources
       model_(options, sources, divide_workers(workers_, ranks_on(machine, options))) {}
 
 Forecast Forecaster::on(const MachineFigures& machine) const {
-  const std::vector<MemoryOnHand> on_hand = memory_on_hand(machine, model_.shares().size());
+  const std::vector<MemoryOnHand> on_hand = memory_on_hand(machine, model_.by_rank().size());
   const Demand demand = model_.demand(options_, on_hand);
   std::vector<MemoryPlan> plans;
   try {
@@ -54,7 +54,7 @@ Forecast Forecaster::on(const MachineFigures& machine) const {
                     .memory = itemize_memory(demand.needs, plans, machine.gpu.has_value()),
                     .step_tokens = demand.limits.front().tokens};
   for (size_t rank = 0; rank < plans.size(); ++rank)
-    model_.shares()[rank].parts->experts.add_bytes_by_node(plans[rank].gpu_only_experts, forecast.expert_ram_by_node);
+    model_.by_rank()[rank].parts->experts.add_bytes_by_node(plans[rank].gpu_only_experts, forecast.expert_ram_by_node);
   const SpeedModel speed(model_, machine, forecast.plan, busy_cores(machine.processors, workers_));
   forecast.uniform_decode = speed.decode(/*locality=*/false);
   forecast.decode = speed.decode(/*locality=*/!options_.deterministic);

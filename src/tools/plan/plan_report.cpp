@@ -17,14 +17,14 @@ constexpr std::array kSourceNames{"measured", "given", "assumed"};
 constexpr std::array kKindNames{"flags", "weights", "hardware"};
 
 const ExpertStore& experts_of(const PlanReport& report) {
-  return report.forecaster.model().shares().front().parts->experts;
+  return report.forecaster.model().by_rank().front().parts->experts;
 }
 
-size_t ranks_of(const PlanReport& report) { return report.forecaster.model().shares().size(); }
+size_t ranks_of(const PlanReport& report) { return report.forecaster.model().by_rank().size(); }
 
 std::string dense_formats(const PlanReport& report) {
   std::set<Format> formats;
-  for (const Matrix& matrix : report.forecaster.model().shares().front().parts->weights.matrices())
+  for (const Matrix& matrix : report.forecaster.model().by_rank().front().parts->weights.matrices())
     formats.insert(matrix.format);
   return names_of(formats);
 }

@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <iterator>
 
-#include "tools/plan/plan_report.h"
 #include "base/error.h"
 #include "checkpoint/dummy.h"
-#include "hub/hub.h"
 #include "engine/startup/checkpoint_checks.h"
+#include "hub/hub.h"
+#include "tools/plan/plan_report.h"
 
 namespace tandem {
 namespace {
@@ -48,7 +48,7 @@ Shapes shapes_of(const EngineOptions& engine, const ModelSources& sources) {
   const auto keep_largest = [&](const Matrix& matrix) {
     if (Matrix& kept = shapes[matrix.format]; matrix.bytes() > kept.bytes()) kept = matrix;
   };
-  for_each_product(whole.shares().front(), [&](const Matrix& matrix, bool /*is_head*/) { keep_largest(matrix); });
+  for_each_product(whole.by_rank().front(), [&](const Matrix& matrix, bool /*is_lm_head*/) { keep_largest(matrix); });
   for_each_expert_layer(whole, [&](const ExpertStore& store, int layer) {
     const ExpertSource& expert = store.layer(layer).experts[0];
     for (const MatrixSource* part : {&expert.gate, &expert.up, &expert.down}) keep_largest(part->shape());

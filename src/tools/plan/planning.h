@@ -2,8 +2,8 @@
 
 #include <string>
 
-#include "tools/plan/machine_figures.h"
 #include "hub/options.h"
+#include "tools/plan/machine_figures.h"
 
 namespace tandem {
 

@@ -10,7 +10,7 @@ namespace {
 constexpr double kOfGpuRead = 0.9;
 constexpr double kOfGpuOperations = 0.2;
 constexpr double kOfRamRead = 0.8;
-constexpr double kOfStreaming = 0.85;
+constexpr double kOfUploading = 0.85;
 constexpr double kOfCpuOperations = 0.8;
 
 constexpr double kLayerSeconds = 85e-6;  // of launches and hand-offs, on a GPU
@@ -22,15 +22,17 @@ double cache_hit_share(double size) { return std::min(std::pow(size, 0.27), 10 *
 }  // namespace
 
 SpeedModel::SpeedModel(const DeclaredModel& model, const MachineFigures& machine, const MemoryPlan& plan, int threads)
-    : model_(model), machine_(machine), ranks_(static_cast<double>(model.shares().size())), threads_(threads) {
-  for (const ModelShare& share : model.shares())
-    for_each_product(share, [&](const Matrix& matrix, bool is_head) { add(is_head ? head_ : dense_, matrix, 1); });
+    : model_(model), machine_(machine), ranks_(static_cast<double>(model.by_rank().size())), threads_(threads) {
+  for (const RankModel& local : model.by_rank())
+    for_each_product(local,
+                     [&](const Matrix& matrix, bool is_lm_head) { add(is_lm_head ? lm_head_ : dense_, matrix, 1); });
   for_each_expert_layer(model, [&](const ExpertStore& store, int layer) {
     const ExpertSource& expert = store.layer(layer).experts[0];
     for (const MatrixSource* part : {&expert.gate, &expert.up, &expert.down})
       add(experts_, part->shape(), store.layer(layer).picks);
   });
-  if (const auto experts = static_cast<double>(model.shares().front().parts->experts.gpu_order().size()); experts > 0) {
+  if (const auto experts = static_cast<double>(model.by_rank().front().parts->experts.gpu_order().size());
+      experts > 0) {
     gpu_only_share_ = plan.gpu_only_experts / experts;
     cached_share_ = plan.cache_slots / experts;
   }
@@ -49,7 +51,7 @@ void SpeedModel::add(Load& load, const Matrix& matrix, int times) const {
 }
 
 double SpeedModel::expert_spread(int tokens) const {
-  const ExpertStore& store = model_.shares().front().parts->experts;
+  const ExpertStore& store = model_.by_rank().front().parts->experts;
   return store.layer_count() > 0 ? expected_experts(store.layer(0), tokens) / store.layer(0).picks : 0;
 }
 
@@ -59,14 +61,14 @@ double SpeedModel::gpu_seconds(const GpuFigures& gpu, double bytes) const {
 }
 
 DecodeSpeed SpeedModel::decode(bool locality) const {
-  DecodeSpeed speed{.device_seconds = dense_.read_seconds + head_.read_seconds,
+  DecodeSpeed speed{.device_seconds = dense_.read_seconds + lm_head_.read_seconds,
                     .missed_seconds = experts_.read_seconds};
   if (const std::optional<GpuFigures>& gpu = machine_.gpu) {
     const double in_ram = 1 - gpu_only_share_;
     speed.hit_share =
         gpu_only_share_ +
         (locality && cached_share_ > 0 ? in_ram * cache_hit_share(cached_share_ / in_ram) : cached_share_);
-    speed.device_seconds = gpu_seconds(*gpu, dense_.bytes + head_.bytes + speed.hit_share * experts_.bytes);
+    speed.device_seconds = gpu_seconds(*gpu, dense_.bytes + lm_head_.bytes + speed.hit_share * experts_.bytes);
     const double by_cpu = experts_.bytes > 0 ? experts_.bytes / experts_.read_seconds : 0;
     speed.missed_seconds = (1 - speed.hit_share) * experts_.bytes /
                            std::min(kOfRamRead * machine_.both_pipes, by_cpu + kOfRamRead * gpu->upload.value * ranks_);
@@ -79,16 +81,17 @@ double SpeedModel::step_seconds(int tokens) const {
   const double spread = expert_spread(tokens);
   const double all_on_cpu = std::max(spread * experts_.read_seconds, tokens * experts_.operation_seconds);
   const std::optional<GpuFigures>& gpu = machine_.gpu;
-  if (!gpu) return std::max(dense_.read_seconds, tokens * dense_.operation_seconds) + head_.read_seconds + all_on_cpu;
+  if (!gpu)
+    return std::max(dense_.read_seconds, tokens * dense_.operation_seconds) + lm_head_.read_seconds + all_on_cpu;
 
   const double needed = spread * experts_.bytes;
   const double missed = needed * (1 - gpu_only_share_ - cached_share_);
   const double on_gpu = std::max(
-      gpu_seconds(*gpu, dense_.bytes + head_.bytes + needed - missed),
+      gpu_seconds(*gpu, dense_.bytes + lm_head_.bytes + needed - missed),
       tokens * (dense_.operations + experts_.operations) / (kOfGpuOperations * gpu->operations.value * ranks_));
   if (missed <= 0) return on_gpu;
   const double both = std::min(needed / all_on_cpu + gpu->upload.value * ranks_, machine_.both_pipes);
-  return std::max(on_gpu, missed / (kOfStreaming * both));
+  return std::max(on_gpu, missed / (kOfUploading * both));
 }
 
 double SpeedModel::prefill_seconds(int tokens, int step_tokens) const {

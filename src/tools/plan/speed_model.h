@@ -2,8 +2,8 @@
 
 // The speed to expect of one request. docs/planning.md gives the model, and how well it has held.
 
-#include "tools/plan/machine_figures.h"
 #include "engine/startup/floor.h"
+#include "tools/plan/machine_figures.h"
 
 namespace tandem {
 
@@ -44,7 +44,7 @@ class SpeedModel {
   double ranks_;
   int threads_;
   Load dense_;
-  Load head_;  // the output head, which only a prompt's last token needs
+  Load lm_head_;  // the output head, which only a prompt's last token needs
   Load experts_;
   // As shares of all experts.
   double gpu_only_share_ = 0;

@@ -20,6 +20,7 @@ class FaultyCheckpoint final : public Checkpoint {
     if (tensor.name.starts_with(prefix_)) std::ranges::fill(destination, std::byte{0});
   }
 
+  void require_unchanged() const override { sound_->require_unchanged(); }
   [[nodiscard]] bool contains(const std::string& name) const override { return sound_->contains(name); }
   [[nodiscard]] std::string stored_name(const std::string& published) const override {
     return sound_->stored_name(published);

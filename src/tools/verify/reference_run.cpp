@@ -89,15 +89,15 @@ class Comparer final : public BlockTap {
   double reported_ = monotonic_seconds();
 };
 
-// By rank rather than by token, as near ties may change places. The chosen token is compared as itself.
+// By place rather than by token, as near ties may change places. The chosen token is compared as itself.
 double largest_logprob_difference(std::span<const Sample> tuned, std::span<const Sample> reference) {
   double largest = 0;
-  const auto note = [&](const RankedToken& a, const RankedToken& b) {
+  const auto note = [&](const TokenLogprob& a, const TokenLogprob& b) {
     largest = std::max(largest, distance_or_infinity(a.token < 0 ? INFINITY : std::abs(a.logprob - b.logprob)));
   };
   for (size_t draw = 0; draw < tuned.size(); ++draw) {
     note(tuned[draw].chosen, reference[draw].chosen);
-    for (int rank = 0; rank < kComparedLogprobs; ++rank) note(tuned[draw].ranked[rank], reference[draw].ranked[rank]);
+    for (int place = 0; place < kComparedLogprobs; ++place) note(tuned[draw].top[place], reference[draw].top[place]);
   }
   return largest;
 }
@@ -113,7 +113,7 @@ Differences compare_with_reference(EngineOptions options, const TunedRun& tuned)
   Hardware hardware(options);
   const ModelSources sources = open_model(options);
   const DeclaredModel model(options, sources, hardware.workers());
-  const ModelShare& whole = model.shares().front();
+  const RankModel& whole = model.by_rank().front();
   Station& station = hardware.stations().front();
   const MemoryPlan plan{.slots = 1, .pages = ceil_div(length, kPageTokens), .context_length = length};
   Rank rank(station, whole, model.demand(options, hardware.memory_on_hand()).limits.front(), plan, options, nullptr);
@@ -129,7 +129,7 @@ Differences compare_with_reference(EngineOptions options, const TunedRun& tuned)
   Batch batch{{{tuned.tokens, 0, 0, pages}}};
   for (int draw = 0; draw < std::ssize(tuned.samples); ++draw) {
     batch.draws.push_back({tuned.prompt_tokens - 1 + draw,
-                           {.given_token = tuned.samples[draw].chosen.token, .ranked = kComparedLogprobs}});
+                           {.given_token = tuned.samples[draw].chosen.token, .top_count = kComparedLogprobs}});
   }
   Comparer comparer(tuned, whole.parts->experts, station.pool);
   JointStop never(nullptr, 1);

@@ -16,7 +16,7 @@ struct Differences {
   double logprob = 0;  // the largest, among the likeliest tokens
 };
 
-// Runs all the tokens in one step, on one rank, with the CPU's plain kernels. After each block it goes on from the
+// Runs all the tokens in one step, on one place, with the CPU's plain kernels. After each block it goes on from the
 // tuned path's output, so that a difference stays where it arose. It holds one layer's experts at a time.
 Differences compare_with_reference(EngineOptions options, const TunedRun& tuned);
 

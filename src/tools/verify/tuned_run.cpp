@@ -15,8 +15,8 @@ class Recorder final : public BlockTap {
   Recorder(Backend& device, int blocks, const StepLimits& limits)
       : limits_(limits),
         picks_per_token_(blocks),
-        outputs_{device.allocate_shared(sizeof(float) * blocks * limits.tokens * limits.hidden)},
-        picks_{device.allocate_shared(sizeof(Pick) * blocks * limits.tokens * limits.picks)} {}
+        outputs_{device.allocate_mapped(sizeof(float) * blocks * limits.tokens * limits.hidden)},
+        picks_{device.allocate_mapped(sizeof(Pick) * blocks * limits.tokens * limits.picks)} {}
 
   void on_picks(const Pass& pass, int /*layer*/, Pick* picks, int picks_per_token) override {
     if (pass.rank != 0) return;
@@ -73,7 +73,7 @@ void run_steps(Instance& instance, int decode_tokens, TunedRun& run) {
   for (int done = 0; done < length;) {
     const int count = std::clamp(run.prompt_tokens - done, 1, limits.tokens);
     const Sample sample = instance.run({{{std::span(run.tokens).subspan(done, count), done, 0, pages}},
-                                        {{count - 1, {.ranked = kComparedLogprobs}}}})[0];
+                                        {{count - 1, {.top_count = kComparedLogprobs}}}})[0];
     recorder.append_step(count, run.blocks);
     done += count;
     if (done >= run.prompt_tokens) run.samples.push_back(sample);

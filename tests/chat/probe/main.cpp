@@ -9,8 +9,8 @@
 #include "chat/templates/chat_format.h"
 #include "chat/templates/markup.h"
 #include "chat/templates/prompt.h"
-#include "tokenizer/tokenizer.h"
 #include "tokenizer/sources.h"
+#include "tokenizer/tokenizer.h"
 #include "tokenizer/utf8.h"
 
 namespace tandem {

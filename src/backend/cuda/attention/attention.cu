@@ -74,9 +74,9 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   const int heads = min(kHeadTile, group - head_in_group);
 
   const VisibleKeys visible(attention, step, index);
-  const int share = round_up(ceil_div<int>(visible.count(), gridDim.y), kKeyTile);
-  const int begin = blockIdx.y * share;
-  const int end = min(begin + share, visible.count());
+  const int split_keys = round_up(ceil_div<int>(visible.count(), gridDim.y), kKeyTile);
+  const int begin = blockIdx.y * split_keys;
+  const int end = min(begin + split_keys, visible.count());
   const auto partial_index = [&](int head) {
     return (static_cast<size_t>(index) * attention.heads + first_head + head) * gridDim.y + blockIdx.y;
   };

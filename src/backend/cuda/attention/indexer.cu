@@ -13,7 +13,7 @@ constexpr int kPieces = kIndexHeadDim / 8;
 // tokens, whose queries wait in shared memory. The blocks of grid y take a token's entries in turn, 16 to a warp. A
 // token that keeps all its entries is skipped.
 __global__ void __launch_bounds__(kScoreWarps* kWarp)
-    score_kernel(Step step, Selection selection, int first_token, Rows scores) {
+    score_kernel(Step step, IndexerTopK selection, int first_token, Rows scores) {
   __shared__ uint4 queries[kMaxIndexHeads][kPieces + 4];  // padded against bank conflicts
   __shared__ float weights[kMaxIndexHeads];
   await_earlier_kernels();
@@ -64,7 +64,7 @@ __global__ void __launch_bounds__(kScoreWarps* kWarp)
 // Writes the indices of a token's `keep` best scores to its row of `selected`, in ascending order, with a block for
 // each token. It finds the lowest score that stays, and then compacts with prefix sums. Of entries that tie there, the
 // earliest stay.
-__global__ void keep_best_kernel(Step step, Selection selection, int first_token, Rows scores) {
+__global__ void keep_best_kernel(Step step, IndexerTopK selection, int first_token, Rows scores) {
   await_earlier_kernels();
   const int index = first_token + blockIdx.x;
   const int entries = selection.keys.entries_at(step.tokens[index].position);
@@ -93,7 +93,7 @@ __global__ void keep_best_kernel(Step step, Selection selection, int first_token
 
 }  // namespace
 
-void select_entries(Queue queue, const Step& step, const Selection& selection) {
+void indexer_top_k(Queue queue, const Step& step, const IndexerTopK& selection) {
   const int most_entries = selection.keys.entries_at(step.position_limit - 1);
   if (most_entries <= selection.keep) return;
   require(vectorizable(selection.queries), "the indexer's queries are aligned");

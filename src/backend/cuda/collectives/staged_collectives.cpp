@@ -11,8 +11,8 @@ namespace {
 class StagedCollectives final : public Collectives {
  public:
   explicit StagedCollectives(std::span<QueuedBackend* const> ranks)
-      : posts_{ranks[0]->allocate_shared(ranks.size() * kSumBlocks * sizeof(SumPost))},
-        aborted_{ranks[0]->allocate_shared(sizeof(unsigned))} {
+      : posts_{ranks[0]->allocate_mapped(ranks.size() * kSumBlocks * sizeof(SumPost))},
+        aborted_{ranks[0]->allocate_mapped(sizeof(unsigned))} {
     for (QueuedBackend* rank : ranks)
       members_.push_back({rank->queue(), {rank->allocate(kSumBlocks * sizeof(uint64_t))}});
   }

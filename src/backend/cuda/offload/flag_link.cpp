@@ -18,7 +18,7 @@ FlagLink::FlagLink(Backend& memory, Queue queue, const StepLimits& limits, doubl
   const size_t x = layout.add(row_bytes * limits.tokens);
   const size_t result = layout.add(row_bytes * limits.tokens);
   const size_t picks = layout.add(sizeof(Pick) * limits.picks * limits.tokens);
-  pinned_ = memory.allocate_shared(layout.bytes());
+  pinned_ = memory.allocate_mapped(layout.bytes());
   mailbox_ = {.doorbell = reinterpret_cast<Doorbell*>(pinned_.get()),
               .counter = reinterpret_cast<ExchangeCounter*>(counter_.get()),
               .x = reinterpret_cast<float*>(pinned_.get() + x),

@@ -27,11 +27,11 @@ void wait_for(const Owned<cudaEvent_t>& event, cudaStream_t stream) {
 }
 
 // Owns two streams beside the main one: one for the copy engine's uploads, and one for the fetch kernel. Events order
-// them against the main stream, so the host does not wait. Each upload is timed, as the streamer balances its work by
+// them against the main stream, so the host does not wait. Each upload is timed, as the uploader balances its work by
 // the link's real speed.
-class PcieUplink final : public Uplink {
+class PcieH2dLink final : public H2dLink {
  public:
-  PcieUplink(Backend& memory, Queue queue) : memory_(memory), queue_(queue) {}
+  PcieH2dLink(Backend& memory, Queue queue) : memory_(memory), queue_(queue) {}
 
   Buffer pin(std::byte* memory, size_t bytes) override {
     use_device(queue_.device);
@@ -123,8 +123,8 @@ class PcieUplink final : public Uplink {
 
 }  // namespace
 
-std::unique_ptr<Uplink> make_uplink(Backend& memory, Queue queue) {
-  return std::make_unique<PcieUplink>(memory, queue);
+std::unique_ptr<H2dLink> make_uplink(Backend& memory, Queue queue) {
+  return std::make_unique<PcieH2dLink>(memory, queue);
 }
 
 }  // namespace tandem::cuda

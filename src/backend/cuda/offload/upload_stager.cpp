@@ -22,7 +22,7 @@ void CUDART_CB fill_stage(void* argument) {
 }  // namespace
 
 UploadStager::UploadStager(Backend& memory, int device) : fill_stream_(make_stream(device)) {
-  for (Stage& stage : stages_) stage.memory = memory.allocate_shared(kStageBytes);
+  for (Stage& stage : stages_) stage.memory = memory.allocate_mapped(kStageBytes);
 }
 
 void UploadStager::upload(const Copy& copy, cudaStream_t stream) {

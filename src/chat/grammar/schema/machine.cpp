@@ -115,7 +115,7 @@ void Machine::read_words(const Thread& thread, const Op& op, int symbol, Threads
     Frame& frame = out.emplace_back(Thread{.op = word.next, .frame = thread.frame}).frame;
     if (word.key < 0) continue;
     ++frame.count;
-    if (op.keys->keys[word.key].rank >= 0) ++frame.required;
+    if (op.keys->keys[word.key].place >= 0) ++frame.required;
     if (word.key < kKeyBits) {
       frame.first_keys |= uint64_t{1} << word.key;
     } else {
@@ -190,10 +190,10 @@ bool Machine::has_linked_key(const Frame& frame, uint64_t key) const {
 }
 
 bool Machine::takes_key(const Frame& frame, const KeyRules& rules, int key) const {
-  const auto [rank, height] = rules.keys[key];
-  if (rank >= 0 && rules.in_order) return rank == frame.required;
+  const auto [place, height] = rules.keys[key];
+  if (place >= 0 && rules.in_order) return place == frame.required;
   if (key < kKeyBits ? (frame.first_keys >> key & 1) != 0 : has_linked_key(frame, key)) return false;
-  return rank >= 0 || takes_optional_key(frame, rules, height);
+  return place >= 0 || takes_optional_key(frame, rules, height);
 }
 
 bool Machine::takes_optional_key(const Frame& frame, const KeyRules& rules, int height) const {

@@ -32,7 +32,7 @@ struct TextRule {
 // Which keys an object may take next.
 struct KeyRules {
   struct Key {
-    int rank;    // among the required ones, or negative
+    int place;   // among the required ones, or negative
     int height;  // of its value
   };
 

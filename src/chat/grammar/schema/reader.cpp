@@ -10,10 +10,10 @@
 #include <utility>
 
 #include "base/error.h"
-#include "chat/templates/conversation.h"
 #include "chat/grammar/schema/numerals.h"
 #include "chat/grammar/schema/pattern.h"
 #include "chat/grammar/schema/subschemas.h"
+#include "chat/templates/conversation.h"
 
 namespace tandem::schema {
 namespace {

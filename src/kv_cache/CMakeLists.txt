@@ -1,0 +1,1 @@
+tandem_library(kv_cache DEPENDS tandem_backend)

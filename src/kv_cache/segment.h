@@ -1,0 +1,33 @@
+#pragma once
+
+// What a step asks of the KV cache. The scheduler writes these down, and each rank carries them out.
+
+#include <cstdint>
+#include <span>
+
+namespace tandem {
+
+// Asks for a copy of what a sequence's slot holds after its first `tokens`, which fill whole pages.
+struct SnapshotOrder {
+  int tokens = 0;
+  int snapshot = 0;
+};
+
+// A copy between the KV cache and the prefix cache's RAM.
+struct StateMove {
+  enum Kind : uint8_t { kPageToRam, kPageFromRam, kSnapshotToSlot };
+  Kind kind;
+  int from;
+  int to;
+};
+
+// The new tokens of one sequence.
+struct Segment {
+  std::span<const int32_t> tokens;
+  int position = 0;  // of the first
+  int slot = 0;
+  std::span<const int32_t> pages;  // all of the sequence's, from its start
+  std::span<const SnapshotOrder> snapshots;
+};
+
+}  // namespace tandem
