@@ -16,3 +16,4 @@ target_compile_definitions(xgrammar PRIVATE
 target_compile_options(xgrammar PRIVATE -w -O1 -std=c++17)
 set_source_files_properties("${xgrammar_dir}/cpp/grammar_matcher.cc" "${xgrammar_dir}/cpp/earley_parser.cc"
   PROPERTIES COMPILE_OPTIONS -O3)
+tandem_unite(xgrammar)

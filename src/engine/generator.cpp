@@ -2,13 +2,10 @@
 
 #include <limits>
 
-#include "backend/ops/sampling.h"
 #include "base/error.h"
 
 namespace tandem {
 namespace {
-
-static_assert(kMaxTopLogprobs == kMaxTopLogprobs);
 
 template <class T>
 void require_within(const char* name, T value, T low, T high) {

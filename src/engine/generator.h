@@ -10,11 +10,10 @@
 #include <utility>
 #include <vector>
 
+#include "backend/ops/sampling.h"
 #include "engine/activity.h"
 
 namespace tandem {
-
-inline constexpr int kMaxTopLogprobs = 64;
 
 struct SamplingParams {
   int max_new_tokens = 128;  // 0 scores the prompt and stops

@@ -51,7 +51,7 @@ class Mla final : public Block {
   void select(const Pass& pass, const Indexer& indexer, Rows query_latent, Rows inputs, Attention& attention) const;
 
   MlaSpec spec_;
-  Share heads_;
+  RankRange heads_;
   Rotation rotation_;
   Linear down_;                       // the query's latent, the latent, the rotated key, then the indexer's inputs
   const Matrix* query_up_ = nullptr;  // all heads' plain dimensions, then all heads' rotated ones

@@ -25,6 +25,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/log.h"
+#include "base/strings.h"
 #include "net/http_wire.h"
 
 namespace tandem {

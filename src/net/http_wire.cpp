@@ -10,12 +10,6 @@
 
 namespace tandem {
 
-std::string lower_case(std::string_view text) {
-  std::string lower(text);
-  std::ranges::transform(lower, lower.begin(), [](unsigned char c) { return std::tolower(c); });
-  return lower;
-}
-
 std::string decode_path(std::string_view target) {
   target = target.substr(0, target.find('?'));
   std::string path;

@@ -9,9 +9,6 @@
 
 namespace tandem {
 
-// Header names and host names ignore case.
-std::string lower_case(std::string_view text);
-
 // A request's target, percent-decoded and without its query.
 std::string decode_path(std::string_view target);
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/strings.h"
 #include "net/http_wire.h"
 
 namespace tandem::server {

@@ -102,9 +102,12 @@ TEST(AnswerParser, WritesCallsAsEachFamilyDoes) {
 
 TEST(AnswerParser, FindsGranitesMarkupThoughItsTemplateWritesNoCalls) {
   struct Format : ChatFormat {
-    [[nodiscard]] std::string render(const Arguments& request) const override {
-      return "Answer with <|tool_call|> and a list. " + request["tools"].dump();
+    [[nodiscard]] std::string write(Conversation conversation) const override {
+      return "Answer with <|tool_call|> and a list. " + conversation.tools.dump();
     }
+    [[nodiscard]] std::string_view part_separator() const override { return ""; }
+    [[nodiscard]] const FormatTraits& traits(bool /*with_tools*/) const override { return usual; }
+    FormatTraits usual;
   } format;
   const Markup markup = choose_markup(&format, nullptr, "auto", "auto");
   ASSERT_NE(markup.calls, nullptr);

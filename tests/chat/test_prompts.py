@@ -13,9 +13,9 @@ from typing import Any
 import pytest
 from tokenizers import AddedToken, Tokenizer, normalizers
 
+from support.text_probe import BINARY, GRANITE, SMOLLM, BadRequestError, Probe
 from test_chat_templates import TOOLS, jinja2_prompt, published_template, say
 from test_tokenizer import train_family
-from support.text_probe import BINARY, GRANITE, SMOLLM, BadRequestError, Probe
 
 Message = dict[str, Any]
 

@@ -130,7 +130,7 @@ TEST(RealShapes, Glm45InNvfp4DividesEvenlyOverUpToEightRanks) {
     const auto model = build_model(config, parts);
     EXPECT_EQ(parts.experts.ram_table(0).shapes[0].down.columns, 1536 / ranks);
     EXPECT_EQ(parts.state.page_bytes(), size_t{376'832} * kPageTokens / ranks);
-    EXPECT_EQ(model->vocabulary().head().rows, 151'552 / ranks);
+    EXPECT_EQ(model->vocabulary().lm_head().rows, 151'552 / ranks);
   }
 }
 

@@ -45,7 +45,7 @@ TEST_F(Http, RefusesWhatIsTooLargeOrNotHttp) {
     other.send(bytes);
     return other.read_response().status;
   };
-  const size_t too_long = server::kMaxBodyBytes + 1;
+  const size_t too_long = kMaxBodyBytes + 1;
   const std::string head = fmt::format("POST /generate HTTP/1.1\r\nContent-Length: {}\r\n", too_long);
   EXPECT_EQ(status_for(head + "Expect: 100-continue\r\n\r\n"), 413);
   EXPECT_EQ(status_for(head + "\r\n" + std::string(too_long, ' ')), 413);

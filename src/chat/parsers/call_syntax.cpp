@@ -69,21 +69,21 @@ struct TagStart {
 };
 
 TagStart read_tag_start(Lookahead& ahead) {
-  TagStart start;
-  if (!ahead.take("<")) return start;
-  while (start.word.size() < kMaxTagWordBytes) {
+  TagStart lead;
+  if (!ahead.take("<")) return lead;
+  while (lead.word.size() < kMaxTagWordBytes) {
     if (const char c = ahead.peek(); is_letter_or_digit(c)) {
-      start.word += static_cast<char>(c | 0x20);  // lower case; digits have the bit already
+      lead.word += static_cast<char>(c | 0x20);  // lower case; digits have the bit already
       ahead.move_to(ahead.position() + 1);
-      if (start.word == "dsml" || start.word == "minimax") start = {"", start.closing, true};
-    } else if (start.word.empty() && ahead.take("/")) {
-      start.closing = true;
-    } else if (!(start.word.empty() && (ahead.take(" ") || ahead.take(":"))) &&
+      if (lead.word == "dsml" || lead.word == "minimax") lead = {"", lead.closing, true};
+    } else if (lead.word.empty() && ahead.take("/")) {
+      lead.closing = true;
+    } else if (!(lead.word.empty() && (ahead.take(" ") || ahead.take(":"))) &&
                !(ahead.take("_") || ahead.take("-") || ahead.take("|") || ahead.take("｜") || ahead.take("▁"))) {
       break;
     }
   }
-  return start;
+  return lead;
 }
 
 void skip_spaces(Lookahead& ahead) {
@@ -140,9 +140,9 @@ bool read_attributes(Lookahead& ahead, Tag& tag) {
 bool take_plain_tag(Lookahead& ahead, std::string_view word, std::optional<bool> closing) {
   const size_t start = ahead.position();
   ahead.skip_blanks();
-  const TagStart start = read_tag_start(ahead);
+  const TagStart lead = read_tag_start(ahead);
   skip_spaces(ahead);
-  if (is_typo_of(start.word, word) && start.closing == closing.value_or(start.closing) && ahead.take(">")) return true;
+  if (is_typo_of(lead.word, word) && lead.closing == closing.value_or(lead.closing) && ahead.take(">")) return true;
   ahead.move_to(start);
   return false;
 }
@@ -159,11 +159,11 @@ Tag read_glm_key(Lookahead& ahead, bool loose) {
 }
 
 // Gives a tag the kind that its attributes show it to have.
-Tag settle_kind(Tag tag, const TagStart& start) {
+Tag settle_kind(Tag tag, const TagStart& lead) {
   const bool named = !tag.name.empty();
-  if (start.closing) {
+  if (lead.closing) {
     tag.loose |= named || tag.self_closing;
-    tag.name = tag.kind == Tag::kOtherClose ? start.word : "";
+    tag.name = tag.kind == Tag::kOtherClose ? lead.word : "";
   } else if (tag.kind == Tag::kBlockOpen && named) {
     return tag.loose ? Tag{} : Tag{Tag::kCallOpen, tag.name, true, tag.self_closing};
   } else if (tag.kind == Tag::kKey && !named) {
@@ -175,20 +175,20 @@ Tag settle_kind(Tag tag, const TagStart& start) {
 }
 
 Tag read_any_tag(Lookahead& ahead, CallDialect dialect) {
-  const TagStart start = read_tag_start(ahead);
-  std::optional<TagWord> known = look_up_word(start.word, dialect);
+  const TagStart lead = read_tag_start(ahead);
+  std::optional<TagWord> known = look_up_word(lead.word, dialect);
   // An unknown word after the markup's own prefix is a misspelt tag.
-  if (!known && start.prefixed)
-    known = TagWord{"", Tag::kBlockOpen, start.word.starts_with("par") ? Tag::kValueClose : Tag::kOtherClose,
-                    start.closing};
-  if (!known && start.closing && start.word != "think") known = TagWord{"", Tag::kNone, Tag::kOtherClose, true};
+  if (!known && lead.prefixed)
+    known =
+        TagWord{"", Tag::kBlockOpen, lead.word.starts_with("par") ? Tag::kValueClose : Tag::kOtherClose, lead.closing};
+  if (!known && lead.closing && lead.word != "think") known = TagWord{"", Tag::kNone, Tag::kOtherClose, true};
   if (!known) return {};
 
-  Tag tag{start.closing ? known->closing : known->opening, "", known->loose};
+  Tag tag{lead.closing ? known->closing : known->opening, "", known->loose};
   if (tag.kind == Tag::kNone) return {};
   const bool is_glm_tag = known->word == "argkey" || known->word == "argvalue";
   const bool is_argument_tag = tag.kind == Tag::kKey || tag.kind == Tag::kValueClose;
-  tag.loose |= dialect == CallDialect::kDsml && !start.prefixed;
+  tag.loose |= dialect == CallDialect::kDsml && !lead.prefixed;
   tag.loose |= dialect == CallDialect::kGlm ? !is_glm_tag && known->opening != Tag::kBlockOpen : is_glm_tag;
   // A key that cannot be read still ends the value before it, and breaks the call.
   if (!read_attributes(ahead, tag)) return tag.kind == Tag::kKey && !tag.loose ? Tag{Tag::kKey, "", true} : Tag{};
@@ -200,12 +200,12 @@ Tag read_any_tag(Lookahead& ahead, CallDialect dialect) {
     return {Tag::kCallOpen, read_name_and_separator(ahead, dialect).name, tag.loose};
   }
   if (is_argument_tag && known->word == "argkey") {
-    if (!start.closing) return read_glm_key(ahead, tag.loose);
+    if (!lead.closing) return read_glm_key(ahead, tag.loose);
     if (take_plain_tag(ahead, "argvalue", false)) return {Tag::kKey, "", tag.loose};  // its start is missing
     tag.loose = true;
   }
-  tag = settle_kind(std::move(tag), start);
-  if (tag.kind == Tag::kOtherClose && start.prefixed) tag.name.clear();
+  tag = settle_kind(std::move(tag), lead);
+  if (tag.kind == Tag::kOtherClose && lead.prefixed) tag.name.clear();
   return tag;
 }
 

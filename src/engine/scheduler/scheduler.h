@@ -4,6 +4,7 @@
 #include <memory>
 #include <vector>
 
+#include "engine/memory_plan.h"
 #include "engine/scheduler/sequence.h"
 #include "engine/scheduler/step_pace.h"
 
