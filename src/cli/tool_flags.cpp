@@ -68,6 +68,8 @@ FlagGroup verify_flags(VerifyOptions& options) {
                [&](Value v) { options.decode_tokens = v.integer(0, 256); }},
               {"--plant-fault PREFIX", "Have the tuned path read zeros for the tensors so named, to see it fail",
                [&](Value v) { options.planted_fault = v.text(); }},
+              {"--plant-bytes N", "Zero only the first N bytes of each, for a subtle fault",
+               [&](Value v) { options.fault_bytes = v.integer(1, INT32_MAX); }},
               {"--json", "Print the outcome as JSON", [&](Value) { options.json = true; }},
           }};
 }

@@ -17,6 +17,9 @@ class KvCache {
   // Call it before anything is declared.
   void use_fp8() { fp8_ = true; }
   [[nodiscard]] bool uses_fp8() const { return fp8_; }
+  // For a layer that rounds its keys to FP8 however they are stored, because the model was trained so.
+  void note_fp8_rounding() { rounds_to_fp8_ = true; }
+  [[nodiscard]] bool has_fp8_values() const { return fp8_ || rounds_to_fp8_; }
 
   // A cache has an entry of `width` BF16 values for every `ratio` tokens. After use_fp8(), the first `fp8_width` of
   // them are FP8. The references that both functions return stay valid, and allocate() fills in their addresses.
@@ -36,6 +39,7 @@ class KvCache {
 
  private:
   bool fp8_ = false;
+  bool rounds_to_fp8_ = false;
   Layout page_;
   Layout snapshot_;
   Layout rest_of_slot_;

@@ -83,6 +83,7 @@ void CompressedAttention::declare_heads(ModelParts& parts, const std::string& pr
   const MatrixSource down =
       weights.find({prefix + "wo_a", spec_.output_groups * rank}, group_heads * dim, spec_.storage);
   const MatrixSource up = weights.find({prefix + "wo_b", spec_.hidden, kDummyAttentionGain}, down.rows, spec_.storage);
+  parts.state.note_fp8_rounding();
   own_ = range_for(parts.shard,
                    HeadGroups{spec_.output_groups, group_heads, fewest_to_fill(dim, group_columns(down.format)),
                               fewest_to_fill(rank, group_columns(up.format))});

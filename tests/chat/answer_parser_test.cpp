@@ -5,6 +5,7 @@
 #include <random>
 
 #include "chat/call_writings.h"
+#include "chat/templates/conversation.h"
 
 namespace tandem::test {
 namespace {

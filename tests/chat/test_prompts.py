@@ -14,8 +14,8 @@ import pytest
 from tokenizers import AddedToken, Tokenizer, normalizers
 
 from support.text_probe import BINARY, GRANITE, SMOLLM, BadRequestError, Probe
+from support.trained_tokenizers import train_family
 from test_chat_templates import TOOLS, jinja2_prompt, published_template, say
-from test_tokenizer import train_family
 
 Message = dict[str, Any]
 

@@ -33,7 +33,11 @@ def test_reference_kernels(subjects, name):
     serve_and_check(subjects(name), REFERENCE.chunked(37), [Job(130, 4, seed=0)])
 
 
-# On the GPU, cached, streamed and partly fetched experts all take part.
+def test_a_v4_gguf_is_exact_enough_to_show_subtle_faults(subjects):
+    serve_and_check(subjects("v4-gguf"), REFERENCE, PREFILL)
+
+
+# On the GPU, cached, uploaded and partly fetched experts all take part.
 @pytest.mark.parametrize(
     "setup", [s.param() for s in (AVX2, AMX, gpu_with(5).fetching(0.5), gpu_with(ALL_EXPERTS).chunked(37))]
 )

@@ -11,6 +11,7 @@ from support import real_models
 from support.agreement import assert_agrees, effect_of
 from support.noise import Rounding
 from support.oracle import Oracle
+from support.replayed_routing import ReplayedRouting
 from support.setups import CPU, GPU
 from support.workloads import transcribe
 
@@ -33,6 +34,16 @@ def model(request):
     )
 
 
+def check_under_replayed_routing(model, setup, tokens, prompt_tokens):
+    oracle = ReplayedRouting(model.oracle, tokens)
+    expected = oracle.predict(tokens)
+    assert expected.steady.all()
+    transcript = oracle.transcribe(model.folder, (*setup.flags, "--kt-gpu-experts-ratio", 0.5), prompt_tokens)
+    assert_agrees(transcript, expected, real_models.REPLAYED[setup.rounding], "replayed routing")
+    for fault in real_models.SUBTLE_FAULTS:
+        assert effect_of(fault, oracle, tokens).exceeds(real_models.REPLAYED[Rounding.FP32]), fault.__name__
+
+
 @pytest.mark.parametrize("setup", [CPU.param(), GPU.param()])
 def test_chat(model, setup):
     prompt = real_models.chat_prompt(model.tokenizer)
@@ -47,6 +58,9 @@ def test_chat(model, setup):
     expected = model.oracle.predict(transcript.tokens)
     assert_agrees(transcript, expected, tolerance, model.name)
     assert effect_of(real_models.FAULT, model.oracle, transcript.tokens).exceeds(tolerances[Rounding.GPU])
+
+    if model.name == real_models.GRANITE:
+        check_under_replayed_routing(model, setup, transcript.tokens, len(prompt))
 
     # Greedy tokens may differ only where transformers has a near tie.
     answer = transcript.tokens[len(prompt) :]

@@ -1,10 +1,17 @@
-"""The tolerances lie between rounding noise and faults. These tests need no binary."""
+"""The tolerances lie between rounding noise and faults. These tests need no binary.
+
+Their outcome depends only on the files that `support.calibrated` lists, so they are skipped while those are as they
+were when the tests last passed. scripts/calibrate.sh runs them and records that.
+"""
 
 import pytest
 
+from support import calibrated
 from support.agreement import Distance
 from support.cases import CASES
 from support.noise import Rounding
+
+pytestmark = pytest.mark.skipif(calibrated.is_current(), reason="has passed with these very inputs")
 
 
 @pytest.mark.parametrize("name", CASES)

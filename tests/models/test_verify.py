@@ -45,6 +45,22 @@ def test_a_planted_fault_is_named_and_stays_in_its_layer(subjects, setup, name, 
     assert {each["layer"] for each in report["blocks"] if each["difference"] > 0.15} <= {layer}
 
 
+@pytest.mark.parametrize("setup", [CPU.param(), gpu_with(2).param()])
+@pytest.mark.parametrize(
+    ("name", "tensors", "block"),
+    [
+        ("llama", "model.layers.1.self_attn.o_proj", "attention"),
+        ("llama", "model.layers.1.mlp.down_proj", "feed-forward"),
+        ("qwen3", "model.layers.1.mlp.experts.", "feed-forward"),
+    ],
+)
+def test_a_few_lost_rows_of_float_weights_are_found(subjects, setup, name, tensors, block):
+    result = verify(subjects(name), setup, "--json", "--plant-fault", tensors, "--plant-bytes", 512)
+    report = json.loads(result.stdout)
+    assert (report["first_difference"]["layer"], report["first_difference"]["block"]) == (1, block)
+    assert max(each["difference"] for each in report["blocks"]) < 0.25, "that is no subtle fault"
+
+
 def test_the_text_ends_with_the_verdict(subjects):
     assert verify(subjects("llama"), CPU).stdout.endswith("Every layer agrees with the reference.\n")
     faulty = verify(subjects("llama"), CPU, "--plant-fault", "model.layers.1.mlp.up_proj")

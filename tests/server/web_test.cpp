@@ -17,7 +17,8 @@ TEST_F(Web, EveryFileIsServedAsItIsWithNoKeyAndNoModel) {
       {".html", "text/html"}, {".css", "text/css"}, {".js", "text/javascript"}, {".svg", "image/svg+xml"}};
   server::Api loading("127.0.0.1", 0, {.key = "k"});
   HttpClient browser(loading.http().port());
-  for (const std::filesystem::path& file : std::filesystem::directory_iterator(TANDEM_SOURCE_DIR "/src/server/web")) {
+  for (const std::filesystem::path& file :
+       std::filesystem::directory_iterator(TANDEM_SOURCE_DIR "/src/server/web/page")) {
     SCOPED_TRACE(file);
     const Response response = browser.get(file.filename() == "index.html" ? "/" : "/web/" + file.filename().string());
     std::ifstream source(file);

@@ -12,6 +12,8 @@ from support.agreement import Distance, effect_of
 from support.cases import CASES
 from support.noise import Rounding, imitate
 from support.oracle import Oracle
+from support.patches import Change
+from support.replayed_routing import ReplayedRouting
 from support.subject import Subject
 
 DRAWS = 8
@@ -37,10 +39,17 @@ def report_real_model(name: str) -> None:
     oracle = Oracle.of_folder(folder)
     prompt = torch.tensor([real_models.chat_prompt(transformers.AutoTokenizer.from_pretrained(folder))])
     tokens = oracle.model.generate(prompt, do_sample=False, max_new_tokens=real_models.ANSWER_TOKENS)[0].tolist()
+    report_real_noise(name, oracle, tokens, [real_models.FAULT])
+    if name == real_models.GRANITE:
+        report_real_noise("replayed routing", ReplayedRouting(oracle, tokens), tokens, real_models.SUBTLE_FAULTS)
+
+
+def report_real_noise(name: str, oracle: Oracle, tokens: list[int], faults: Iterable[Change]) -> None:
     for rounding in (Rounding.FP32, Rounding.GPU):
         changes = (imitate(rounding, integer_weights=None, seed=seed) for seed in range(DRAWS))
         show(name, f"noise {rounding.value}", (effect_of(change, oracle, tokens) for change in changes))
-    show(name, f"fault {real_models.FAULT.__name__}", [effect_of(real_models.FAULT, oracle, tokens)])
+    for fault in faults:
+        show(name, f"fault {fault.__name__}", [effect_of(fault, oracle, tokens)])
 
 
 if __name__ == "__main__":

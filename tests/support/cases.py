@@ -252,6 +252,15 @@ CASES = {
         lambda: as_gguf(v4_checkpoints.flash(n_routed_experts=16), "Q8_0 Q6_K BF16"),
         tolerances(fp32=(0.018, 0.08), int8=(0.25, 0.37), gpu=(0.25, 0.52)),
         faults=(faults.routed_experts_not_clamped, faults.no_yarn),
+        # What a GGUF's metadata or names could get subtly wrong. The reference kernels show it.
+        fine_faults=(
+            faults.window_one_short,
+            faults.last_expert_missing,
+            faults.bias_used_in_the_weights,
+            faults.compressor_bias_ignored,
+            faults.sinkhorn_transposed,
+            faults.one_stale_cache_row,
+        ),
     ),
     "v32-gguf-experts": Case(
         lambda: with_gguf_experts(fp8_blocks(families.deepseek_v32()), "IQ3_XXS IQ2_XXS IQ2_S", split_max_tensors=9),

@@ -37,6 +37,22 @@ def last_expert_missing(patches: Patches) -> None:
     patches.wrap_forward(".experts", experts)
 
 
+def one_layer_loses_its_last_pick(patches: Patches) -> None:
+    def experts(inner: Any, hidden: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        return inner(hidden, chosen, weights * (weights > weights.amin(-1, keepdim=True)))
+
+    patches.wrap(patches.modules(".experts")[-1], "forward", experts)
+
+
+def one_token_loses_a_pick(patches: Patches) -> None:
+    def experts(inner: Any, hidden: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        weights = weights.clone()
+        weights[-2, weights[-2].argmin()] = 0
+        return inner(hidden, chosen, weights)
+
+    patches.wrap_forward(".experts", experts)
+
+
 def gate_and_up_swapped(patches: Patches) -> None:
     patches.change_weights("gate_up_proj", lambda weight: weight.roll(weight.shape[1] // 2, 1))
 

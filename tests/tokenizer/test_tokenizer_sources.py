@@ -13,7 +13,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from support.llama_cpp import converter, gguf
 from support.text_probe import GRANITE, SMOLLM, LoadError, Probe, cached_model
-from test_tokenizer import CONTRACTION, FRAGMENTS, LEAD, PATTERNS, SPACES, byte_level, random_texts, train
+from support.trained_tokenizers import CONTRACTION, FRAGMENTS, LEAD, PATTERNS, SPACES, byte_level, random_texts, train
 
 TEXTS = ["", *FRAGMENTS, *random_texts(seed=3, count=400)]
 UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"

@@ -7,8 +7,8 @@ namespace {
 
 class FaultyCheckpoint final : public Checkpoint {
  public:
-  FaultyCheckpoint(std::unique_ptr<Checkpoint> sound, std::string prefix, bool& found)
-      : sound_(std::move(sound)), prefix_(std::move(prefix)), found_(found) {}
+  FaultyCheckpoint(std::unique_ptr<Checkpoint> sound, std::string prefix, uint64_t bytes, bool& found)
+      : sound_(std::move(sound)), prefix_(std::move(prefix)), bytes_(bytes), found_(found) {}
 
   const TensorInfo* find(const TensorSpec& published) override {
     const TensorInfo* tensor = sound_->find(published);
@@ -17,7 +17,8 @@ class FaultyCheckpoint final : public Checkpoint {
   }
   void read(const TensorInfo& tensor, uint64_t offset, std::span<std::byte> destination) const override {
     sound_->read(tensor, offset, destination);
-    if (tensor.name.starts_with(prefix_)) std::ranges::fill(destination, std::byte{0});
+    if (tensor.name.starts_with(prefix_) && offset < bytes_)
+      std::fill_n(destination.begin(), std::min<uint64_t>(destination.size(), bytes_ - offset), std::byte{0});
   }
 
   void require_unchanged() const override { sound_->require_unchanged(); }
@@ -32,14 +33,15 @@ class FaultyCheckpoint final : public Checkpoint {
  private:
   std::unique_ptr<Checkpoint> sound_;
   std::string prefix_;
+  uint64_t bytes_;
   bool& found_;
 };
 
 }  // namespace
 
-void plant_fault(ModelSources& sources, const std::string& prefix, bool& found) {
+void plant_fault(ModelSources& sources, const std::string& prefix, uint64_t bytes, bool& found) {
   for (std::unique_ptr<Checkpoint>* checkpoint : {&sources.weights, &sources.experts}) {
-    if (*checkpoint) *checkpoint = std::make_unique<FaultyCheckpoint>(std::move(*checkpoint), prefix, found);
+    if (*checkpoint) *checkpoint = std::make_unique<FaultyCheckpoint>(std::move(*checkpoint), prefix, bytes, found);
   }
 }
 

@@ -136,7 +136,8 @@ Differences compare_with_reference(EngineOptions options, const TunedRun& tuned)
   rank.runner().set_tap(comparer);
   rank.runner().prepare(batch, 0);
   rank.runner().run(batch, never);
-  return {comparer.differences(), largest_logprob_difference(tuned.samples, rank.runner().samples(batch))};
+  return {comparer.differences(), largest_logprob_difference(tuned.samples, rank.runner().samples(batch)),
+          limits_for(whole)};
 }
 
 }  // namespace tandem

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "tools/verify/limits.h"
 #include "tools/verify/tuned_run.h"
 
 namespace tandem {
@@ -14,9 +15,10 @@ struct BlockDifference {
 struct Differences {
   std::vector<BlockDifference> blocks;
   double logprob = 0;  // the largest, among the likeliest tokens
+  Limits limits;       // for this model's formats
 };
 
-// Runs all the tokens in one step, on one place, with the CPU's plain kernels. After each block it goes on from the
+// Runs all the tokens in one step, on one rank, with the CPU's plain kernels. After each block it goes on from the
 // tuned path's output, so that a difference stays where it arose. It holds one layer's experts at a time.
 Differences compare_with_reference(EngineOptions options, const TunedRun& tuned);
 

@@ -12,10 +12,7 @@ namespace tandem {
 namespace {
 
 constexpr int kJsonVersion = 1;
-// docs/planning.md has what sound builds give.
-constexpr double kMostDifference = 0.25;
 constexpr double kMostOtherPicks = 0.5;
-constexpr double kMostLogprobDifference = 0.5;
 
 struct Fault {
   std::optional<int> layer;
@@ -25,26 +22,29 @@ struct Fault {
 
 const char* block_name(size_t block) { return block % 2 == 0 ? "attention" : "feed-forward"; }
 
+double limit_of(size_t block, const Limits& limits) { return block % 2 == 0 ? limits.attention : limits.feed_forward; }
+
 std::optional<Fault> first_fault(const TunedRun& tuned, const Differences& differences) {
   for (size_t index = 0; index < differences.blocks.size(); ++index) {
     const BlockDifference& block = differences.blocks[index];
     const int layer = static_cast<int>(index / 2);
     if (block.other_picks > kMostOtherPicks)
       return Fault{layer, "router", fmt::format("{:.0f}% of the tokens go to other experts", 100 * block.other_picks)};
-    if (block.worst > kMostDifference) {
+    if (block.worst > limit_of(index, differences.limits)) {
       return Fault{layer, block_name(index),
                    fmt::format("the output for token {}, in {}, is off by {:.0f}%", block.worst_token,
                                block.worst_token < tuned.prompt_tokens ? "prefill" : "decoding", 100 * block.worst)};
     }
   }
-  if (differences.logprob <= kMostLogprobDifference) return std::nullopt;
+  if (differences.logprob <= differences.limits.logprob) return std::nullopt;
   return Fault{{}, "head", fmt::format("a log-probability is off by {:.2f}", differences.logprob)};
 }
 
 void print_table(const TunedRun& tuned, const Differences& differences, const std::optional<Fault>& fault) {
   fmt::print("{} against the plain reference, for {} tokens of prefill and {} of decoding.\n", tuned.hardware,
              tuned.prompt_tokens, std::ssize(tuned.tokens) - tuned.prompt_tokens);
-  fmt::print("Each figure is the worst token's. The limit is {:.0f}%.\n\n", 100 * kMostDifference);
+  fmt::print("Each figure is the worst token's. The limits for these formats are {:.0f}% and {:.0f}%.\n\n",
+             100 * differences.limits.attention, 100 * differences.limits.feed_forward);
   fmt::print("Layer  Attention  Feed-forward  Tokens sent to other experts\n");
   for (size_t index = 0; index < differences.blocks.size(); index += 2) {
     const BlockDifference& feed_forward = differences.blocks[index + 1];
@@ -68,6 +68,7 @@ void print_json(const TunedRun& tuned, const Differences& differences, const std
     blocks.push_back({{"layer", blocks.size() / 2},
                       {"block", block_name(blocks.size())},
                       {"difference", block.worst},
+                      {"limit", limit_of(blocks.size(), differences.limits)},
                       {"other_picks", block.other_picks}});
   }
   Json first;
@@ -87,7 +88,7 @@ bool run_verify(const EngineOptions& engine, const VerifyOptions& options, std::
 
   ModelSources sources = open_model(engine);
   bool planted = false;
-  if (options.planted_fault) plant_fault(sources, *options.planted_fault, planted);
+  if (options.planted_fault) plant_fault(sources, *options.planted_fault, options.fault_bytes, planted);
   const TunedRun tuned = run_tuned(engine, std::move(sources), prompt, options.decode_tokens);
   if (options.planted_fault && !planted)
     fail("--plant-fault {} is the start of no tensor's name; give one as the files spell it", *options.planted_fault);

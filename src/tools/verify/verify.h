@@ -12,6 +12,7 @@ struct VerifyOptions {
   int prompt_tokens = 64;
   int decode_tokens = 8;
   std::optional<std::string> planted_fault;  // the start of tensors' names
+  uint64_t fault_bytes = UINT64_MAX;         // at the start of each of those tensors
   bool json = false;
 };
 
