@@ -7,6 +7,7 @@ names clash are checked one by one instead.
 
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -21,8 +22,18 @@ ROOT = Path(__file__).resolve().parent.parent
 ONLY_FOR_GCC = "-fvect-cost-model"
 
 
+def read_commands(build: Path) -> dict[Path, str]:
+    """Each source file's compile command. A unity build's unit stands for the files that it includes."""
+    commands = {}
+    for entry in json.loads((build / "compile_commands.json").read_text()):
+        unit = Path(entry["file"])
+        files = re.findall(r'#include "(.*)"', unit.read_text()) if unit.parent.name == "Unity" else [unit]
+        commands.update({Path(file): entry["command"] for file in files if Path(file).suffix != ".cu"})
+    return commands
+
+
 def group_by_flags(build: Path, files: list[Path]) -> dict[tuple[Path, Flags], list[Path]]:
-    commands = {Path(e["file"]): e["command"] for e in json.loads((build / "compile_commands.json").read_text())}
+    commands = read_commands(build)
     groups = defaultdict(list)
     for file in files:
         # One that this build leaves out takes a neighbour's flags.
