@@ -164,8 +164,11 @@ class Connection : public std::enable_shared_from_this<Connection> {
     } else if (request.body.empty()) {
       reply = shared_.routes.answer(request, waker());
     } else {
-      asio::thread_pool& pool = request.body.size() > kLargeBodyBytes ? shared_.large_readers : shared_.readers;
-      reply = co_await asio::co_spawn(pool, answer(request, waker()), asio::use_awaitable);
+      if (request.body.size() <= kLargeBodyBytes)
+        reply =
+            co_await asio::co_spawn(shared_.readers, answer(request, kLargeBodyBytes, waker()), asio::use_awaitable);
+      if (!reply)
+        reply = co_await asio::co_spawn(shared_.large_readers, answer(request, SIZE_MAX, waker()), asio::use_awaitable);
       std::string().swap(request.body);
     }
     const bool delivered = co_await deliver(request, *reply, framing);
@@ -175,8 +178,14 @@ class Connection : public std::enable_shared_from_this<Connection> {
     co_return (delivered && framing.keep_alive && !hung_up_);
   }
 
-  asio::awaitable<std::unique_ptr<HttpReply>> answer(const HttpRequest& request, Waker wake) const {
-    co_return shared_.routes.answer(request, std::move(wake));
+  // Null if the request's input is larger than that.
+  asio::awaitable<std::unique_ptr<HttpReply>> answer(HttpRequest& request, size_t most_input_bytes, Waker wake) const {
+    request.most_input_bytes = most_input_bytes;
+    try {
+      co_return shared_.routes.answer(request, std::move(wake));
+    } catch (const LargeInput&) {
+      co_return nullptr;
+    }
   }
 
   static asio::awaitable<std::optional<HttpPiece>> next_piece(HttpReply& reply) { co_return reply.poll(); }

@@ -18,6 +18,10 @@ namespace tandem {
 inline constexpr size_t kMaxHeaderBytes = size_t{64} << 10;
 inline constexpr size_t kMaxBodyBytes = size_t{32} << 20;
 
+// A route throws this, before it has changed anything, if a request refers to more input than `most_input_bytes`. It is
+// then asked again on a thread for large requests. This is no error, and so no std::exception.
+struct LargeInput {};
+
 struct HttpRequest {
   std::string method;                                       // HEAD arrives as GET
   std::string path;                                         // percent-decoded, without the query
@@ -26,6 +30,7 @@ struct HttpRequest {
   bool has_body = false;                                    // known before it is read
   std::string body;
   MemoryBudget::Lease* memory = nullptr;  // has room for the body, and lasts as long as the reply
+  size_t most_input_bytes = SIZE_MAX;     // that the route may work through on the thread that it is given
 
   // Empty if it is absent.
   [[nodiscard]] std::string_view header(std::string_view name) const {

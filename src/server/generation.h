@@ -9,7 +9,7 @@
 #include <variant>
 #include <vector>
 
-#include "net/failure.h"
+#include "net/http_server.h"
 #include "server/completion.h"
 
 namespace tandem::server {
@@ -56,11 +56,16 @@ struct Sequence {
 // Destroying it cancels what is unfinished.
 class Generation {
  public:
-  explicit Generation(const ServedModel& model) : model_(model) {}
+  explicit Generation(const ServedModel& model, size_t most_input_bytes = SIZE_MAX)
+      : model_(model), most_input_bytes_(most_input_bytes) {}
   Generation(const Generation&) = delete;
   Generation& operator=(const Generation&) = delete;
   ~Generation();
 
+  // For input that the body only refers to. Throws LargeInput.
+  void expect_input(size_t bytes) const {
+    if (bytes > most_input_bytes_) throw LargeInput{};
+  }
   // Checks the next prompt, and adds a sequence for each of its samples. Throws BadRequest.
   void add(Completion completion);
   // Counts what else a protocol copies for each sequence against kMaxRequestItems. Throws BadRequest.
@@ -98,6 +103,7 @@ class Generation {
   void check_grammars();
 
   const ServedModel& model_;
+  size_t most_input_bytes_;
   std::vector<Sequence> sequences_;
   std::vector<Waiting> waiting_;
   std::vector<CancelFlag> cancel_flags_;

@@ -21,7 +21,9 @@ constexpr size_t kLargeReplyLogprobs = 10'000;
 class GenerationReply final : public HttpReply {
  public:
   GenerationReply(const Call& call, RequestReader read)
-      : path_(call.request.path), write_error_(call.write_error), generation_(call.model) {
+      : path_(call.request.path),
+        write_error_(call.write_error),
+        generation_(call.model, call.request.most_input_bytes) {
     Json body = parse_object(call.request.body);
     translation_ = read(body, call.model, generation_);
     sent_.resize(generation_.sequences().size());

@@ -68,6 +68,7 @@ class Response final : public Translation {
       : store_(body["store"].flag(true) ? model.responses.get() : nullptr),
         streamed_(body["stream"].flag(false)),
         items_(gather_items(body, *model.responses)) {
+    generation.expect_input(items_.size());
     Completion completion = read_completion(body, model);
     int& length = completion.request.sampling.max_new_tokens;
     length = body["max_output_tokens"].integer(length, 1);
