@@ -14,4 +14,5 @@ case ${1:-} in
 esac
 "$root/scripts/setup.sh" --tests --sanitize
 CXX=clang++-19 TANDEM_CUDA=OFF TANDEM_BUILD=$root/build/$1 "$root/scripts/build.sh" "${2:?name a target}" \
-  -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="-O1 -gline-tables-only $flags" -DTANDEM_TESTS=ON -DTANDEM_FUZZ=$fuzz
+  -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="-O1 -gline-tables-only $flags" -DTANDEM_TESTS=ON -DTANDEM_FUZZ=$fuzz \
+  -DTANDEM_UNITY=OFF # the coverage ignore list names source files

@@ -6,14 +6,15 @@
 
 namespace tandem {
 
-// Keeps the books of an instance's steps. It is for the thread that runs them.
+// Sums the time and the bytes of an instance's steps, for the metrics and the status page. Only the thread that runs
+// the steps may use it.
 class ActivityMeter {
  public:
   explicit ActivityMeter(Instance& instance) : instance_(instance), floor_(instance.model()) {}
 
-  // Right after it has run.
+  // Call it right after each step. `seconds_before` is the host's time between it and the step before.
   void count_step(const Batch& batch, double seconds, double seconds_before);
-  // Takes about a second, so only while nothing runs.
+  // Measures the machine's rates. That takes about a second, so call it only while no request runs.
   void measure_floor();
 
   [[nodiscard]] Activity read() const;

@@ -39,7 +39,7 @@ class Constraint {
 
   [[nodiscard]] virtual bool ready() const = 0;
 
-  // The rest only when it is ready.
+  // Call the methods below only while ready() is true.
 
   // Why the sequence cannot go on, or empty.
   [[nodiscard]] virtual const std::string& problem() const = 0;

@@ -40,7 +40,7 @@ PrefixCache::Key PrefixCache::key_after(const std::string& salt, std::span<Node*
   return key;
 }
 
-// As far as a sequence can resume.
+// The cached pages that start `tokens`. A model that needs a snapshot to resume stops at the last page that has one.
 std::vector<PrefixCache::Node*> PrefixCache::find_path(const std::string& salt, std::span<const int32_t> tokens) {
   std::vector<Node*> path;
   while (path.size() < tokens.size() / kPageTokens) {

@@ -20,7 +20,7 @@ struct Access {
   std::vector<std::string> hosts;    // names that it answers to, beside this machine's own; "*" is any
   std::string own_name;              // as given to --host
 
-  // True too if the server has none.
+  // Whether the request has the API key. Every request passes if the server was started without one.
   [[nodiscard]] bool has_key(const HttpRequest& request) const;
 
   // A page can reach a server on loopback as its own origin, by pointing its name at 127.0.0.1. The Host header gives

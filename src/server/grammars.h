@@ -22,7 +22,8 @@ class Grammars {
   // The vocabulary is made when it is first needed.
   explicit Grammars(std::function<GrammarVocabulary()> make_vocabulary);
 
-  // Starts on it, unless it is among the latest. Nothing is compiled for requests that have gone by then.
+  // Queues the grammar for compiling, unless a recent request had the same one. It is skipped if its requests have
+  // ended when its turn comes.
   std::shared_ptr<Compilation> compile(GrammarSource source);
   // For one sequence. It is not ready until the grammar is.
   static std::shared_ptr<Constraint> follow(std::shared_ptr<Compilation> compilation);

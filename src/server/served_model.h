@@ -44,7 +44,7 @@ struct ServedModel {
   // It refers to this model, which therefore stays where it is.
   std::unique_ptr<Grammars> grammars = std::make_unique<Grammars>([this] { return grammar_vocabulary(); });
 
-  // The model's own, from its configs and its tokenizer.
+  // Every token that ends a reply, from the model's configs and its tokenizer.
   [[nodiscard]] std::vector<int32_t> all_end_tokens() const;
   [[nodiscard]] GrammarVocabulary grammar_vocabulary() const;
 

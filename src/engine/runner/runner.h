@@ -10,16 +10,17 @@
 
 namespace tandem {
 
-// Whether it is a step that may be recorded and replayed.
+// Whether the batch is a pure decode step. Those are recorded as CUDA graphs and replayed.
 bool is_decoding(const Batch& batch);
 
-// Runs batches through one rank's part of a model.
+// Runs batches through one rank's part of a model, like SGLang's ModelRunner. It owns the step's inputs (tokens, page
+// table, sampling settings) and its logits. The model, the back end and the KV cache must outlive it.
 class Runner {
  public:
   // `pass` is what all its steps have in common.
   Runner(const Pass& pass, const Model& model, const KvCache& state, const StepLimits& limits, const MemoryPlan& plan);
 
-  // For all later steps. Every rank needs one, so that they record their steps anew together.
+  // The tap sees each block of every later step. Set one on every rank, so that all of them record new graphs together.
   void set_tap(BlockTap& tap) {
     pass_.tap = &tap;
     record_anew();
@@ -30,7 +31,7 @@ class Runner {
   // Does the allocating and recording for a batch. The variant is ExpertDispatch's.
   void prepare(const Batch& batch, int variant);
   void run(const Batch& batch, JointStop& stop);
-  // On rank 0, after the step of a batch that lacked masks then.
+  // Samples again, on rank 0, for a batch whose grammar masks arrived only after its step.
   void draw(const Batch& batch);
   // On rank 0, a sample for each draw, valid until the next batch.
   [[nodiscard]] std::span<const Sample> samples(const Batch& batch) const {

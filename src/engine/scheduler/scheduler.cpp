@@ -164,7 +164,7 @@ void Scheduler::share_out_tokens() {
   for (Sequence* prompt : prompts) give(*prompt, left);
 }
 
-// If there is not room for all, the last ones are worth most.
+// Reserves from the end backwards: if snapshots run out, the latest positions save the most prefill.
 void Scheduler::order_snapshots(Sequence& sequence) {
   const int end = sequence.computed + sequence.in_step;
   for (int tokens = end - end % kSnapshotTokens; tokens > sequence.computed; tokens -= kSnapshotTokens) {

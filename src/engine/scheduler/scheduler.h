@@ -51,7 +51,8 @@ class Scheduler {
   PrefixCache cache_;
   std::vector<int> free_slots_;
   std::vector<StateMove> postponed_moves_;  // of batches that had no segments
-  // By turn. The n-th sequence of a batch is n turns behind the one admitted last, so a large batch holds up no one.
+  // Sorted by turn. When a client sends many prompts in one request, the n-th gets a turn n later than the current one,
+  // so other clients' requests are admitted in between.
   std::multimap<int64_t, std::unique_ptr<Sequence>> waiting_;
   int64_t turn_ = 0;
   std::vector<std::unique_ptr<Sequence>> running_;  // oldest first

@@ -17,7 +17,7 @@ class Sequence {
   // The prompt, and what has been generated.
   [[nodiscard]] std::span<const int32_t> tokens() const { return request_.prompt; }
   [[nodiscard]] int length() const { return static_cast<int>(request_.prompt.size()); }
-  // Those whose logits it does not need.
+  // The leading tokens whose logits it does not need. Only these may come from the prefix cache.
   [[nodiscard]] std::span<const int32_t> skippable_tokens() const;
   [[nodiscard]] int tokens_left() const { return length() - computed - in_step; }
   [[nodiscard]] const std::atomic<bool>& cancelled() const { return *cancel_; }
@@ -26,7 +26,7 @@ class Sequence {
   [[nodiscard]] bool awaits_constraint() const { return request_.constraint && !request_.constraint->ready(); }
   // Whether it can take part in the next step. If its constraint has a problem, that ends it.
   bool check_constraint();
-  // Once its constraint is ready. Empty for all tokens.
+  // The token mask, once its constraint is ready. It is empty if every token is allowed.
   [[nodiscard]] std::span<const uint32_t> allowed() const;
 
   void start_at(int position);
@@ -37,15 +37,15 @@ class Sequence {
   void advance(std::span<const Sample> samples, double seconds);
   void fail(const std::string& reason, Finish finish = Finish::kFailed);
 
-  // The scheduler's.
+  // The scheduler reads and writes these fields.
   int slot = -1;
   PrefixCache::Lease lease;
-  int computed = 0;  // tokens whose attention state is stored
-  int in_step = 0;
-  bool sits_out = false;                 // of the latest step, for its constraint
-  bool has_slow_masks = false;           // so it gets them before its steps
-  bool lacks_mask = false;               // though it may be in the step
-  std::vector<SnapshotOrder> snapshots;  // that the step takes
+  int computed = 0;                      // tokens whose attention state is stored
+  int in_step = 0;                       // tokens that the current step computes
+  bool sits_out = false;                 // it missed the latest step, waiting for its constraint
+  bool has_slow_masks = false;           // its masks take longer than a step, so it waits for them first
+  bool lacks_mask = false;               // its mask for the current step has not arrived yet
+  std::vector<SnapshotOrder> snapshots;  // those that the current step saves
 
  private:
   [[nodiscard]] int generated() const { return length() - prompt_tokens_; }
@@ -59,9 +59,9 @@ class Sequence {
   int prompt_tokens_;
   std::optional<int> cached_tokens_;
   double prefill_seconds_ = 0;
-  double progress_logged_ = 0;  // at that many of them
+  double progress_logged_ = 0;  // prefill_seconds_ at the latest progress line
   std::mt19937_64 seeds_;
-  uint64_t next_seed_ = seeds_();  // a draw that is thrown away leaves it
+  uint64_t next_seed_ = seeds_();  // stays the same if a draw is thrown away
   std::map<int32_t, int> generated_counts_;
   int next_to_score_;
   std::vector<TokenScore> prompt_scores_;

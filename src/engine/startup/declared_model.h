@@ -26,7 +26,7 @@ struct RankModel {
   std::unique_ptr<Model> model;
 };
 
-// By rank.
+// The step limits and the memory that each rank needs, indexed by rank.
 struct Demand {
   std::vector<StepLimits> limits;
   std::vector<MemoryNeeds> needs;
@@ -36,22 +36,22 @@ struct Demand {
 // both start from it.
 class DeclaredModel {
  public:
-  // `workers` is by rank. `sources` must outlive it.
+  // `workers` has an entry for each rank. `sources` must outlive this object.
   DeclaredModel(const EngineOptions& options, const ModelSources& sources, std::span<const Workers> workers,
                 const ForcedRouting& routing = {});
 
-  // Holds the flags and the files' other tensors against what was declared. Throws Error.
+  // Throws Error if a flag contradicts the checkpoint, or if the files hold tensors that no layer asked for.
   void check(const EngineOptions& options) const;
-  // For the end of loading. Throws Error if a file of weights has changed since its header was read.
+  // Called when loading ends. Throws Error if a file of weights has changed since its header was read.
   void require_unchanged_files() const;
   [[nodiscard]] Demand demand(const EngineOptions& options, std::span<const MemoryOnHand> on_hand) const;
 
-  // The first has a part of everything.
+  // Rank 0 has a part of every layer, so questions about the whole model go to the first entry.
   [[nodiscard]] const std::vector<RankModel>& by_rank() const { return by_rank_; }
   [[nodiscard]] const Config& config() const { return config_; }
   [[nodiscard]] int layers() const;
   [[nodiscard]] int max_positions() const;
-  // That of the experts, which do most of the work.
+  // The experts' format. The machine's rates are measured in it, since experts do most of the work.
   [[nodiscard]] Format main_format() const;
 
  private:
@@ -61,7 +61,7 @@ class DeclaredModel {
   std::vector<RankModel> by_rank_;
 };
 
-// "FP8, MXFP4"
+// A list for messages, such as "FP8, MXFP4".
 std::string names_of(const std::set<Format>& formats);
 
 }  // namespace tandem

@@ -5,7 +5,7 @@
 
 namespace tandem {
 
-// What some steps did.
+// The work in a run of steps, from which its floor is computed.
 struct Work {
   double seconds = 0;
   int64_t steps = 0;
@@ -13,7 +13,7 @@ struct Work {
   int64_t draws = 0;
   // An expert counts once for each step that needs it.
   double expert_bytes = 0;
-  double missed_bytes = 0;  // of those that were in RAM alone
+  double missed_bytes = 0;  // the part of expert_bytes that was not on the GPU
 };
 
 // The least time that work could take: reading its matrices, or their arithmetic if that takes longer.

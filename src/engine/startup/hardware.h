@@ -30,14 +30,14 @@ class Hardware {
   // Opens the GPUs, if any are to be used, and connects the ranks.
   void connect(const EngineOptions& options);
 
-  // These are for one thread at a time, which does rank 0's and its worker 0's work.
+  // One thread at a time may call these two. That thread acts as rank 0, and as worker 0 of rank 0's pool.
   void pin_caller() { stations_.front().pool.pin_caller(); }
-  // On every rank's own thread, at once.
+  // Runs the job on every rank's own thread, in parallel, and waits for all of them.
   void on_ranks(const Team::Job& job) { team_.run(job); }
 
   [[nodiscard]] bool has_gpus() const { return stations_.front().gpu != nullptr; }
   [[nodiscard]] const cpu::Kernels& cpu_kernels() const { return kernels_; }
-  // These three are by rank.
+  // These three are indexed by rank.
   [[nodiscard]] const std::vector<Workers>& workers() const { return workers_; }
   std::deque<Station>& stations() { return stations_; }
   [[nodiscard]] std::vector<MemoryOnHand> memory_on_hand() const;

@@ -6,7 +6,7 @@
 
 namespace tandem {
 
-// Of all ranks together.
+// Measured bandwidths and arithmetic rates, summed over all ranks.
 struct MachineRates {
   Ceilings cpu;
   std::optional<Ceilings> gpu;

@@ -44,7 +44,7 @@ class Field {
   [[nodiscard]] std::optional<uint64_t> bits() const;
   [[nodiscard]] std::string_view text(std::string_view fallback = {}) const;
 
-  // A copy.
+  // A deep copy of the value.
   [[nodiscard]] Json json() const;
 
   // Throws "<path> <problem>".

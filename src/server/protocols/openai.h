@@ -29,7 +29,7 @@ class ChoiceTranslation : public Translation {
  protected:
   ChoiceTranslation(const Field& body, const ServedModel& model, std::string_view id_prefix, std::string_view object);
 
-  // And its id.
+  // Sets the completion's id, and its limit from max_tokens or max_completion_tokens.
   void read_length(const Field& body, Completion& completion) const;
 
   // The protocol's own fields of a choice, for the part of the sequence after `sent`.

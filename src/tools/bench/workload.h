@@ -6,7 +6,7 @@
 
 namespace tandem {
 
-// What a stretch of work took.
+// The time, steps and expert traffic of one prefill or decode run.
 struct Usage {
   double seconds = 0;
   int tokens = 0;
@@ -21,7 +21,7 @@ struct Usage {
 // Sequences of given tokens. They are fed rather than sampled, since random weights would fall into a loop.
 class Workload {
  public:
-  // All of one length. The last token of each is only scored.
+  // The sequences must have equal lengths. The last token of each is scored, but never fed.
   Workload(Instance& instance, std::vector<std::vector<int32_t>> sequences);
 
   // Feeds tokens [0, end) of one sequence in steps as large as may be, scoring successors from `first_scored` on.
@@ -29,7 +29,7 @@ class Workload {
   // Feeds tokens [begin, end) of the first `batch` sequences, one of each per step.
   Usage decode(int batch, int begin, int end);
 
-  // From the latest of those calls.
+  // The log-probabilities that the latest prefill() or decode() scored.
   [[nodiscard]] const std::vector<float>& logprobs() const { return logprobs_; }
 
  private:
