@@ -42,7 +42,7 @@ def with_gguf_experts(checkpoint: Checkpoint, types: str, **options: Any) -> Che
 
 def converted_in_f32(checkpoint: Checkpoint, folder: Path, **options: Any) -> Path:
     """The converter's own output for a BF16 checkpoint. No value changes, so the checkpoint's oracle holds for it."""
-    _converter_of(checkpoint, folder, options).write()
+    converter_of(checkpoint, folder, options).write()
     return folder / "model.gguf"
 
 
@@ -71,7 +71,7 @@ def rewritten(
     return target
 
 
-def _converter_of(checkpoint: Checkpoint, folder: Path, options: Any) -> Any:
+def converter_of(checkpoint: Checkpoint, folder: Path, options: Any) -> Any:
     model = converter(checkpoint.write(folder / "source"), folder / "model.gguf", **options)
     # It knows tokenizers by their fingerprints, and this one is no real model's.
     model.get_vocab_base_pre = lambda _: "gpt-2"
@@ -99,7 +99,7 @@ def _convert(checkpoint: Checkpoint, chosen: str, types: str, options: Any) -> t
     kinds, random = [gguf.GGMLQuantizationType[name] for name in types.split()], np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as temporary:
         config = {key: value for key, value in checkpoint.config.items() if key != "quantization_config"}
-        model = _converter_of(Checkpoint(config, source), Path(temporary), options)
+        model = converter_of(Checkpoint(config, source), Path(temporary), options)
         add_tensor = model.gguf_writer.add_tensor
 
         def add_random_tensor(name: str, data: Any, raw_dtype: Any = None) -> None:
