@@ -2,7 +2,7 @@ set_source_files_properties(cpu/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfm
 set_source_files_properties(cpu/avx512.cpp PROPERTIES
   COMPILE_OPTIONS "-mavx512f;-mavx512bw;-mavx512vl;-mavx512vnni;-mfma;-mf16c")
 
-set_source_files_properties(cpu/amx.cpp PROPERTIES
+set_source_files_properties(cpu/amx_gemm.cpp cpu/amx_attention.cpp PROPERTIES
   COMPILE_OPTIONS "-mavx512f;-mavx512bw;-mavx512vbmi;-mavx512bf16;-mamx-tile;-mamx-bf16")
 
 if(TANDEM_HAS_CUDA)

@@ -100,6 +100,13 @@ class Backend {
   virtual void remember(const Step& step, const RecentRows& rows) = 0;
   virtual void indexer_top_k(const Step& step, const IndexerTopK& selection) = 0;
   virtual void attend(const Step& step, const Attention& attention, Rows queries, Rows out) = 0;
+  // Attention over the keys and values that `heads` would make from the cached latents. Here the matrices are absorbed
+  // into the queries and the output instead. `out` may start where `queries` does.
+  virtual void attend_mla(const Step& step, const Attention& attention, const MlaHeads& heads, Rows queries, Rows out) {
+    linear(heads.key_up, queries, heads.absorbed);
+    attend(step, attention, heads.absorbed, heads.absorbed);
+    linear(heads.value_up, heads.absorbed, out);
+  }
 
   // Mixes the residuals into one, normalised. `mixes` is [tokens, kHyperMixes].
   virtual void hc_pre(const HyperConnection& connection, Rows residuals, Rows mixes, Rows out) = 0;

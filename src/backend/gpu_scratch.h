@@ -15,12 +15,20 @@ inline constexpr int kPartialHeadsPerMultiprocessor = 64;  // of attention that 
 inline constexpr int kTokensToJoinSlices = 32;
 inline constexpr size_t kExpertTileBytes = 16;
 
+// Up to this many picks for each expert on average, experts are multiplied by GEMV.
+inline constexpr int kFewTokensPerExpert = 4;
+
 inline size_t expert_scratch_bytes(const StepLimits& limits) {
-  const size_t widest_input = round_up(greater(limits.hidden, limits.expert_width), kBlockColumns);
-  const size_t per_pick = kExpertTileBytes + 2 * sizeof(int) + sizeof(Bf16) * widest_input +
-                          sizeof(float) * (2 * limits.expert_width + limits.hidden);
-  const int rows = greater(limits.tokens, lesser(limits.tokens, kTokensToJoinSlices) * limits.expert_slices);
-  return per_pick * rows * limits.picks + 8 * kScratchAlignment;
+  const auto rounded = [](int width) { return sizeof(Bf16) * round_up(width, kBlockColumns); };
+  const size_t gate_up = sizeof(float) * 2 * limits.expert_width;
+  const size_t output = sizeof(float) * limits.hidden;
+  const size_t joined = lesser(limits.tokens, kTokensToJoinSlices) * limits.expert_slices;
+  const size_t rows = greater<size_t>(limits.tokens, joined) * limits.picks;
+  const size_t gemv_rows = lesser(rows, greater<size_t>(kMaxExperts * kFewTokensPerExpert, joined * limits.picks));
+  const size_t by_gemm =
+      rounded(limits.hidden) * limits.tokens + rows * (rounded(limits.expert_width) + greater(gate_up, output));
+  return rows * (kExpertTileBytes + 2 * sizeof(int)) + greater(by_gemm, gemv_rows * (gate_up + output)) +
+         8 * kScratchAlignment;
 }
 
 // The default is more than any GPU has.
@@ -28,10 +36,10 @@ inline size_t scratch_bytes(const StepLimits& limits, int multiprocessors = 256)
   constexpr size_t kTokensSelectedAtOnce = 64;
   const size_t rows = greater(limits.tokens, limits.sampled_rows);
   const size_t of_each_operation[] = {
-      sizeof(float) * multiprocessors * kPartialHeadsPerMultiprocessor * (kMaxHeadDim + 2) + 2 * kScratchAlignment,
+      sizeof(float) * multiprocessors * kPartialHeadsPerMultiprocessor * (kMaxHeadDim + 3) + 3 * kScratchAlignment,
       expert_scratch_bytes(limits), sizeof(Bf16) * rows * round_up(limits.widest_input, kBlockColumns),
       sizeof(float) * limits.sampled_rows * limits.vocabulary,
-      sizeof(float) * kTokensSelectedAtOnce * limits.index_entries};
+      sizeof(float) * kTokensSelectedAtOnce * round_up(limits.index_entries, 64)};
   size_t most = 0;
   for (const size_t bytes : of_each_operation) most = greater(most, bytes);
   return kScratchAlignment + most;

@@ -34,6 +34,15 @@ struct StepToken {
   int32_t rows_after;
 };
 
+// The rows that one sequence has in a step.
+struct StepSegment {
+  int rows;
+  int slot;
+  int position;  // of the first
+
+  [[nodiscard]] TANDEM_INLINE int end() const { return position + rows; }
+};
+
 // Asks for a copy of a sequence's ring buffers, as they are after one row of a step.
 struct SnapshotTarget {
   int row;
@@ -49,6 +58,28 @@ struct Step {
   int pages_per_slot = 0;
   const SnapshotTarget* snapshots = nullptr;  // in mapped memory
   int snapshot_count = 0;
+  const StepSegment* segments = nullptr;  // in host memory and in order; attention chooses its kernels by them
+  int segment_count = 0;
+
+  // Calls take(part, first_row) for each segment that `is_long`, and take_rest(part, first_row) for each run of
+  // segments between those. A part is a step of only those rows.
+  template <class IsLong, class Take, class TakeRest>
+  void split(const IsLong& is_long, const Take& take, const TakeRest& take_rest) const {
+    for (int next = 0, first_row = 0; next < segment_count;) {
+      Step part = *this;
+      part.tokens += first_row;
+      part.segments += next;
+      part.count = part.segment_count = 0;
+      const bool alone = is_long(segments[next]);
+      do {
+        part.count += segments[next++].rows;
+        ++part.segment_count;
+      } while (!alone && next < segment_count && !is_long(segments[next]));
+      if (alone) part.position_limit = part.segments->end();
+      alone ? take(part, first_row) : take_rest(part, first_row);
+      first_row += part.count;
+    }
+  }
 };
 
 inline constexpr int kCacheScaleRun = 64;

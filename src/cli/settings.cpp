@@ -190,6 +190,8 @@ FlagGroup limit_flags(Settings& s) {
            [&](Value v) { s.engine.max_running_requests = v.integer(1); }},
           {"--chunked-prefill-size TOKENS", "Tokens in one step; -1 leaves the choice to Tandem",
            [&](Value v) { s.engine.step_tokens = read_chunk_size(v); }},
+          {"--prefill-time-slice SECONDS", "How long a long prompt runs before others get a turn (default 0.75)",
+           [&](Value v) { s.engine.prefill_slice_seconds = v.number(0, 1e9); }},
           {"--disable-radix-cache", "Reuse nothing of earlier prompts", [&](Value) { s.engine.prefix_cache = false; }},
           {"--hicache-size GB", "RAM for the prefix cache (default: up to 8)",
            [&](Value v) { s.engine.prefix_ram_bytes = static_cast<size_t>(1e9 * v.number(0, 1e6)); }},

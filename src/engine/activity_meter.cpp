@@ -20,21 +20,26 @@ double bytes_of_gpu_only_layers(const DeclaredModel& model, int tokens) {
 
 }  // namespace
 
-void ActivityMeter::count_step(const Batch& batch, double seconds, double seconds_before) {
+void ActivityMeter::count_step(const Batch& batch, bool paused, double seconds, double seconds_before) {
   int tokens = 0;
   for (const Segment& segment : batch.segments) tokens += static_cast<int>(segment.tokens.size());
   const ExpertTotals now = instance_.expert_totals();
   const ExpertTotals before = std::exchange(before_, now);
   // It may have stopped part-way, and would then seem to beat the floor.
-  if (batch.unwanted != nullptr && *batch.unwanted) return;
+  if (batch.unwanted && batch.unwanted()) return;
 
   Books& books = tokens == std::ssize(batch.segments) ? decode_ : prefill_;
   books.work.seconds += seconds;
-  books.work.steps += 1;
-  books.work.tokens += tokens;
-  books.work.draws += std::ssize(batch.draws);
-  books.work.expert_bytes +=
-      now.traffic.used_bytes - before.traffic.used_bytes + bytes_of_gpu_only_layers(instance_.model(), tokens);
+  if (!paused) {
+    books.work.steps += 1;
+    books.work.tokens += tokens;
+    books.work.draws += std::ssize(batch.draws);
+    books.work.expert_bytes += bytes_of_gpu_only_layers(instance_.model(), tokens);
+    for (const Segment& segment : batch.segments)
+      books.work.attention +=
+          instance_.model().attention_work(segment.position, static_cast<int>(segment.tokens.size()));
+  }
+  books.work.expert_bytes += now.traffic.used_bytes - before.traffic.used_bytes;
   books.work.missed_bytes += now.traffic.missed_bytes - before.traffic.missed_bytes;
   books.cpu_expert_seconds += now.traffic.cpu_seconds - before.traffic.cpu_seconds;
   books.cpu_bytes += now.cpu_bytes - before.cpu_bytes;

@@ -13,7 +13,7 @@ class ActivityMeter {
   explicit ActivityMeter(Instance& instance) : instance_(instance), floor_(instance.model()) {}
 
   // Call it right after each step. `seconds_before` is the host's time between it and the step before.
-  void count_step(const Batch& batch, double seconds, double seconds_before);
+  void count_step(const Batch& batch, bool paused, double seconds, double seconds_before);
   // Measures the machine's rates. That takes about a second, so call it only while no request runs.
   void measure_floor();
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include <atomic>
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <vector>
 
@@ -11,6 +11,8 @@
 namespace tandem {
 
 inline constexpr int kSampledRows = 64;  // whose logits exist at once
+// The most tokens in a step that runs while another is paused.
+inline constexpr int kSharedStepTokens = 1024;
 
 // A row of the batch whose logits are wanted.
 struct Draw {
@@ -27,8 +29,11 @@ struct Batch {
   std::vector<StateMove> moves;  // made in order, before the step
   // If so, the step only keeps its logits, to be drawn from later. It then has at most kSampledRows draws.
   bool lacks_masks = false;
-  // Once this is set, the step may stop between two layers, and its samples and state mean nothing.
-  const std::atomic<bool>* unwanted = nullptr;
+  // These two are optional. Once the first holds, the step may stop anywhere, and its samples and state mean nothing.
+  // Once the second does, it pauses between two layers. One step can be paused at a time.
+  std::function<bool()> unwanted;
+  std::function<bool()> should_pause;
+  bool resumes = false;  // it is the paused step, and goes on from there
 };
 
 }  // namespace tandem

@@ -21,6 +21,7 @@ class Engine final : public Generator {
  public:
   Engine(const EngineOptions& options, FatalHandler on_fatal)
       : on_fatal_(std::move(on_fatal)),
+        slice_seconds_(options.prefill_slice_seconds),
         instance_(options, open_model(options), [this](const std::string& reason) { report(reason); }),
         scheduler_(instance_.plan(), instance_.info().step_tokens),
         thread_([this](const std::stop_token& stop) { serve(stop); }) {}
@@ -96,14 +97,26 @@ class Engine final : public Generator {
       return;
     }
     const double start = monotonic_seconds();
+    if (batch.unwanted) {
+      batch.should_pause = [this, start, others_wait = scheduler_.others_wait()] {
+        const std::lock_guard lock(mutex_);
+        return monotonic_seconds() - start >= slice_seconds_ && (others_wait || !arrivals_.empty());
+      };
+    }
     std::span<const Sample> samples = instance_.run(batch);
-    if (batch.lacks_masks) {
+    const bool paused = instance_.paused();
+    if (batch.lacks_masks && !paused) {
       scheduler_.add_masks(batch);
       samples = instance_.draw(batch);
     }
     const double end = monotonic_seconds();
-    meter_.count_step(batch, end - start, start - std::exchange(free_since_, end));
-    scheduler_.complete(samples, end - start);
+    meter_.count_step(batch, paused, end - start, start - std::exchange(free_since_, end));
+    if (paused) {
+      scheduler_.pause(std::move(batch), end - start);
+      ++pauses_;
+    } else {
+      scheduler_.complete(samples, end - start);
+    }
     update_stats();
   }
 
@@ -136,7 +149,8 @@ class Engine final : public Generator {
               .expert_hit_bytes = experts.traffic.used_bytes - experts.traffic.missed_bytes,
               .expert_cpu_bytes = experts.cpu_bytes,
               .expert_pcie_bytes = experts.traffic.missed_bytes - experts.cpu_bytes,
-              .expert_admitted_bytes = experts.admitted_bytes};
+              .expert_admitted_bytes = experts.admitted_bytes,
+              .prefill_pauses = pauses_};
   }
 
   void serve(const std::stop_token& stop) {
@@ -165,10 +179,12 @@ class Engine final : public Generator {
   }
 
   FatalHandler on_fatal_;
+  double slice_seconds_;
   std::atomic<bool> reported_{false};
   Instance instance_;
   Scheduler scheduler_;
   ActivityMeter meter_{instance_};
+  double pauses_ = 0;
   double free_since_ = 0;  // the end of the last step, or of sleep
   double activity_read_ = 0;
   mutable std::mutex mutex_;

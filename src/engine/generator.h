@@ -110,6 +110,7 @@ struct EngineStats {
   double expert_cpu_bytes = 0;
   double expert_pcie_bytes = 0;
   double expert_admitted_bytes = 0;  // into the GPU's cache
+  double prefill_pauses = 0;
 };
 
 // Turns token ids into token ids.

@@ -1,7 +1,6 @@
 #include "engine/memory_plan.h"
 
 #include <algorithm>
-#include <bit>
 #include <numeric>
 
 #include "backend/views.h"
@@ -18,7 +17,6 @@ constexpr int kDefaultSlots = 32;
 constexpr int kMaxSlots = 256;
 constexpr int kLeastContext = 4096;           // that counts as fitting, when none was asked for
 constexpr int kContextBeforeExperts = 65536;  // gets GPU memory before experts do, when none was asked for
-constexpr int kMaxStepTokens = 8192;
 constexpr size_t kDefaultPrefixBytes = 8'000'000'000;
 constexpr size_t kDefaultRamPagesPerPage = 8;
 constexpr int kSpanPages = kSnapshotTokens / kPageTokens;  // the prefix cache grows by these, with one snapshot
@@ -258,15 +256,6 @@ void level(std::vector<MemoryPlan>& plans, std::span<const MemoryNeeds> needs, b
 
 }  // namespace
 
-// An expert crosses PCIe once for each step that needs it, so steps are as large as the GPU can spare memory for.
-int choose_step_tokens(const EngineOptions& options, const MemoryOnHand& on_hand) {
-  constexpr size_t kGpuBytesPerToken = size_t{6} << 20;  // keeps V4's activations near a tenth of the GPU
-  const int affordable =
-      static_cast<int>(std::bit_floor(std::max<size_t>(on_hand.gpu_free.value_or(0) / kGpuBytesPerToken, 512)));
-  const int asked = options.step_tokens.value_or(affordable);
-  return asked > 0 ? std::min(asked, kMaxStepTokens) : kMaxStepTokens;
-}
-
 MemoryPlan plan_memory(const EngineOptions& options, const MemoryNeeds& needs, const MemoryOnHand& on_hand) {
   return Planner(options, needs, on_hand, 1).plan();
 }
@@ -309,7 +298,7 @@ std::vector<std::string> lowered_limits(const EngineOptions& options, const Memo
   note("--max-total-tokens", options.max_total_tokens, total.pages * kPageTokens,
        fmt::format("which holds {} request(s) at the context length of {}", total.slots, total.context_length));
   note("--max-running-requests", options.max_running_requests, total.slots, "the most that Tandem runs at once");
-  note("--chunked-prefill-size", options.step_tokens, step_tokens, "the most tokens that Tandem puts in one step");
+  note("--chunked-prefill-size", options.step_tokens, step_tokens, "the largest step that Tandem has room for");
   if (auto line = lowered_prefix_cache(options, total)) lines.push_back(*std::move(line));
   return lines;
 }

@@ -45,9 +45,6 @@ struct MemoryPlan {
   int experts_turned_away = 0;  // that a flag asked for on the GPU
 };
 
-// Sizes that the needs depend on.
-int choose_step_tokens(const EngineOptions& options, const MemoryOnHand& on_hand);
-
 // Throws, with the bytes needed and available, if the model cannot fit.
 MemoryPlan plan_memory(const EngineOptions& options, const MemoryNeeds& needs, const MemoryOnHand& on_hand);
 

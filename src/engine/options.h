@@ -44,6 +44,7 @@ struct EngineOptions {
   std::optional<int> max_total_tokens;
   std::optional<int> max_running_requests;
   std::optional<int> step_tokens;  // --chunked-prefill-size
+  double prefill_slice_seconds = 0.75;
   bool prefix_cache = true;
   std::optional<size_t> prefix_ram_bytes;  // --hicache-size
   std::optional<double> prefix_ram_ratio;  // --hicache-ratio, to the attention state; the size overrides it

@@ -16,7 +16,7 @@ constexpr int kFirstLevel = 2;
 size_t ExpertDispatch::staging_bytes(size_t expert_bytes) {
   constexpr size_t kWantedBytes = size_t{1} << 30;  // about what the link carries during a large batch's attention
   const size_t one_in_each_lane = PrefillUploader::kLanes * expert_bytes;
-  return expert_bytes == 0 ? 0 : std::clamp<size_t>(kWantedBytes / one_in_each_lane, 1, 8) * one_in_each_lane;
+  return expert_bytes == 0 ? 0 : std::clamp<size_t>(kWantedBytes / one_in_each_lane, 1, 16) * one_in_each_lane;
 }
 
 ExpertDispatch::ExpertDispatch(ExpertStore& store, Backend& device, Backend& cpu, const DispatchOptions& options)
@@ -58,8 +58,9 @@ int ExpertDispatch::choose_variant(int tokens) {
   return tuner_->level();
 }
 
-void ExpertDispatch::begin_step(int tokens, bool decoding, int variant) {
+void ExpertDispatch::begin_step(int tokens, bool decoding, int variant, int first_layer) {
   decoding_ = decoding;
+  next_layer_ = first_layer;
   level_ = 0;
   started_ = monotonic_seconds();
   missed_before_ = traffic_.missed_bytes;
@@ -68,7 +69,7 @@ void ExpertDispatch::begin_step(int tokens, bool decoding, int variant) {
   if (decoding) {
     level_ = std::min(variant, split_->highest_level(tokens));
   } else {
-    uploader_->begin_step(tokens);
+    uploader_->begin_step(tokens, first_layer);
   }
 }
 
@@ -87,6 +88,7 @@ void ExpertDispatch::start(int layer, Rows x, const Pick* picks) {
 
 void ExpertDispatch::finish(int layer, Rows x, const Pick* picks, Rows out) {
   const size_t pick_count = static_cast<size_t>(x.count) * store_.layer(layer).picks;
+  next_layer_ = layer + 1;
   HostLink* link = device_.host_link();
   if (link == nullptr) {
     count_picks(layer, {picks, pick_count});

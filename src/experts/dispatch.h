@@ -47,13 +47,15 @@ class ExpertDispatch {
   // The TailSplit level for a decode step of this many tokens. Each level has its own graph. The tuner learns from the
   // time that the step then takes.
   int choose_variant(int tokens);
-  // A `decoding` step may be recorded and replayed. Its variant may be another rank's choice.
-  void begin_step(int tokens, bool decoding, int variant);
+  // A `decoding` step may be recorded and replayed. Its variant may be another rank's choice. A step that had
+  // paused goes on from the next_layer() of that time.
+  void begin_step(int tokens, bool decoding, int variant, int first_layer = 0);
   // Gets the CPU and the link going. Whatever is issued before finish() overlaps with their work.
   void start(int layer, Rows x, const Pick* picks);
   // Adds the experts' weighted outputs to `out`.
   void finish(int layer, Rows x, const Pick* picks, Rows out);
   void end_step();
+  [[nodiscard]] int next_layer() const { return next_layer_; }
 
   [[nodiscard]] const ExpertTraffic& traffic() const { return traffic_; }
   // How many tokens have picked each expert of a layer, if any of them is in RAM.
@@ -86,6 +88,7 @@ class ExpertDispatch {
   std::vector<int> counts_;  // tokens by expert, in the current layer
   // Of the current step.
   bool decoding_ = false;
+  int next_layer_ = 0;
   int level_ = 0;
   TailTuner* tuner_ = nullptr;
   double started_ = 0;

@@ -56,10 +56,10 @@ PrefillUploader::Experience& PrefillUploader::experience_of(int layer) {
       .at(std::bit_width(static_cast<unsigned>(tokens_)));
 }
 
-void PrefillUploader::begin_step(int tokens) {
+void PrefillUploader::begin_step(int tokens, int first_layer) {
   tokens_ = tokens;
   experience_ = &experience_of(store_.layer_count() - 1);
-  ship_ahead(0);
+  ship_ahead(first_layer);
 }
 
 void PrefillUploader::end_step() {
@@ -153,6 +153,7 @@ void PrefillUploader::compute(int layer, const Shipment& shipment, const std::ve
                               const Pick* picks, Rows out) {
   ExpertTable table = store_.gpu_table(layer);
   table.slices = lane_tables_.get() + shipment.lane * table_entries_;
+  table.most_experts = static_cast<int>(shipment.experts.size());
   table.most_picks = 0;
   for (const int expert : shipment.experts) table.most_picks += counts[expert];
   gpu_.h2d()->acquire(shipment.lane);

@@ -44,8 +44,8 @@ class PrefillUploader {
   // `staging` is GPU memory that is free during such steps, for at least kLanes experts.
   PrefillUploader(const ExpertStore& store, Backend& gpu, std::span<std::byte> staging, Options options);
 
-  void begin_step(int tokens);
-  // An abandoned step may leave uploads under way, which later operations must then wait for.
+  void begin_step(int tokens, int first_layer);
+  // A step that stops early may leave uploads under way, which later operations must then wait for.
   void end_step();
 
   // Issues the GPU's share of a layer's misses, and returns the table of the CPU's. `counts` is tokens by expert.

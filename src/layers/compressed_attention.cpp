@@ -53,6 +53,11 @@ CompressedAttention::CompressedAttention(ModelParts& parts, const std::string& p
       latents_(parts.workspace.declare("latents", down_.rows())),
       fresh_keys_(parts.workspace.declare("fresh keys", spec.head_dim / 2)) {
   declare_heads(parts, prefix);
+  const auto add_cost = [&](const AttentionCost& cost) {
+    if (!own_.idle) parts.attention_costs.push_back(cost);
+  };
+  const double operations = 4.0 * own_.heads.count * spec.head_dim;
+  add_cost({operations, window_.row_bytes, 1, spec.window, true});
   if (spec.ratio == 0) return;
   compressor_.emplace(parts, prefix + "compressor.", spec, spec.head_dim, HeadRounding::kFp8BeforeRope,
                       spec.head_dim - rotation.dimensions());
@@ -67,7 +72,9 @@ CompressedAttention::CompressedAttention(ModelParts& parts, const std::string& p
                 parts.workspace.declare("selected", spec.index_keep)});
     for (const auto& part : indexer_->compressor.projections()) projections.push_back(part);
     projections.push_back({prefix + "indexer.weights_proj", spec.index_heads});
+    add_cost({2.0 * query_width, indexer_->compressor.cache().entry_bytes(), spec.ratio});
   }
+  add_cost({operations, compressor_->cache().entry_bytes(), spec.ratio, indexer_ ? spec.index_keep : INT_MAX});
   Storage unquantized = spec.storage;
   unquantized.format = Format::kBf16;
   entry_projections_ = parts.weights.linear(projections, spec.hidden, unquantized);

@@ -50,6 +50,7 @@ Gqa::Gqa(ModelParts& parts, const std::string& prefix, const GqaSpec& spec, Rota
   qkv_ = weights.linear(std::array{qkv[0].part(queries), qkv[1].part(keys), qkv[2].part(keys)});
   output_ = &weights.matrix(output.column_part(queries));
   cache_ = &parts.state.declare_cache(2 * keys.count, 1, 2 * keys.count);
+  if (!own_.idle) parts.attention_costs.push_back({4.0 * queries.count, cache_->entry_bytes()});
   projected_ = parts.workspace.declare("projected", qkv_.rows());
   attended_ = parts.workspace.declare("attended", queries.count);
   if (parts.state.uses_fp8() && spec.head_dim % kCacheScaleRun != 0) {

@@ -44,6 +44,14 @@ Mla::Mla(ModelParts& parts, const std::string& prefix, const MlaSpec& spec, Rota
                 parts.workspace.declare("attended", query_width),  // borrowed: attention writes it only after the top-k
                 parts.workspace.declare("selected", spec.index_keep)});
   }
+  // Dense attention is cheapest over expanded keys and values. Tokens that select their own cannot share those.
+  const int columns = rotation.dimensions() + (indexer_ ? 2 * spec.kv_lora_rank : spec.plain_dim + spec.value_dim);
+  if (!heads_.idle) {
+    parts.attention_costs.push_back(
+        {2.0 * heads_.range.count * columns, cache_.entry_bytes(), 1, indexer_ ? spec.index_keep : INT_MAX});
+    if (indexer_)
+      parts.attention_costs.push_back({2.0 * spec.index_heads * kIndexHeadDim, indexer_->keys.entry_bytes()});
+  }
   down_ = weights.linear(down);
   latents_ = parts.workspace.declare("latents", down_.rows());
   queries_ = parts.workspace.declare("projected", query_up_->rows);
@@ -144,10 +152,7 @@ void Mla::forward(const Pass& pass, Rows x, Rows out) const {
     const int first = spec_.q_lora_rank + cache_.width;
     select(pass, *indexer_, query_latent, latents.columns(first, latents.width - first), attention);
   }
-  const Rows absorbed = absorbed_(step);
-  backend.linear(*key_up_, plain_queries, absorbed);
-  backend.attend(step, attention, absorbed, absorbed);
-  backend.linear(*value_up_, absorbed, values_(step));
+  backend.attend_mla(step, attention, {*key_up_, *value_up_, absorbed_(step)}, plain_queries, values_(step));
   backend.linear(*output_, values_(step), out);
 }
 

@@ -1,9 +1,9 @@
 #pragma once
 
 #include "backend/collectives.h"
-#include "base/joint_stop.h"
 #include "experts/dispatch.h"
 #include "kv_cache/kv_cache.h"
+#include "layers/attention_cost.h"
 #include "layers/workspace.h"
 #include "weights/dense_weights.h"
 
@@ -28,6 +28,7 @@ struct ModelParts {
   ExpertStore experts;
   Workspace workspace;
   KvCache state;
+  std::vector<AttentionCost> attention_costs;
   ForcedRouting forced_routing;  // optional
   int routed_layers = 0;         // MoE layers declared so far
   int dummy_converted_bits = 0;  // 4 or 8 to make dummy experts as a converted directory has them
@@ -54,7 +55,6 @@ struct Pass {
   Step step;
   int rank = 0;
   Collectives* collectives = nullptr;  // null without tensor parallelism
-  JointStop* stop = nullptr;
   BlockTap* tap = nullptr;
 
   // All-reduces rows of which each rank has computed one term. They have the same stride on every rank.
@@ -66,8 +66,6 @@ struct Pass {
     sum_over_ranks(output);
     if (tap != nullptr) tap->on_output(*this, output);
   }
-  // Whether the step has been cancelled. Models ask between layers, and all ranks then stop at the same one.
-  [[nodiscard]] bool abandoned() const { return stop != nullptr && stop->stops(rank); }
 };
 
 }  // namespace tandem

@@ -40,7 +40,9 @@ class Decoder final : public Model {
     }
   }
 
-  [[nodiscard]] Rows forward(const Pass& pass) const override {
+  void embed(const Pass& pass) const override { vocabulary_.embed(pass, embedding_factor_, state_(pass.step)); }
+
+  void run_layer(const Pass& pass, int index) const override {
     Backend& backend = pass.backend;
     const Rows state = state_(pass.step);
     const Rows x = block_input_(pass.step);
@@ -51,16 +53,18 @@ class Decoder final : public Model {
       pass.finish_block(y);
       backend.add_scaled(y, residual_factor_, state);
     };
-    vocabulary_.embed(pass, embedding_factor_, state);
-    for (const Layer& layer : layers_) {
-      if (pass.abandoned()) break;
-      add_block(layer.attention_norm, *layer.attention);
-      add_block(layer.feed_forward_norm, *layer.feed_forward);
-    }
-    backend.rms_norm(state, final_norm_.get(), epsilon_, x);
-    return x;
+    const Layer& layer = layers_[index];
+    add_block(layer.attention_norm, *layer.attention);
+    add_block(layer.feed_forward_norm, *layer.feed_forward);
   }
 
+  [[nodiscard]] Rows finish(const Pass& pass) const override {
+    pass.backend.rms_norm(state_(pass.step), final_norm_.get(), epsilon_, block_input_(pass.step));
+    return block_input_(pass.step);
+  }
+
+  [[nodiscard]] Rows residual(const Step& step) const override { return state_(step); }
+  [[nodiscard]] int layers() const override { return static_cast<int>(layers_.size()); }
   [[nodiscard]] const Vocabulary& vocabulary() const override { return vocabulary_; }
 
  private:

@@ -1,5 +1,5 @@
 // DeepSeek-V4-Flash and -0731, under the official tensor names. Hyper-connections take the place of the residual, so
-// it has its own forward() rather than the usual decoder's.
+// it has its own Model rather than the usual decoder's.
 
 #include <algorithm>
 #include <cmath>
@@ -196,26 +196,30 @@ class DeepseekV4 final : public Model {
     }
   }
 
-  [[nodiscard]] Rows forward(const Pass& pass) const override {
+  void embed(const Pass& pass) const override { vocabulary_.embed(pass, 1, residuals_(pass.step)); }
+
+  void run_layer(const Pass& pass, int index) const override {
+    const Layer& layer = layers_[index];
     const Rows residuals = residuals_(pass.step);
     const Rows x = block_input_(pass.step);
     const Rows y = block_output_(pass.step);
-    vocabulary_.embed(pass, 1, residuals);
-    for (const Layer& layer : layers_) {
-      if (pass.abandoned()) break;
-      layer.around_attention.collapse(pass, residuals, x);
-      layer.attention.forward(pass, x, y);
-      pass.finish_block(y);
-      layer.around_attention.expand(pass, residuals, y);
-      layer.around_moe.collapse(pass, residuals, x);
-      layer.moe.forward(pass, x, y);
-      pass.finish_block(y);
-      layer.around_moe.expand(pass, residuals, y);
-    }
-    end_.collapse(pass, residuals, x);
-    return x;
+    layer.around_attention.collapse(pass, residuals, x);
+    layer.attention.forward(pass, x, y);
+    pass.finish_block(y);
+    layer.around_attention.expand(pass, residuals, y);
+    layer.around_moe.collapse(pass, residuals, x);
+    layer.moe.forward(pass, x, y);
+    pass.finish_block(y);
+    layer.around_moe.expand(pass, residuals, y);
   }
 
+  [[nodiscard]] Rows finish(const Pass& pass) const override {
+    end_.collapse(pass, residuals_(pass.step), block_input_(pass.step));
+    return block_input_(pass.step);
+  }
+
+  [[nodiscard]] Rows residual(const Step& step) const override { return residuals_(step); }
+  [[nodiscard]] int layers() const override { return static_cast<int>(layers_.size()); }
   [[nodiscard]] const Vocabulary& vocabulary() const override { return vocabulary_; }
 
  private:

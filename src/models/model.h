@@ -9,8 +9,15 @@ class Model {
  public:
   virtual ~Model() = default;
 
-  // Runs a step's tokens through every layer. Returns [tokens, hidden] after the final norm, ready for the head.
-  [[nodiscard]] virtual Rows forward(const Pass& pass) const = 0;
+  // A step goes through these three in turn. finish() returns [tokens, hidden] after the final norm, ready for the
+  // head.
+  virtual void embed(const Pass& pass) const = 0;
+  virtual void run_layer(const Pass& pass, int layer) const = 0;
+  [[nodiscard]] virtual Rows finish(const Pass& pass) const = 0;
+
+  // The only activations that last from one layer to the next. A step may pause there while others run.
+  [[nodiscard]] virtual Rows residual(const Step& step) const = 0;
+  [[nodiscard]] virtual int layers() const = 0;
   [[nodiscard]] virtual const Vocabulary& vocabulary() const = 0;
 };
 

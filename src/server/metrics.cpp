@@ -115,6 +115,8 @@ std::string Metrics::render(std::string_view model_name, const ModelInfo& model,
   out.sample("tandem:expert_bytes_total", engine.expert_pcie_bytes, R"(pipe="pcie")");
   out.value("tandem:expert_cache_upload_bytes_total", "Bytes admitted to the GPU's expert cache.",
             engine.expert_admitted_bytes);
+  out.value("tandem:prefill_pauses_total", "Times that a long prompt paused for other requests.",
+            engine.prefill_pauses);
   return std::move(out.text);
 }
 

@@ -19,7 +19,7 @@ struct Chunk {
 class AttentionOps : public BackendTest {
  protected:
   static constexpr int kSlots = 2;
-  static constexpr int kPagesPerSlot = 40;
+  static constexpr int kPagesPerSlot = 160;
   using Table = std::array<Floats, kSlots>;
 
   Step make_step(const std::vector<Chunk>& chunks) {
@@ -29,12 +29,20 @@ class AttentionOps : public BackendTest {
       std::ranges::shuffle(page_table, random);
     }
     tokens.clear();
+    segments.clear();
     int limit = 0;
     for (const auto& [slot, position, count] : chunks) {
       for (int i = 0; i < count; ++i) tokens.push_back({0, position + i, slot, i, count - 1 - i});
+      segments.push_back({count, slot, position});
       limit = std::max(limit, position + count);
     }
-    return {upload(tokens), static_cast<int>(tokens.size()), limit, upload(page_table), kPagesPerSlot};
+    return {.tokens = upload(tokens),
+            .count = static_cast<int>(tokens.size()),
+            .position_limit = limit,
+            .page_table = upload(page_table),
+            .pages_per_slot = kPagesPerSlot,
+            .segments = segments.data(),
+            .segment_count = static_cast<int>(segments.size())};
   }
 
   Table random_table(int rows, int width) {
@@ -102,7 +110,8 @@ class AttentionOps : public BackendTest {
       std::vector<double> sums(dim);
       double total = sinks.empty() ? 0 : std::exp(sinks[head]);
       for (const float* key : keys) {
-        const double score = std::inner_product(positional, positional + shape.positional_dim, key + dim, 0.0);
+        const double score =
+            std::inner_product(positional, positional + shape.positional_dim, key + shape.kv_heads * dim, 0.0);
         const double weight = std::exp(shape.scale * std::inner_product(query, query + dim, key + column, score));
         total += weight;
         for (int i = 0; i < dim; ++i) sums[i] += weight * key[shape.value_column + column + i];
@@ -111,24 +120,33 @@ class AttentionOps : public BackendTest {
     }
   }
 
-  // The GPU rounds probabilities to BF16.
+  // Of the inputs of matrices, and of probabilities.
+  static bool rounds_to_bf16() { return on_gpu() || GetParam() == "amx"; }
+
   void expect_attention(const Step& step, const Attention& attention, const Floats& queries,
                         const std::vector<double>& expected) {
     const int width = attention.heads * attention.head_dim;
     const Rows input = upload_rows(queries, width);
     const Rows out = poisoned_rows(step.count, width);
     backend->run([&] { backend->attend(step, attention, input, out); });
-    EXPECT_LT(worst_row_error(download_rows(out), expected, attention.head_dim), on_gpu() ? 0.006 : 2e-5)
+    EXPECT_LT(worst_row_error(download_rows(out), expected, attention.head_dim), rounds_to_bf16() ? 0.006 : 2e-5)
         << attention.heads << " heads of " << attention.head_dim << ", " << step.count << " tokens";
   }
 
   std::vector<int32_t> page_table;
   std::vector<StepToken> tokens;
+  std::vector<StepSegment> segments;
 };
 
+// On a GPU, the steps take in turn: one key; splits by length; whole tiles beside a short segment; a prompt's splits
+// beside a decoded row; and two prompts that start inside a page and inside a tile.
 TEST_P(AttentionOps, GroupedHeadsSeeTheirWholePast) {
   for (const auto& [heads, kv_heads, dim] : {std::array{4, 2, 64}, {9, 3, 48}, {20, 1, 128}, {2, 2, 256}}) {
-    for (const auto& chunks : {std::vector<Chunk>{{1, 0, 1}}, {{0, 1300, 1}, {1, 31, 2}}, {{1, 0, 290}, {0, 127, 3}}}) {
+    for (const auto& chunks : {std::vector<Chunk>{{1, 0, 1}},
+                               {{0, 1300, 1}, {1, 31, 2}},
+                               {{1, 0, 290}, {0, 127, 3}},
+                               {{1, 700, 1}, {0, 1571, 37}},
+                               {{0, 63, 66}, {1, 1024, 5}}}) {
       const Step step = make_step(chunks);
       const size_t width = size_t{2} * kv_heads * dim;
       const Table entries = random_table(step.position_limit, width);
@@ -152,8 +170,79 @@ TEST_P(AttentionOps, GroupedHeadsSeeTheirWholePast) {
   }
 }
 
+// Each row may be split, whole or left out of the splitting, in more rows than a warp has lanes.
+TEST_P(AttentionOps, RowsOfManyLengthsDecodeTogether) {
+  constexpr size_t kDim = 64;
+  for (const int count : {45, 600}) {
+    std::vector<Chunk> chunks(count);
+    for (int i = 0; i < count; ++i) chunks[i] = {i % 2, i % 43 == 37 ? 3000 + i : i * i % 70, 1};
+    const Step step = make_step(chunks);
+    const Table entries = random_table(step.position_limit, 2 * kDim);
+    const Attention attention{2, 1, kDim, kDim, 0.25F, nullptr, {}, upload_cache(entries, 2 * kDim, 1)};
+    const Floats queries = normal_bf16(tokens.size() * 2 * kDim);
+    std::vector<double> expected;
+    for (size_t i = 0; i < tokens.size(); ++i) {
+      std::vector<const float*> keys(tokens[i].position + 1);
+      for (size_t p = 0; p < keys.size(); ++p) keys[p] = &entries[tokens[i].slot][p * 2 * kDim];
+      append_attended(attention, &queries[i * 2 * kDim], keys, {}, expected);
+    }
+    expect_attention(step, attention, queries, expected);
+  }
+}
+
+// The expected values make every head's keys and values, as the published models do.
+TEST_P(AttentionOps, MlaEqualsAttentionOverExpandedHeads) {
+  constexpr size_t kHeads = 3;
+  constexpr size_t kLatent = 160;
+  constexpr size_t kDim = 128;
+  constexpr size_t kPositional = 64;
+  constexpr size_t kWidth = kLatent + kPositional;
+  for (const Format format : {Format::kBf16, Format::kFp8Rows}) {
+    const TestMatrix key_up = TestMatrix::random(format, kHeads * kLatent, kDim, random);
+    const TestMatrix value_up = TestMatrix::random(format, kHeads * kDim, kLatent, random);
+    const Step step = make_step({{1, 20, 2}, {0, 77, 515}});
+    const Table entries = random_table(step.position_limit, kWidth);
+    std::array<std::vector<Floats>, kSlots> expanded;  // each head's keys, the positional part, each head's values
+    for (size_t i = 0; i < size_t{kSlots} * step.position_limit; ++i) {
+      const float* latent = &entries[i % kSlots][i / kSlots * kWidth];
+      Floats& row = expanded[i % kSlots].emplace_back(kHeads * kDim);
+      for (size_t cell = 0; cell < key_up.values.size(); ++cell)
+        row[cell / kDim / kLatent * kDim + cell % kDim] += key_up.values[cell] * latent[cell / kDim % kLatent];
+      row.insert(row.end(), latent + kLatent, latent + kWidth);
+      for (const double value : value_up.times(latent, 0, kHeads * kDim)) row.push_back(static_cast<float>(value));
+    }
+    const Floats queries = normal_bf16(tokens.size() * kHeads * kDim);
+    const Floats rotated = normal_bf16(tokens.size() * kHeads * kPositional);
+    const Attention shape{.heads = kHeads,
+                          .kv_heads = kHeads,
+                          .head_dim = kDim,
+                          .value_column = kHeads * kDim + kPositional,
+                          .scale = 0.07F,
+                          .positional_dim = kPositional};
+    std::vector<double> expected;
+    for (size_t i = 0; i < tokens.size(); ++i) {
+      std::vector<const float*> keys(tokens[i].position + 1);
+      for (size_t p = 0; p < keys.size(); ++p) keys[p] = expanded[tokens[i].slot][p].data();
+      append_attended(shape, &queries[i * kHeads * kDim], keys, {}, expected, &rotated[i * kHeads * kPositional]);
+    }
+    const Attention attention{.heads = kHeads,
+                              .kv_heads = 1,
+                              .head_dim = kLatent,
+                              .scale = shape.scale,
+                              .entries = upload_cache(entries, kWidth, 1),
+                              .positional_dim = kPositional,
+                              .positional_queries = upload_rows(rotated, kHeads * kPositional)};
+    const MlaHeads heads{upload_matrix(key_up), upload_matrix(value_up), poisoned_rows(step.count, kHeads * kLatent)};
+    const Rows rows = upload_rows(queries, kHeads * kDim);
+    backend->run([&] { backend->attend_mla(step, attention, heads, rows, rows); });
+    // Three roundings to BF16 of 0.2% each, of which one moves the scores.
+    EXPECT_LT(worst_row_error(download_rows(rows), expected, kDim), rounds_to_bf16() ? 0.015 : 2e-5) << name_of(format);
+  }
+}
+
 TEST_P(AttentionOps, LatentAndGroupedHeadsReadBothKindsOfCache) {
   constexpr int kKeep = 70;
+  const std::vector<Chunk> long_segment{{0, 126, 3}, {1, 0, 210}};  // a block for each multiprocessor of any GPU
   for (const auto& [heads, kv_heads, dim, positional] :
        {std::array{20, 1, 512, 64}, {3, 1, 128, 32}, {12, 2, 128, 0}}) {
     const int width = positional > 0 ? dim + positional : 2 * kv_heads * dim;
@@ -162,7 +251,7 @@ TEST_P(AttentionOps, LatentAndGroupedHeadsReadBothKindsOfCache) {
       make_step({});
       const PagedCache cache =
           fp8 ? fill_fp8_cache(entries, width, width - positional) : upload_cache(entries, width, 1);
-      for (const auto& chunks : {std::vector<Chunk>{{0, 299, 1}}, {{1, 0, 90}, {0, 126, 3}}}) {
+      for (const auto& chunks : {std::vector<Chunk>{{0, 299, 1}}, {{1, 0, 90}, {0, 126, 3}}, long_segment}) {
         const Step step = make_step(chunks);
         const Floats queries = normal_bf16(tokens.size() * heads * dim);
         const Floats rotated = normal_bf16(tokens.size() * heads * positional, 2);
@@ -191,6 +280,25 @@ TEST_P(AttentionOps, LatentAndGroupedHeadsReadBothKindsOfCache) {
         expect_attention(step, attention, queries, expected);
       }
     }
+  }
+}
+
+// More keys than the latent kernel finds addresses for at once, and more heads than one of its blocks takes.
+TEST_P(AttentionOps, ManyHeadsShareALongLatentPast) {
+  constexpr int kHeads = 66;
+  constexpr size_t kWidth = 512;
+  const Step step = make_step({{1, 430, 105}});
+  const Table entries = random_table(step.position_limit, kWidth);
+  const Attention attention{kHeads, 1, kWidth, 0, 0.1F, nullptr, {}, upload_cache(entries, kWidth, 1)};
+  const Floats queries = normal_bf16(tokens.size() * kHeads * kWidth);
+  const Rows rows = upload_rows(queries, kHeads * kWidth);
+  backend->run([&] { backend->attend(step, attention, rows, rows); });
+  for (const int row : {0, 18, 81, 82, 104}) {
+    std::vector<const float*> keys(tokens[row].position + 1);
+    for (size_t p = 0; p < keys.size(); ++p) keys[p] = &entries[1][p * kWidth];
+    std::vector<double> expected;
+    append_attended(attention, &queries[kWidth * kHeads * row], keys, {}, expected);
+    EXPECT_LT(worst_row_error(download_rows(rows.rows(row, 1)), expected, kWidth), rounds_to_bf16() ? 0.006 : 2e-5);
   }
 }
 
@@ -245,15 +353,16 @@ TEST_P(AttentionOps, WindowSinksAndSelectedEntriesHoldAcrossChunks) {
   constexpr int kHeads = 18;
   constexpr int kWindow = 40;
   constexpr int kKeep = 9;
-  const Table keys = random_table(160, kDim);
-  const Table entries = random_table(40, kDim);
+  const Table keys = random_table(300, kDim);
+  const Table entries = random_table(75, kDim);
   const Floats sinks = normal(kHeads, 3);
   const RecentRows ring = empty_ring(kWindow, kDim * sizeof(Bf16));
   for (const auto& chunks : {std::vector<Chunk>{{0, 0, 3}, {1, 0, 39}},
                              {{1, 39, 1}},
                              {{1, 40, 1}, {0, 3, 101}},
                              {{0, 104, 1}},
-                             {{0, 105, 45}, {1, 41, 2}}}) {
+                             {{0, 105, 45}, {1, 41, 2}},
+                             {{0, 150, 1}, {1, 43, 210}}}) {
     const Step step = make_step(chunks);
     const Floats fresh = rows_of_step(keys, kDim);
     std::vector<Bf16> rounded(fresh.size());
@@ -299,17 +408,21 @@ TEST_P(AttentionOps, SelectionKeepsTheBestEntriesAndTheEarlierOfEquals) {
     for (float& value : values) value = std::round(value);
     return values;
   };
-  for (const int heads : {3, 64}) {
-    for (const auto& chunks : {std::vector<Chunk>{{1, 5000, 1}}, {{0, 140, 150}, {1, 4200, 2}}}) {
+  // One head leaves most scores zero, which is too many ties for the GPU's shortlist.
+  for (const int heads : {1, 3, 64}) {
+    for (const auto& chunks :
+         {std::vector<Chunk>{{1, 20'000, 1}}, {{0, 140, 150}, {1, 4200, 2}}, {{1, 50, 1}, {0, 17'000, 19}}}) {
       const Step step = make_step(chunks);
-      const Table keys{integers(size_t{1280} * kIndexHeadDim), integers(size_t{1280} * kIndexHeadDim)};
+      const int ratio = step.position_limit > 10'000 ? 2 : 4;
+      const size_t values = static_cast<size_t>(step.position_limit / ratio) * kIndexHeadDim;
+      const Table keys{integers(values), integers(values)};
       const Floats queries = integers(tokens.size() * heads * kIndexHeadDim);
       const Floats weights = integers(tokens.size() * heads);
       std::vector<int32_t> expected(tokens.size() * kKeep, -1);
       const IndexerTopK selection{upload_rows(queries, heads * kIndexHeadDim), upload_rows(weights, heads),
-                                  upload_cache(keys, kIndexHeadDim, 4), kKeep, upload(expected)};
+                                  upload_cache(keys, kIndexHeadDim, ratio), kKeep, upload(expected)};
       for (size_t i = 0; i < tokens.size(); ++i) {
-        std::vector<double> scores((tokens[i].position + 1) / 4);
+        std::vector<double> scores((tokens[i].position + 1) / ratio);
         if (scores.size() <= kKeep) continue;
         for (size_t cell = 0; cell < scores.size() * heads; ++cell) {
           const float* query = &queries[(i * heads + cell % heads) * kIndexHeadDim];
@@ -409,6 +522,26 @@ TEST_P(AttentionOps, HeadsAreNormalisedRotatedAndCachedAtTheirBlocksStart) {
       for (int i = 0; i < cache.width; ++i) ASSERT_EQ(to_float(cached[i]), nearest_bf16(actual[i]));
     }
   }
+}
+
+TEST_P(AttentionOps, RopeAloneTurnsOnlyItsColumnsOfEveryToken) {
+  constexpr int kDim = 48;
+  constexpr int kFirst = 32;
+  const Floats frequencies = normal(8, 0.01F);
+  const Step step = make_step({{1, 507, 220}});
+  const Floats x = normal(tokens.size() * 3 * kDim);
+  std::vector<double> expected(x.begin(), x.end());
+  for (size_t i = 0; i < x.size(); i += 2) {
+    if (i % kDim < kFirst) continue;
+    const double angle = 1.0 * tokens[i / kDim / 3].position * frequencies[(i % kDim - kFirst) / 2];
+    const auto turned = std::complex(expected[i], expected[i + 1]) * std::polar(1.0, angle);
+    expected[i] = turned.real();
+    expected[i + 1] = turned.imag();
+  }
+  const Rows rows = upload_rows(x, 3 * kDim);
+  const Rope rope{upload(frequencies), 8, kFirst, true};
+  backend->run([&] { backend->transform_heads(step, {.head_dim = kDim, .rope = rope}, rows); });
+  EXPECT_LT(relative_error(download_rows(rows), expected), 2e-6);
 }
 
 TEST_P(AttentionOps, TrainedRoundingTiesToEvenUnderPowerOfTwoScales) {

@@ -58,6 +58,14 @@ TEST_P(Products, MatchTheFormulaAtRaggedShapes) {
   }
 }
 
+// Large enough that no GPU cuts it into smaller tiles.
+TEST_P(Products, WholeTilesMatchTheFormula) {
+  for (const Format format : {Format::kFp8, Format::kMxfp4, Format::kQ4K}) {
+    const TestMatrix matrix = TestMatrix::random(format, 11'000, width_for(format, 144), random);
+    EXPECT_LT(linear_error(matrix, 400, 1), kTolerance) << name_of(format);
+  }
+}
+
 TEST_P(Products, GroupsOfRowsReadTheirOwnInputs) {
   for (const Format format : all_formats()) {
     const TestMatrix matrix = TestMatrix::random(format, 3 * 80, 256, random);
@@ -117,7 +125,7 @@ class Experts : public BackendTest {
   static constexpr double kLimit = 1.5;
 
   // The worst error of any token.
-  double error(std::array<Format, 3> formats, int tokens, int slice_count) {
+  double error(std::array<Format, 3> formats, int tokens, int slice_count, bool mostly_absent = false) {
     const int hidden = width_for(formats[0], width_for(formats[1], 144));
     // All slices but the last are alike.
     const int cut = cut_columns(formats[2]);
@@ -143,8 +151,9 @@ class Experts : public BackendTest {
     std::vector<Pick> picks;
     for (size_t i = 0; i < x.size() / hidden * kPicks; ++i) {
       // Expert 0 is hot, and a token may pick an expert twice.
-      const Pick& pick = picks.emplace_back(
-          Pick{i % kPicks == 0 ? 0 : static_cast<int>(random() % kExperts), 0.5F + static_cast<float>(i % 5) / 4});
+      const int chosen = i % kPicks == 0 ? 0 : static_cast<int>(random() % kExperts);
+      const Pick& pick =
+          picks.emplace_back(Pick{mostly_absent && i % 7 > 0 ? kAbsent : chosen, 0.5F + static_cast<float>(i % 5) / 4});
       if (pick.expert == kAbsent) continue;
       const auto& [gate, up, down] = experts[pick.expert];
       const auto gates = gate.times(&x[i / kPicks * hidden], 0, width);
@@ -158,7 +167,8 @@ class Experts : public BackendTest {
       for (int j = 0; j < hidden; ++j) expected[i / kPicks * hidden + j] += pick.weight * output[j];
     }
 
-    const ExpertTable table{upload(slices), slices.data(), kExperts, slice_count, kPicks, kLimit};
+    ExpertTable table{upload(slices), slices.data(), kExperts, slice_count, kPicks, kLimit};
+    if (mostly_absent) table.most_picks = ceil_div(tokens * kPicks, 7);
     const Rows input = upload_rows(x, hidden);
     const Rows out = upload_rows(start, hidden);
     const Pick* uploaded = upload(picks);
@@ -177,7 +187,7 @@ class Experts : public BackendTest {
 
 TEST_P(Experts, MatchTheFormulaWholeAndInSlices) {
   for (const Format format : all_formats()) {
-    for (const auto& [tokens, slices] : {std::pair{1, 1}, {1, 3}, {9, 3}, {40, 1}, {40, 2}}) {
+    for (const auto& [tokens, slices] : {std::pair{1, 1}, {1, 3}, {9, 3}, {40, 1}, {60, 2}}) {
       if (!is_tuned(format) && slices == 1) continue;
       EXPECT_LT(error({format, format, format}, tokens, slices), tolerance(format))
           << name_of(format) << ", " << tokens << " tokens, " << slices << " slices";
@@ -194,6 +204,11 @@ TEST_P(Experts, EachProjectionHasItsOwnFormat) {
 
 TEST_P(Experts, OneExpertTakesMoreTokensThanAWave) {
   EXPECT_LT(error({Format::kFp8, Format::kFp8, Format::kFp8}, 500, 1), tolerance(Format::kFp8));
+}
+
+// As for the few experts of one upload.
+TEST_P(Experts, FewerPicksArePresentThanThereAreTokens) {
+  EXPECT_LT(error({Format::kMxfp4, Format::kMxfp4, Format::kMxfp4}, 150, 2, true), tolerance(Format::kMxfp4));
 }
 
 TANDEM_ON_EVERY_BACKEND(Products);

@@ -43,8 +43,8 @@ TEST(Team, AFailureReleasesTheOthersAndIsTheOneReported) {
 }
 
 TEST(JointStop, ALaggardGoesOnToWhereTheLeaderStops) {
-  std::atomic<bool> unwanted = false;
-  JointStop stop(&unwanted, 2);
+  bool unwanted = false;
+  JointStop stop([&] { return unwanted; }, 2);
   for (int point = 0; point < 3; ++point) EXPECT_FALSE(stop.stops(0));
   unwanted = true;
   for (int point = 0; point < 3; ++point) EXPECT_FALSE(stop.stops(1));

@@ -2,6 +2,8 @@
 
 #include <gtest/gtest.h>
 
+#include "engine/step_size.h"
+
 #include "base/error.h"
 
 namespace tandem {
@@ -90,11 +92,30 @@ TEST(Plan, TheHicacheRatioCountsTokensOfAttentionState) {
   EXPECT_LT(plan_memory({.prefix_ram_ratio = 1e6}, kNeeds, machine(256, 80)).ram_bytes, 250 * kGb);
 }
 
+// With half a megabyte of activations for each token.
+int step_tokens(const EngineOptions& options, const MemoryOnHand& on_hand) {
+  const auto needs = [](int tokens) {
+    std::vector all{kNeeds};
+    all[0].activations = size_t{500'000} * tokens;
+    return all;
+  };
+  return choose_step_tokens(options, needs, {&on_hand, 1});
+}
+
+TEST(Plan, StepsGrowOnlyAtTheExpertCachesCost) {
+  EXPECT_EQ(step_tokens({}, machine(256, 80)), 16384);
+  // Activations may take a fifth of the 15 GB that the dense weights leave.
+  EXPECT_EQ(step_tokens({}, machine(256, 24)), 4096);
+  EXPECT_EQ(step_tokens({.step_tokens = 600}, machine(256, 24)), 600);
+  // With the experts' room fixed, a larger step would shorten the context.
+  EXPECT_EQ(step_tokens({.gpu_experts_per_layer = 18}, machine(256, 24)), 2048);
+}
+
 std::string lowered(const EngineOptions& options) {
   const MemoryOnHand on_hand = machine(256, 80);
   std::string text;
   for (const std::string& line :
-       lowered_limits(options, plan_memory(options, kNeeds, on_hand), choose_step_tokens(options, on_hand))) {
+       lowered_limits(options, plan_memory(options, kNeeds, on_hand), step_tokens(options, on_hand))) {
     text += line.substr(0, line.find(',')) + ";";
   }
   return text;
@@ -113,7 +134,7 @@ TEST(Plan, SaysWhichLimitsItLowers) {
   EXPECT_EQ(lowered({.context_length = 1024, .max_total_tokens = 8000, .max_running_requests = 2}),
             "--max-total-tokens 8000 is lowered to 2048;");
   EXPECT_EQ(lowered({.max_running_requests = 1024, .step_tokens = 131072}),
-            "--max-running-requests 1024 is lowered to 256;--chunked-prefill-size 131072 is lowered to 8192;");
+            "--max-running-requests 1024 is lowered to 256;--chunked-prefill-size 131072 is lowered to 16384;");
   EXPECT_EQ(lowered({.prefix_cache = false, .prefix_ram_bytes = 5 * kGb}), "--hicache-size 5 is lowered to 0;");
   EXPECT_EQ(lowered({.deterministic = true, .prefix_ram_ratio = 2}), "--hicache-ratio 2 is lowered to 0;");
   EXPECT_EQ(lowered({.prefix_ram_bytes = 1'000'000}), "--hicache-size 0.001 is lowered to 0 bytes;");

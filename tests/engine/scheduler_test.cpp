@@ -9,6 +9,8 @@ namespace {
 
 constexpr double kInstant = 1e-4;
 
+constexpr double kSliceSeconds = 0.75;
+
 struct Rig {
   Rig(const MemoryPlan& memory, int step_tokens) : plan(memory), scheduler(plan, step_tokens), model(plan) {}
 
@@ -33,6 +35,21 @@ struct Rig {
     scheduler.complete(samples, seconds);
     return seconds;
   }
+  // A step as the engine runs it, with a time for each token. Returns how long it ran.
+  double slice(double seconds_each, double seconds_more) {
+    Batch batch = scheduler.next_batch();
+    double whole = seconds_more;
+    for (const Segment& segment : batch.segments) whole += seconds_each * static_cast<double>(segment.tokens.size());
+    const double seconds = batch.resumes ? long_step_left : whole;
+    if (batch.unwanted && seconds > kSliceSeconds && scheduler.others_wait()) {
+      long_step_left = seconds - kSliceSeconds;
+      model.run_until_pause(batch);
+      scheduler.pause(std::move(batch), kSliceSeconds);
+      return kSliceSeconds;
+    }
+    scheduler.complete(model.run(batch), seconds);
+    return seconds;
+  }
   void finish() {
     while (!scheduler.idle()) step();
   }
@@ -55,6 +72,7 @@ struct Rig {
   ScriptedModel model;
   std::mt19937 random{5};
   std::deque<Client> clients;
+  double long_step_left = 0;  // seconds
 };
 
 MemoryPlan plan_of(int slots, int pages, PrefixPlan prefixes = {}) {
@@ -89,6 +107,7 @@ void send_at_random(Rig& rig) {
 TEST(Scheduler, RandomArrivalsAbortsAndPressureLoseNoPageAndSpoilNoAnswer) {
   const std::array<PrefixPlan, 6> kinds{{{}, {true}, {true, 1}, {true, 12}, {true, 2, 1}, {true, 16, 8}}};
   std::array<int, 3> moves{};
+  int resumed = 0;
   for (int seed = 0; seed < 96; ++seed) {
     SCOPED_TRACE(seed);
     const int step_tokens = std::array{3, 37, 300, 2048}[seed / 6 % 4];
@@ -97,11 +116,18 @@ TEST(Scheduler, RandomArrivalsAbortsAndPressureLoseNoPageAndSpoilNoAnswer) {
     while (rig.clients.size() < 60 || !rig.scheduler.idle()) {
       while (rig.clients.size() < 60 && (rig.scheduler.idle() || rig.random() % 40 == 0)) send_at_random(rig);
       if (rig.random() % 2000 == 0) rig.scheduler.flush_cache();
-      const Batch batch = rig.scheduler.next_batch();
+      Batch batch = rig.scheduler.next_batch();
       ASSERT_EQ(batch.segments.empty(), rig.scheduler.idle());
       expect_pages_apart(batch, rig);
       if (rig.random() % 30 == 0) *rig.clients[rig.random() % rig.clients.size()].cancel = true;
-      rig.scheduler.complete(rig.model.run(batch), rig.random() % 50 == 0 ? 3 : 0.01);
+      const double seconds = rig.random() % 50 == 0 ? 3 : 0.01;
+      resumed += batch.resumes ? 1 : 0;
+      if (batch.unwanted && rig.random() % 2 == 0) {
+        rig.model.run_until_pause(batch);
+        rig.scheduler.pause(std::move(batch), seconds);
+      } else {
+        rig.scheduler.complete(rig.model.run(batch), seconds);
+      }
     }
     for (const Client& client : rig.clients) client.expect_right_answers();
     EXPECT_LE(rig.model.widest_step, step_tokens);
@@ -109,6 +135,7 @@ TEST(Scheduler, RandomArrivalsAbortsAndPressureLoseNoPageAndSpoilNoAnswer) {
     std::ranges::transform(moves, rig.model.moves, moves.begin(), std::plus{});
   }
   EXPECT_GT(std::ranges::min(moves), 50);
+  EXPECT_GT(resumed, 1000);
 }
 
 TEST(Scheduler, SequencesThatOutgrowThePagesArePreemptedAndResume) {
@@ -156,19 +183,39 @@ TEST(Scheduler, RequestsThatArriveTogetherComputeTheirPrefixOnce) {
   EXPECT_EQ(rig.model.rows_computed, 1024 + 100 * 10);
 }
 
-TEST(Scheduler, ALongPromptStallsStreamsBrieflyAndShortPromptsPassIt) {
+TEST(Scheduler, AStreamKeepsAQuarterOfItsSpeedBesideALongPrompt) {
+  constexpr double kTokenSeconds = 0.002;
+  constexpr double kStepSeconds = 0.02;
   Rig rig(plan_of(3, 400), 8192);
-  const Client& stream = rig.send({1}, 1000);
-  rig.step(0.002, 0.02);
+  const Client& stream = rig.send({1}, 5000);
+  rig.slice(kTokenSeconds, kStepSeconds);
   const Client& long_prompt = rig.send(rig.extend({}, 30'000), 1);
-  size_t steps = 1;
-  for (; long_prompt.events.empty(); ++steps) {
-    const Client* const short_prompt = steps == 30 ? &rig.send(rig.extend({}, 100), 1) : nullptr;
-    EXPECT_LT(rig.step(0.002, 0.4), 2);
-    EXPECT_TRUE(short_prompt == nullptr || !short_prompt->events.empty());
+  double now = 0;
+  for (double last_token = 0; long_prompt.events.empty();) {
+    const size_t before = stream.events.size();
+    now += rig.slice(kTokenSeconds, kStepSeconds);
+    EXPECT_LT(now - last_token, 1);
+    if (stream.events.size() > before) last_token = now;
   }
-  EXPECT_EQ(stream.events.size(), steps);
-  EXPECT_LT(steps, 75);  // 550 tokens fit into 1.5 s
+  EXPECT_GT(static_cast<double>(stream.events.size()), now / (kTokenSeconds + kStepSeconds) / 4);
+  EXPECT_LT(now, 1.5 * 30'000 * kTokenSeconds);
+  EXPECT_EQ(rig.model.widest_step, 8192);
+  long_prompt.expect_right_answers();
+}
+
+TEST(Scheduler, AShortPromptPassesAPausedStep) {
+  Rig rig(plan_of(3, 400, {true, 0, 64}), 8192);
+  rig.send(rig.extend({}, 30'000), 1);
+  Batch batch = rig.scheduler.next_batch();
+  EXPECT_FALSE(rig.scheduler.others_wait());
+  rig.model.run_until_pause(batch);
+  rig.scheduler.pause(std::move(batch), kSliceSeconds);
+  const Client& newcomer = rig.send(rig.extend({}, 100), 1);
+  for (int step = 0; step < 3; ++step) rig.step(0.0005, 0.02);
+  EXPECT_EQ(newcomer.events.size(), 1);
+  rig.finish();
+  for (const Client& client : rig.clients) client.expect_right_answers();
+  rig.expect_nothing_lost();
 }
 
 TEST(Scheduler, APromptThatRunsAloneTakesWholeStepsThatItCanAbandon) {
@@ -176,7 +223,9 @@ TEST(Scheduler, APromptThatRunsAloneTakesWholeStepsThatItCanAbandon) {
   const Client& client = rig.send(rig.extend({}, 10'000), 1);
   const Batch batch = rig.scheduler.next_batch();
   EXPECT_EQ(batch.segments.at(0).tokens.size(), 8192);
-  EXPECT_EQ(batch.unwanted, client.cancel.get());
+  EXPECT_FALSE(batch.unwanted());
+  *client.cancel = true;
+  EXPECT_TRUE(batch.unwanted());
 }
 
 TEST(Scheduler, ALargeBatchTakesTurnsWithLaterRequests) {

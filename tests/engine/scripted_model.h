@@ -3,7 +3,9 @@
 #include <gtest/gtest.h>
 
 #include <array>
+#include <map>
 #include <set>
+#include <utility>
 #include <vector>
 
 #include "engine/scheduler/scheduler.h"
@@ -30,14 +32,30 @@ class ScriptedModel {
         slots_(plan.slots),
         snapshots_(plan.prefixes.snapshots) {}
 
-  std::vector<Sample> run(const Batch& batch) {
+  // The first layers of a step. They leave what they have written useless to anyone, and the rest to resume.
+  void run_until_pause(const Batch& batch) {
+    move(batch);
+    for (const Segment& segment : batch.segments) {
+      if (!batch.resumes) paused_slots_[segment.slot] = std::exchange(slots_.at(segment.slot), 0);
+    }
+    abandon(batch);
+  }
+
+  void move(const Batch& batch) {
     for (const auto& [kind, from, to] : batch.moves) {
       if (kind == StateMove::kPageToRam) ram_pages_.at(to) = pages_.at(from);
       if (kind == StateMove::kPageFromRam) pages_.at(to) = ram_pages_.at(from);
       if (kind == StateMove::kSnapshotToSlot) slots_.at(to) = snapshots_.at(from);
       ++moves[kind];
     }
-    if (batch.unwanted != nullptr && *batch.unwanted) return abandon(batch);
+  }
+
+  std::vector<Sample> run(const Batch& batch) {
+    move(batch);
+    for (const Segment& segment : batch.segments) {
+      if (batch.resumes) slots_.at(segment.slot) += paused_slots_.at(segment.slot);
+    }
+    if (batch.unwanted && batch.unwanted()) return abandon(batch);
     std::vector<int32_t> predictions;
     for (const Segment& segment : batch.segments) run(segment, predictions);
     rows_computed += predictions.size();
@@ -88,6 +106,7 @@ class ScriptedModel {
   std::vector<Page> pages_;
   std::vector<Page> ram_pages_;
   std::vector<uint32_t> slots_;
+  std::map<int, uint32_t> paused_slots_;
   std::vector<uint32_t> snapshots_;
 };
 

@@ -9,7 +9,7 @@ namespace {
 
 constexpr int kKeyTile = 32;
 constexpr int kHeadsPerTask = 4;
-constexpr int kMaxKeyDim = kMaxHeadDim + kMaxPositionalDim;
+constexpr int kMaxKeyDim = QueryBlock::kMaxKeyDim;
 
 float peak_of(const float* values, int count) {
   float peak = 0;
@@ -89,6 +89,156 @@ void keep_best(const float* scores, int count, int keep, int32_t* selected) {
   std::sort(selected, selected + keep);
 }
 
+// Points `rows` at some columns of each of these keys.
+void read_keys(const Kernels& kernels, const Attention& attention, const VisibleKeys& visible, Range keys, int column,
+               int width, const Bf16** rows, Bf16 (*room)[kMaxKeyDim]) {
+  for (int key = keys.first; key < keys.end(); ++key, ++rows, ++room) {
+    std::byte* row = visible.row(key);
+    *rows = visible.in_window(key) ? reinterpret_cast<const Bf16*>(row) + column
+                                   : read_entry(kernels, attention.entries, row, column, width, *room);
+  }
+}
+
+// A task is a few heads of one token.
+void attend_by_token(const Context& context, const Step& step, const Attention& attention, Rows queries, Rows out) {
+  const Kernels& kernels = context.kernels;
+  const int dim = attention.head_dim;
+  const int key_dim = dim + attention.positional_dim;
+  const int group = attention.heads / attention.kv_heads;
+  const int tasks_per_group = ceil_div(group, kHeadsPerTask);
+  // Neighbouring tasks are neighbouring tokens of one head, which share keys.
+  context.pool.parallel_for(attention.kv_heads * step.count * tasks_per_group, [&](int task, int /*worker*/) {
+    const int kv_head = task / tasks_per_group / step.count;
+    const int index = task / tasks_per_group % step.count;
+    const int head_in_group = task % tasks_per_group * kHeadsPerTask;
+    const int first_head = kv_head * group + head_in_group;
+    const int heads = std::min(kHeadsPerTask, group - head_in_group);
+    float query[kHeadsPerTask * kMaxKeyDim];
+    for (int head = 0; head < heads; ++head) {
+      std::copy_n(queries.row(index) + (first_head + head) * dim, dim, query + head * key_dim);
+      std::copy_n(attention.positional_query(index, first_head + head), attention.positional_dim,
+                  query + head * key_dim + dim);
+    }
+    float* result = out.row(index) + first_head * dim;
+    std::fill_n(result, heads * dim, 0);
+    const auto rescale = [&](int head, float factor) {
+      for (int i = 0; i < dim; ++i) result[head * dim + i] *= factor;
+    };
+
+    // A running softmax, which starts with the sink as a key whose value is zero.
+    float peaks[kHeadsPerTask];
+    float totals[kHeadsPerTask];
+    for (int head = 0; head < heads; ++head) {
+      peaks[head] = attention.sinks != nullptr ? attention.sinks[first_head + head] : -INFINITY;
+      totals[head] = attention.sinks != nullptr ? 1 : 0;
+    }
+    const VisibleKeys visible(attention, step, index);
+    for (int first = 0; first < visible.count(); first += kKeyTile) {
+      const int count = std::min(kKeyTile, visible.count() - first);
+      const Bf16* rows[kKeyTile];
+      float scores[kHeadsPerTask * kKeyTile];
+      Bf16 room[kKeyTile][kMaxKeyDim];
+      const auto read_rows = [&](int column, int width) {
+        read_keys(kernels, attention, visible, {first, count}, column, width, rows, room);
+      };
+      read_rows(kv_head * dim, key_dim);
+      kernels.score_keys(query, heads, key_dim, rows, count, scores);
+      for (int head = 0; head < heads; ++head) {
+        float* row = scores + head * count;
+        float peak = peaks[head];
+        for (int key = 0; key < count; ++key) {
+          row[key] *= attention.scale;
+          peak = std::max(peak, row[key]);
+        }
+        if (peak > peaks[head]) {
+          const float decay = std::exp(peaks[head] - peak);
+          rescale(head, decay);
+          totals[head] *= decay;
+          peaks[head] = peak;
+        }
+        totals[head] += kernels.exponentiate(row, count, peak);
+      }
+      if (attention.value_column != 0) read_rows(attention.value_column + kv_head * dim, dim);
+      kernels.mix_values(scores, heads, dim, rows, count, result);
+    }
+    for (int head = 0; head < heads; ++head) rescale(head, 1 / totals[head]);
+  });
+}
+
+// Whether each token's keys are the first of the next token's.
+bool sees_prefixes(const Attention& attention, const StepSegment& segment) {
+  return attention.window.capacity == 0 &&
+         (attention.selected == nullptr || attention.entries.entries_at(segment.end() - 1) <= attention.max_selected);
+}
+
+// `rows` count the heads of one group, token after token.
+void attend_block(const Kernels& kernels, const Step& step, const Attention& attention, int kv_head, Range rows,
+                  Rows queries, Rows out) {
+  constexpr int kKeys = QueryBlock::kKeys;
+  const int dim = attention.head_dim;
+  const int group = attention.heads / attention.kv_heads;
+  const auto token_of = [&](int row) { return (rows.first + row) / group; };
+  const auto head_of = [&](int row) { return kv_head * group + (rows.first + row) % group; };
+  QueryBlock block;
+  block.rows = rows.count;
+  block.key_dim = dim + attention.positional_dim;
+  block.value_dim = dim;
+  block.scale = attention.scale;
+  memset(block.queries, 0, block.key_dim * sizeof block.queries[0]);
+  memset(block.sums, 0, dim * sizeof block.sums[0]);
+  memset(block.scores, 0, sizeof block.scores);
+  std::ranges::fill(block.peaks, -INFINITY);
+  std::ranges::fill(block.totals, 0);
+  std::ranges::fill(block.visible, 1);
+  for (int row = 0; row < block.rows; ++row) {
+    const float* query = queries.row(token_of(row)) + head_of(row) * dim;
+    for (int i = 0; i < dim; ++i) block.queries[i][row] = query[i];
+    for (int i = 0; i < attention.positional_dim; ++i)
+      block.queries[dim + i][row] = attention.positional_query(token_of(row), head_of(row))[i];
+    block.visible[row] = VisibleKeys(attention, step, token_of(row)).count();
+    if (attention.sinks == nullptr) continue;
+    block.peaks[row] = attention.sinks[head_of(row)];
+    block.totals[row] = 1;
+  }
+
+  const VisibleKeys visible(attention, step, token_of(block.rows - 1));
+  for (block.first_key = 0; block.first_key < visible.count(); block.first_key += kKeys) {
+    const Bf16* keys[kKeys];
+    Bf16 room[kKeys][kMaxKeyDim];
+    const auto read_tile = [&](int column, int width) {
+      const int count = std::min(kKeys, visible.count() - block.first_key);
+      read_keys(kernels, attention, visible, {block.first_key, count}, column, width, keys, room);
+      std::fill(keys + count, keys + kKeys, keys[0]);  // masked, but they must be finite
+    };
+    read_tile(kv_head * dim, block.key_dim);
+    kernels.query_block.score(block, keys);
+    kernels.query_block.soften(block);
+    if (attention.value_column != 0) read_tile(attention.value_column + kv_head * dim, dim);
+    kernels.query_block.mix(block, keys);
+  }
+
+  for (int row = 0; row < block.rows; ++row) {
+    float* result = out.row(token_of(row)) + head_of(row) * dim;
+    const float factor = 1 / block.totals[row];
+    for (int i = 0; i < dim; ++i) result[i] = block.sums[i][row] * factor;
+  }
+}
+
+// For a step of one segment. A block stays within a span of rows that share their keys.
+void attend_in_blocks(const Context& context, const Step& step, const Attention& attention, Rows queries, Rows out) {
+  const int rows = step.count * (attention.heads / attention.kv_heads);
+  const int span = sees_prefixes(attention, *step.segments) ? rows : rows / step.count;
+  const int blocks_per_span = ceil_div(span, QueryBlock::kRows);
+  const int blocks = rows / span * blocks_per_span;
+  // The last tokens see the most keys, so they go first.
+  context.pool.parallel_for(attention.kv_heads * blocks, [&](int task, int /*worker*/) {
+    const int block = blocks - 1 - task % blocks;
+    const int in_span = block % blocks_per_span * QueryBlock::kRows;
+    const Range block_rows{block / blocks_per_span * span + in_span, std::min(QueryBlock::kRows, span - in_span)};
+    attend_block(context.kernels, step, attention, task / blocks, block_rows, queries, out);
+  });
+}
+
 }  // namespace
 
 void transform_heads(const Context& context, const Step& step, const HeadTransform& transform, Rows x) {
@@ -154,73 +304,18 @@ void indexer_top_k(const Context& context, const Step& step, const IndexerTopK& 
 }
 
 void attend(const Context& context, const Step& step, const Attention& attention, Rows queries, Rows out) {
-  const Kernels& kernels = context.kernels;
-  const int dim = attention.head_dim;
-  const int key_dim = dim + attention.positional_dim;
-  const int group = attention.heads / attention.kv_heads;
-  const int tasks_per_group = ceil_div(group, kHeadsPerTask);
-  // Neighbouring tasks are neighbouring tokens of one head, which share keys.
-  context.pool.parallel_for(attention.kv_heads * step.count * tasks_per_group, [&](int task, int /*worker*/) {
-    const int kv_head = task / tasks_per_group / step.count;
-    const int index = task / tasks_per_group % step.count;
-    const int head_in_group = task % tasks_per_group * kHeadsPerTask;
-    const int first_head = kv_head * group + head_in_group;
-    const int heads = std::min(kHeadsPerTask, group - head_in_group);
-    float query[kHeadsPerTask * kMaxKeyDim];
-    for (int head = 0; head < heads; ++head) {
-      std::copy_n(queries.row(index) + (first_head + head) * dim, dim, query + head * key_dim);
-      std::copy_n(attention.positional_query(index, first_head + head), attention.positional_dim,
-                  query + head * key_dim + dim);
-    }
-    float* result = out.row(index) + first_head * dim;
-    std::fill_n(result, heads * dim, 0);
-    const auto rescale = [&](int head, float factor) {
-      for (int i = 0; i < dim; ++i) result[head * dim + i] *= factor;
+  constexpr int kLeastTokens = 16;
+  constexpr int kLeastRows = 24;
+  const auto fills_blocks = [&](const StepSegment& segment) {
+    const int sharers = attention.heads / attention.kv_heads * (sees_prefixes(attention, segment) ? segment.rows : 1);
+    return context.kernels.query_block.score != nullptr && segment.rows >= kLeastTokens && sharers >= kLeastRows;
+  };
+  const auto with = [&](auto kernel) {
+    return [&, kernel](const Step& part, int first) {
+      kernel(context, part, attention.from_row(first), queries.rows(first, part.count), out.rows(first, part.count));
     };
-
-    // A running softmax, which starts with the sink as a key whose value is zero.
-    float peaks[kHeadsPerTask];
-    float totals[kHeadsPerTask];
-    for (int head = 0; head < heads; ++head) {
-      peaks[head] = attention.sinks != nullptr ? attention.sinks[first_head + head] : -INFINITY;
-      totals[head] = attention.sinks != nullptr ? 1 : 0;
-    }
-    const VisibleKeys visible(attention, step, index);
-    for (int first = 0; first < visible.count(); first += kKeyTile) {
-      const int count = std::min(kKeyTile, visible.count() - first);
-      const Bf16* rows[kKeyTile];
-      float scores[kHeadsPerTask * kKeyTile];
-      Bf16 room[kKeyTile][kMaxKeyDim];
-      const auto read_rows = [&](int column, int width) {
-        for (int key = 0; key < count; ++key) {
-          std::byte* row = visible.row(first + key);
-          rows[key] = visible.in_window(first + key)
-                          ? reinterpret_cast<const Bf16*>(row) + column
-                          : read_entry(kernels, attention.entries, row, column, width, room[key]);
-        }
-      };
-      read_rows(kv_head * dim, key_dim);
-      kernels.score_keys(query, heads, key_dim, rows, count, scores);
-      for (int head = 0; head < heads; ++head) {
-        float* row = scores + head * count;
-        float peak = peaks[head];
-        for (int key = 0; key < count; ++key) {
-          row[key] *= attention.scale;
-          peak = std::max(peak, row[key]);
-        }
-        if (peak > peaks[head]) {
-          const float decay = std::exp(peaks[head] - peak);
-          rescale(head, decay);
-          totals[head] *= decay;
-          peaks[head] = peak;
-        }
-        totals[head] += kernels.exponentiate(row, count, peak);
-      }
-      if (attention.value_column != 0) read_rows(attention.value_column + kv_head * dim, dim);
-      kernels.mix_values(scores, heads, dim, rows, count, result);
-    }
-    for (int head = 0; head < heads; ++head) rescale(head, 1 / totals[head]);
-  });
+  };
+  step.split(fills_blocks, with(attend_in_blocks), with(attend_by_token));
 }
 
 }  // namespace tandem::cpu

@@ -33,6 +33,8 @@ const Kernels& amx_kernels() {
     Kernels extended = kAvx512Kernels;
     extended.name = "amx";
     extended.batch_formats = &kAmxFormats;
+    extended.query_block.score = kAmxQueryBlock.score;
+    extended.query_block.mix = kAmxQueryBlock.mix;
     return extended;
   }();
   return kernels;

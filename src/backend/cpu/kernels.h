@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <string_view>
 
+#include "backend/cpu/query_block.h"
 #include "formats/packed_layout.h"
 
 namespace tandem::cpu {
@@ -60,6 +61,7 @@ struct Kernels {
   // Reads `runs` runs of `length` bytes, `spacing` apart, and returns a checksum.
   float (*read_memory)(const std::byte* memory, int runs, size_t spacing, size_t length, size_t prefetch);
 
+  QueryBlockKernels query_block{};             // the reference has none, and attends a token at a time
   const FormatTable* batch_formats = nullptr;  // optional, as are its entries: faster from a few tokens on
 
   [[nodiscard]] const FormatKernels& of(Format format, int tokens) const {
@@ -74,6 +76,7 @@ extern const Kernels kReferenceKernels;
 extern const Kernels kAvx2Kernels;
 extern const Kernels kAvx512Kernels;
 extern const FormatTable kAmxFormats;
+extern const QueryBlockKernels kAmxQueryBlock;  // it softens with AVX-512
 
 // "auto" is the fastest that this processor runs. Throws for an unknown name, or one that it cannot run.
 const Kernels& choose_kernels(std::string_view name);

@@ -6,6 +6,7 @@
 
 #include "backend/cpu/opaque.h"
 #include "backend/cpu/prefetch.h"
+#include "backend/cpu/simd_attention.h"
 #include "backend/cpu/simd_formats.h"
 #include "backend/cpu/simd_integer_gemm.h"
 #include "backend/cpu/simd_vectors.h"
@@ -211,7 +212,8 @@ struct SimdProducts {
             Vectors::score_keys,
             Vectors::mix_values,
             Vectors::exponentiate,
-            Vectors::read_memory};
+            Vectors::read_memory,
+            {SimdAttention<Isa>::score, SimdAttention<Isa>::soften, SimdAttention<Isa>::mix}};
   }
 };
 

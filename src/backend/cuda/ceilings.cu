@@ -1,4 +1,4 @@
-#include "backend/cuda/device.cuh"
+#include "backend/cuda/tensor_cores.cuh"
 
 namespace tandem::cuda {
 namespace {

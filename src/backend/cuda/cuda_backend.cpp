@@ -213,6 +213,19 @@ class CudaBackend final : public cuda::QueuedBackend {
   void attend(const Step& step, const Attention& attention, Rows queries, Rows out) override {
     cuda::attend(queue_, step, attention, queries, out);
   }
+  void attend_mla(const Step& step, const Attention& attention, const MlaHeads& heads, Rows queries,
+                  Rows out) override {
+    step.split([&](const StepSegment& segment) { return cuda::suits_expansion(queue_, attention, heads, segment); },
+               [&](const Step& part, int first) {
+                 cuda::attend_expanded(queue_, part, attention.from_row(first), heads, queries.rows(first, part.count),
+                                       out.rows(first, part.count));
+               },
+               [&](const Step& part, int first) {
+                 Backend::attend_mla(part, attention.from_row(first),
+                                     {heads.key_up, heads.value_up, heads.absorbed.rows(first, part.count)},
+                                     queries.rows(first, part.count), out.rows(first, part.count));
+               });
+  }
   void hc_pre(const HyperConnection& connection, Rows residuals, Rows mixes, Rows out) override {
     cuda::hc_pre(queue_, connection, residuals, mixes, out);
   }

@@ -51,6 +51,21 @@ struct Embedded {
   }
 };
 
+// The words of the packed panels of transpose_each()'s result, which is BF16 or FP32.
+struct Transposed {
+  Matrix stack;
+  int rows;
+  bool as_bf16;
+  __device__ float operator()(int panel, int word) const {
+    const int row = panel * kPanelRows + word % kPanelRows;
+    const auto weight = [&](int column) {
+      return weight_of(stack, row / stack.columns * rows + column, row % stack.columns);
+    };
+    const int line = word / kPanelRows;
+    return as_bf16 ? float_of(bits_of(weight(2 * line)) >> 16 | bits_of(weight(2 * line + 1))) : weight(line);
+  }
+};
+
 struct Zero {
   __device__ float operator()(int, int) const { return 0; }
 };
@@ -139,6 +154,15 @@ void swiglu(Queue queue, Rows gate_up, float limit, Rows out) { map("SwiGLU", qu
 
 void gather(Queue queue, Rows x, const int32_t* indices, Rows out) {
   map("gathering", queue, out, Gathered{x, indices});
+}
+
+Matrix transpose_each(Queue& queue, const Matrix& stack, int rows) {
+  const bool as_bf16 = stack.format == Format::kBf16;
+  Matrix result = Matrix::shaped(as_bf16 ? Format::kBf16 : Format::kF32, stack.rows / rows * stack.columns, rows);
+  const Rows words = queue.take_rows(result.panels(), result.panel_bytes / sizeof(float));
+  map("transposing weights", queue, words, Transposed{stack, rows, as_bf16});
+  result.data = reinterpret_cast<const std::byte*>(words.data);
+  return result;
 }
 
 }  // namespace tandem::cuda

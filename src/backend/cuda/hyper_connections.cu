@@ -1,6 +1,6 @@
 // DeepSeek-V4's hyper-connections, in FP32. Each token has four residuals, side by side in one row.
 
-#include "backend/cuda/device.cuh"
+#include "backend/cuda/tensor_cores.cuh"
 
 namespace tandem::cuda {
 namespace {
@@ -19,6 +19,7 @@ __device__ __forceinline__ float dot(float4 a, float4 b) { return a.x * b.x + a.
 // in registers. `partials` is [token, kSums, chunk], and collapse_kernel adds up the chunks.
 __global__ void __launch_bounds__(kWarps* kWarp)
     project_kernel(HyperConnection connection, Rows residuals, float* partials) {
+  __shared__ float4 tile[kTileTokens][kChunkColumns / 4];
   const auto load = [&](const float* row, int i) {
     const int column = blockIdx.y * kChunkColumns + (i * kWarp + lane_index()) * 4;
     return column < residuals.width ? *reinterpret_cast<const float4*>(row + column) : float4{};
@@ -31,13 +32,23 @@ __global__ void __launch_bounds__(kWarps* kWarp)
     for (int i = 0; i < kLaneVectors; ++i) weights[o][i] = load(connection.projection + output * residuals.width, i);
   }
   await_earlier_kernels();
-  const int end = min((blockIdx.x + 1) * kTileTokens, residuals.count);
-  for (int token = blockIdx.x * kTileTokens; token < end; ++token) {
+  const int first = blockIdx.x * kTileTokens;
+  const int end = min(first + kTileTokens, residuals.count);
+  const int vector = threadIdx.x % (kChunkColumns / 4);
+  const int column = blockIdx.y * kChunkColumns + 4 * vector;
+  for (int token = first + threadIdx.x / (kChunkColumns / 4); token < end; token += 4 * blockDim.x / kChunkColumns) {
+    copy_async(&tile[token - first][vector], residuals.row(token) + min(column, residuals.width - 4),
+               column < residuals.width);
+  }
+  await_copies();
+  __syncthreads();
+#pragma unroll 2
+  for (int token = first; token < end; ++token) {
     float sums[kWarpOutputs] = {};
     float squares = 0;
 #pragma unroll
     for (int i = 0; i < kLaneVectors; ++i) {
-      const float4 x = load(residuals.row(token), i);
+      const float4 x = tile[token - first][i * kWarp + lane_index()];
       squares += dot(x, x);
 #pragma unroll
       for (int o = 0; o < kWarpOutputs; ++o) sums[o] += dot(weights[o][i], x);

@@ -43,6 +43,8 @@ void clear(Queue queue, Rows out);
 void add_scaled(Queue queue, Rows x, float scale, Rows out);
 void swiglu(Queue queue, Rows gate_up, float limit, Rows out);
 void gather(Queue queue, Rows x, const int32_t* indices, Rows out);
+// Transposes each run of `rows` rows of `stack`, exactly, into a matrix in the scratch memory.
+Matrix transpose_each(Queue& queue, const Matrix& stack, int rows);
 
 void linear(Queue queue, const Matrix& matrix, Rows x, Rows out);
 
@@ -51,6 +53,10 @@ void compress(Queue queue, const Step& step, const Compression& compression, Row
 void remember(Queue queue, const Step& step, const RecentRows& rows);
 void indexer_top_k(Queue queue, const Step& step, const IndexerTopK& selection);
 void attend(Queue queue, const Step& step, const Attention& attention, Rows queries, Rows out);
+// attend_mla() for a step of one segment, with its keys and values made in the scratch memory.
+bool suits_expansion(const Queue& queue, const Attention& attention, const MlaHeads& heads, const StepSegment& segment);
+void attend_expanded(Queue queue, const Step& step, const Attention& attention, const MlaHeads& heads, Rows queries,
+                     Rows out);
 
 void hc_pre(Queue queue, const HyperConnection& connection, Rows residuals, Rows mixes, Rows out);
 void hc_post(Queue queue, Rows residuals, Rows mixes, Rows block_output);

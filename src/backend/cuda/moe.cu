@@ -1,7 +1,7 @@
 // Routing, and the experts that live on the GPU. Nothing here needs the host to know the routing.
 
-#include "backend/cuda/device.cuh"
 #include "backend/cuda/gemm/gemm.h"
+#include "backend/cuda/radix_select.cuh"
 
 namespace tandem::cuda {
 namespace {
@@ -63,13 +63,15 @@ struct Grouping {
   int tile_tokens;
   int tile_count;
   ExpertTile* tiles;
-  int* tokens;  // of each sorted row
-  int* rows;    // of each pick; -1 if its expert is elsewhere
+  int* tokens;      // of each sorted row
+  int* rows;        // of each pick; -1 if its expert is elsewhere
+  int room;         // for sorted rows
+  bool fills_room;  // with token 0, so that all of `tokens` can be read
 };
 
 // Sorts the picks by expert for the grouped GEMM, and cuts each expert's rows into tiles. Picks of experts that the
-// table lacks are left out. It is one block, with a thread for each expert. The GEMM's grid is sized for the worst
-// case, as the host does not know the routing, so unused tiles are made empty.
+// table lacks are left out. It is one block, with at least a thread for each expert. The GEMM's grid is sized for the
+// worst case, as the host does not know the routing, so unused tiles are made empty.
 __global__ void __launch_bounds__(kMaxExperts)
     group_kernel(ExpertTable table, const Pick* picks, Grouping grouping, unsigned long long expert_bytes,
                  unsigned long long* bytes_used) {
@@ -81,6 +83,7 @@ __global__ void __launch_bounds__(kMaxExperts)
   cursors[expert] = 0;
   here[expert] = expert < table.experts && slices->present();
   __syncthreads();
+#pragma unroll 4
   for (int i = threadIdx.x; i < grouping.picks; i += blockDim.x) {
     if (here[picks[i].expert]) atomicAdd(&cursors[picks[i].expert], 1);
   }
@@ -89,6 +92,7 @@ __global__ void __launch_bounds__(kMaxExperts)
   const int count = cursors[expert];
   uint32_t total;
   const int first = block_prefix_sum(count, total);
+  for (int i = total + threadIdx.x; grouping.fills_room && i < grouping.room; i += blockDim.x) grouping.tokens[i] = 0;
   int tile = block_prefix_sum(ceil_div(count, grouping.tile_tokens), total);
   for (int done = 0; done < count; done += grouping.tile_tokens) {
     grouping.tiles[tile++] = {slices, first + done, min(grouping.tile_tokens, count - done)};
@@ -98,6 +102,7 @@ __global__ void __launch_bounds__(kMaxExperts)
   const int experts_used = __syncthreads_count(count > 0);
   if (threadIdx.x == 0) atomicAdd(bytes_used, experts_used * expert_bytes);
 
+#pragma unroll 4
   for (int i = threadIdx.x; i < grouping.picks; i += blockDim.x) {
     const int row = here[picks[i].expert] ? atomicAdd(&cursors[picks[i].expert], 1) : -1;
     grouping.rows[i] = row;
@@ -106,8 +111,8 @@ __global__ void __launch_bounds__(kMaxExperts)
 }
 
 // Adds each token's expert outputs, times their routing weights, to `out`, [tokens, hidden]. `outputs` is [slices *
-// sorted rows, hidden]. Grid x runs over tokens, and a thread takes four columns. It adds in order of pick and uses no
-// atomics, so results repeat exactly.
+// sorted rows, hidden]. Grid x runs over tokens, and a thread takes four columns at a time. It adds in order of pick
+// and uses no atomics, so results repeat exactly.
 __global__ void weighted_sum_kernel(const Pick* picks, int picks_per_token, const int* rows, Rows outputs, int slices,
                                     Rows out) {
   await_earlier_kernels();
@@ -116,21 +121,76 @@ __global__ void weighted_sum_kernel(const Pick* picks, int picks_per_token, cons
   const int my_row = has_pick ? rows[first + lane_index()] : -1;
   const float my_weight = has_pick ? picks[first + lane_index()].weight : 0;
   if (__all_sync(kAllLanes, my_row < 0)) return;
-  const int vector = blockIdx.y * blockDim.x + threadIdx.x;
-  const bool inside = vector < out.width / 4;
-  auto* target = reinterpret_cast<float4*>(out.row(blockIdx.x)) + vector;
-  float4 sum = inside ? *target : float4{};
-  for (int slice = 0; slice < slices; ++slice) {
-    const Rows own = outputs.rows(slice * (outputs.count / slices), outputs.count / slices);
+  for (int start = blockIdx.y * blockDim.x; start < out.width / 4; start += gridDim.y * blockDim.x) {
+    const int vector = start + threadIdx.x;
+    const bool inside = vector < out.width / 4;
+    auto* target = reinterpret_cast<float4*>(out.row(blockIdx.x)) + vector;
+    float4 sum = inside ? *target : float4{};
+    for (int slice = 0; slice < slices; ++slice) {
+      const Rows own = outputs.rows(slice * (outputs.count / slices), outputs.count / slices);
 #pragma unroll 8
-    for (int i = 0; i < picks_per_token; ++i) {
-      const int row = __shfl_sync(kAllLanes, my_row, i);
-      const float weight = __shfl_sync(kAllLanes, my_weight, i);
-      const float4 x = inside && row >= 0 ? reinterpret_cast<const float4*>(own.row(row))[vector] : float4{};
-      sum = {sum.x + weight * x.x, sum.y + weight * x.y, sum.z + weight * x.z, sum.w + weight * x.w};
+      for (int i = 0; i < picks_per_token; ++i) {
+        const int row = __shfl_sync(kAllLanes, my_row, i);
+        const float weight = __shfl_sync(kAllLanes, my_weight, i);
+        const float4 x = inside && row >= 0 ? reinterpret_cast<const float4*>(own.row(row))[vector] : float4{};
+        sum = {sum.x + weight * x.x, sum.y + weight * x.y, sum.z + weight * x.z, sum.w + weight * x.w};
+      }
     }
+    if (inside) *target = sum;
   }
-  if (inside) *target = sum;
+}
+
+// Consecutive slices of one shape, of all the experts that are here.
+struct SliceRun {
+  const Grouping& grouping;
+  const ExpertSlice& shape;
+  int first;
+  int count;
+  float swiglu_limit;
+
+  [[nodiscard]] int rows() const { return count * grouping.room; }
+  [[nodiscard]] int width() const { return shape.gate.rows; }
+  [[nodiscard]] bool joins_gate_and_up() const { return shape.gate.has_panels_like(shape.up); }
+  [[nodiscard]] Product product(Projection projection, const int* input_rows, int projections = 1) const {
+    const Matrix& matrix = projection == kGate ? shape.gate : projection == kUp ? shape.up : shape.down;
+    return {matrix,
+            matrix.rows,
+            grouping.room,
+            grouping.tile_tokens,
+            {grouping.tiles, grouping.tile_count, input_rows, first, count, projection, projections}};
+  }
+};
+
+// These two return the experts' outputs, [run.rows(), hidden], in the scratch memory. Rows beyond the picks that are
+// here hold leftovers, which nothing reads afterwards.
+Rows run_for_few_tokens(Queue queue, const SliceRun& run, Rows x) {
+  const int* tokens = run.grouping.tokens;
+  const Rows gate_up = queue.take_rows(run.rows(), 2 * run.width());
+  const Rows outputs = queue.take_rows(run.rows(), x.width);
+  gemv(queue, run.product(kGate, tokens, run.joins_gate_and_up() ? 2 : 1), x, gate_up);
+  if (!run.joins_gate_and_up()) gemv(queue, run.product(kUp, tokens), x, gate_up.columns(run.width(), run.width()));
+  const Rows activations = gate_up.columns(0, run.width());
+  swiglu(queue, gate_up, run.swiglu_limit, activations);
+  gemv(queue, run.product(kDown, nullptr), activations, outputs);
+  return outputs;
+}
+
+Rows run_for_many_tokens(Queue queue, const SliceRun& run, RoundedRows x, const int* input_rows) {
+  const RoundedRows activations = RoundedRows::take(queue, run.rows(), run.width());
+  if (run.joins_gate_and_up()) {
+    gemm(queue, run.product(kGate, input_rows), x,
+         {GemmOutput::kSwiglu, activations.data, activations.stride, run.swiglu_limit});
+  } else {
+    const Rows gate_up = Queue(queue).take_rows(run.rows(), 2 * run.width());  // the outputs take its place
+    const Rows gates = gate_up.columns(0, run.width());
+    gemm(queue, run.product(kGate, input_rows), x, GemmOutput::floats(gates));
+    gemm(queue, run.product(kUp, input_rows), x, GemmOutput::floats(gate_up.columns(run.width(), run.width())));
+    swiglu(queue, gate_up, run.swiglu_limit, gates);
+    round_rows(queue, gates, nullptr, activations);
+  }
+  const Rows outputs = queue.take_rows(run.rows(), run.shape.down.rows);
+  gemm(queue, run.product(kDown, nullptr), activations, GemmOutput::floats(outputs));
+  return outputs;
 }
 
 }  // namespace
@@ -142,45 +202,42 @@ void route(Queue queue, const Step& step, const Router& router, Rows logits, Pic
 void add_experts(Queue queue, const ExpertTable& table, Rows x, const Pick* picks, Rows out,
                  unsigned long long* bytes_used) {
   require(vectorizable(out), "rows of experts' sums are aligned");
+  const bool joins_slices = x.count <= kTokensToJoinSlices;
   Grouping grouping{};
   grouping.picks = x.count * table.picks;
-  const int rows = lesser(grouping.picks, table.most_picks);
-  grouping.tile_tokens = x.count <= kPairTile                                ? kPairTile
-                         : grouping.picks <= table.experts * kNarrowTile / 2 ? kNarrowTile
-                                                                             : kWideTile;
-  grouping.tile_count = lesser(rows, rows / grouping.tile_tokens + table.experts);
+  grouping.room = lesser(grouping.picks, table.most_picks);
+  grouping.tile_tokens = x.count <= kPairTile                                    ? kPairTile
+                         : grouping.picks <= table.experts * kFewTokensPerExpert ? kNarrowTile
+                         : grouping.picks <= table.experts * kShortTile          ? kShortTile
+                                                                                 : kWideTile;
+  const bool wide = grouping.tile_tokens > kNarrowTile;
+  // A few uploaded experts need only some of the tokens, and only those are rounded.
+  const bool gathers = grouping.fills_room = wide && !joins_slices && grouping.room < x.count;
+  grouping.tile_count =
+      lesser(grouping.room, grouping.room / grouping.tile_tokens + lesser(table.experts, table.most_experts));
   grouping.tiles = queue.take<ExpertTile>(grouping.tile_count);
-  grouping.tokens = queue.take<int>(rows);
+  grouping.tokens = queue.take<int>(grouping.room);
   grouping.rows = queue.take<int>(grouping.picks);
   unsigned long long expert_bytes = 0;
   for (int slice = 0; slice < table.slice_count; ++slice) expert_bytes += table.shapes[slice].bytes();
-  launch("grouping by expert", group_kernel, queue, 1, round_up(table.experts, kWarp), 0, table, picks, grouping,
-         expert_bytes, bytes_used);
+  launch("grouping by expert", group_kernel, queue, 1, wide ? kMaxExperts : round_up(table.experts, kWarp), 0, table,
+         picks, grouping, expert_bytes, bytes_used);
+  RoundedRows rounded{};
+  if (wide) {
+    rounded = RoundedRows::take(queue, gathers ? grouping.room : x.count, x.width);
+    round_rows(queue, x, gathers ? grouping.tokens : nullptr, rounded);
+  }
 
   for (int slice = 0, slices = 0; slice < table.slice_count; slice += slices) {
-    const ExpertSlice& shape = table.shapes[slice];
-    slices = x.count <= kTokensToJoinSlices ? count_alike(&shape, table.slice_count - slice) : 1;
-    const int width = shape.gate.rows;
-    if (width == 0) continue;
-    Queue rest = queue;
-    const Rows gate_up = rest.take_rows(slices * rows, 2 * width);
-    const Rows outputs = rest.take_rows(slices * rows, out.width);
-    const auto product = [&](const int* input_rows, Projection first, int projections) {
-      return ExpertProduct{grouping.tiles, grouping.tile_count, grouping.tile_tokens, input_rows, slice, slices,
-                           first,          projections};
-    };
-    if (shape.gate.format == shape.up.format) {
-      multiply_experts(rest, product(grouping.tokens, kGate, 2), shape.gate, x, gate_up);
-    } else {
-      multiply_experts(rest, product(grouping.tokens, kGate, 1), shape.gate, x, gate_up);
-      multiply_experts(rest, product(grouping.tokens, kUp, 1), shape.up, x, gate_up.columns(width, width));
-    }
-    // Rows beyond the picks that are here hold leftovers, which nothing reads afterwards.
-    const Rows activations = gate_up.columns(0, width);
-    swiglu(rest, gate_up, table.swiglu_limit, activations);
-    multiply_experts(rest, product(nullptr, kDown, 1), shape.down, activations, outputs);
-    launch("summing experts", weighted_sum_kernel, rest, dim3(x.count, ceil_div(out.width, 4 * 256)), 256, 0, picks,
-           table.picks, grouping.rows, outputs, slices, out);
+    slices = joins_slices ? count_alike(table.shapes + slice, table.slice_count - slice) : 1;
+    const SliceRun run{grouping, table.shapes[slice], slice, slices, table.swiglu_limit};
+    if (run.width() == 0) continue;
+    const Rows outputs = wide ? run_for_many_tokens(queue, run, rounded, gathers ? nullptr : grouping.tokens)
+                              : run_for_few_tokens(queue, run, x);
+    // With many tokens there are enough blocks, and one finds out for a whole token that it has no expert here.
+    const dim3 grid(x.count, x.count > 4 * queue.multiprocessors ? 1 : ceil_div(out.width, 4 * 256));
+    launch("summing experts", weighted_sum_kernel, queue, grid, 256, 0, picks, table.picks, grouping.rows, outputs,
+           slices, out);
   }
 }
 

@@ -1,4 +1,4 @@
-#include "backend/cuda/device.cuh"
+#include "backend/cuda/radix_select.cuh"
 
 namespace tandem::cuda {
 namespace {

@@ -2,7 +2,7 @@
 
 // Exact ways from small numbers to pairs of BF16, the tensor cores' operands.
 
-#include "backend/cuda/device.cuh"
+#include "backend/cuda/tensor_cores.cuh"
 
 namespace tandem::cuda {
 
@@ -52,15 +52,5 @@ __device__ __forceinline__ uint2 widen_integers(uint32_t codes) {
 }
 
 __device__ __forceinline__ uint4 join(uint2 first, uint2 second) { return {first.x, first.y, second.x, second.y}; }
-
-// Eight columns of a cache entry.
-__device__ __forceinline__ uint4 load_octet(const PagedCache& cache, std::byte* entry, int column) {
-  if (column >= cache.fp8_width) return *reinterpret_cast<const uint4*>(cache.bf16_at(entry, column));
-  const uint2 codes = *reinterpret_cast<const uint2*>(cache.code_at(entry, column));
-  const uint32_t scale = *cache.scale_at(entry, column) * 0x00800080U;
-  const uint4 values = join(widen_e4m3(codes.x), widen_e4m3(codes.y));
-  return {multiply_pairs(values.x, scale), multiply_pairs(values.y, scale), multiply_pairs(values.z, scale),
-          multiply_pairs(values.w, scale)};
-}
 
 }  // namespace tandem::cuda

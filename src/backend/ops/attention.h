@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "backend/views.h"
+#include "formats/packed_layout.h"
 
 namespace tandem {
 
@@ -76,13 +77,28 @@ struct Attention {
   // Optional, [tokens, max_selected]. Read only for a token that has more entries than that.
   const int32_t* selected = nullptr;
   int max_selected = 0;
-  // Dimensions that follow a key's head, and count in the scores alone. Only with one head of keys.
+  // Dimensions at the end of an entry, which all heads share and which count in the scores alone.
   int positional_dim = 0;
   Rows positional_queries;  // [tokens, heads * positional_dim]
 
   [[nodiscard]] TANDEM_INLINE const float* positional_query(int index, int head) const {
     return positional_queries.row(index) + head * positional_dim;
   }
+  // For a part of the step that starts at this row.
+  [[nodiscard]] Attention from_row(int first) const {
+    Attention part = *this;
+    if (window.capacity > 0) part.window.fresh += first * window.fresh_stride;
+    if (selected != nullptr) part.selected += static_cast<size_t>(first) * max_selected;
+    if (positional_dim > 0) part.positional_queries = positional_queries.rows(first, positional_queries.count - first);
+    return part;
+  }
+};
+
+// What makes each head's keys and values from MLA's latents.
+struct MlaHeads {
+  Matrix key_up;    // [heads * latent, plain query's width]: each head's is transposed
+  Matrix value_up;  // [heads * value's width, latent]
+  Rows absorbed;    // room for [tokens, heads * latent]
 };
 
 // The keys that one token attends to, as one list: first its sliding window, newest first, and then its cache entries,

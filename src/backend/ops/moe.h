@@ -90,7 +90,8 @@ struct ExpertTable {
   int slice_count = 0;
   int picks = 0;  // per token
   float swiglu_limit = INFINITY;
-  int most_picks = INT32_MAX;  // how many of a call's picks can be of experts that are present
+  int most_picks = INT32_MAX;    // how many of a call's picks can be of experts that are present
+  int most_experts = INT32_MAX;  // and how many of those experts there can be
 };
 
 // How many of `count` slices, from the first on, one kernel can take together.

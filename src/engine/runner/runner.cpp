@@ -11,12 +11,22 @@ constexpr int kMaxReplayedRows = 32;  // each size of decode step up to this has
 
 int logits_stride(const StepLimits& limits) { return round_up(limits.vocabulary, 16); }
 
+size_t parked_bytes_of(const Model& model, int tokens) {
+  return sizeof(float) * std::min(tokens, kSharedStepTokens) * model.residual({}).stride;
+}
+
 }  // namespace
 
 bool is_decoding(const Batch& batch) {
   return batch.segments.size() <= kMaxReplayedRows && batch.draws.size() == batch.segments.size() &&
          std::ranges::all_of(batch.segments, [](const Segment& segment) { return segment.tokens.size() == 1; });
 }
+
+Stops::Stops(const Batch& batch, int ranks)
+    : between_layers(
+          [&batch] { return (batch.unwanted && batch.unwanted()) || (batch.should_pause && batch.should_pause()); },
+          ranks),
+      between_draws(batch.unwanted, ranks) {}
 
 Runner::Runner(const Pass& pass, const Model& model, const KvCache& state, const StepLimits& limits,
                const MemoryPlan& plan)
@@ -36,11 +46,13 @@ Runner::Runner(const Pass& pass, const Model& model, const KvCache& state, const
       page_table_{backend_.allocate(sizeof(int32_t) * pages_per_slot_ * plan.slots)},
       draw_rows_{backend_.allocate(sizeof(int32_t) * limits.tokens)},
       drawn_states_{backend_.allocate(sizeof(float) * limits.sampled_rows * limits.hidden)},
-      logits_{backend_.allocate(sizeof(float) * limits.sampled_rows * logits_stride(limits))} {}
+      logits_{backend_.allocate(sizeof(float) * limits.sampled_rows * logits_stride(limits))},
+      parked_(backend_.allocate(parked_bytes_of(model, limits.tokens))) {}
 
-size_t Runner::device_bytes(const StepLimits& limits) {
+size_t Runner::device_bytes(const Model& model, const StepLimits& limits) {
   constexpr size_t kTables = size_t{16} << 20;
-  return sizeof(float) * limits.sampled_rows * (limits.hidden + logits_stride(limits)) + kTables;
+  return sizeof(float) * limits.sampled_rows * (limits.hidden + logits_stride(limits)) +
+         parked_bytes_of(model, limits.tokens) + kTables;
 }
 
 void Runner::record_anew() { first_recording_key_ += kMaxReplayedRows * ExpertDispatch::kVariants; }
@@ -50,24 +62,44 @@ void Runner::prepare(const Batch& batch, int variant) {
   stage_draws(batch);
   prefixes_.begin_step(batch.moves, batch.segments, step);
   const bool decoding = is_decoding(batch);
-  pass_.experts.begin_step(step.count, decoding, variant);
+  pass_.experts.begin_step(step.count, decoding, variant, batch.resumes ? next_expert_layer_ : 0);
   if (!decoding) return;
   step.position_limit = context_length_;
   recording_key_ = first_recording_key_ + step.count * ExpertDispatch::kVariants + variant;
-  backend_.prepare_repeatable(recording_key_, [&] { issue(pass_, step.count); });
+  backend_.prepare_repeatable(recording_key_, [&] { issue_whole_step(); });
 }
 
-void Runner::run(const Batch& batch, JointStop& stop) {
-  const int draws = static_cast<int>(batch.draws.size());
+void Runner::run(const Batch& batch, Stops& stops) {
+  paused_ = false;
   if (is_decoding(batch)) {
-    backend_.run_repeatable(recording_key_, [&] { issue(pass_, draws); });
+    backend_.run_repeatable(recording_key_, [&] { issue_whole_step(); });
   } else {
-    Pass stoppable = pass_;
-    stoppable.stop = &stop;
-    backend_.run([&] { issue(stoppable, draws); });
+    run_layers(batch, stops);
   }
   pass_.experts.end_step();
-  prefixes_.end_step(batch.segments);
+  if (!paused_) prefixes_.end_step(batch.segments);
+}
+
+// The host could issue many layers before the GPU has run one, and would then decide too early that none need pause.
+// So it waits for each layer of a large step.
+void Runner::run_layers(const Batch& batch, Stops& stops) {
+  const Step& step = pass_.step;
+  const int layers_at_once = step.count > kSharedStepTokens ? 1 : model_.layers();
+  const int first = batch.resumes ? next_layer_ : 0;
+  for (int layer = first; layer < model_.layers() && !paused_;) {
+    backend_.run([&] {
+      if (layer == first) issue_start(batch.resumes);
+      for (const int end = std::min(layer + layers_at_once, model_.layers()); layer < end && !paused_;) {
+        model_.run_layer(pass_, layer++);
+        paused_ = layer < model_.layers() && stops.between_layers.stops(pass_.rank);
+      }
+      if (layer == model_.layers()) issue_end(static_cast<int>(batch.draws.size()), &stops.between_draws);
+      if (!paused_) return;
+      next_layer_ = layer;
+      next_expert_layer_ = pass_.experts.next_layer();
+      backend_.copy(parked_.get(), model_.residual(step).data, parked_bytes_of(model_, step.count));
+    });
+  }
 }
 
 void Runner::draw(const Batch& batch) {
@@ -81,8 +113,10 @@ Rows Runner::logits(int rows) const { return {logits_.get(), rows, limits_.vocab
 
 Step Runner::stage_tokens(const Batch& batch) {
   Step step{.tokens = tokens_.get(), .page_table = page_table_.get(), .pages_per_slot = pages_per_slot_};
+  segments_.clear();
   for (const Segment& segment : batch.segments) {
     const int count = static_cast<int>(segment.tokens.size());
+    segments_.push_back({count, segment.slot, segment.position});
     ensure(step.count + count <= limits_.tokens && segment.position + count <= context_length_,
            "a batch fits the plan");
     for (int i = 0; i < count; ++i) {
@@ -91,6 +125,8 @@ Step Runner::stage_tokens(const Batch& batch) {
     step.position_limit = std::max(step.position_limit, segment.position + count);
     stage_pages(segment);
   }
+  step.segments = segments_.data();
+  step.segment_count = static_cast<int>(segments_.size());
   return step;
 }
 
@@ -129,19 +165,34 @@ void Runner::stage_draws(const Batch& batch) {
   }
 }
 
-void Runner::issue(const Pass& pass, int draws) {
-  const Step& step = pass.step;
+void Runner::issue_whole_step() {
+  issue_start(false);
+  for (int layer = 0; layer < model_.layers(); ++layer) model_.run_layer(pass_, layer);
+  issue_end(pass_.step.count, nullptr);
+}
+
+void Runner::issue_start(bool resumes) {
+  const Step& step = pass_.step;
   backend_.copy(tokens_.get(), staged_tokens_.get(), sizeof(StepToken) * step.count);
-  const Rows states = model_.forward(pass);
+  if (resumes) {
+    backend_.copy(model_.residual(step).data, parked_.get(), parked_bytes_of(model_, step.count));
+  } else {
+    model_.embed(pass_);
+  }
+}
+
+void Runner::issue_end(int draws, JointStop* stop) {
+  const Step& step = pass_.step;
+  const Rows states = model_.finish(pass_);
   const bool every_row = draws == step.count;
   if (!every_row && draws > 0) backend_.copy(draw_rows_.get(), staged_draw_rows_.get(), sizeof(int32_t) * draws);
-  for (int first = 0; first < draws && !pass.abandoned(); first += limits_.sampled_rows) {
+  for (int first = 0; first < draws && (stop == nullptr || !stop->stops(pass_.rank)); first += limits_.sampled_rows) {
     const int count = std::min(limits_.sampled_rows, draws - first);
     const Rows drawn =
         every_row ? states.rows(first, count) : Rows{drawn_states_.get(), count, states.width, states.width};
     if (!every_row) backend_.gather(states, draw_rows_.get() + first, drawn);
-    model_.vocabulary().score(pass, drawn, logits(count));
-    if (pass.rank == 0) backend_.sample(logits(count), specs_.get() + first, samples_.get() + first);
+    model_.vocabulary().score(pass_, drawn, logits(count));
+    if (pass_.rank == 0) backend_.sample(logits(count), specs_.get() + first, samples_.get() + first);
   }
 }
 

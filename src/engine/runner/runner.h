@@ -3,6 +3,7 @@
 #include <span>
 #include <vector>
 
+#include "base/joint_stop.h"
 #include "engine/batch.h"
 #include "engine/memory_plan.h"
 #include "kv_cache/prefix_store.h"
@@ -12,6 +13,14 @@ namespace tandem {
 
 // Whether the batch is a pure decode step. Those are recorded as CUDA graphs and replayed.
 bool is_decoding(const Batch& batch);
+
+// Where the ranks stop a batch together.
+struct Stops {
+  Stops(const Batch& batch, int ranks);
+
+  JointStop between_layers;
+  JointStop between_draws;
+};
 
 // Runs batches through one rank's part of a model, like SGLang's ModelRunner. It owns the step's inputs (tokens, page
 // table, sampling settings) and its logits. The model, the back end and the KV cache must outlive it.
@@ -30,7 +39,9 @@ class Runner {
 
   // Does the allocating and recording for a batch. The variant is ExpertDispatch's.
   void prepare(const Batch& batch, int variant);
-  void run(const Batch& batch, JointStop& stop);
+  void run(const Batch& batch, Stops& stops);
+  // Whether the latest run() stopped between two layers.
+  [[nodiscard]] bool paused() const { return paused_; }
   // Samples again, on rank 0, for a batch whose grammar masks arrived only after its step.
   void draw(const Batch& batch);
   // On rank 0, a sample for each draw, valid until the next batch.
@@ -42,14 +53,17 @@ class Runner {
   PrefixStore& prefixes() { return prefixes_; }
 
   // What it takes of the back end's memory, at most.
-  static size_t device_bytes(const StepLimits& limits);
+  static size_t device_bytes(const Model& model, const StepLimits& limits);
 
  private:
   Step stage_tokens(const Batch& batch);
   void stage_pages(const Segment& segment);
   void stage_draws(const Batch& batch);
   [[nodiscard]] Rows logits(int rows) const;
-  void issue(const Pass& pass, int draws);
+  void issue_start(bool resumes);
+  void issue_end(int draws, JointStop* stop);
+  void issue_whole_step();
+  void run_layers(const Batch& batch, Stops& stops);
 
   Pass pass_;
   int first_recording_key_ = 0;  // lower ones are out of date
@@ -60,6 +74,7 @@ class Runner {
   int context_length_;
   int pages_per_slot_;
   PrefixStore prefixes_;
+  std::vector<StepSegment> segments_;
 
   // The host writes these, and the step reads or copies them. Their addresses are fixed, so a step can be replayed.
   Array<StepToken> staged_tokens_;
@@ -75,6 +90,12 @@ class Runner {
   Array<int32_t> draw_rows_;
   Array<float> drawn_states_;
   Array<float> logits_;
+
+  bool paused_ = false;
+  // Of the paused step: where it goes on, and the rows of its residual that other steps overwrite meanwhile.
+  int next_layer_ = 0;
+  int next_expert_layer_ = 0;
+  Buffer parked_;
 };
 
 }  // namespace tandem

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <ranges>
 #include <thread>
 #include <utility>
 
@@ -14,6 +15,8 @@ constexpr int64_t kTurnOfPreempted = -1;
 constexpr int kMostPassedOver = 64;  // bounds the search of a long queue
 constexpr double kConstraintPatienceSeconds = 0.002;
 constexpr double kPatienceBeforeRedoingSeconds = 0.05;
+// Of a slice's time. Streams then keep over a quarter of their speed, and the prompt over two thirds of its own.
+constexpr double kSharedPerSlice = 0.39;
 
 bool await_constraint(const Sequence& sequence, double deadline) {
   while (sequence.awaits_constraint()) {
@@ -21,6 +24,19 @@ bool await_constraint(const Sequence& sequence, double deadline) {
     std::this_thread::yield();
   }
   return true;
+}
+
+// The oldest prompt gets half of the tokens, so that it never starves, and the rest goes to the shortest.
+void give_tokens(std::vector<Sequence*> prompts, int tokens) {
+  if (prompts.empty()) return;
+  const auto give = [&](Sequence& sequence, int most) {
+    const int count = std::min(sequence.tokens_left(), most);
+    sequence.in_step += count;
+    tokens -= count;
+  };
+  give(*prompts.front(), ceil_div(tokens, 2));
+  std::ranges::stable_sort(prompts, {}, &Sequence::tokens_left);
+  for (Sequence* prompt : prompts) give(*prompt, tokens);
 }
 
 }  // namespace
@@ -53,8 +69,10 @@ void Scheduler::preempt(std::unique_ptr<Sequence> sequence) {
 
 void Scheduler::drop_finished() {
   std::erase_if(waiting_, [](const auto& entry) { return entry.second->is_over(); });
+  if (std::ranges::none_of(running_, [](const auto& sequence) { return sequence->paused && !sequence->is_over(); }))
+    paused_.reset();
   for (auto& sequence : running_) {
-    if (!sequence->is_over()) continue;
+    if (!sequence->is_over() || (paused_ && sequence->paused)) continue;
     release(*sequence);
     sequence.reset();
   }
@@ -66,6 +84,7 @@ void Scheduler::drop_finished() {
 void Scheduler::await_constraints() {
   const double deadline = monotonic_seconds() + kConstraintPatienceSeconds;
   for (const auto& sequence : running_) {
+    if (sequence->paused) continue;
     const bool runs_ahead = resumes_cheaply_ && !sequence->has_slow_masks;
     sequence->lacks_mask = runs_ahead && sequence->awaits_constraint();
     if (!runs_ahead && (!sequence->sits_out || running_.size() == 1)) await_constraint(*sequence, deadline);
@@ -77,7 +96,7 @@ void Scheduler::add_masks(Batch& batch) {
   const double start = monotonic_seconds();
   size_t draws = 0;
   for (const auto& sequence : running_) {
-    if (sequence->in_step == 0) continue;
+    if (sequence->in_step == 0 || sequence->paused) continue;
     draws += sequence->draws_in_step();
     if (!sequence->lacks_mask) continue;
     sequence->has_slow_masks = !await_constraint(*sequence, start + kConstraintPatienceSeconds);
@@ -94,8 +113,11 @@ void Scheduler::grow_running(Batch& batch) {
       ++index;
       continue;
     }
-    preempt(std::move(running_.back()));
-    running_.pop_back();
+    // A paused sequence has all its pages, so this finds the one that lacks some at the latest.
+    const auto newest =
+        std::find_if(running_.rbegin(), running_.rend(), [](const auto& each) { return !each->paused; });
+    preempt(std::move(*newest));
+    std::erase(running_, nullptr);
   }
 }
 
@@ -135,33 +157,59 @@ void Scheduler::admit_waiting(Batch& batch) {
   }
 }
 
-// Sequences that decode come first. Of what is left, the oldest prompt gets half, so that it never starves, and the
-// rest goes to the shortest. A step that several share is kept short.
-void Scheduler::share_out_tokens() {
-  int left = step_tokens_;
-  const auto give = [&](Sequence& sequence, int most) {
-    const int count = std::min({sequence.tokens_left(), most, left});
-    sequence.in_step += count;
-    left -= count;
-  };
-  StepLoad decoding;
+// Says whether it has made a long step. While one is paused and due, it gives no tokens.
+bool Scheduler::share_out_tokens() {
+  const int most_shared = std::min(step_tokens_, kSharedStepTokens);
+  std::vector<Sequence*> streams;
   std::vector<Sequence*> prompts;
+  std::vector<Sequence*> short_prompts;
+  int short_tokens = 0;
   int furthest = 0;
   for (const auto& sequence : running_) {
-    if (sequence->sits_out) continue;
-    if (sequence->tokens_left() == 1) {
-      give(*sequence, 1);
-      decoding.add(sequence->computed, 1);
-    } else {
-      prompts.push_back(sequence.get());
-      furthest = std::max(furthest, sequence->computed);
-    }
+    if (sequence->sits_out || sequence->paused) continue;
+    const int left = sequence->tokens_left();
+    (left == 1 ? streams : prompts).push_back(sequence.get());
+    if (left == 1 || left > most_shared) continue;
+    short_prompts.push_back(sequence.get());
+    short_tokens += left;
+    furthest = std::max(furthest, sequence->computed);
   }
-  if (prompts.empty()) return;
-  if (running_.size() > 1) left = std::min(left, pace_.tokens_beside(decoding, furthest));
-  give(*prompts.front(), ceil_div(left, 2));
-  std::ranges::stable_sort(prompts, {}, &Sequence::tokens_left);
-  for (Sequence* prompt : prompts) give(*prompt, left);
+  // Many short prompts are as good as a long one. A lone one holds up no one, and a long step can be abandoned.
+  if (!paused_ && (short_tokens > most_shared || running_.size() == 1)) short_prompts.clear();
+  std::erase_if(prompts, [&](Sequence* prompt) { return std::ranges::count(short_prompts, prompt) > 0; });
+  const bool can_share = !streams.empty() || !short_prompts.empty();
+  if ((paused_ || !prompts.empty()) && (!can_share || shared_seconds_ <= 0)) {
+    if (!paused_) give_tokens(prompts, step_tokens_);
+    return true;
+  }
+
+  StepLoad load;
+  for (Sequence* stream : streams | std::views::take(most_shared)) load.add(stream->computed, stream->in_step = 1);
+  give_tokens(short_prompts,
+              std::min(most_shared - static_cast<int>(load.tokens), pace_.tokens_beside(load, furthest)));
+  return false;
+}
+
+bool Scheduler::others_wait() const {
+  return (!waiting_.empty() && !free_slots_.empty()) || std::ranges::any_of(running_, [](const auto& sequence) {
+           return sequence->in_step == 0 && sequence->tokens_left() <= kSharedStepTokens;
+         });
+}
+
+void Scheduler::pause(Batch batch, double seconds) {
+  for (const auto& sequence : running_) sequence->paused = sequence->in_step > 0;
+  long_step_seconds_ += seconds;
+  shared_seconds_ = kSharedPerSlice * seconds;
+  paused_ = std::move(batch);
+  drop_finished();
+}
+
+Batch Scheduler::resume(std::vector<StateMove> moves) {
+  for (const auto& sequence : running_) sequence->paused = false;
+  Batch batch = *std::exchange(paused_, std::nullopt);
+  batch.moves = std::move(moves);
+  batch.resumes = true;
+  return batch;
 }
 
 // Reserves from the end backwards: if snapshots run out, the latest positions save the most prefill.
@@ -180,17 +228,22 @@ Batch Scheduler::next_batch() {
   drop_finished();
   grow_running(batch);
   admit_waiting(batch);
-  share_out_tokens();
+  in_long_step_ = share_out_tokens();
+  if (in_long_step_ && paused_) return resume(std::move(batch.moves));
   int rows = 0;
   for (const auto& sequence : running_) {
-    if (sequence->in_step == 0) continue;
+    if (sequence->in_step == 0 || sequence->paused) continue;
     order_snapshots(*sequence);
     sequence->add_to_batch(rows, batch);
     rows += sequence->in_step;
   }
   if (batch.lacks_masks && batch.draws.size() > kSampledRows) add_masks(batch);
   if (batch.segments.empty()) postponed_moves_ = std::exchange(batch.moves, {});
-  if (running_.size() == 1) batch.unwanted = &running_.front()->cancelled();
+  if (!in_long_step_) return batch;
+  long_step_seconds_ = 0;
+  batch.unwanted = [this] {
+    return std::ranges::all_of(running_, [](const auto& each) { return each->in_step == 0 || each->is_over(); });
+  };
   return batch;
 }
 
@@ -202,9 +255,11 @@ void Scheduler::publish(Sequence& sequence) {
 }
 
 void Scheduler::complete(std::span<const Sample> samples, double seconds) {
+  shared_seconds_ = in_long_step_ ? kSharedPerSlice * seconds : shared_seconds_ - seconds;
+  if (in_long_step_) seconds += long_step_seconds_;
   StepLoad load;
   for (auto& sequence : running_) {
-    if (sequence->in_step == 0) continue;
+    if (sequence->in_step == 0 || sequence->paused) continue;
     const std::span<const Sample> own = samples.first(sequence->draws_in_step());
     samples = samples.subspan(own.size());
     if (sequence->is_over()) continue;  // the step may have been abandoned
@@ -219,7 +274,7 @@ void Scheduler::complete(std::span<const Sample> samples, double seconds) {
     }
   }
   std::erase(running_, nullptr);
-  if (load.tokens > 0) pace_.record(load, seconds);
+  if (load.tokens > 0 && !in_long_step_) pace_.record(load, seconds);
   drop_finished();
 }
 

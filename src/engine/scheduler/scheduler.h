@@ -2,6 +2,7 @@
 
 #include <map>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "engine/memory_plan.h"
@@ -11,6 +12,11 @@
 namespace tandem {
 
 // Decides what each step holds. It is plain bookkeeping.
+//
+// Long prompts take *long steps*, as large as the plan allows, as each step reads all experts. Streams and short
+// prompts take *shared steps*. When both kinds have work, a long step pauses between two layers after a time slice,
+// and the shared steps then get their part of the time.
+//
 // When pages run out, the newest running sequence gives its own up, and resumes later from what the cache has kept.
 class Scheduler {
  public:
@@ -20,8 +26,13 @@ class Scheduler {
   void add(Request request, EventSink sink, CancelFlag cancel);
   [[nodiscard]] bool idle() const { return running_.empty() && waiting_.empty(); }
 
-  // Has no segments only if all that is left waits for constraints. It is valid until complete().
+  // Has no segments only if all that is left waits for constraints. It is valid until complete() or pause(). A long
+  // step comes with `unwanted`, and the caller decides when it pauses.
   Batch next_batch();
+  // Whether a request that is not in the long step could use a pause.
+  [[nodiscard]] bool others_wait() const;
+  // In place of complete(), for a long step that has stopped between two layers. A later batch resumes it.
+  void pause(Batch batch, double seconds);
   // For a batch that lacks masks, once its step has run. A sequence whose mask is too late will take that step again.
   void add_masks(Batch& batch);
   void complete(std::span<const Sample> samples, double seconds);
@@ -41,13 +52,18 @@ class Scheduler {
   void grow_running(Batch& batch);
   void admit_waiting(Batch& batch);
   [[nodiscard]] bool is_being_computed(const std::string& salt, std::span<const int32_t> prefix) const;
-  void share_out_tokens();
+  bool share_out_tokens();
+  Batch resume(std::vector<StateMove> moves);
   void order_snapshots(Sequence& sequence);
   void publish(Sequence& sequence);
 
   int step_tokens_;
   bool resumes_cheaply_;  // after pre-emption
-  StepPace pace_;
+  StepPace pace_;         // of shared steps
+  bool in_long_step_ = false;
+  double long_step_seconds_ = 0;  // of its slices so far
+  double shared_seconds_ = 0;     // that shared steps may take before the next slice
+  std::optional<Batch> paused_;
   PrefixCache cache_;
   std::vector<int> free_slots_;
   std::vector<StateMove> postponed_moves_;  // of batches that had no segments

@@ -20,8 +20,7 @@ class Sequence {
   // The leading tokens whose logits it does not need. Only these may come from the prefix cache.
   [[nodiscard]] std::span<const int32_t> skippable_tokens() const;
   [[nodiscard]] int tokens_left() const { return length() - computed - in_step; }
-  [[nodiscard]] const std::atomic<bool>& cancelled() const { return *cancel_; }
-  [[nodiscard]] bool is_over() const { return finished_ || cancelled(); }
+  [[nodiscard]] bool is_over() const { return finished_ || *cancel_; }
 
   [[nodiscard]] bool awaits_constraint() const { return request_.constraint && !request_.constraint->ready(); }
   // Whether it can take part in the next step. If its constraint has a problem, that ends it.
@@ -42,6 +41,7 @@ class Sequence {
   PrefixCache::Lease lease;
   int computed = 0;                      // tokens whose attention state is stored
   int in_step = 0;                       // tokens that the current step computes
+  bool paused = false;                   // its step stopped between layers, so it must keep its slot and join no other
   bool sits_out = false;                 // it missed the latest step, waiting for its constraint
   bool has_slow_masks = false;           // its masks take longer than a step, so it waits for them first
   bool lacks_mask = false;               // its mask for the current step has not arrived yet

@@ -19,7 +19,7 @@ struct StepLoad {
 // Learns how much a step may hold and still take no more than a set time.
 class StepPace {
  public:
-  static constexpr double kSeconds = 1.5;
+  static constexpr double kSeconds = 1;
 
   // How many tokens from `position` on fit beside what the step holds already.
   [[nodiscard]] int tokens_beside(const StepLoad& held, int position) const {

@@ -1,7 +1,6 @@
 #include "engine/startup/declared_model.h"
 
 #include <algorithm>
-#include <climits>
 
 #include "backend/cpu/cpu_backend.h"
 #include "backend/gpu_scratch.h"
@@ -12,6 +11,7 @@
 #include "engine/batch.h"
 #include "engine/runner/runner.h"
 #include "engine/startup/checkpoint_checks.h"
+#include "engine/step_size.h"
 #include "models/model_config.h"
 #include "models/rope_config.h"
 
@@ -34,7 +34,8 @@ StepLimits limits_of(const RankModel& local, int step_tokens, int context_length
   return limits;
 }
 
-MemoryNeeds needs_of(const ModelParts& parts, const StepLimits& limits, bool on_gpu, int max_positions) {
+MemoryNeeds needs_of(const RankModel& local, const StepLimits& limits, bool on_gpu, int max_positions) {
+  const ModelParts& parts = *local.parts;
   std::vector<size_t> expert_bytes;
   for (const ExpertId id : parts.experts.gpu_order()) expert_bytes.push_back(parts.experts.expert_bytes(id.layer));
   const size_t scratch = on_gpu ? cuda::scratch_bytes(limits) : cpu_scratch_bytes(limits);
@@ -45,7 +46,7 @@ MemoryNeeds needs_of(const ModelParts& parts, const StepLimits& limits, bool on_
       .page = parts.state.page_bytes(),
       .slot = parts.state.slot_bytes(),
       .snapshot = parts.state.snapshot_bytes(),
-      .activations = parts.workspace.bytes(limits.tokens) + scratch + Runner::device_bytes(limits),
+      .activations = parts.workspace.bytes(limits.tokens) + scratch + Runner::device_bytes(*local.model, limits),
       .staging = ExpertDispatch::staging_bytes(parts.experts.largest_expert_bytes()),
       // The CPU has its own scratch memory, and rows that go to it and come back.
       .host_buffers = on_gpu ? cpu_expert_scratch_bytes(limits) + 2 * sizeof(float) * limits.tokens * limits.hidden : 0,
@@ -110,18 +111,27 @@ void DeclaredModel::require_unchanged_files() const {
 }
 
 Demand DeclaredModel::demand(const EngineOptions& options, std::span<const MemoryOnHand> on_hand) const {
-  int step_tokens = INT_MAX;
-  for (const MemoryOnHand& own : on_hand) step_tokens = std::min(step_tokens, choose_step_tokens(options, own));
+  const bool on_gpu = on_hand[0].gpu_free.has_value();
+  const auto needs = [&](int step_tokens) { return demand_for(step_tokens, options, on_gpu).needs; };
+  return demand_for(choose_step_tokens(options, needs, on_hand), options, on_gpu);
+}
+
+Demand DeclaredModel::demand_for(int step_tokens, const EngineOptions& options, bool on_gpu) const {
   Demand demand;
   for (const RankModel& local : by_rank_) {
     demand.limits.push_back(limits_of(local, step_tokens, options.context_length.value_or(max_positions())));
-    demand.needs.push_back(
-        needs_of(*local.parts, demand.limits.back(), on_hand[0].gpu_free.has_value(), max_positions()));
+    demand.needs.push_back(needs_of(local, demand.limits.back(), on_gpu, max_positions()));
   }
   return demand;
 }
 
-int DeclaredModel::layers() const { return config().integer("num_hidden_layers", 1, INT_MAX); }
+AttentionWork DeclaredModel::attention_work(int position, int count) const {
+  AttentionWork work;
+  for (const RankModel& local : by_rank_) {
+    for (const AttentionCost& cost : local.parts->attention_costs) work += cost.of(position, count);
+  }
+  return work;
+}
 
 int DeclaredModel::max_positions() const { return read_max_positions(config_); }
 

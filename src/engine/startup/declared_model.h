@@ -49,12 +49,16 @@ class DeclaredModel {
   // Rank 0 has a part of every layer, so questions about the whole model go to the first entry.
   [[nodiscard]] const std::vector<RankModel>& by_rank() const { return by_rank_; }
   [[nodiscard]] const Config& config() const { return config_; }
-  [[nodiscard]] int layers() const;
+  [[nodiscard]] int layers() const { return by_rank_.front().model->layers(); }
   [[nodiscard]] int max_positions() const;
   // The experts' format. The machine's rates are measured in it, since experts do most of the work.
   [[nodiscard]] Format main_format() const;
+  // Of all layers and ranks, for `count` tokens of one sequence from `position` on.
+  [[nodiscard]] AttentionWork attention_work(int position, int count) const;
 
  private:
+  [[nodiscard]] Demand demand_for(int step_tokens, const EngineOptions& options, bool on_gpu) const;
+
   const ModelSources& sources_;
   Config config_;
   std::unique_ptr<Checkpoint> published_names_;  // the layers' view of a GGUF

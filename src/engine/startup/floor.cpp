@@ -19,9 +19,10 @@ Floor::Floor(const DeclaredModel& model) {
 
 double Floor::seconds(const MachineRates& rates, const Work& work) const {
   const Ceilings& device = rates.gpu ? *rates.gpu : rates.cpu;
-  const double hits = work.expert_bytes - work.missed_bytes;
-  const double reads = (dense_bytes_ * work.steps + hits) / device.memory_read + work.missed_bytes / rates.both_pipes;
-  return std::max(reads, (token_operations_ * work.tokens + draw_operations_ * work.draws) / device.matrix_flops);
+  const double on_device = dense_bytes_ * work.steps + work.expert_bytes - work.missed_bytes + work.attention.bytes;
+  const double operations = token_operations_ * work.tokens + draw_operations_ * work.draws + work.attention.operations;
+  return std::max(on_device / device.memory_read + work.missed_bytes / rates.both_pipes,
+                  operations / device.matrix_flops);
 }
 
 void for_each_product(const RankModel& local, const std::function<void(const Matrix&, bool)>& visit) {

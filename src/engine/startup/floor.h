@@ -14,9 +14,10 @@ struct Work {
   // An expert counts once for each step that needs it.
   double expert_bytes = 0;
   double missed_bytes = 0;  // the part of expert_bytes that was not on the GPU
+  AttentionWork attention;
 };
 
-// The least time that work could take: reading its matrices, or their arithmetic if that takes longer.
+// The least time that work could take: reading its matrices and keys, or their arithmetic if that takes longer.
 class Floor {
  public:
   explicit Floor(const DeclaredModel& model);

@@ -200,7 +200,7 @@ void Instance::on_ranks(const std::function<void(Rank& rank, int index)>& job) {
 // What may wait for every GPU to be idle is done first, before any rank's kernels can be waiting for another's. All
 // take one variant, as NCCL wants its graphs captured by every rank together.
 std::span<const Sample> Instance::run(const Batch& batch) {
-  JointStop stop(batch.unwanted, info_.ranks);
+  Stops stops(batch, info_.ranks);
   const int variant =
       is_decoding(batch) ? ranks_[leader_].dispatch().choose_variant(static_cast<int>(batch.segments.size())) : 0;
   watchdog_.watch([&] {
@@ -208,7 +208,7 @@ std::span<const Sample> Instance::run(const Batch& batch) {
       if (rank.gpu() != nullptr && plan_.ram_expert_bytes > 0) rank.pool().wake();
       rank.runner().prepare(batch, variant);
     });
-    on_ranks([&](Rank& rank, int /*index*/) { rank.runner().run(batch, stop); });
+    on_ranks([&](Rank& rank, int /*index*/) { rank.runner().run(batch, stops); });
   });
   return ranks_.front().runner().samples(batch);
 }

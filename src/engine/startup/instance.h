@@ -31,6 +31,8 @@ class Instance {
   // These are for one thread at a time, which does rank 0's and its worker 0's work.
   void pin_caller() { hardware_.pin_caller(); }
   std::span<const Sample> run(const Batch& batch);
+  // Whether that step stopped between two layers, and so has no samples yet.
+  bool paused() { return ranks_.front().runner().paused(); }
   // The samples of a batch that lacked masks when it ran.
   std::span<const Sample> draw(const Batch& batch);
   // On every rank's own thread, at once.

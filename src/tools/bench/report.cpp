@@ -27,7 +27,7 @@ struct Figures {
     const auto ratio = [](double part, double whole) { return whole > 0 ? part / whole : 0; };
     const double all = usage.gpu_expert_bytes + usage.cpu_expert_bytes;
     const double missed = usage.traffic.missed_bytes;
-    const Work work{usage.seconds, usage.steps, usage.tokens, usage.draws, all, missed};
+    const Work work{usage.seconds, usage.steps, usage.tokens, usage.draws, all, missed, usage.attention};
     floor_speed = usage.tokens / Floor(instance.model()).seconds(rates, work);
     hit_share = ratio(all - missed, all);
     pcie_share = ratio(missed - usage.cpu_expert_bytes, missed);

@@ -64,10 +64,15 @@ Usage Workload::measure(const std::vector<Batch>& batches) {
       if (sample.chosen.token < 0) fail("the logits are not finite, so no time is reported; check the weights");
       logprobs_.push_back(sample.chosen.logprob);
     }
-    for (const Segment& segment : batch.segments) usage.tokens += static_cast<int>(segment.tokens.size());
   }
   usage.seconds = monotonic_seconds() - start;
   add_totals(1);
+  for (const Batch& batch : batches) {
+    for (const Segment& segment : batch.segments) {
+      usage.tokens += static_cast<int>(segment.tokens.size());
+      usage.attention += instance_.model().attention_work(segment.position, static_cast<int>(segment.tokens.size()));
+    }
+  }
   usage.draws = static_cast<int>(logprobs_.size());
   return usage;
 }

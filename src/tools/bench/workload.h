@@ -12,6 +12,7 @@ struct Usage {
   int tokens = 0;
   int steps = 0;
   int draws = 0;
+  AttentionWork attention;
   ExpertTraffic traffic;
   double cpu_expert_bytes = 0;
   double gpu_expert_bytes = 0;  // those that crossed PCIe too

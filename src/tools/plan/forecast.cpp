@@ -7,7 +7,9 @@
 namespace tandem {
 namespace {
 
+constexpr int kShortPrompt = 512;
 constexpr int kOrdinaryPrompt = 4096;
+constexpr int kLongPrompt = 32768;
 constexpr int kOrdinaryAnswer = 512;
 
 int ranks_on(const MachineFigures& machine, const EngineOptions& options) {
@@ -56,13 +58,15 @@ Forecast Forecaster::on(const MachineFigures& machine) const {
   for (size_t rank = 0; rank < plans.size(); ++rank)
     model_.by_rank()[rank].parts->experts.add_bytes_by_node(plans[rank].gpu_only_experts, forecast.expert_ram_by_node);
   const SpeedModel speed(model_, machine, forecast.plan, busy_cores(machine.processors, workers_));
-  forecast.uniform_decode = speed.decode(/*locality=*/false);
-  forecast.decode = speed.decode(/*locality=*/!options_.deterministic);
-  for (const int wanted : {512, kOrdinaryPrompt}) {
+  const bool locality = !options_.deterministic;
+  forecast.uniform_decode = speed.decode(/*locality=*/false, kShortPrompt);
+  forecast.decode = speed.decode(locality, kShortPrompt);
+  for (const int wanted : {kShortPrompt, kOrdinaryPrompt, kLongPrompt}) {
     const int tokens = std::min(wanted, forecast.plan.context_length);
     if (forecast.prefills.empty() || forecast.prefills.back().tokens < tokens)
       forecast.prefills.push_back({tokens, speed.prefill_seconds(tokens, forecast.step_tokens)});
   }
+  forecast.late_decode = speed.decode(locality, forecast.prefills.back().tokens);
   forecast.request_seconds = speed.prefill_seconds(kOrdinaryPrompt, forecast.step_tokens) +
                              kOrdinaryAnswer / forecast.decode.tokens_per_second;
   return forecast;

@@ -19,7 +19,11 @@ struct Forecast {
   DecodeSpeed uniform_decode;
   DecodeSpeed decode;
   std::vector<PrefillSpeed> prefills;  // shortest first
+  DecodeSpeed late_decode;             // after the longest of those
   double request_seconds = 0;          // for an ordinary request, by which changes are ranked
+
+  // Of a prompt of ordinary length, or of the longest that fits.
+  [[nodiscard]] const PrefillSpeed& ordinary_prefill() const { return prefills[prefills.size() > 1 ? 1 : 0]; }
 };
 
 // Builds a model's layers without weights, as `serve` would with these flags and processors, and forecasts its memory

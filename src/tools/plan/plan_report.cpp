@@ -101,6 +101,8 @@ std::string speed_text(const PlanReport& report) {
     text += fmt::format("  Prefill of {} tokens: {} tokens/s, so {:.1f} s to the first token\n", prefill.tokens,
                         rounded(prefill_speed(prefill)), prefill.seconds);
   }
+  text += fmt::format("  Decode after {} tokens: {} tokens/s\n", forecast.prefills.back().tokens,
+                      rounded(forecast.late_decode.tokens_per_second));
   return text;
 }
 
@@ -109,9 +111,10 @@ std::string changes_text(const PlanReport& report) {
   std::string text = report.forecast.refusal ? "What would make it fit\n" : "What would help most\n";
   if (!report.forecast.refusal && report.changes.front().kind != Change::kFlags) text += "  No flag would help.\n";
   for (const Change& change : report.changes) {
-    text += fmt::format("  {}:\n    decode {} tokens/s, prefill {}, context {}\n", change.action,
-                        rounded(change.forecast.decode.tokens_per_second),
-                        rounded(prefill_speed(change.forecast.prefills.back())), change.forecast.plan.context_length);
+    text +=
+        fmt::format("  {}:\n    decode {} tokens/s, prefill {}, context {}\n", change.action,
+                    rounded(change.forecast.decode.tokens_per_second),
+                    rounded(prefill_speed(change.forecast.ordinary_prefill())), change.forecast.plan.context_length);
   }
   return text;
 }
@@ -143,7 +146,8 @@ Json forecast_json(const Forecast& forecast) {
   for (const auto& [node, bytes] : forecast.expert_ram_by_node) nodes[std::to_string(node)] = bytes;
   Json prefills = Json::array();
   for (const PrefillSpeed& prefill : forecast.prefills)
-    prefills.push_back({{"prompt_tokens", prefill.tokens}, {"tokens_per_s", prefill_speed(prefill)}});
+    prefills.push_back(
+        {{"prompt_tokens", prefill.tokens}, {"tokens_per_s", prefill_speed(prefill)}, {"seconds", prefill.seconds}});
   const MemoryPlan& plan = forecast.plan;
   return {{"ram_bytes", total_memory(forecast).ram},
           {"gpu_bytes", total_memory(forecast).gpu},
@@ -156,6 +160,7 @@ Json forecast_json(const Forecast& forecast) {
           {"chunked_prefill_size", forecast.step_tokens},
           {"decode_tokens_per_s", forecast.decode.tokens_per_second},
           {"uniform_decode_tokens_per_s", forecast.uniform_decode.tokens_per_second},
+          {"long_decode_tokens_per_s", forecast.late_decode.tokens_per_second},
           {"hit_share", forecast.decode.hit_share},
           {"prefill", prefills}};
 }

@@ -8,7 +8,9 @@ namespace {
 
 // The shares of each ceiling that the kernels reach.
 constexpr double kOfGpuRead = 0.9;
-constexpr double kOfGpuOperations = 0.2;
+constexpr double kOfGpuOperations = 0.35;
+constexpr double kOfGpuOperationsInAttention = 0.5;
+constexpr double kOfGpuReadInAttention = 0.7;
 constexpr double kOfRamRead = 0.8;
 constexpr double kOfUploading = 0.85;
 constexpr double kOfCpuOperations = 0.8;
@@ -38,10 +40,14 @@ SpeedModel::SpeedModel(const DeclaredModel& model, const MachineFigures& machine
   }
 }
 
+// Splitting a model may widen a few matrices to a format that was not measured.
+const cpu::ProductRates& SpeedModel::worker_rates(Format format) const {
+  const auto found = machine_.worker.find(format);
+  return (found != machine_.worker.end() ? found : machine_.worker.begin())->second;
+}
+
 void SpeedModel::add(Load& load, const Matrix& matrix, int times) const {
-  // Splitting a model may widen a few matrices to a format that was not measured.
-  const auto found = machine_.worker.find(matrix.format);
-  const cpu::ProductRates& worker = (found != machine_.worker.end() ? found : machine_.worker.begin())->second;
+  const cpu::ProductRates& worker = worker_rates(matrix.format);
   const double bytes = static_cast<double>(matrix.bytes()) * times;
   const double operations = operations_of(matrix) * times;
   load.bytes += bytes;
@@ -60,7 +66,19 @@ double SpeedModel::gpu_seconds(const GpuFigures& gpu, double bytes) const {
          model_.layers() * (kLayerSeconds + (ranks_ > 1 ? 2 * kSumSeconds : 0));
 }
 
-DecodeSpeed SpeedModel::decode(bool locality) const {
+// The CPU's attention multiplies floats, as its kernel for BF16 weights does.
+double SpeedModel::attention_seconds(int position, int tokens) const {
+  const AttentionWork work = model_.attention_work(position, tokens);
+  if (const std::optional<GpuFigures>& gpu = machine_.gpu) {
+    return std::max(work.bytes / (kOfGpuReadInAttention * gpu->read.value),
+                    work.operations / (kOfGpuOperationsInAttention * gpu->operations.value)) /
+           ranks_;
+  }
+  return std::max(work.bytes / (kOfRamRead * machine_.ram_read.value),
+                  work.operations / (kOfCpuOperations * worker_rates(Format::kBf16).operations * threads_));
+}
+
+DecodeSpeed SpeedModel::decode(bool locality, int context) const {
   DecodeSpeed speed{.device_seconds = dense_.read_seconds + lm_head_.read_seconds,
                     .missed_seconds = experts_.read_seconds};
   if (const std::optional<GpuFigures>& gpu = machine_.gpu) {
@@ -73,31 +91,40 @@ DecodeSpeed SpeedModel::decode(bool locality) const {
     speed.missed_seconds = (1 - speed.hit_share) * experts_.bytes /
                            std::min(kOfRamRead * machine_.both_pipes, by_cpu + kOfRamRead * gpu->upload.value * ranks_);
   }
+  speed.device_seconds += attention_seconds(context - 1, 1);
   speed.tokens_per_second = 1 / (speed.device_seconds + speed.missed_seconds);
   return speed;
 }
 
-double SpeedModel::step_seconds(int tokens) const {
+double SpeedModel::step_seconds(int position, int tokens) const {
+  const double attention = attention_seconds(position, tokens);
   const double spread = expert_spread(tokens);
   const double all_on_cpu = std::max(spread * experts_.read_seconds, tokens * experts_.operation_seconds);
   const std::optional<GpuFigures>& gpu = machine_.gpu;
   if (!gpu)
-    return std::max(dense_.read_seconds, tokens * dense_.operation_seconds) + lm_head_.read_seconds + all_on_cpu;
+    return std::max(dense_.read_seconds, tokens * dense_.operation_seconds) + lm_head_.read_seconds + all_on_cpu +
+           attention;
 
   const double needed = spread * experts_.bytes;
   const double missed = needed * (1 - gpu_only_share_ - cached_share_);
   const double on_gpu = std::max(
       gpu_seconds(*gpu, dense_.bytes + lm_head_.bytes + needed - missed),
       tokens * (dense_.operations + experts_.operations) / (kOfGpuOperations * gpu->operations.value * ranks_));
-  if (missed <= 0) return on_gpu;
+  if (missed <= 0) return on_gpu + attention;
   const double both = std::min(needed / all_on_cpu + gpu->upload.value * ranks_, machine_.both_pipes);
-  return std::max(on_gpu, missed / (kOfUploading * both));
+  // During attention the link can only fill the staging memory.
+  const ExpertStore& store = model_.by_rank().front().parts->experts;
+  const double staged =
+      ranks_ * store.layer_count() * static_cast<double>(ExpertDispatch::staging_bytes(store.largest_expert_bytes()));
+  const double early = std::min(staged, attention * gpu->upload.value * ranks_);
+  return attention + std::max(on_gpu, (missed - early) / (kOfUploading * both));
 }
 
 double SpeedModel::prefill_seconds(int tokens, int step_tokens) const {
-  const int whole_steps = tokens / step_tokens;
-  const int rest = tokens % step_tokens;
-  return whole_steps * step_seconds(step_tokens) + (rest > 0 ? step_seconds(rest) : 0);
+  double seconds = 0;
+  for (int position = 0; position < tokens; position += step_tokens)
+    seconds += step_seconds(position, std::min(step_tokens, tokens - position));
+  return seconds;
 }
 
 }  // namespace tandem

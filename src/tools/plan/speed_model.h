@@ -21,7 +21,7 @@ class SpeedModel {
   SpeedModel(const DeclaredModel& model, const MachineFigures& machine, const MemoryPlan& plan, int threads);
 
   // Without `locality` the picks are independent, as in `tandem bench`, and the cache gains nothing over a fixed set.
-  [[nodiscard]] DecodeSpeed decode(bool locality) const;
+  [[nodiscard]] DecodeSpeed decode(bool locality, int context) const;
   [[nodiscard]] double prefill_seconds(int tokens, int step_tokens) const;
 
  private:
@@ -33,11 +33,13 @@ class SpeedModel {
     double operation_seconds = 0;
   };
 
+  [[nodiscard]] const cpu::ProductRates& worker_rates(Format format) const;
   void add(Load& load, const Matrix& matrix, int times) const;
   // The distinct experts that a step of this many tokens picks, as a multiple of one token's picks.
   [[nodiscard]] double expert_spread(int tokens) const;
   [[nodiscard]] double gpu_seconds(const GpuFigures& gpu, double bytes) const;
-  [[nodiscard]] double step_seconds(int tokens) const;
+  [[nodiscard]] double step_seconds(int position, int tokens) const;
+  [[nodiscard]] double attention_seconds(int position, int tokens) const;
 
   const DeclaredModel& model_;
   const MachineFigures& machine_;

@@ -132,7 +132,7 @@ Differences compare_with_reference(EngineOptions options, const TunedRun& tuned)
                            {.given_token = tuned.samples[draw].chosen.token, .top_count = kComparedLogprobs}});
   }
   Comparer comparer(tuned, whole.parts->experts, station.pool);
-  JointStop never(nullptr, 1);
+  Stops never(batch, 1);
   rank.runner().set_tap(comparer);
   rank.runner().prepare(batch, 0);
   rank.runner().run(batch, never);

@@ -1,6 +1,8 @@
-// The indexer: scores on tensor cores, then an exact top-k by radix search.
+// The indexer's scores, on tensor cores.
 
-#include "backend/cuda/widening.cuh"
+#include "backend/cuda/attention/entries.cuh"
+#include "backend/cuda/attention/softmax.cuh"
+#include "backend/cuda/attention/top_k.h"
 
 namespace tandem::cuda {
 namespace {
@@ -8,10 +10,13 @@ namespace {
 constexpr int kScoreWarps = 4;
 constexpr int kWarpEntries = 16;
 constexpr int kPieces = kIndexHeadDim / 8;
+constexpr int kPrefillTokens = 8;
+constexpr int kPrefillEntries = 64;
+constexpr int kMostPrefillHeads = 64;
 
-// scores[i, entry] = sum over heads of weight * relu(query . key), for token `first_token + i`. Grid x runs over
-// tokens, whose queries wait in shared memory. The blocks of grid y take a token's entries in turn, 16 to a warp. A
-// token that keeps all its entries is skipped.
+// scores[i, entry] = sum over heads of weight * relu(query . key), for token `first_token + i`. This one is for
+// decoding. Grid x runs over tokens, whose queries wait in shared memory. The blocks of grid y take a token's entries
+// in turn, 16 to a warp. A token that keeps all its entries is skipped.
 __global__ void __launch_bounds__(kScoreWarps* kWarp)
     score_kernel(Step step, IndexerTopK selection, int first_token, Rows scores) {
   __shared__ uint4 queries[kMaxIndexHeads][kPieces + 4];  // padded against bank conflicts
@@ -61,54 +66,146 @@ __global__ void __launch_bounds__(kScoreWarps* kWarp)
   }
 }
 
-// Writes the indices of a token's `keep` best scores to its row of `selected`, in ascending order, with a block for
-// each token. It finds the lowest score that stays, and then compacts with prefix sums. Of entries that tie there, the
-// earliest stay.
-__global__ void keep_best_kernel(Step step, IndexerTopK selection, int first_token, Rows scores) {
+// The same for the tokens of one segment, of which a block takes eight. A warp keeps one token's queries in registers,
+// and all share the keys, which pass through shared memory one tile ahead. The blocks of grid y take the tiles in turn.
+template <int Heads>
+__global__ void __launch_bounds__(kPrefillTokens* kWarp, 1)
+    prefill_score_kernel(const __grid_constant__ Step step, const __grid_constant__ IndexerTopK selection,
+                         int first_token, Rows scores) {
+  constexpr int kStride = kIndexHeadDim + kRowPadding;
+  __shared__ __align__(16) Bf16 tiles[2][kPrefillEntries][kStride];
   await_earlier_kernels();
-  const int index = first_token + blockIdx.x;
-  const int entries = selection.keys.entries_at(step.tokens[index].position);
-  if (entries <= selection.keep) return;
-  const float* row = scores.row(blockIdx.x);
-  const Cut cut = find_cut(row, entries, selection.keep, [](float) { return 1U; });
+  const PagedCache& cache = selection.keys;
+  const int last_row = min((blockIdx.x + 1) * kPrefillTokens, scores.count) - 1;
+  const StepToken last = step.tokens[first_token + last_row];
+  const int entries = cache.entries_at(last.position);
+  const int begin = blockIdx.y * kPrefillEntries;
+  const int hop = gridDim.y * kPrefillEntries;
+  if (entries <= selection.keep || begin >= entries) return;
 
-  int32_t* selected = selection.selected + static_cast<size_t>(index) * selection.keep;
-  uint32_t above = 0;
-  uint32_t tied = 0;
-  for (int first = 0; first < entries; first += blockDim.x) {
-    const int entry = first + threadIdx.x;
-    const uint32_t key = entry < entries ? order_key(row[entry]) : 0;
-    const bool is_above = key > cut.key;
-    const bool is_tied = entry < entries && key == cut.key;
-    uint32_t counts;  // two 16-bit sums in one scan
-    const uint32_t before = block_prefix_sum(is_above | is_tied << 16, counts);
-    const uint32_t tied_before = tied + (before >> 16);
-    if (is_above || (is_tied && tied_before < cut.needed)) {
-      selected[above + (before & 0xffff) + min(tied_before, cut.needed)] = entry;
+  // A thread copies two octets of each of two entries, which lie in the same page or in two.
+  const int own_entry = threadIdx.x / 8;
+  const int own_column = threadIdx.x % 8 * 8;
+  std::byte* sources[2];
+  const auto find_sources = [&](int first) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) sources[i] = cache.entry(step, last.slot, min(first + own_entry + 32 * i, entries - 1));
+  };
+  const auto start_tile = [&](int stage) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int column = own_column + i % 2 * 64;
+      fetch_octet(&tiles[stage][own_entry + i / 2 * 32][column], cache, sources[i / 2], column, true);
     }
-    above += counts & 0xffff;
-    tied += counts >> 16;
+  };
+  find_sources(begin);
+  start_tile(0);
+  find_sources(begin + hop);
+
+  const int g = lane_index() / 4;
+  const int t = lane_index() % 4;
+  const int row = min(blockIdx.x * kPrefillTokens + warp_index(), last_row);
+  const int heads = selection.head_weights.width;
+  uint2 queries[Heads / 8][kIndexHeadDim / 16];
+  float weights[Heads / 8][2];
+#pragma unroll
+  for (int n = 0; n < Heads / 8; ++n) {
+    const float* query = selection.queries.row(first_token + row) + min(8 * n + g, heads - 1) * kIndexHeadDim + 2 * t;
+#pragma unroll
+    for (int k = 0; k < kIndexHeadDim / 16; ++k)
+      queries[n][k] = {load_pair_as_bf16(query + 16 * k), load_pair_as_bf16(query + 16 * k + 8)};
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int head = 8 * n + 2 * t + i;
+      weights[n][i] = head < heads ? selection.head_weights.row(first_token + row)[head] : 0;
+    }
+  }
+
+  for (int first = begin, stage = 0; first < entries; first += hop, stage ^= 1) {
+    await_copies();
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int column = own_column + i % 2 * 64;
+      widen_fetched(&tiles[stage][own_entry + i / 2 * 32][column], cache, column);
+    }
+    __syncthreads();
+    if (first + hop < entries) start_tile(stage ^ 1);
+    find_sources(first + 2 * hop);
+
+    float sums[kPrefillEntries / 8] = {};  // of entries g, g + 8 and so on
+#pragma unroll
+    for (int m = 0; m < kPrefillEntries / 16; ++m) {
+      float products[Heads / 8][4] = {};
+#pragma unroll
+      for (int k = 0; k < kIndexHeadDim / 16; ++k) {
+        const uint4 keys = load_matrices(&tiles[stage][16 * m][16 * k] + rows_first(kStride));
+#pragma unroll
+        for (int n = 0; n < Heads / 8; ++n) mma(products[n], keys, queries[n][k].x, queries[n][k].y);
+      }
+#pragma unroll
+      for (int i = 0; i < Heads / 2; ++i)
+        sums[2 * m + i % 4 / 2] += weights[i / 4][i % 2] * fmaxf(products[i / 4][i % 4], 0);
+    }
+    // Rows are padded to whole tiles, and nothing reads a score beyond its token's own entries.
+#pragma unroll
+    for (int i = 0; i < kPrefillEntries / 8; i += 4) {
+      float score = 0;
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const float sum = warp_reduce<4>(sums[i + j], Sum{});
+        if (j == t) score = sum;
+      }
+      scores.row(row)[first + 8 * (i + t) + g] = score;
+    }
+  }
+}
+
+// As many tokens at a time as have room for their scores.
+void score_and_select(Queue queue, const Step& step, const IndexerTopK& selection, bool prefills) {
+  const int most_entries = selection.keys.entries_at(step.position_limit - 1);
+  if (most_entries <= selection.keep) return;
+  const int width = round_up(most_entries, kPrefillEntries);
+  const int batch = lesser<size_t>(step.count, (queue.scratch_bytes - kScratchAlignment) / sizeof(float) / width);
+  const Rows room = queue.take_rows(greater(batch, 1), width);
+  for (int first = 0; first < step.count; first += room.count) {
+    const Rows scores = room.rows(0, lesser(room.count, step.count - first));
+    if (prefills) {
+      // Enough blocks that the last wave matters little, each with enough tiles to repay the loading of its queries.
+      const int groups = ceil_div(scores.count, kPrefillTokens);
+      const int blocks = lesser(ceil_div(8 * queue.multiprocessors, groups), ceil_div(width, 32 * kPrefillEntries));
+      const bool few_heads = selection.head_weights.width <= kMostPrefillHeads / 2;
+      launch("scoring entries",
+             few_heads ? prefill_score_kernel<kMostPrefillHeads / 2> : prefill_score_kernel<kMostPrefillHeads>, queue,
+             dim3(groups, blocks), kPrefillTokens * kWarp, 0, step, selection, first, scores);
+    } else {
+      const int blocks =
+          lesser(ceil_div(4 * queue.multiprocessors, scores.count), ceil_div(most_entries, kScoreWarps * kWarpEntries));
+      launch("scoring entries", score_kernel, queue, dim3(scores.count, blocks), kScoreWarps * kWarp, 0, step,
+             selection, first, scores);
+    }
+    keep_best(queue, step, selection, first, scores);
   }
 }
 
 }  // namespace
 
 void indexer_top_k(Queue queue, const Step& step, const IndexerTopK& selection) {
-  const int most_entries = selection.keys.entries_at(step.position_limit - 1);
-  if (most_entries <= selection.keep) return;
   require(vectorizable(selection.queries), "the indexer's queries are aligned");
-  // As many tokens at a time as have room for their scores.
-  const int batch = lesser<size_t>(step.count, queue.scratch_bytes / sizeof(float) / round_up(most_entries, 64));
-  const Rows scores = queue.take_rows(greater(batch, 1), round_up(most_entries, 64));
-  for (int first = 0; first < step.count; first += scores.count) {
-    const int tokens = lesser(scores.count, step.count - first);
-    const int blocks =
-        lesser(ceil_div(4 * queue.multiprocessors, tokens), ceil_div(most_entries, kScoreWarps * kWarpEntries));
-    launch("scoring entries", score_kernel, queue, dim3(tokens, blocks), kScoreWarps * kWarp, 0, step, selection, first,
-           scores);
-    launch("selecting entries", keep_best_kernel, queue, tokens, tokens < queue.multiprocessors ? 1024 : 256, 0, step,
-           selection, first, scores);
-  }
+  require(step.segment_count > 0, "a step lists its segments");
+  const auto with = [&](bool prefills) {
+    return [&, prefills](const Step& part, int first) {
+      IndexerTopK own = selection;
+      own.queries = selection.queries.rows(first, part.count);
+      own.head_weights = selection.head_weights.rows(first, part.count);
+      own.selected += static_cast<size_t>(first) * selection.keep;
+      score_and_select(queue, part, own, prefills);
+    };
+  };
+  step.split(
+      [&](const StepSegment& segment) {
+        return segment.rows >= 2 * kPrefillTokens && selection.head_weights.width <= kMostPrefillHeads;
+      },
+      with(true), with(false));
 }
 
 }  // namespace tandem::cuda

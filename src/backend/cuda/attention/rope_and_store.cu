@@ -108,6 +108,21 @@ __global__ void transform_kernel(Step step, HeadTransform transform, Rows x) {
   }
 }
 
+// RoPE alone, in place, with a block for each token. Its heads share the angles, and the other columns are not touched.
+__global__ void rotate_kernel(Step step, Rope rope, int dim, Rows x) {
+  __shared__ float2 turns[kMaxHeadDim / 2];
+  if (blockIdx.x == 0) prefetch(rope.frequencies, rope.pairs);
+  await_earlier_kernels();
+  const int position = step.tokens[blockIdx.x].position;
+  for (int pair = threadIdx.x; pair < rope.pairs; pair += blockDim.x)
+    sincosf(rope.angle(position, pair), &turns[pair].y, &turns[pair].x);
+  __syncthreads();
+  for (int i = threadIdx.x; i < x.width / dim * rope.pairs; i += blockDim.x) {
+    const int pair = i % rope.pairs;
+    rope.rotate(x.row(blockIdx.x) + i / rope.pairs * dim, pair, turns[pair].x, turns[pair].y);
+  }
+}
+
 // DeepSeek-V4's compressor, which pools the last `ratio` tokens into one cache entry. `out` is [tokens, width], with a
 // thread for each element. Rows of tokens that do not complete an entry are left as they are.
 __global__ void compress_kernel(Step step, Compression compression, Rows out) {
@@ -147,6 +162,10 @@ __global__ void snapshot_kernel(Step step, RecentRows rows) {
 }  // namespace
 
 void transform_heads(Queue queue, const Step& step, const HeadTransform& transform, Rows x) {
+  const bool only_rotates = !transform.normalize && transform.rounding == HeadRounding::kNone &&
+                            transform.cache.ratio == 0 && transform.copy == nullptr && transform.bias == nullptr;
+  if (only_rotates && x.count >= queue.multiprocessors)
+    return launch("RoPE", rotate_kernel, queue, x.count, 512, 0, step, transform.rope, transform.head_dim, x);
   const dim3 grid(x.count, ceil_div(x.width / transform.head_dim, kHeadsPerBlock));
   launch("transforming heads", transform_kernel, queue, grid, kHeadsPerBlock * kWarp, 0, step, transform, x);
 }

@@ -27,6 +27,10 @@ concept HeldFormat = OneOf<F, Bf16Format, Fp8Format, Fp8RowsFormat, Mxfp4Format,
 template <class F>
 concept HasOwnKernels = HeldFormat<F> || OneOf<F, F16Format, F32Format, Q4KFormat, Q6KFormat>;
 
+// It has no scales, or a code times its block's scale is exact in BF16. A GEMM then need not scale its sums.
+template <class F>
+concept FoldsScales = OneOf<F, Bf16Format, F16Format, F32Format, Mxfp4Format, Nvfp4Format>;
+
 // A weight is the sum of this many BF16 numbers.
 template <class F>
 inline constexpr int kTerms = std::same_as<F, F32Format>   ? 3
@@ -179,6 +183,19 @@ class Chunk<F> {
     }
     return scales;
   }
+
+  // Multiplies block i's codes by their scales, but for row_scale().
+  __device__ __forceinline__ void fold_scales(int i, Codes<F>& codes) const {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const HeldRow held{{}, leads_[row][0], leads_[row][1], 1, static_cast<unsigned>(i)};
+      const auto pair = [&](int half) { return permute_bytes(__float_as_uint(F::scale(held, half)), 0, 0x3232); };
+      uint4& own = codes.rows[row][0];
+      own = {multiply_pairs(own.x, pair(0)), multiply_pairs(own.y, pair(0)), multiply_pairs(own.z, pair(1)),
+             multiply_pairs(own.w, pair(1))};
+    }
+  }
+  [[nodiscard]] __device__ __forceinline__ float row_scale(int row) const { return trailing_[row][0]; }
 
  private:
   static constexpr int kWords = (F::kSpanWords - F::kLeadWords) / F::kSpanBlocks / 4;
@@ -334,8 +351,62 @@ class Chunk<AnyIntegerFormat> : public PrefetchedChunk {
   }
 };
 
-template <class F>
-__device__ __forceinline__ void load(Chunk<F>& chunk, const ChunkPlace& at) {
+// Q4_K in registers, for GEMM. That has too few warps to hide loads that start only when a block is decoded. Two blocks
+// share their words, and two chunks their scales.
+class HeldQ4KChunk {
+ public:
+  __device__ __forceinline__ void load_block(const ChunkPlace& at, int i) {
+    if (i % 2 == 0 || !at.has_block(i)) return;
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      words_[i / 2][half] = load_word(at, kScaleWords + at.index % 2 * 16 + i / 2 * 8 + half * 4 + lane_index() % 4);
+  }
+
+  __device__ __forceinline__ void load_scales(const ChunkPlace& at) {
+    if (!at.has_block(0)) return;
+#pragma unroll
+    for (int word = 0; word < kScaleWords; ++word) scale_words_[word] = load_word(at, word);
+  }
+
+  __device__ __forceinline__ Codes<Q4KFormat> codes(const ChunkPlace& /*at*/, int i) const {
+    const auto widen = [&](uint32_t word) { return widen_integers<Q4KFormat::kZero>(word >> i % 2 * 4 & kLowNibbles); };
+    const uint2(&halves)[2] = words_[i / 2];
+    return {{{join(widen(halves[0].x), widen(halves[1].x))}, {join(widen(halves[0].y), widen(halves[1].y))}}};
+  }
+
+  __device__ __forceinline__ Scales<Q4KFormat> scales(const ChunkPlace& at, int i) const {
+    Scales<Q4KFormat> scales;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const HeldRow held{{}, scale_words_, row, at.block(i) % Q4KFormat::kSpanBlocks};
+      read_scales<Q4KFormat>(held, row, Q4KFormat::kStep, scales);
+    }
+    return scales;
+  }
+
+ private:
+  static constexpr int kScaleWords = 4;
+
+  struct HeldRow : ScalarLanes {
+    const uint2 (&words)[kScaleWords];
+    int row;
+    unsigned block;
+
+    __device__ __forceinline__ Word operator[](unsigned word) const { return row == 0 ? words[word].x : words[word].y; }
+  };
+
+  // Of this lane's two rows, in the chunk's span.
+  __device__ __forceinline__ static uint2 load_word(const ChunkPlace& at, int word) {
+    const int line = at.index / 2 * Q4KFormat::kSpanWords + word;
+    return __ldg(reinterpret_cast<const uint2*>(at.panel + line * kLineBytes + 4 * first_row()));
+  }
+
+  uint2 words_[kChunkBlocks / 2][2] = {};
+  uint2 scale_words_[kScaleWords] = {};
+};
+
+template <class AnyChunk>
+__device__ __forceinline__ void load(AnyChunk& chunk, const ChunkPlace& at) {
   chunk.load_scales(at);
 #pragma unroll
   for (int i = 0; i < kChunkBlocks; ++i) chunk.load_block(at, i);

@@ -1,310 +1,294 @@
-// Dense and per-expert matrix products on tensor cores, straight from the packed layout.
-
-#include "backend/cuda/gemm/gemm.h"
-
-#include "backend/cuda/gemm/dequant.cuh"
+#include "backend/cuda/gemm/work.cuh"
 
 namespace tandem::cuda {
 namespace {
 
-constexpr int kMaxNarrowWarps = 16;
-constexpr int kNarrowWarpsPerMultiprocessor = 12;  // with more, the blocks of a product no longer all fit at once
-constexpr int kWideWarps = 4;
+constexpr int kMostWarps = 8;
 constexpr int kWarpPanels = 2;
-constexpr int kWidePanels = kWideWarps * kWarpPanels;
+constexpr int kRunTokens = kShortTile;      // a tile is computed in runs of this many, and skips those that it lacks
+constexpr int kPieces = kChunkColumns / 8;  // of 16 bytes, in a token's chunk
 
-// The arguments of out = x * matrix^T, where x is [tokens, columns] and `out` is [tokens, rows].
-struct Product {
-  Matrix matrix;   // for experts, only its shape
-  int group_rows;  // rows that read the same columns of x
-  Rows x;
-  const Bf16* rounded_x;  // for the wide kernel
-  Rows out;
-  ExpertProduct experts;
-  int slice_rows;
+template <int Octets>
+using Accumulators = float[kWarpPanels][Octets][4];
+
+template <class F>
+using GemmChunk = std::conditional_t<std::same_as<F, Q4KFormat>, HeldQ4KChunk, Chunk<F>>;
+
+// A chunk of columns of a tile's tokens, in shared memory. Odd tokens swap neighbouring blocks, against bank conflicts.
+struct ChunkInputs {
+  uint4* pieces;
+
+  __device__ __forceinline__ uint4& at(int token, int piece) const {
+    return pieces[token * kPieces + (piece ^ token % 2 * 4)];
+  }
+  // This lane's operand for an octet of tokens and a block of columns.
+  __device__ __forceinline__ uint4 operand(int octet, int block) const {
+    return (&at(lane_index() / 4, block % 2 * 4 + lane_index() % 4))[octet * 8 * kPieces + block / 2 * 8];
+  }
 };
 
-// What a block works on: grid x runs over panels, y over tiles of tokens, z over slices and projections.
-struct Work {
-  Matrix matrix;
-  int first;           // row of the output
-  int first_pick = 0;  // the same, counted within its slice
-  int count;
-  int first_panel;
-  int end_panel;
-  int x_column;
-  int out_column = 0;
+template <int Octets, class Body>
+__device__ __forceinline__ void for_each_octet(int tokens, const Body& body) {
+#pragma unroll
+  for (int run = 0; run < 8 * Octets; run += kRunTokens) {
+    if (run > 0 && run >= tokens) break;
+#pragma unroll
+    for (int octet = run / 8; octet < (run + kRunTokens) / 8; ++octet) body(octet);
+  }
+}
 
-  __device__ Work(const Product& product, int tile_tokens, int block_panels) : matrix(product.matrix) {
-    if (product.experts.tiles == nullptr) {
-      first = blockIdx.y * tile_tokens;
-      count = min(tile_tokens, product.out.count - first);
-    } else {
-      const ExpertTile tile = product.experts.tiles[blockIdx.y];
-      const int nth_slice = blockIdx.z / product.experts.projections;
-      const int nth_projection = blockIdx.z % product.experts.projections;
-      first_pick = tile.first;
-      first = nth_slice * product.slice_rows + tile.first;
-      out_column = nth_projection * matrix.rows;
-      count = tile.count;
-      if (count > 0) {
-        const ExpertSlice& slice = tile.slices[product.experts.slice + nth_slice];
-        const int projection = product.experts.first + nth_projection;
-        matrix = projection == kGate ? slice.gate : projection == kUp ? slice.up : slice.down;
+// The sums of each group of a chunk's inputs, which a format's offsets are multiplied by. All warps need them, so each
+// makes a part.
+template <class F>
+struct InputSums {
+  float2 of_pair[kChunkBlocks][F::kGroups][F::kHasOffset ? kWideTile / 2 : 1];
+
+  __device__ __forceinline__ void make(ChunkInputs inputs, int tokens) {
+    if constexpr (F::kHasOffset) {
+      for (int octet = warp_index(); 8 * octet < tokens; octet += blockDim.x / kWarp) {
+#pragma unroll
+        for (int block = 0; block < kChunkBlocks; ++block) {
+          const Sums<F> sums = sum_inputs<F>(inputs.operand(octet, block));
+#pragma unroll
+          for (int group = 0; group < F::kGroups; ++group) {
+            if (lane_index() < 4)
+              of_pair[block][group][4 * octet + lane_index()] = {sums.of[group][0], sums.of[group][1]};
+          }
+        }
+      }
+      __syncthreads();
+    }
+  }
+
+  __device__ __forceinline__ Sums<F> get(int octet, int block) const {
+    Sums<F> sums;
+    if constexpr (F::kHasOffset) {
+#pragma unroll
+      for (int group = 0; group < F::kGroups; ++group) {
+        const float2 pair = of_pair[block][group][4 * octet + lane_index() % 4];
+        sums.of[group][0] = sums.of[group][2] = pair.x;
+        sums.of[group][1] = sums.of[group][3] = pair.y;
       }
     }
-    const int group_panels = ceil_div(product.group_rows, kPanelRows);
-    const int group_blocks = ceil_div(group_panels, block_panels);
-    const int group = blockIdx.x / group_blocks;
-    first_panel = group * group_panels + blockIdx.x % group_blocks * block_panels;
-    end_panel = (group + 1) * group_panels;
-    x_column = group * matrix.columns;
-  }
-
-  __device__ size_t input_row(const Product& product, int token) const {
-    return product.experts.input_rows != nullptr ? product.experts.input_rows[first_pick + token] : first + token;
+    return sums;
   }
 };
 
-// Adds one chunk of columns to a warp's sums. The mma's 16 rows are the panel's, and its eight columns are eight
-// tokens.
-template <class F>
-__device__ __forceinline__ void add_chunk(const Chunk<F>& weights, const ChunkPlace& at, const float* x,
-                                          int columns_left, float (&sums)[4]) {
-  uint4 inputs[kChunkBlocks];
+// Adds the products of one chunk to a warp's sums, and loads each block of the next chunk in place of this one's.
+// `place(p, ahead)` locates panel p's.
+template <class F, int Octets, class Place>
+__device__ __forceinline__ void add_chunk(GemmChunk<F> (&weights)[kWarpPanels], const Place& place, ChunkInputs inputs,
+                                          const InputSums<F>& input_sums, int tokens, Accumulators<Octets>& sums) {
+  // FP8's scale covers the chunk. Two blocks at a time halve the scaling, and more would not fit in the registers.
+  constexpr int kBlocks = std::same_as<F, Fp8Format> ? 2 : 1;
+  constexpr bool kUsedAsLoaded = std::same_as<F, Bf16Format>;  // so its registers are free only afterwards
+  constexpr bool kHeld = !std::derived_from<GemmChunk<F>, PrefetchedChunk>;
+#pragma unroll(kHeld ? kChunkBlocks : 1)
+  for (int first = 0; first < kChunkBlocks; first += kBlocks) {
+    Codes<F> codes[kWarpPanels][kBlocks];
+    Scales<F> scales[kWarpPanels];
 #pragma unroll
-  for (int i = 0; i < kChunkBlocks; ++i)
-    inputs[i] = load_quads(x + i * kBlockColumns, columns_left - i * kBlockColumns);
+    for (int p = 0; p < kWarpPanels; ++p) {
+      if constexpr (!FoldsScales<F>) scales[p] = weights[p].scales(place(p, 0), first);
 #pragma unroll
-  for (int i = 0; i < kChunkBlocks; ++i) {
-    add_scaled(sums, multiply(weights.codes(at, i), inputs[i]), sum_inputs<F>(inputs[i]), weights.scales(at, i));
-  }
-}
-
-// With two tokens at most, column 2i + j holds block i of token j, so one load brings a whole chunk's inputs. Lane
-// (g, t) holds columns 2t and 2t + 1 of the result, and keeps them from block t's product alone.
-template <class F>
-__device__ __forceinline__ void add_chunk_of_pair(const Chunk<F>& weights, const ChunkPlace& at, const float* x,
-                                                  int columns_left, float (&sums)[4]) {
-  const int input_column = lane_index() / 8 * kBlockColumns;
-  const uint4 input = load_quads(x + input_column, columns_left - input_column);
-  const int t = lane_index() % 4;
-  const Scales<F> scales = weights.scales(at, t);
-  Sums<F> kept;
-#pragma unroll
-  for (int i = 0; i < kChunkBlocks; ++i) {
-    const Sums<F> products = multiply(weights.codes(at, i), input);
-    if (i == 0 || t == i) kept = products;
-  }
-  add_scaled(sums, kept, sum_inputs<F>(input), scales);
-}
-
-// GEMV, and GEMM for tiles of up to eight tokens (two with Pair), which are bound by reading the weights. A block takes
-// one panel of 16 rows. Its warps split the columns in chunks, and add up their sums in shared memory. Each warp loads
-// its next chunk while it multiplies one.
-//
-// Dense weights never change, so their first loads start before the previous kernel has ended. An expert's address
-// comes from group_kernel, and has to be waited for.
-template <class F, bool Pair>
-__global__ void __launch_bounds__(kMaxNarrowWarps* kWarp) narrow_kernel(const __grid_constant__ Product product) {
-  __shared__ float partial[kMaxNarrowWarps][kNarrowTile * kPanelRows];
-  const bool constant_weights = product.experts.tiles == nullptr;
-  if (!constant_weights) await_earlier_kernels();
-  const Work work(product, kNarrowTile, 1);
-  if (work.count == 0) return;
-  const int g = lane_index() / 4;
-  const int t = lane_index() % 4;
-  const int warps = blockDim.x / kWarp;
-  const int columns = work.matrix.columns;
-  const std::byte* panel = work.matrix.panel(work.first_panel);
-  Chunk<F> even;
-  Chunk<F> odd;
-  const auto place = [&](int chunk) { return ChunkPlace{work.matrix, panel, chunk}; };
-  load(even, place(warp_index()));
-  load(odd, place(warp_index() + warps));
-  if (constant_weights) await_earlier_kernels();
-
-  // Lanes beyond the last token repeat it, and their sums are dropped.
-  const float* x = product.x.row(work.input_row(product, min(Pair ? g % 2 : g, work.count - 1))) + work.x_column;
-  float sums[4] = {};
-  const auto take_turn = [&](Chunk<F>& weights, int chunk) {
-    const int column = chunk * kChunkColumns;
-    if (column >= columns) return false;
-    (Pair ? add_chunk_of_pair<F> : add_chunk<F>)(weights, place(chunk), x + column, columns - column, sums);
-    load(weights, place(chunk + 2 * warps));
-    return true;
-  };
-  for (int chunk = warp_index(); take_turn(even, chunk) && take_turn(odd, chunk + warps);) chunk += 2 * warps;
-
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    partial[warp_index()][(2 * t + i % 2) * kPanelRows + 2 * g + i / 2] =
-        Pair ? warp_reduce<4>(sums[i], Sum{}) : sums[i];
-  }
-  __syncthreads();
-  for (int cell = threadIdx.x; cell < work.count * kPanelRows; cell += blockDim.x) {
-    float sum = 0;
-    for (int warp = 0; warp < warps; ++warp) sum += partial[warp][cell];
-    const int row = work.first_panel * kPanelRows + cell % kPanelRows;
-    if (row < work.matrix.rows) product.out.row(work.first + cell / kPanelRows)[work.out_column + row] = sum;
-  }
-}
-
-// GEMM for prefill, which is bound by arithmetic. A block computes eight panels (128 rows) for 64 tokens. The tokens
-// come from round_kernel, and are double-buffered in shared memory as all warps need them. Each warp loads its own two
-// panels straight into registers, one chunk ahead.
-template <class F>
-__global__ void __launch_bounds__(kWideWarps* kWarp) wide_kernel(const __grid_constant__ Product product) {
-  constexpr int kPieces = kChunkColumns / 8;  // of 16 bytes, in a token's chunk
-  constexpr int kTokensPerPass = kWideWarps * kWarp / kPieces;
-  __shared__ uint4 inputs[2][kWideTile][kPieces + 4];  // padded against bank conflicts
-  await_earlier_kernels();
-  const Work work(product, kWideTile, kWidePanels);
-  if (work.count == 0) return;
-  const int g = lane_index() / 4;
-  const int t = lane_index() % 4;
-  const int columns = round_up(work.matrix.columns, kBlockColumns);
-  const size_t input_stride = round_up(product.x.width, kBlockColumns);
-  const int first_panel = work.first_panel + warp_index() * kWarpPanels;
-
-  const int piece = threadIdx.x % kPieces;
-  int input_rows[kWideTile / kTokensPerPass];
-#pragma unroll
-  for (int pass = 0; pass < kWideTile / kTokensPerPass; ++pass) {
-    input_rows[pass] =
-        work.input_row(product, min(pass * kTokensPerPass + static_cast<int>(threadIdx.x) / kPieces, work.count - 1));
-  }
-  const auto fetch_inputs = [&](int chunk) {
-    const int column = chunk * kChunkColumns + piece * 8;
-    const Bf16* source = product.rounded_x + work.x_column + min(column, columns - 8);
-#pragma unroll
-    for (int pass = 0; pass < kWideTile / kTokensPerPass; ++pass) {
-      copy_async(&inputs[chunk % 2][pass * kTokensPerPass + threadIdx.x / kPieces][piece],
-                 source + input_rows[pass] * input_stride, column < columns);
+      for (int i = 0; i < kBlocks; ++i) {
+        codes[p][i] = weights[p].codes(place(p, 0), first + i);
+        if constexpr (OneOf<F, Mxfp4Format, Nvfp4Format>) weights[p].fold_scales(first + i, codes[p][i]);
+        if (!kUsedAsLoaded) weights[p].load_block(place(p, 1), first + i);
+      }
+      if (first == (kHeld ? kChunkBlocks - kBlocks : 0)) weights[p].load_scales(place(p, 1));
     }
-  };
-  const auto place = [&](int p, int chunk) {
-    return ChunkPlace{work.matrix, work.matrix.panel(min(first_panel + p, work.end_panel - 1)), chunk};
-  };
-
-  fetch_inputs(0);
-  Chunk<F> weights[kWarpPanels];
+    for_each_octet<Octets>(tokens, [&](int octet) {
+      uint4 x[kBlocks];
 #pragma unroll
-  for (int p = 0; p < kWarpPanels; ++p) load(weights[p], place(p, 0));
-  float sums[kWarpPanels][kWideTile / 8][4] = {};
+      for (int i = 0; i < kBlocks; ++i) x[i] = inputs.operand(octet, first + i);
+#pragma unroll
+      for (int p = 0; p < kWarpPanels; ++p) {
+        if constexpr (kTerms<F> > 1) {
+          // Tensor cores truncate their sums, which would lose the small terms beside a large running sum.
+          const Sums<F> products = multiply(codes[p][0], x[0]);
+#pragma unroll
+          for (int i = 0; i < 4 * F::kGroups; ++i) sums[p][octet][i % 4] += products.of[i / 4][i % 4];
+        } else if constexpr (FoldsScales<F>) {
+          mma32(sums[p][octet], codes[p][0].rows[0][0], codes[p][0].rows[1][0], x[0]);
+        } else {
+          Sums<F> products;
+#pragma unroll
+          for (int i = 0; i < kBlocks; ++i) products.add(codes[p][i].rows[0][0], codes[p][i].rows[1][0], x[i]);
+          add_scaled(sums[p][octet], products, input_sums.get(octet, first), scales[p]);
+        }
+      }
+    });
+#pragma unroll
+    for (int p = 0; p < kWarpPanels && kUsedAsLoaded; ++p) weights[p].load_block(place(p, 1), first);
+  }
+}
+
+// Calls write(token, cell) for this lane's tokens. `cell(p, r)` is the sum of row 2g + r of panel p.
+template <int Octets, class Write>
+__device__ __forceinline__ void for_each_token(const Accumulators<Octets>& sums, int tokens, const Write& write) {
+#pragma unroll
+  for (int i = 0; i < 2 * Octets; ++i) {
+    const int token = i / 2 * 8 + lane_index() % 4 * 2 + i % 2;
+    if (token < tokens) write(token, [&](int p, int r) { return sums[p][i / 2][2 * r + i % 2]; });
+  }
+}
+
+template <int Octets>
+__device__ __forceinline__ void write_sums(const Accumulators<Octets>& sums, const Work& work, int first_panel,
+                                           const GemmOutput& out) {
+  const int row = first_panel * kPanelRows + first_row();
+  const int rows = min(work.end_panel * kPanelRows, work.matrix.rows);
+  const size_t start = static_cast<size_t>(work.first) * out.stride + work.out_column;
+  if (out.kind == GemmOutput::kFloat) {
+    float* corner = static_cast<float*>(out.data) + start + row;
+    for_each_token(sums, work.count, [&](int token, const auto& cell) {
+#pragma unroll
+      for (int p = 0; p < kWarpPanels; ++p) {
+        float* target = corner + token * out.stride + p * kPanelRows;
+        if (row + p * kPanelRows + 1 < rows) {
+          *reinterpret_cast<float2*>(target) = {cell(p, 0), cell(p, 1)};
+        } else if (row + p * kPanelRows < rows) {
+          *target = cell(p, 0);
+        }
+      }
+    });
+  } else if (out.kind == GemmOutput::kBf16) {
+    Bf16* corner = static_cast<Bf16*>(out.data) + start + row;
+    for_each_token(sums, work.count, [&](int token, const auto& cell) {
+#pragma unroll
+      for (int p = 0; p < kWarpPanels; ++p) {
+        if (row + p * kPanelRows < rows)
+          *reinterpret_cast<uint32_t*>(corner + token * out.stride + p * kPanelRows) =
+              pack_bf16(cell(p, 0), cell(p, 1));
+      }
+    });
+  } else if (row < out.stride) {
+    Bf16* corner = static_cast<Bf16*>(out.data) + start + RoundedRows::place_of(row);
+    for_each_token(sums, work.count, [&](int token, const auto& cell) {
+      const auto activation = [&](int r) { return tandem::swiglu(cell(0, r), cell(1, r), out.swiglu_limit); };
+      *reinterpret_cast<uint32_t*>(corner + token * out.stride) =
+          row < rows ? pack_bf16(activation(0), activation(1)) : 0;
+    });
+  }
+}
+
+// A block computes two panels for each of its warps, over a tile of up to 128 tokens. For SwiGLU those are one panel of
+// the gate and the same of the up projection. The tokens are double-buffered in shared memory, as all warps need them.
+// Each warp loads its own weights straight into registers, one chunk ahead, and widens them once for the whole tile.
+//
+// Short tiles are bound by reading the weights. Their sums take few registers, so two blocks fit and hide more latency.
+template <class F, int Tile>
+__global__ void __launch_bounds__(kMostWarps* kWarp, Tile == kShortTile ? 2 : 1)
+    gemm_kernel(const __grid_constant__ Product product, RoundedRows x, const __grid_constant__ GemmOutput out) {
+  constexpr int kOctets = Tile / 8;
+  extern __shared__ uint4 shared[];
+  __shared__ int input_rows[Tile];
+  __shared__ InputSums<F> input_sums;
+  await_earlier_kernels();
+  const bool gated = out.kind == GemmOutput::kSwiglu;
+  const int own_panels = gated ? 1 : kWarpPanels;
+  const Work work(product, own_panels * blockDim.x / kWarp);
+  if (work.count == 0) return;
+  const int tokens = round_up(work.count, kRunTokens);
+  for (int token = threadIdx.x; token < tokens; token += blockDim.x)
+    input_rows[token] = work.input_row(product, min(token, work.count - 1));
+
+  const int first_panel = work.first_panel + warp_index() * own_panels;
+  const std::byte* panels[kWarpPanels];
+  panels[0] = work.matrix.panel(min(first_panel, work.end_panel - 1));
+  panels[1] = gated ? work.slice->up.panel(min(first_panel, work.end_panel - 1))
+                    : work.matrix.panel(min(first_panel + 1, work.end_panel - 1));
+  GemmChunk<F> weights[kWarpPanels];
+#pragma unroll
+  for (int p = 0; p < kWarpPanels; ++p) load(weights[p], {work.matrix, panels[p], 0});
+
+  const int columns = round_up(work.matrix.columns, kBlockColumns);
+  const auto inputs_of = [&](int chunk) { return ChunkInputs{shared + chunk % 2 * product.tile_tokens * kPieces}; };
+  const auto fetch_inputs = [&](int chunk) {
+    const int piece = threadIdx.x % kPieces;
+    const int column = chunk * kChunkColumns + piece * 8;
+    const int start = work.x_column + min(column, columns - 8);
+#pragma unroll 2
+    for (int token = threadIdx.x / kPieces; token < tokens; token += blockDim.x / kPieces)
+      copy_async(&inputs_of(chunk).at(token, piece), x.row(input_rows[token]) + start, column < columns);
+  };
+  __syncthreads();
+  fetch_inputs(0);
+
+  Accumulators<kOctets> sums = {};
   const int chunks = ceil_div(columns, kChunkColumns);
   for (int chunk = 0; chunk < chunks; ++chunk) {
     await_copies();
     __syncthreads();
     if (chunk + 1 < chunks) fetch_inputs(chunk + 1);
-#pragma unroll(HeldFormat<F> ? kChunkBlocks : 1)
-    for (int i = 0; i < kChunkBlocks; ++i) {
-      Codes<F> codes[kWarpPanels];
-      Scales<F> scales[kWarpPanels];
-#pragma unroll
-      for (int p = 0; p < kWarpPanels; ++p) {
-        codes[p] = weights[p].codes(place(p, chunk), i);
-        scales[p] = weights[p].scales(place(p, chunk), i);
-        weights[p].load_block(place(p, chunk + 1), i);
-        if (i == (HeldFormat<F> ? kChunkBlocks - 1 : 0)) weights[p].load_scales(place(p, chunk + 1));
-      }
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        if (half * kWideTile / 2 >= work.count) break;
-#pragma unroll
-        for (int octet = half * 4; octet < half * 4 + 4; ++octet) {
-          const uint4 x = inputs[chunk % 2][octet * 8 + g][i * 4 + t];
-          const Sums<F> input_sums = sum_inputs<F>(x);
-#pragma unroll
-          for (int p = 0; p < kWarpPanels; ++p)
-            add_scaled(sums[p][octet], multiply(codes[p], x), input_sums, scales[p]);
-        }
-      }
-    }
+    input_sums.make(inputs_of(chunk), tokens);
+    const auto place = [&](int p, int ahead) { return ChunkPlace{work.matrix, panels[p], chunk + ahead}; };
+    add_chunk<F>(weights, place, inputs_of(chunk), input_sums, tokens, sums);
   }
 
+  if constexpr (std::same_as<F, Nvfp4Format>) {
 #pragma unroll
-  for (int p = 0; p < kWarpPanels; ++p) {
-    const int row = (first_panel + p) * kPanelRows + 2 * g;
-    if (first_panel + p >= work.end_panel || row >= work.matrix.rows) continue;
-#pragma unroll
-    for (int cell = 0; cell < kWideTile / 4; ++cell) {
-      const int token = cell / 2 * 8 + 2 * t + cell % 2;
-      if (token >= work.count) continue;
-      float* target = product.out.row(work.first + token) + work.out_column + row;
-      const float2 pair{sums[p][cell / 2][cell % 2], sums[p][cell / 2][cell % 2 + 2]};
-      if (row + 1 < work.matrix.rows) {
-        *reinterpret_cast<float2*>(target) = pair;
-      } else {
-        *target = pair.x;
-      }
-    }
+    for (int i = 0; i < kWarpPanels * kOctets * 4; ++i)
+      sums[i / 4 / kOctets][i / 4 % kOctets][i % 4] *= weights[i / 4 / kOctets].row_scale(i % 4 / 2);
   }
+  write_sums(sums, work, first_panel, out);
 }
 
-// Converts x to BF16 once for all blocks of wide_kernel, with a block for each token. `rounded` is scratch memory,
-// [tokens, width padded to 32]. Each 32 columns are reordered so that a lane gets its mma operand in one 16-byte load.
-__global__ void round_kernel(Rows x, Bf16* rounded) {
+// A block for each row of `out`.
+__global__ void round_kernel(Rows x, const int* rows, RoundedRows out) {
   await_earlier_kernels();
-  const int width = round_up(x.width, kBlockColumns);
-  Bf16* target = rounded + static_cast<size_t>(blockIdx.x) * width;
-  for (int i = threadIdx.x * 8; i < width; i += blockDim.x * 8) {
+  const float* source = x.row(rows != nullptr ? rows[blockIdx.x] : blockIdx.x);
+  for (int i = threadIdx.x * 8; i < out.stride; i += blockDim.x * 8) {
     const int block_start = i / kBlockColumns * kBlockColumns;
-    *reinterpret_cast<uint4*>(target + i) = load_quads(x.row(blockIdx.x) + block_start, x.width - block_start);
+    *reinterpret_cast<uint4*>(out.row(blockIdx.x) + i) = load_quads(source + block_start, x.width - block_start);
   }
 }
 
-struct ProductKernels {
-  void (*pair)(Product);
-  void (*narrow)(Product);
-  void (*wide)(Product);
-};
-
-struct KernelsOf {
-  template <class Published>
-  ProductKernels operator()(Published) const {
-    using F = std::conditional_t<HasOwnKernels<Published>, Published, AnyIntegerFormat>;
-    return {narrow_kernel<F, true>, narrow_kernel<F, false>, wide_kernel<F>};
+template <int Tile>
+struct KernelOf {
+  template <class F>
+  auto operator()(F) const {
+    return gemm_kernel<KernelFormat<F>, Tile>;
   }
 };
-
-void multiply(Queue queue, Product product, int tile_tokens, int tiles) {
-  static const auto kKernels = AllFormats::table(KernelsOf{});
-  const Matrix& matrix = product.matrix;
-  const ProductKernels& kernels = kKernels[static_cast<size_t>(matrix.format)];
-  require(vectorizable(product.x) && vectorizable(product.out), "rows of a product are aligned");
-  const int groups = matrix.rows / product.group_rows;
-  const int group_panels = ceil_div(product.group_rows, kPanelRows);
-  const int depth = product.experts.slices * product.experts.projections;
-  if (tile_tokens != kWideTile) {
-    const dim3 grid(groups * group_panels, tiles, depth);
-    // Enough warps to fill the GPU, with as few to a panel as that allows.
-    const int wanted = ceil_div<int>(queue.multiprocessors * kNarrowWarpsPerMultiprocessor, grid.x * grid.y * grid.z);
-    int warps = 2;
-    while (warps < lesser(wanted, kMaxNarrowWarps)) warps *= 2;
-    warps = lesser(warps, ceil_div(matrix.columns, kChunkColumns));
-    launch("a narrow product", tile_tokens == kPairTile ? kernels.pair : kernels.narrow, queue, grid, warps * kWarp, 0,
-           product);
-    return;
-  }
-  auto* rounded = queue.take<Bf16>(static_cast<size_t>(product.x.count) * round_up(product.x.width, kBlockColumns));
-  launch("rounding a product's input", round_kernel, queue, product.x.count, 256, 0, product.x, rounded);
-  product.rounded_x = rounded;
-  const dim3 grid(groups * ceil_div(group_panels, kWidePanels), tiles, depth);
-  launch("a wide product", kernels.wide, queue, grid, kWideWarps * kWarp, 0, product);
-}
 
 }  // namespace
 
-void linear(Queue queue, const Matrix& matrix, Rows x, Rows out) {
-  const int tile_tokens = x.count <= kPairTile ? kPairTile : x.count <= 3 * kNarrowTile ? kNarrowTile : kWideTile;
-  multiply(queue, {matrix, matrix.rows / (x.width / matrix.columns), x, nullptr, out, {}}, tile_tokens,
-           ceil_div(x.count, tile_tokens));
+void round_rows(const Queue& queue, Rows x, const int* rows, RoundedRows out) {
+  require(vectorizable(x), "rows of a product are aligned");
+  launch("rounding a product's input", round_kernel, queue, out.count, 256, 0, x, rows, out);
 }
 
-void multiply_experts(Queue queue, const ExpertProduct& experts, const Matrix& shape, Rows x, Rows out) {
-  multiply(queue, {shape, shape.rows, x, nullptr, out, experts, out.count / experts.slices}, experts.tile_tokens,
-           experts.tile_count);
+void gemm(const Queue& queue, Product product, RoundedRows x, const GemmOutput& out) {
+  static const auto kForShortTiles = AllFormats::table(KernelOf<kShortTile>{});
+  static const auto kForWideTiles = AllFormats::table(KernelOf<kWideTile>{});
+  const Matrix& matrix = product.matrix;
+  require(matrix.format != Format::kNvfp4 || matrix.scale_shift == kWholeRowShift, "NVFP4 has one global scale a row");
+  const int own_panels = out.kind == GemmOutput::kSwiglu ? 1 : kWarpPanels;
+  int warps = product.group_rows > kMostWarps / 2 * own_panels * kPanelRows ? kMostWarps : kMostWarps / 2;
+  const auto grid = [&] {
+    return dim3(product.blocks(warps * own_panels), product.tiles(),
+                product.experts.slices * product.experts.projections);
+  };
+  // A small product is cut finer, until it fills the GPU.
+  const auto leaves_idle = [&] { return 5 * grid().x * grid().y * grid().z < 4 * queue.multiprocessors; };
+  if (leaves_idle()) warps = kMostWarps / 2;
+  while (product.experts.tiles == nullptr && product.tile_tokens > kRunTokens && leaves_idle())
+    product.tile_tokens /= 2;
+  const auto& kernels = product.tile_tokens <= kShortTile ? kForShortTiles : kForWideTiles;
+  launch("a GEMM", kernels[static_cast<size_t>(matrix.format)], queue, grid(), warps * kWarp,
+         2 * product.tile_tokens * kChunkColumns * sizeof(Bf16), product, x, out);
+}
+
+void linear(Queue queue, const Matrix& matrix, Rows x, Rows out) {
+  const int tile_tokens = x.count <= kPairTile ? kPairTile : x.count <= 3 * kNarrowTile ? kNarrowTile : kWideTile;
+  const Product product{matrix, matrix.rows / (x.width / matrix.columns), x.count, tile_tokens};
+  if (tile_tokens != kWideTile) return gemv(queue, product, x, out);
+  require(vectorizable(out), "rows of a product are aligned");
+  const RoundedRows rounded = RoundedRows::take(queue, x.count, x.width);
+  round_rows(queue, x, nullptr, rounded);
+  gemm(queue, product, rounded, GemmOutput::floats(out));
 }
 
 }  // namespace tandem::cuda

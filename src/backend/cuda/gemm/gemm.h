@@ -1,13 +1,16 @@
 #pragma once
 
+// Dense and per-expert matrix products on tensor cores, straight from the packed layout.
+
 #include "backend/cuda/launchers.h"
 
 namespace tandem::cuda {
 
-// Tokens in a tile of each kernel. The first two are bound by reading weights, the wide one by arithmetic.
+// The most tokens in a tile of each kernel. The first two are gemv()'s, and the others gemm()'s.
 inline constexpr int kPairTile = 2;
 inline constexpr int kNarrowTile = 8;
-inline constexpr int kWideTile = 64;
+inline constexpr int kShortTile = 32;
+inline constexpr int kWideTile = 128;
 
 // Rows [first, first + count) of the output belong to one expert. Unused tiles have no rows.
 struct ExpertTile {
@@ -23,7 +26,6 @@ enum Projection : uint8_t { kGate, kUp, kDown };
 struct ExpertProduct {
   const ExpertTile* tiles = nullptr;  // null for a dense product
   int tile_count = 0;
-  int tile_tokens = 0;
   const int* input_rows = nullptr;  // the row of x for each row of the output; optional
   int slice = 0;
   int slices = 1;  // consecutive ones of one shape. Each has as many rows of the output, and of x without `input_rows`.
@@ -31,6 +33,64 @@ struct ExpertProduct {
   int projections = 1;  // consecutive ones of one shape and format, side by side in the output
 };
 
-void multiply_experts(Queue queue, const ExpertProduct& experts, const Matrix& shape, Rows x, Rows out);
+// out = x * matrix^T, where x is [tokens, columns] and `out` is [tokens, rows].
+struct Product {
+  Matrix matrix;   // for experts, only its shape
+  int group_rows;  // rows that read the same columns of x
+  int tokens;      // of one slice
+  int tile_tokens;
+  ExpertProduct experts;
+
+  [[nodiscard]] int tiles() const {
+    return experts.tiles != nullptr ? experts.tile_count : ceil_div(tokens, tile_tokens);
+  }
+  // That cover the matrix, if each takes this many panels.
+  [[nodiscard]] int blocks(int panels) const {
+    return matrix.rows / group_rows * ceil_div(ceil_div(group_rows, kPanelRows), panels);
+  }
+};
+
+// For a few tokens, which are bound by reading the weights. `tile_tokens` is kPairTile or kNarrowTile.
+void gemv(const Queue& queue, const Product& product, Rows x, Rows out);
+
+// gemm()'s input: BF16, padded with zeros to blocks of 32 columns, and reordered so that a lane gets its operand for a
+// block in one 16-byte load.
+struct RoundedRows {
+  Bf16* data;
+  int count;
+  int stride;
+
+  static RoundedRows take(Queue& queue, int count, int width) {
+    const int stride = round_up(width, kBlockColumns);
+    return {queue.take<Bf16>(static_cast<size_t>(count) * stride), count, stride};
+  }
+  // Columns stay together in fours.
+  TANDEM_INLINE static int place_of(int column) {
+    return (column & -32) + column % 16 / 4 * 8 + column / 16 % 2 * 4 + column % 4;
+  }
+  [[nodiscard]] TANDEM_INLINE Bf16* row(int index) const { return data + static_cast<size_t>(index) * stride; }
+};
+
+// Row i of `out` comes from row `rows[i]` of x, or without `rows` from row i.
+void round_rows(const Queue& queue, Rows x, const int* rows, RoundedRows out);
+
+// What gemm() makes of its sums.
+struct GemmOutput {
+  enum Kind : uint8_t {
+    kFloat,
+    kBf16,
+    kSwiglu,  // of an expert's gate and up projections, which have panels alike, as RoundedRows
+  };
+
+  Kind kind;
+  void* data;
+  int stride;
+  float swiglu_limit = 0;
+
+  static GemmOutput floats(Rows out) { return {kFloat, out.data, out.stride}; }
+};
+
+// For many tokens, which are bound by arithmetic. `tile_tokens` is at most kWideTile, and a dense product may lower it.
+void gemm(const Queue& queue, Product product, RoundedRows x, const GemmOutput& out);
 
 }  // namespace tandem::cuda

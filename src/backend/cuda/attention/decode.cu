@@ -1,7 +1,8 @@
-// Attention on tensor cores. A block takes 16 heads of one token, which share their keys. When that leaves the GPU
-// idle, several blocks split the keys and a second kernel merges their softmaxes.
+// Decode attention. A block takes 16 heads of one token, which share their keys. To keep the GPU busy, the keys of each
+// token are split over several blocks, the more the longer they are.
 
-#include "backend/cuda/widening.cuh"
+#include "backend/cuda/attention/entries.cuh"
+#include "backend/cuda/attention/kernels.h"
 
 namespace tandem::cuda {
 namespace {
@@ -9,52 +10,70 @@ namespace {
 constexpr int kWarps = 4;
 constexpr int kHeadTile = 16;
 constexpr int kKeyTile = 32;
-constexpr int kPadding = 8;  // against bank conflicts
-constexpr int kMaxSplits = kWarp;
 constexpr int kBlocksPerMultiprocessor = kPartialHeadsPerMultiprocessor / kHeadTile;
+constexpr int kMostRowsToSplit = 512;  // each block looks at them all
 
-// Unnormalised results, indexed [token, head, split].
-struct Partials {
-  float2* peak_and_total;
-  float* values;  // [..., head_dim]
+// What a block works on.
+struct Assignment {
+  int row = -1;  // negative for nothing
+  int split = 0;
+  SplitRange splits{0, 1};
 };
 
-// Four 8 x 8 matrices; each lane names one row.
-__device__ __forceinline__ uint4 load_matrices(const Bf16* row) {
-  uint4 r;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-               : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w)
-               : "r"(shared_address(row))
-               : "memory");
-  return r;
+__device__ __forceinline__ int keys_per_split(int keys, int splits) {
+  return round_up(ceil_div(keys, splits), kKeyTile);
 }
 
-__device__ __forceinline__ uint4 load_transposed(const Bf16* row) {
-  uint4 r;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
-               : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w)
-               : "r"(shared_address(row))
-               : "memory");
-  return r;
+// A graph is replayed with other lengths, so the blocks share out the rows by themselves. The first `places` of grid y
+// go to the rows in proportion to their keys. A row that would get fewer than two is not split, and has its own place
+// after those. Every warp works this out alone.
+__device__ Assignment find_assignment(const Step& step, const Attention& attention, int places) {
+  const int place = blockIdx.y;
+  if (places == 0) return {place};
+  const auto keys_of = [&](int row) { return row < step.count ? VisibleKeys(attention, step, row).count() : 0; };
+  if (step.count == 1) {
+    const int keys = keys_of(0);
+    const int splits = keys > kKeyTile ? ceil_div(keys, keys_per_split(keys, places)) : 1;
+    return {place < splits ? 0 : -1, place, {0, splits}};
+  }
+  unsigned all_keys = 0;
+  for (int row = lane_index(); row < step.count; row += kWarp) all_keys += keys_of(row);
+  const int share = max(ceil_div<unsigned>(warp_reduce(all_keys, Sum{}), places), 1);
+  const auto places_of = [&](int row) {
+    const int keys = keys_of(row);
+    return keys >= 2 * share && keys > kKeyTile ? ceil_div(keys, keys_per_split(keys, keys / share)) : 0;
+  };
+  if (place >= places) return {places_of(place - places) == 0 ? place - places : -1};
+
+  for (int first_row = 0, taken = 0; first_row < step.count; first_row += kWarp) {
+    const int own = places_of(first_row + lane_index());
+    const int end = taken + warp_inclusive_sum(own);
+    if (const unsigned beyond = __ballot_sync(kAllLanes, place < end); beyond != 0) {
+      const int lane = __ffs(beyond) - 1;
+      const int first = __shfl_sync(kAllLanes, end - own, lane);
+      return {first_row + lane, place - first, {first, __shfl_sync(kAllLanes, own, lane)}};
+    }
+    taken = __shfl_sync(kAllLanes, end, kWarp - 1);
+  }
+  return {};
 }
 
-// FlashAttention over a token's window and paged cache entries, for GQA and MLA alike. `queries` and `out` are [tokens,
-// heads * head_dim]. Grid x runs over (token, key head, tile of 16 query heads), and grid y over splits of the keys.
-// With one split it writes `out`, and with more it writes `partials` for merge_kernel.
+// FlashAttention over a token's window and paged cache entries, for GQA and MLA alike. Grid x runs over (key head, tile
+// of 16 query heads), and grid y over the places of find_assignment(). A row with one split goes straight to `out`.
 //
 // Heads shorter than Dim are padded with zeros, and Positional is MLA's extra RoPE width. Keys pass through shared
 // memory 32 at a time. Each warp scores 8 of them, then all warps take the whole softmax, and each accumulates a
 // quarter of the values' dimensions.
 template <int Dim, int Positional = 0>
 __global__ void __launch_bounds__(kWarps* kWarp)
-    attend_kernel(const __grid_constant__ Step step, const __grid_constant__ Attention attention, Rows queries,
+    decode_kernel(const __grid_constant__ Step step, const __grid_constant__ Attention attention, Rows queries,
                   Rows out, Partials partials) {
   constexpr int kKeyDim = Dim + Positional;
-  constexpr int kStride = kKeyDim + kPadding;
+  constexpr int kStride = kKeyDim + kRowPadding;
   constexpr int kPieces = kKeyDim / 8;
   constexpr int kOctets = Dim / kWarps / 8;
   extern __shared__ uint4 shared[];
-  __shared__ __align__(8) float scores[kHeadTile][kKeyTile + kPadding];
+  __shared__ __align__(8) float scores[kHeadTile][kKeyTile + kRowPadding];
   await_earlier_kernels();
   Bf16* query_tile = reinterpret_cast<Bf16*>(shared);
   Bf16* key_tile = query_tile + kHeadTile * kStride;
@@ -67,23 +86,23 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   const int dim = attention.head_dim;
   const int group = attention.heads / attention.kv_heads;
   const int group_tiles = ceil_div(group, kHeadTile);
-  const int index = blockIdx.x / (attention.kv_heads * group_tiles);
-  const int kv_head = blockIdx.x / group_tiles % attention.kv_heads;
+  const int kv_head = blockIdx.x / group_tiles;
   const int head_in_group = blockIdx.x % group_tiles * kHeadTile;
   const int first_head = kv_head * group + head_in_group;
   const int heads = min(kHeadTile, group - head_in_group);
 
+  const Assignment own = find_assignment(step, attention, gridDim.y - step.count);
+  const int index = own.row;
+  if (index < 0) return;
+  if (partials.of_row != nullptr && own.split == 0 && blockIdx.x == 0 && threadIdx.x == 0)
+    partials.of_row[index] = own.splits;
   const VisibleKeys visible(attention, step, index);
-  const int split_keys = round_up(ceil_div<int>(visible.count(), gridDim.y), kKeyTile);
-  const int begin = blockIdx.y * split_keys;
+  const int split_keys = keys_per_split(visible.count(), own.splits.count);
+  const int begin = own.split * split_keys;
   const int end = min(begin + split_keys, visible.count());
   const auto partial_index = [&](int head) {
-    return (static_cast<size_t>(index) * attention.heads + first_head + head) * gridDim.y + blockIdx.y;
+    return static_cast<size_t>(blockIdx.y) * attention.heads + first_head + head;
   };
-  if (begin >= end) {
-    if (threadIdx.x < heads) partials.peak_and_total[partial_index(threadIdx.x)] = {-INFINITY, 0};
-    return;
-  }
 
   // Where a tile's column is in a key's head; negative for padding.
   const auto in_head = [&](int column) {
@@ -105,7 +124,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   float totals[2];
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
-    const bool sink = attention.sinks != nullptr && blockIdx.y == 0 && g + 8 * r < heads;
+    const bool sink = attention.sinks != nullptr && own.split == 0 && g + 8 * r < heads;
     peaks[r] = sink ? attention.sinks[first_head + g + 8 * r] : -INFINITY;
     totals[r] = sink && t == 0 ? 1 : 0;
   }
@@ -199,7 +218,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
     const float total = warp_reduce<4>(totals[r], Sum{});
     const int head = g + 8 * r;
     if (head >= heads) continue;
-    const bool whole = gridDim.y == 1;
+    const bool whole = own.splits.count == 1;
     if (!whole && warp == 0 && t == 0) partials.peak_and_total[partial_index(head)] = {peaks[r], total};
     float* target = whole ? out.row(index) + (first_head + head) * dim : partials.values + partial_index(head) * dim;
     const float factor = whole ? 1 / total : 1;
@@ -212,55 +231,40 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   }
 }
 
-// Combines the splits of attend_kernel, rescaling each from its own softmax maximum to the common one. A block takes
-// one head of one token, with a thread for each dimension. A lane holds one split's weight, hence kMaxSplits. Splits
-// that had no keys come last, and are skipped.
-__global__ void merge_kernel(Partials partials, int splits, int dim, Rows out) {
-  await_earlier_kernels();
-  const size_t first = (static_cast<size_t>(blockIdx.x) * gridDim.y + blockIdx.y) * splits;
-  const float2 mine = lane_index() < splits ? partials.peak_and_total[first + lane_index()] : float2{-INFINITY, 0};
-  const int used = __popc(__ballot_sync(kAllLanes, mine.y != 0));
-  const float decay = __expf(mine.x - warp_reduce(mine.x, Max{}));
-  const float weight = decay / warp_reduce(decay * mine.y, Sum{});
-  const int column = min(threadIdx.x, dim - 1);
-  float sum = 0;
-#pragma unroll 8
-  for (int split = 0; split < used; ++split) {
-    sum += __shfl_sync(kAllLanes, weight, split) * partials.values[(first + split) * dim + column];
-  }
-  if (threadIdx.x < dim) out.row(blockIdx.x)[blockIdx.y * dim + column] = sum;
-}
-
 }  // namespace
 
-void attend(Queue queue, const Step& step, const Attention& attention, Rows queries, Rows out) {
-  require(vectorizable(queries) && vectorizable(out), "rows of attention are aligned");
+void attend_decode(Queue queue, const Step& step, const Attention& attention, Rows queries, Rows out) {
   const int dim = attention.head_dim;
-  const int blocks = step.count * attention.kv_heads * ceil_div(attention.heads / attention.kv_heads, kHeadTile);
+  const int head_tiles = attention.kv_heads * ceil_div(attention.heads / attention.kv_heads, kHeadTile);
   int most_keys = attention.entries.entries_at(step.position_limit - 1);
   if (attention.selected != nullptr) most_keys = lesser(most_keys, attention.max_selected);
   most_keys += lesser(attention.window.capacity, step.position_limit);
-  const int splits = greater(1, lesser(lesser(kMaxSplits, ceil_div(most_keys, kKeyTile)),
-                                       queue.multiprocessors * kBlocksPerMultiprocessor / blocks));
-  Partials partials{};
-  if (splits > 1) {
-    const size_t count = static_cast<size_t>(step.count) * attention.heads * splits;
-    partials = {queue.take<float2>(count), queue.take<float>(count * dim)};
+  const int most_splits = ceil_div(most_keys, kKeyTile);
+  // Rows' shares of the places are rounded down, so several rows get twice as many as they could use.
+  int places = lesser<int64_t>(queue.multiprocessors * kBlocksPerMultiprocessor / head_tiles,
+                               int64_t{2 * step.count - 1} * most_splits);
+  if (places < 2 || most_splits < 2 || step.count > kMostRowsToSplit) places = 0;
+  Partials partials{.splits = lesser(places, most_splits)};
+  if (places > 0) {
+    partials.of_row = queue.take<SplitRange>(step.count);
+    partials.take(queue, attention, places);
   }
 
   constexpr int kWidest = kMaxHeadDim + kMaxPositionalDim;
-  const int padded = attention.positional_dim > 0 ? kWidest : dim <= 64 ? 64 : dim <= 128 ? 128 : kMaxHeadDim;
-  const auto kernel = padded == 64        ? attend_kernel<64>
-                      : padded == 128     ? attend_kernel<128>
-                      : padded == kWidest ? attend_kernel<kMaxHeadDim, kMaxPositionalDim>
-                                          : attend_kernel<kMaxHeadDim>;
+  const int padded = attention.positional_dim > 0 ? kWidest
+                     : dim <= 64                  ? 64
+                     : dim <= 128                 ? 128
+                     : dim <= 256                 ? 256
+                                                  : 512;
+  const auto kernel = padded == 64        ? decode_kernel<64>
+                      : padded == 128     ? decode_kernel<128>
+                      : padded == 256     ? decode_kernel<256>
+                      : padded == kWidest ? decode_kernel<kMaxHeadDim, kMaxPositionalDim>
+                                          : decode_kernel<kMaxHeadDim>;
   const size_t rows = kHeadTile + (attention.value_column != 0 ? 2 : 1) * kKeyTile;
-  launch("attention", kernel, queue, dim3(blocks, splits), kWarps * kWarp, rows * (padded + kPadding) * sizeof(Bf16),
-         step, attention, queries, out, partials);
-  if (splits > 1) {
-    launch("merging attention", merge_kernel, queue, dim3(step.count, attention.heads), round_up(dim, kWarp), 0,
-           partials, splits, dim, out);
-  }
+  launch("decode attention", kernel, queue, dim3(head_tiles, places + step.count), kWarps * kWarp,
+         rows * (padded + kRowPadding) * sizeof(Bf16), step, attention, queries, out, partials);
+  if (places > 0) combine(queue, attention, partials, out);
 }
 
 }  // namespace tandem::cuda

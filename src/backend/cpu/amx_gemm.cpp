@@ -2,61 +2,26 @@
 // 16 lines, each a pair of columns for 16 rows. Which columns pair up is whatever is cheapest to decode, and
 // activations are put in the same order. Formats whose scaled weights BF16 cannot hold stay with AVX-512.
 
-// g++ 12's AVX-512 headers trip its own warnings.
-#ifndef __clang__
-#pragma GCC diagnostic ignored "-Wuninitialized"
-#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
-#endif
-
-#include <immintrin.h>
-
 #include <bit>
 #include <type_traits>
 
+#include "backend/cpu/amx_tiles.h"
 #include "backend/cpu/prefetch.h"
 #include "formats/catalog.h"
 
 namespace tandem::cpu {
 namespace {
 
-constexpr int kTileHeight = 16;
-
 struct alignas(64) TileData {
   __m512i lines[kTileHeight];
 };
 
-// The instructions are written out because g++ 12's intrinsics do not declare the memory that they read.
 // Tiles 0 to 3 hold the sums of the four panels, 4 the activations, and 5 to 7 weights.
-
-void configure_tiles() {
-  struct alignas(64) {
-    uint8_t palette = 1;
-    uint8_t reserved[15] = {};
-    uint16_t line_bytes[16] = {64, 64, 64, 64, 64, 64, 64, 64};
-    uint8_t lines[16] = {16, 16, 16, 16, 16, 16, 16, 16};
-  } const config;
-  asm volatile("ldtilecfg %0" : : "m"(config) : "memory");
-}
-
-void release_tiles() { asm volatile("tilerelease" : : : "memory"); }
-
-template <int Tmm>
-TANDEM_INLINE void load_tile(const void* lines) {
-  asm volatile("tileloadd (%0,%1,1), %%tmm%c2" : : "r"(lines), "r"(size_t{kLineBytes}), "i"(Tmm) : "memory");
-}
-
-template <int Sums, int Weights>
-TANDEM_INLINE void multiply_tiles() {
-  asm volatile("tdpbf16ps %%tmm%c1, %%tmm4, %%tmm%c0" : : "i"(Sums), "i"(Weights));
-}
 
 // Stores a panel's sums for 16 tokens, and starts them again from zero.
 template <int Panel>
 TANDEM_INLINE void take_sums(float (*sums)[kTileRows]) {
-  asm volatile("tilestored %%tmm%c2, (%0,%1,1)\n\ttilezero %%tmm%c2"
-               :
-               : "r"(sums[0] + Panel * kPanelRows), "r"(sizeof sums[0]), "i"(Panel)
-               : "memory");
+  take_tile<Panel>(sums[0] + Panel * kPanelRows, sizeof sums[0]);
 }
 
 template <class Body>
@@ -252,7 +217,7 @@ __attribute__((flatten)) void multiply_16_tokens(const Tile& tile, int first_tok
     if (next != block) gather_inputs(next);
     for_each_panel([&](auto p) {
       load_tile<5 + p % 3>(weights[p]);
-      multiply_tiles<p, 5 + p % 3>();
+      multiply_tiles<p, 4, 5 + p % 3>();
       if (first_token == 0) Prefetch<F, CacheLevel::kSecond>(tile, panels[p], block).all_lines();
       weights[p] = widen_block<F>(panels[p], next, rooms[(block + 1) % 2][p]);
     });
@@ -277,7 +242,7 @@ template <class F>
 void multiply(const Tile& tile, TileSums& sums) {
   if (tile.blocks == 0) return void(memset(&sums, 0, sizeof sums));
   Prefetch<F, CacheLevel::kSecond>::trailers(tile);
-  configure_tiles();  // which also clears them
+  configure_tiles();
   for (int first = 0; first < tile.tokens; first += kTileHeight) multiply_16_tokens<F>(tile, first, sums.of + first);
   release_tiles();
 }
@@ -285,7 +250,7 @@ void multiply(const Tile& tile, TileSums& sums) {
 double burst() {
   constexpr int kRounds = 1 << 15;
   configure_tiles();
-  for (int round = 0; round < kRounds; ++round) for_each_panel([](auto p) { multiply_tiles<p, 5>(); });
+  for (int round = 0; round < kRounds; ++round) for_each_panel([](auto p) { multiply_tiles<p, 4, 5>(); });
   release_tiles();
   return 2.0 * kRounds * kTilePanels * kTileHeight * kPanelRows * kBlockColumns;
 }

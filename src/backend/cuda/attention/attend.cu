@@ -1,0 +1,79 @@
+// Gives each segment of a step the attention kernel that suits it, and combines the results of split keys.
+
+#include "backend/cuda/attention/kernels.h"
+#include "backend/cuda/attention/softmax.cuh"
+
+namespace tandem::cuda {
+namespace {
+
+constexpr int kMostWarps = 8;
+constexpr int kRunColumns = 4 * kWarp;
+
+// Four columns of a weighted sum, with the softmax that weights it.
+struct Weighted {
+  float4 sum;
+  float peak;
+  float total;
+
+  __device__ void add(const Weighted& other) {
+    const float common = fmaxf(peak, other.peak);
+    const float mine = __expf(peak - common);
+    const float its = __expf(other.peak - common);
+    sum = {sum.x * mine + other.sum.x * its, sum.y * mine + other.sum.y * its, sum.z * mine + other.sum.z * its,
+           sum.w * mine + other.sum.w * its};
+    total = total * mine + other.total * its;
+    peak = common;
+  }
+};
+
+// Grid x runs over rows, y over heads and z over runs of 128 columns. The warps take a row's splits in turn.
+__global__ void __launch_bounds__(kMostWarps* kWarp) combine_kernel(Partials partials, int dim, Rows out) {
+  __shared__ Weighted of_warp[kMostWarps][kWarp];
+  await_earlier_kernels();
+  const SplitRange splits = partials.of_row != nullptr
+                                ? partials.of_row[blockIdx.x]
+                                : SplitRange{static_cast<int>(blockIdx.x) * partials.splits, partials.splits};
+  if (splits.count == 1) return;
+  const int warps = blockDim.x / kWarp;
+  const int column = blockIdx.z * kRunColumns + 4 * lane_index();
+  Weighted all{{}, kNoPeak, 0};
+#pragma unroll 4
+  for (int split = warp_index(); split < splits.count; split += warps) {
+    const size_t index = static_cast<size_t>(splits.first + split) * gridDim.y + blockIdx.y;
+    const float2 softmax = partials.peak_and_total[index];
+    all.add(
+        {*reinterpret_cast<const float4*>(partials.values + index * dim + min(column, dim - 4)), softmax.x, softmax.y});
+  }
+  of_warp[warp_index()][lane_index()] = all;
+  __syncthreads();
+  if (warp_index() > 0 || column >= dim) return;
+  for (int warp = 1; warp < warps; ++warp) all.add(of_warp[warp][lane_index()]);
+  *reinterpret_cast<float4*>(out.row(blockIdx.x) + blockIdx.y * dim + column) = {
+      all.sum.x / all.total, all.sum.y / all.total, all.sum.z / all.total, all.sum.w / all.total};
+}
+
+}  // namespace
+
+void combine(const Queue& queue, const Attention& attention, const Partials& partials, Rows out) {
+  const dim3 grid(out.count, attention.heads, ceil_div(attention.head_dim, kRunColumns));
+  launch("combining attention", combine_kernel, queue, grid, lesser(ceil_div(partials.splits, 4), kMostWarps) * kWarp,
+         0, partials, attention.head_dim, out);
+}
+
+void attend(Queue queue, const Step& step, const Attention& attention, Rows queries, Rows out) {
+  require(vectorizable(queries) && vectorizable(out), "rows of attention are aligned");
+  require(step.segment_count > 0, "a step lists its segments");
+  const auto with = [&](auto* kernel) {
+    return [&, kernel](const Step& part, int first) {
+      kernel(queue, part, attention.from_row(first), queries.rows(first, part.count), out.rows(first, part.count));
+    };
+  };
+  const bool grouped = attention.value_column != 0;
+  step.split(
+      [&](const StepSegment& segment) {
+        return grouped ? suits_prefill(attention, segment) : suits_latent(queue, attention, segment);
+      },
+      with(grouped ? attend_prefill : attend_latent), with(attend_decode));
+}
+
+}  // namespace tandem::cuda
