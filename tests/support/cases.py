@@ -105,6 +105,13 @@ CASES = {
         faults=(faults.indexer_ignored, faults.no_yarn),
         prompt_length=2600,
     ),
+    # Its indexer leaves nothing out, so that no flipped choice adds to the noise.
+    "v4-every-entry": Case(
+        partial(v4_checkpoints.flash, index_topk=512, n_routed_experts=16),
+        tolerances(fp32=(0.015, 0.085), int8=(0.04, 0.11), gpu=(0.075, 0.19)),
+        faults=(faults.pending_tokens_lost_at_one_boundary, faults.one_stale_cache_row),
+        prompt_length=1300,
+    ),
     "qwen3": Case(
         gqa_checkpoints.qwen3_moe,
         ROUTED,

@@ -33,7 +33,7 @@ def imitate(rounding: Rounding, integer_weights: str | None, seed: int, fp8_cach
 
 
 def _round_matrix_inputs(patches: Patches, bf16: bool, int8_modules: str | None, seed: int) -> None:
-    generator = torch.Generator().manual_seed(seed)
+    generator = torch.Generator(torch.get_default_device()).manual_seed(seed)
     int8 = {
         weight.untyped_storage().data_ptr()
         for name, weight in patches.model.named_parameters()
