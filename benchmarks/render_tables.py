@@ -54,6 +54,7 @@ BESIDE_PEER = [SPEED, Column("ik_llama.cpp", "peer.tokens_per_s", speed), TIMES_
 MICROSECONDS = Column("µs an expert", "figures.microseconds", WHOLE)
 READ_RATE = [Column("GB/s", "figures.gb_per_s", WHOLE), Column("Of RAM's ceiling", "figures.of_ram", PERCENT)]
 WORK, MODEL = Column("Work", "name"), Column("Model", "name")
+PLACED_MODEL, PROMPT = Column("Model, and experts", "name"), Column("Prompt tokens", "figures.prompt_tokens", WHOLE)
 
 TABLES = {
     "decode": [
@@ -63,6 +64,22 @@ TABLES = {
     ],
     "prefill": [Column("Prompt tokens", "name"), *BESIDE_PEER],
     "first_token": [Column("Prompt tokens", "name"), Column("First token, ms", "figures.milliseconds", WHOLE)],
+    "long_prefill": [PLACED_MODEL, LAYERS, PROMPT, *BESIDE_PEER],
+    "long_decode": [PLACED_MODEL, LAYERS, PROMPT, SPEED, Column("Of its speed after 512", "figures.of_short", PERCENT)],
+    "attention": [
+        WORK,
+        Column("TFLOP/s", "figures.tflops", WHOLE),
+        Column("PyTorch's flash back end", "peer.flash_tflops", WHOLE),
+        Column("Of that", "figures.of_flash", PERCENT),
+        Column("cuDNN", "peer.cudnn_tflops", WHOLE),
+    ],
+    "sharing": [
+        MODEL,
+        Column("The stream keeps", "figures.stream_share", PERCENT),
+        Column("Its longest gap, s", "figures.longest_gap_seconds", HUNDREDTHS),
+        Column("The prompt takes, times as long", "figures.prompt_slowdown", HUNDREDTHS),
+        Column("A newcomer's first token, s", "figures.newcomer_seconds", HUNDREDTHS),
+    ],
     "whole_model": [
         LAYERS,
         Column("Routing", "routing"),

@@ -8,8 +8,10 @@ import pytest
 
 import expert_kernels
 import format_kernels
+import long_prompt_rows
 import plan_accuracy
 import schema_speed
+import speed_runs
 import speed_table
 import tandem_runs
 from render_tables import TABLES
@@ -27,9 +29,13 @@ REPORT = {
     "rows": [
         {"work": work, "prompt_tokens": 8 << doublings, **SPEEDS, **CPU_EXPERTS}
         for work in ("prefill", "decode")
-        for doublings in range(13)
+        for doublings in range(15)
     ],
 }
+CONFIG = {"num_hidden_layers": 43, "num_attention_heads": 48, "head_dim": 128}
+SHARING = dict.fromkeys(
+    ["stream_tokens_per_s", "stream_share", "longest_gap_seconds", "prompt_slowdown", "newcomer_seconds"], 1
+)
 PLAN = {
     "fits": True,
     "ram_bytes": 11e9,
@@ -44,9 +50,11 @@ def run(monkeypatch, tmp_path):
     """Runs a script, and gives the rows recorded so far."""
     path = tmp_path / "results.json"
     monkeypatch.setattr(tandem_runs, "output_of", lambda _: json.dumps(REPORT))
-    for script in (speed_table, expert_kernels, schema_speed, plan_accuracy):
-        monkeypatch.setattr(script, "read_config", lambda _: {"num_hidden_layers": 43})
-    for script in (speed_table, format_kernels):
+    for script in (speed_table, speed_runs, long_prompt_rows, expert_kernels, schema_speed, plan_accuracy):
+        monkeypatch.setattr(script, "read_config", lambda _: CONFIG)
+    monkeypatch.setattr(long_prompt_rows, "flash_seconds", lambda *_: {"flash": 0.2, "cudnn": 0.1})
+    monkeypatch.setattr(long_prompt_rows, "measure_sharing", lambda *_: SHARING)
+    for script in (speed_runs, format_kernels):
         monkeypatch.setattr(script, "write_minimax", lambda *_: None)
     monkeypatch.setattr(expert_kernels, "time_peer_at_its_best", lambda *_: [1e-3] * 3)
     monkeypatch.setattr(schema_speed, "serve", lambda *_: contextlib.nullcontext(("", 0)))
@@ -70,8 +78,9 @@ def test_the_scripts_can_measure_every_kept_row_again(run):
     rows = run(schema_speed, "tokenizer")
 
     kept = {(row.table, row.name): row for row in read_rows(RESULTS)}
-    assert rows.keys() == kept.keys()
-    for key, row in rows.items():
+    assert rows.keys() >= kept.keys()
+    for key in kept:
+        row = rows[key]
         # These need a peer, or several runs of a script.
         assert kept[key].figures.keys() - row.figures.keys() <= {"times_peer", "of_ram_range"}, key
         assert (row.routing, row.commit, row.ceilings) == (kept[key].routing, "abcdef0", {"ram": 100, "gpu": 3000})
@@ -84,6 +93,17 @@ def test_the_scripts_can_measure_every_kept_row_again(run):
 def test_one_row_is_measured_alone_and_with_no_peer(run):
     (row,) = run(speed_table, "--rows", "decode_trace").values()
     assert (row.figures, row.peer) == ({"tokens_per_s": 80, "of_floor": 0.5, "hit_share": 0.25}, {})
+
+
+def test_attentions_rate_comes_from_the_quadratic_part_of_the_time(run, monkeypatch):
+    # Four layers at 100 TFLOP/s, with 2 x 48 heads x 128 operations for each square token, beside a linear part.
+    rows = [
+        {"work": "prefill", "prompt_tokens": tokens, "seconds": 4 * 12288 * tokens**2 / 100e12 + tokens / 9000}
+        for tokens in (32768, 65536)
+    ]
+    monkeypatch.setattr(tandem_runs, "output_of", lambda _: json.dumps(REPORT | {"rows": rows}))
+    (row,) = run(speed_table, "--rows", "attention_alone").values()
+    assert row.figures == pytest.approx({"tflops": 100, "of_flash": 100 / (52.78 / 0.2)}, rel=1e-3)
 
 
 def test_a_plan_that_ignores_a_smaller_budget_fails(run, monkeypatch):
