@@ -1,4 +1,4 @@
-"""Starts ./run.sh with no flags, as a newcomer would, and has the default model answer and use a tool through `openai`."""
+"""Starts ./run.sh with no flags, and has the default model answer and use a tool through `openai`."""
 
 import json
 import signal

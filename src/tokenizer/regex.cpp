@@ -101,7 +101,7 @@ class Translator {
   bool in_class_ = false;
 };
 
-std::string describe(int error) {
+std::string pcre_message(int error) {
   std::array<PCRE2_UCHAR, 256> message{};
   pcre2_get_error_message(error, message.data(), message.size());
   return reinterpret_cast<const char*>(message.data());
@@ -124,7 +124,7 @@ Regex::Regex(std::string_view pattern) {
   PCRE2_SIZE offset = 0;
   compiled->code.reset(pcre2_compile(reinterpret_cast<PCRE2_SPTR>(translated.data()), translated.size(),
                                      PCRE2_UTF | PCRE2_UCP, &error, &offset, nullptr));
-  if (!compiled->code) fail("the split pattern '{}' is not supported: {}", pattern, describe(error));
+  if (!compiled->code) fail("the split pattern '{}' is not supported: {}", pattern, pcre_message(error));
 
   uint32_t matches_empty = 0;
   pcre2_pattern_info(compiled->code.get(), PCRE2_INFO_MATCHEMPTY, &matches_empty);
@@ -151,7 +151,7 @@ std::optional<Regex::Match> Regex::find(std::string_view text, size_t from) cons
   const int result = pcre2_match(compiled_->code.get(), reinterpret_cast<PCRE2_SPTR>(text.data()), text.size(), from,
                                  PCRE2_NO_UTF_CHECK, data.get(), compiled_->limits.get());
   if (result == PCRE2_ERROR_NOMATCH) return std::nullopt;
-  if (result < 0) fail<BadRequest>("the tokenizer cannot split this text: {}", describe(result));
+  if (result < 0) fail<BadRequest>("the tokenizer cannot split this text: {}", pcre_message(result));
   const PCRE2_SIZE* offsets = pcre2_get_ovector_pointer(data.get());
   return Match{offsets[0], offsets[1]};
 }

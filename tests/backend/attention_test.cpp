@@ -533,7 +533,9 @@ TEST_P(AttentionOps, RopeAloneTurnsOnlyItsColumnsOfEveryToken) {
   std::vector<double> expected(x.begin(), x.end());
   for (size_t i = 0; i < x.size(); i += 2) {
     if (i % kDim < kFirst) continue;
-    const double angle = 1.0 * tokens[i / kDim / 3].position * frequencies[(i % kDim - kFirst) / 2];
+    const size_t token = i / kDim / 3;
+    const size_t pair = (i % kDim - kFirst) / 2;
+    const double angle = 1.0 * tokens[token].position * frequencies[pair];
     const auto turned = std::complex(expected[i], expected[i + 1]) * std::polar(1.0, angle);
     expected[i] = turned.real();
     expected[i + 1] = turned.imag();
