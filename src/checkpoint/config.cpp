@@ -126,6 +126,14 @@ std::vector<double> Config::numbers(std::string_view key) const {
   return list.get<std::vector<double>>();
 }
 
+std::vector<bool> Config::flags(std::string_view key) const {
+  const Json list = node_->list(key);
+  for (const Json& item : list) {
+    if (!item.is_boolean()) refuse(key, fmt::format("must hold true or false, but holds {}", json_excerpt(item)));
+  }
+  return list.get<std::vector<bool>>();
+}
+
 std::vector<std::string> Config::texts(std::string_view key) const {
   const Json list = node_->list(key);
   for (const Json& item : list) {

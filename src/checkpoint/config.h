@@ -27,6 +27,7 @@ class Config {
   // A single value counts as a list of one, and an absent key as an empty list.
   [[nodiscard]] std::vector<int> integers(std::string_view key) const;
   [[nodiscard]] std::vector<double> numbers(std::string_view key) const;
+  [[nodiscard]] std::vector<bool> flags(std::string_view key) const;
   [[nodiscard]] std::vector<std::string> texts(std::string_view key) const;
   // The nested object, empty if absent.
   [[nodiscard]] Config section(std::string_view key) const;

@@ -1,5 +1,7 @@
 #include "checkpoint/model_files.h"
 
+#include <fmt/format.h>
+
 #include "checkpoint/gguf/gguf.h"
 #include "checkpoint/safetensors/header.h"
 #include "checkpoint/safetensors/safetensors.h"
@@ -20,8 +22,15 @@ bool has_tokenizer(const fs::path& model) {
   return fs::exists(model / "tokenizer.json") || fs::exists(model / "tiktoken.model");
 }
 
+Config text_model_config(const Config& config) {
+  if (!config.has_section("text_config")) return config;
+  const Config text = config.section("text_config");
+  return config.updated(text.only(fmt::format("{}", fmt::join(text.keys(), " "))))
+      .updated(config.only("architectures model_type quantization_config tie_word_embeddings"));
+}
+
 Config load_model_config(const fs::path& folder) {
-  const Config config = Config::load(folder / "config.json");
+  const Config config = text_model_config(Config::load(folder / "config.json"));
   const fs::path modelopt = folder / "hf_quant_config.json";
   return fs::exists(modelopt) ? config.with_section("hf_quant_config", Config::load(modelopt)) : config;
 }

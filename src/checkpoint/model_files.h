@@ -14,7 +14,10 @@ bool is_gguf(const std::filesystem::path& model);
 bool has_safetensors(const std::filesystem::path& folder);
 bool has_tokenizer(const std::filesystem::path& model);
 
-// A folder's config.json, with ModelOpt's hf_quant_config.json, if there is one, as its section hf_quant_config.
+// A model that also takes images has its sizes under text_config. This merges them into the top level.
+Config text_model_config(const Config& config);
+// A folder's config.json, merged in that way, and with ModelOpt's hf_quant_config.json, if there is one, as its section
+// hf_quant_config.
 Config load_model_config(const std::filesystem::path& folder);
 // generation_config.json; empty without one.
 Config load_generation_config(const std::filesystem::path& model);

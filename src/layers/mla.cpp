@@ -30,25 +30,30 @@ Mla::Mla(ModelParts& parts, const std::string& prefix, const MlaSpec& spec, Rota
   declare_head_matrices(weights, prefix);
   std::vector down{weights.find({prefix + "q_a_proj", spec.q_lora_rank}, spec.hidden, spec.storage),
                    weights.find({prefix + "kv_a_proj_with_mqa", cache_.width}, spec.hidden, spec.storage)};
-  if (spec.index_heads > 0) {
+  const bool sparse = spec.index_keep > 0;
+  if (sparse) {
+    selected_ = spec.shares_selection ? parts.workspace.declare_carried("selected", spec.index_keep)
+                                      : parts.workspace.declare("selected", spec.index_keep);
+  }
+  if (sparse && !spec.reuses_selection) {
     const std::string own = prefix + "indexer.";
     down.push_back(weights.find({own + "wk", kIndexHeadDim}, spec.hidden, spec.storage));
     down.push_back(weights.find({own + "weights_proj", spec.index_heads}, spec.hidden, {}));
     const int query_width = spec.index_heads * kIndexHeadDim;
-    indexer_.emplace(
-        Indexer{weights.matrix({own + "wq_b", query_width}, spec.q_lora_rank, spec.storage),
-                weights.norm(own + "k_norm", kIndexHeadDim, "F32"),
-                weights.floats({own + "k_norm.bias", "F32", {kIndexHeadDim}, TensorSpec::Fill::kCentred, 0.1F}),
-                parts.state.declare_cache(kIndexHeadDim, 1, kIndexHeadDim),
-                parts.state.uses_fp8() ? HeadRounding::kHadamardFp8 : HeadRounding::kNone,
-                parts.workspace.declare("attended", query_width),  // borrowed: attention writes it only after the top-k
-                parts.workspace.declare("selected", spec.index_keep)});
+    indexer_.emplace(Indexer{
+        weights.matrix({own + "wq_b", query_width}, spec.q_lora_rank, spec.storage),
+        weights.norm(own + "k_norm", kIndexHeadDim, spec.norm_dtype),
+        weights.floats({own + "k_norm.bias", spec.norm_dtype, {kIndexHeadDim}, TensorSpec::Fill::kCentred, 0.1F}),
+        parts.state.declare_cache(kIndexHeadDim, 1, kIndexHeadDim),
+        parts.state.uses_fp8() ? HeadRounding::kHadamardFp8 : HeadRounding::kNone,
+        // Borrowed: attention writes it only after the top-k.
+        parts.workspace.declare("attended", query_width)});
   }
   // Dense attention is cheapest over expanded keys and values. Tokens that select their own cannot share those.
-  const int columns = rotation.dimensions() + (indexer_ ? 2 * spec.kv_lora_rank : spec.plain_dim + spec.value_dim);
+  const int columns = rotation.dimensions() + (sparse ? 2 * spec.kv_lora_rank : spec.plain_dim + spec.value_dim);
   if (!heads_.idle) {
     parts.attention_costs.push_back(
-        {2.0 * heads_.range.count * columns, cache_.entry_bytes(), 1, indexer_ ? spec.index_keep : INT_MAX});
+        {2.0 * heads_.range.count * columns, cache_.entry_bytes(), 1, sparse ? spec.index_keep : INT_MAX});
     if (indexer_)
       parts.attention_costs.push_back({2.0 * spec.index_heads * kIndexHeadDim, indexer_->keys.entry_bytes()});
   }
@@ -62,15 +67,10 @@ void Mla::declare_head_matrices(DenseWeights& weights, const std::string& prefix
   const Range own = heads_.range;
   const int plain = spec_.plain_dim;
   const int rotated = rotation_.dimensions();
-  const MatrixSource by_head =
-      weights.find({prefix + "q_b_proj", heads * (plain + rotated)}, spec_.q_lora_rank, spec_.storage);
-  std::vector<MatrixSource> queries;
-  add_head_parts(by_head, plain + rotated, own, {0, plain}, queries);
-  add_head_parts(by_head, plain + rotated, own, {plain, rotated}, queries);
-  query_up_ = &weights.stack(queries);
-
   std::vector<MatrixSource> keys;
   std::vector<MatrixSource> values;
+  std::vector<int> starts(
+      own.count);  // the plain dimension that comes first in each head's keys, and so in its queries
   Checkpoint& checkpoint = weights.checkpoint();
   if (checkpoint.contains(prefix + "k_b_proj.weight")) {  // GGUF has kv_b_proj already split and transposed
     keys = {find_stacked_matrices(checkpoint, prefix + "k_b_proj", heads, spec_.kv_lora_rank, plain)
@@ -82,16 +82,27 @@ void Mla::declare_head_matrices(DenseWeights& weights, const std::string& prefix
         weights.find({prefix + "kv_b_proj", heads * (plain + spec_.value_dim)}, spec_.kv_lora_rank, spec_.storage);
     add_head_parts(both, plain + spec_.value_dim, own, {0, plain}, keys);
     add_head_parts(both, plain + spec_.value_dim, own, {plain, spec_.value_dim}, values);
-    transpose_each(keys);
+    starts = transpose_each(keys);
   }
   key_up_ = &weights.stack(keys);
   value_up_ = &weights.stack(values);
+
+  const MatrixSource by_head =
+      weights.find({prefix + "q_b_proj", heads * (plain + rotated)}, spec_.q_lora_rank, spec_.storage);
+  std::vector<MatrixSource> queries;
+  for (int head = own.first; head < own.end(); ++head) {
+    const int start = starts[head - own.first];
+    queries.push_back(by_head.part(head * (plain + rotated) + start, plain - start));
+    if (start > 0) queries.push_back(by_head.part(head * (plain + rotated), start));
+  }
+  add_head_parts(by_head, plain + rotated, own, {plain, rotated}, queries);
+  query_up_ = &weights.stack(queries);
 }
 
-void Mla::select(const Pass& pass, const Indexer& indexer, Rows query_latent, Rows inputs, Attention& attention) const {
+void Mla::select(const Pass& pass, const Indexer& indexer, Rows query_latent, Rows inputs) const {
   Backend& backend = pass.backend;
   Rope rope = rotation_.at_start();
-  rope.adjacent = false;  // the indexer's pairs are half-split, whatever attention's are
+  rope.adjacent = spec_.index_adjacent_pairs;
   backend.transform_heads(pass.step,
                           {.head_dim = kIndexHeadDim,
                            .normalize = true,
@@ -102,16 +113,14 @@ void Mla::select(const Pass& pass, const Indexer& indexer, Rows query_latent, Ro
                            .cache = indexer.keys,
                            .norm_bias = indexer.key_bias.get()},
                           inputs.columns(0, kIndexHeadDim));
-  if (pass.step.position_limit <= spec_.index_keep) return;  // every token would be picked
+  if (!is_sparse(pass.step)) return;
   const Rows queries = indexer.queries(pass.step);
   backend.linear(indexer.query_up, query_latent, queries);
   backend.transform_heads(pass.step, {.head_dim = kIndexHeadDim, .rope = rope, .rounding = indexer.rounding}, queries);
   // The published scores have a further positive factor, which cannot change their order.
-  auto* selected = indexer.selected.as<int32_t>();
+  auto* selected = selected_.as<int32_t>();
   backend.indexer_top_k(
       pass.step, {queries, inputs.columns(kIndexHeadDim, spec_.index_heads), indexer.keys, spec_.index_keep, selected});
-  attention.selected = selected;
-  attention.max_selected = spec_.index_keep;
 }
 
 void Mla::forward(const Pass& pass, Rows x, Rows out) const {
@@ -150,7 +159,11 @@ void Mla::forward(const Pass& pass, Rows x, Rows out) const {
                       .positional_queries = rotated_queries};
   if (indexer_) {
     const int first = spec_.q_lora_rank + cache_.width;
-    select(pass, *indexer_, query_latent, latents.columns(first, latents.width - first), attention);
+    select(pass, *indexer_, query_latent, latents.columns(first, latents.width - first));
+  }
+  if (is_sparse(step)) {
+    attention.selected = selected_.as<int32_t>();
+    attention.max_selected = spec_.index_keep;
   }
   backend.attend_mla(step, attention, {*key_up_, *value_up_, absorbed_(step)}, plain_queries, values_(step));
   backend.linear(*output_, values_(step), out);

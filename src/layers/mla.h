@@ -12,12 +12,15 @@ namespace tandem {
 struct MlaSpec {
   int hidden = 0;
   int heads = 0;
-  int q_lora_rank = 0;   // q_lora_rank
-  int kv_lora_rank = 0;  // kv_lora_rank
-  int plain_dim = 0;     // qk_nope_head_dim: the dimensions of a head that are not rotated
+  int q_lora_rank = 0;
+  int kv_lora_rank = 0;
+  int plain_dim = 0;  // qk_nope_head_dim: the dimensions of a head that are not rotated
   int value_dim = 0;
-  int index_heads = 0;  // 0 without an indexer
-  int index_keep = 0;   // index_topk
+  int index_heads = 0;                // 0 without an indexer
+  int index_keep = 0;                 // index_topk
+  bool index_adjacent_pairs = false;  // how the indexer rotates, which may differ from attention
+  bool reuses_selection = false;      // of the latest layer with an indexer, and has none itself
+  bool shares_selection = false;      // some layer of the model does that
   float epsilon = 0;
   float scale = 1;
   Storage storage;
@@ -27,7 +30,8 @@ struct MlaSpec {
 // Multi-head latent attention (MLA), as in DeepSeek-V3, in its absorbed form. The cache holds, for each token, a latent
 // of kv_lora_rank values and one rotated key, which all heads share. Keys and values are never expanded: the key matrix
 // is applied to the queries instead, and the value matrix to attention's output.
-// V3.2 adds an indexer, which picks the index_keep earlier tokens that each token attends to.
+// V3.2 adds an indexer, which picks the index_keep earlier tokens that each token attends to. In GLM-5.2 most layers
+// have none, and attend to what an earlier layer picked.
 // A rank holds a range of the heads, and replicates the latents, their cache and the indexer.
 class Mla final : public Block {
  public:
@@ -43,12 +47,15 @@ class Mla final : public Block {
     const PagedCache& keys;
     HeadRounding rounding;
     Activation queries;
-    Activation selected;
   };
 
   void declare_head_matrices(DenseWeights& weights, const std::string& prefix);
-  // Caches the indexer's keys, and gives `attention` its top-k. `inputs` is the new key, then the heads' weights.
-  void select(const Pass& pass, const Indexer& indexer, Rows query_latent, Rows inputs, Attention& attention) const;
+  // Caches the indexer's keys, and writes the top-k. `inputs` is the new key, then the heads' weights.
+  void select(const Pass& pass, const Indexer& indexer, Rows query_latent, Rows inputs) const;
+  // If not, every token is attended to, and no top-k is made.
+  [[nodiscard]] bool is_sparse(const Step& step) const {
+    return spec_.index_keep > 0 && step.position_limit > spec_.index_keep;
+  }
 
   MlaSpec spec_;
   RankRange heads_;
@@ -62,6 +69,7 @@ class Mla final : public Block {
   DeviceArray<const float> latent_norm_;
   const PagedCache& cache_;
   std::optional<Indexer> indexer_;
+  Activation selected_;  // [tokens, index_keep] of int32_t
   Activation latents_;
   Activation queries_;
   Activation absorbed_;  // [tokens, heads * kv_lora_rank]: the queries, overwritten by attention's output

@@ -10,6 +10,19 @@ Activation Workspace::declare(const std::string& name, int width) {
   return {region, width};
 }
 
+Activation Workspace::declare_carried(const std::string& name, int width) {
+  regions_[name].carried = true;
+  return declare(name, width);
+}
+
+std::vector<Rows> Workspace::carried(int tokens) const {
+  std::vector<Rows> all;
+  for (const auto& [name, region] : regions_) {
+    if (region.carried) all.push_back({region.data, tokens, region.stride, region.stride});
+  }
+  return all;
+}
+
 int Workspace::widest() const {
   int widest = 0;
   for (const auto& [name, region] : regions_) widest = std::max(widest, region.stride);

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <string>
+#include <vector>
 
 #include "backend/backend.h"
 
@@ -13,6 +14,7 @@ class Workspace {
   struct Region {
     int stride = 0;
     float* data = nullptr;
+    bool carried = false;
   };
 
  public:
@@ -38,6 +40,11 @@ class Workspace {
 
   // `width` floats for each token.
   Activation declare(const std::string& name, int width);
+  // The same for a value that one layer hands to a later one. A step that pauses between layers keeps only these.
+  Activation declare_carried(const std::string& name, int width);
+
+  // The first `tokens` rows of each carried buffer, at their whole stride. Before allocate(), only their sizes count.
+  [[nodiscard]] std::vector<Rows> carried(int tokens) const;
 
   [[nodiscard]] int widest() const;
   [[nodiscard]] size_t bytes(int tokens) const;

@@ -26,7 +26,7 @@ class Decoder final : public Model {
     const int hidden = read_hidden(config);
     DenseWeights& weights = parts.weights;
     final_norm_ = weights.norm("model.norm", hidden, spec.norm_dtype, spec.logit_factor);
-    state_ = parts.workspace.declare("state", hidden);
+    state_ = parts.workspace.declare_carried("state", hidden);
     block_input_ = parts.workspace.declare("block input", hidden);
     block_output_ = parts.workspace.declare("block output", hidden);
 
@@ -63,7 +63,6 @@ class Decoder final : public Model {
     return block_input_(pass.step);
   }
 
-  [[nodiscard]] Rows residual(const Step& step) const override { return state_(step); }
   [[nodiscard]] int layers() const override { return static_cast<int>(layers_.size()); }
   [[nodiscard]] const Vocabulary& vocabulary() const override { return vocabulary_; }
 

@@ -179,7 +179,7 @@ class DeepseekV4 final : public Model {
   DeepseekV4(const V4Settings& settings, ModelParts& parts)
       : vocabulary_(parts, "embed", "head", settings.vocabulary, settings.hidden),
         end_(parts, "hc_head_", "norm", settings.residuals, kResiduals),
-        residuals_(parts.workspace.declare("state", kResiduals * settings.hidden)),
+        residuals_(parts.workspace.declare_carried("state", kResiduals * settings.hidden)),
         block_input_(parts.workspace.declare("block input", settings.hidden)),
         block_output_(parts.workspace.declare("block output", settings.hidden)) {
     const Rotation window_only(parts.weights, settings.window_rope, /*adjacent=*/true);
@@ -218,7 +218,6 @@ class DeepseekV4 final : public Model {
     return block_input_(pass.step);
   }
 
-  [[nodiscard]] Rows residual(const Step& step) const override { return residuals_(step); }
   [[nodiscard]] int layers() const override { return static_cast<int>(layers_.size()); }
   [[nodiscard]] const Vocabulary& vocabulary() const override { return vocabulary_; }
 

@@ -3,6 +3,7 @@
 // Everything that is particular to a family of models. Each family's file returns one, and registry.cpp lists them.
 
 #include <memory>
+#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -18,6 +19,7 @@ struct SkippedTensors {
   // Where a draft is numbered like a further layer: parts of tensor names that only such a layer has.
   std::vector<std::string_view> draft_markers;
   std::vector<std::string_view> redundant_suffixes;
+  std::vector<std::string_view> vision_prefixes;
 };
 
 struct FamilyChat {
@@ -28,6 +30,8 @@ struct FamilyChat {
 
 struct Family {
   std::string_view architecture;  // in config.json's `architectures`
+  std::optional<std::string_view>
+      saved_architecture;  // what transformers' save_pretrained() writes there, if that differs
   std::string_view model_type;
   // Checks the config, and declares the model's tensors, caches and activations to `parts`. Allocates nothing.
   std::unique_ptr<Model> (*build)(const Config& config, ModelParts& parts) = nullptr;

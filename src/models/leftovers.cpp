@@ -22,6 +22,7 @@ Leftovers::Leftovers(const Config& config, std::span<const std::string> tensors)
 Leftover Leftovers::judge(std::string_view tensor) const {
   const auto starts_with = [&](std::string_view prefix) { return tensor.starts_with(prefix); };
   const auto ends_with = [&](std::string_view suffix) { return tensor.ends_with(suffix); };
+  if (std::ranges::any_of(skipped_.vision_prefixes, starts_with)) return Leftover::kVision;
   const int layer = layer_of_tensor(tensor);
   if (layer >= first_draft_layer_ || std::ranges::any_of(skipped_.draft_prefixes, starts_with)) return Leftover::kDraft;
   if (layer >= layers_) return Leftover::kBeyondLastLayer;

@@ -13,6 +13,7 @@ namespace tandem {
 enum class Leftover : uint8_t {
   kUnknown,  // it may change the maths
   kDraft,
+  kVision,
   kBeyondLastLayer,  // of an ordinary layer that the config does not count
   kRedundant,
 };

@@ -15,8 +15,6 @@ class Model {
   virtual void run_layer(const Pass& pass, int layer) const = 0;
   [[nodiscard]] virtual Rows finish(const Pass& pass) const = 0;
 
-  // The only activations that last from one layer to the next. A step may pause there while others run.
-  [[nodiscard]] virtual Rows residual(const Step& step) const = 0;
   [[nodiscard]] virtual int layers() const = 0;
   [[nodiscard]] virtual const Vocabulary& vocabulary() const = 0;
 };

@@ -24,6 +24,7 @@ Config read_model_config(const Gguf& gguf) {
   const std::string name = gguf.metadata().text("general.architecture");
   std::string known;
   for (const Family& family : all_families()) {
+    if (family.gguf.architecture.empty()) continue;
     if (family.gguf.architecture == name) {
       return config_of_gguf(gguf, family.gguf)
           .with("architectures", family.architecture)
@@ -37,7 +38,12 @@ Config read_model_config(const Gguf& gguf) {
 
 Config with_overrides(const Config& config, std::string_view overrides) {
   if (overrides.empty()) return config;
-  const nlohmann::json given = parse_json_object(overrides, kOverridesSection);
+  nlohmann::json given = parse_json_object(overrides, kOverridesSection);
+  // The config's own text_config has been merged into its top level.
+  if (const nlohmann::json text = given.value("text_config", nlohmann::json()); text.is_object()) {
+    given.erase("text_config");
+    given.update(text);
+  }
   nlohmann::json replacements = given;
   replacements.erase("rope_scaling");
   replacements.erase("rope_parameters");

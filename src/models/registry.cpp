@@ -12,7 +12,9 @@
   FAMILY(deepseek_v32)          \
   FAMILY(deepseek_v4)           \
   FAMILY(glm4_moe)              \
+  FAMILY(glm_moe_dsa)           \
   FAMILY(granite_moe)           \
+  FAMILY(kimi_k25)              \
   FAMILY(llama)                 \
   FAMILY(minimax_m2)            \
   FAMILY(olmoe)                 \
@@ -40,7 +42,7 @@ const Family& find_family(const Config& config) {
   const std::string architecture = architecture_of(config);
   std::string known;
   for (const Family& family : all_families()) {
-    if (family.architecture == architecture) return family;
+    if (family.architecture == architecture || family.saved_architecture == architecture) return family;
     known.append(known.empty() ? "" : ", ").append(family.architecture);
   }
   config.refuse("architectures",

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <optional>
 
 #include "base/error.h"
 
@@ -19,8 +20,18 @@ void transpose(const void* source, size_t rows, size_t columns, void* target) {
   }
 }
 
-// All of the result's rows. `source` is within one row of FP8 scales, if it has any.
-PublishedRows read_transposed(const MatrixSource& source, Format format, ReadBuffer& buffer) {
+// Transposed, a source's rows are columns, whose FP8 scales must start every kFp8ScaleSpan. This is the row to start at
+// for that, with those before it going last. There is none if both ends are partial blocks.
+std::optional<int> aligned_start(const MatrixSource& source) {
+  if (source.format == Format::kBf16 || source.format == Format::kF16) return 0;
+  if (source.format != Format::kFp8) return std::nullopt;
+  const int partial = round_up(source.first_row, kFp8ScaleSpan) - source.first_row;
+  if (partial == 0 || partial >= source.rows) return 0;
+  return (source.rows - partial) % kFp8ScaleSpan == 0 ? std::optional(partial) : std::nullopt;
+}
+
+// All of the result's rows. `start` is aligned_start()'s.
+PublishedRows read_transposed(const MatrixSource& source, Format format, int start, ReadBuffer& buffer) {
   PublishedRows result{format, source.columns, source.rows};
   std::byte* target = ReadBuffer::room(buffer.codes, result.code_row_bytes() * result.rows).data();
   result.codes = target;
@@ -37,10 +48,14 @@ PublishedRows read_transposed(const MatrixSource& source, Format format, ReadBuf
     return result;
   }
   transpose<uint8_t>(original.codes, source.rows, source.columns, target);
+  for (std::byte* row = target; row < target + result.code_row_bytes() * result.rows; row += source.rows)
+    std::rotate(row, row + start, row + source.rows);
   buffer.scales.clear();
-  for (int column = 0; column < source.columns; column += kFp8ScaleSpan)
-    buffer.scales.push_back(original.trailing.at(0, column));
-  result.trailing = {.values = buffer.scales.data(), .rows_each = kFp8ScaleSpan};
+  for (int column = 0; column < source.columns; column += kFp8ScaleSpan) {
+    for (int row = 0; row < source.rows; row += kFp8ScaleSpan)
+      buffer.scales.push_back(original.trailing.at((start + row) % source.rows, column));
+  }
+  result.trailing = {buffer.scales.data(), ceil_div(source.rows, kFp8ScaleSpan), kFp8ScaleSpan, kFp8ScaleSpan};
   return result;
 }
 
@@ -95,23 +110,23 @@ void read_floats(const MatrixSource& source, ReadBuffer& buffer, float* weights)
     unpack_row(matrix, row, weights + static_cast<size_t>(row) * matrix.columns);
 }
 
-void transpose_each(std::vector<MatrixSource>& sources) {
-  const bool exact = std::ranges::all_of(sources, [](const MatrixSource& source) {
-    const bool one_row_of_scales = source.first_row % kFp8ScaleSpan + source.rows <= kFp8ScaleSpan;
-    return source.format == Format::kBf16 || source.format == Format::kF16 ||
-           (source.format == Format::kFp8 && one_row_of_scales);
-  });
+std::vector<int> transpose_each(std::vector<MatrixSource>& sources) {
+  const bool exact = std::ranges::all_of(sources, [](const auto& source) { return aligned_start(source).has_value(); });
+  std::vector<int> starts;
   for (MatrixSource& source : sources) {
     const Format format = exact ? source.format : Format::kF32;
-    const auto reader = [source, format](int first, int count, ReadBuffer& buffer) {
-      PublishedRows rows = read_transposed(source, format, buffer);
+    const int start = starts.emplace_back(exact ? aligned_start(source).value_or(0) : 0);
+    const auto reader = [source, format, start](int first, int count, ReadBuffer& buffer) {
+      PublishedRows rows = read_transposed(source, format, start, buffer);
       rows.codes += first * rows.code_row_bytes();
       rows.rows = count;
       rows.trailing.first_row = first;
       return rows;
     };
-    source = {source.tensor, source.method, format, source.columns, source.rows, INT32_MAX, reader};
+    const int scale_columns = format == Format::kFp8 && source.rows > kFp8ScaleSpan ? kFp8ScaleSpan : INT32_MAX;
+    source = {source.tensor, source.method, format, source.columns, source.rows, scale_columns, reader};
   }
+  return starts;
 }
 
 void require_same_format(const MatrixSource& source, const MatrixSource& peer) {

@@ -62,8 +62,9 @@ void read_packed(const MatrixSource& source, int first_row, int first_column, co
 // Every weight, row after row.
 void read_floats(const MatrixSource& source, ReadBuffer& buffer, float* weights);
 
-// Exchanges rows and columns. They stay of one format: F32, where their own cannot hold that exactly.
-void transpose_each(std::vector<MatrixSource>& sources);
+// Exchanges rows and columns. They stay of one format: F32, where their own cannot hold that exactly. To keep FP8, a
+// source's columns may be rotated. The result has, for each source, the former row that is now its first column.
+std::vector<int> transpose_each(std::vector<MatrixSource>& sources);
 
 // For matrices that one kernel call reads together.
 void require_same_format(const MatrixSource& source, const MatrixSource& peer);

@@ -120,6 +120,7 @@ def published_template(source: str) -> str:
         "deepseek-v3.2/community_chat_template.jinja",
         "deepseek-v4-flash/community_chat_template.jinja",
         "glm-4.5/chat_template.jinja",
+        *(f"glm-5/chat_template.{release}.jinja" for release in ("4.7", "5.2", "5.3")),
         "gpt-oss-20b/chat_template.jinja",
         "kimi-k2/chat_template.jinja",
         "minimax-m2/chat_template.jinja",
@@ -146,6 +147,8 @@ def test_published_template(
         r"""{{ [padded, "it's", "'\"", 'é\\\n\t'] }}""",
         "{{ 'abab'.replace('a', 'aa') }} {{ 'aaa' | replace('aa', '') }}",
         "{{ 'a' ~ 1 ~ [2] }}",
+        "{% set s = ['a', 'A', 1, 'a', 1] %}{{ s | unique | list }} {{ s | unique(true) | list }} {{ s }}",
+        "{{ [{'k': 1, 'v': 2}, {'k': 1, 'v': 3}, {'k': 2}] | unique(attribute='k') | list }}",
         "{{ padded | trim }}|{{ padded.lstrip() }}|{{ padded.rstrip() }}|{{ 'éàé'.strip('é') }}|{{ 'àb'.lstrip('é') }}",
         "{{ 'a--b----c--'.split('--') }} {{ 'a-b-c'.split('-', 1) }} {{ 'a'.split('-') }}",
         (

@@ -2,11 +2,12 @@
 
 #include "base/error.h"
 #include "checkpoint/dummy.h"
+#include "checkpoint/model_files.h"
 #include "fuzz/target.h"
 #include "models/registry.h"
 
 void fuzz(std::string_view input) try {
-  const auto config = tandem::Config::parse(input, "config.json");
+  const auto config = tandem::text_model_config(tandem::Config::parse(input, "config.json"));
   const auto checkpoint = tandem::make_dummy_checkpoint();
   tandem::ModelParts parts(*checkpoint, *checkpoint, {});
   tandem::build_model(config, parts);

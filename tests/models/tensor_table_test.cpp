@@ -8,6 +8,8 @@
 #include <set>
 
 #include "checkpoint/dummy.h"
+#include "checkpoint/layer_names.h"
+#include "checkpoint/model_files.h"
 #include "models/leftovers.h"
 #include "models/registry.h"
 #include "support/data.h"
@@ -39,7 +41,8 @@ class TableCheckpoint final : public Checkpoint {
     rows.ignore(1000, '\n');
     for (std::string name, layers, experts, dtype, shape; rows >> name >> layers >> experts >> dtype >> shape;) {
       for (const std::string& in_layer : expand(name, "{L}", layers)) {
-        for (const std::string& full : expand(in_layer, "{E}", experts)) {
+        for (const std::string& stored : expand(in_layer, "{E}", experts)) {
+          const std::string full = text_model_name(stored);
           tensors[full] = {full, dtype, numbers_in(shape), "table"};
           unused_.insert(full);
         }
@@ -93,7 +96,7 @@ TEST_P(TensorTable, EveryTensorIsUsedOrIsADraftLayers) {
   const std::filesystem::path folder = test::outside_data(published.folder);
   if (!exists(folder)) GTEST_SKIP() << folder << " is absent";
   TableCheckpoint checkpoint(folder / published.table);
-  Config config = Config::load(folder / published.config);
+  Config config = text_model_config(Config::load(folder / published.config));
   if (published.quantization != nullptr) {
     config = config.with_section("quantization_config", Config::parse(published.quantization, "test"));
   }
@@ -103,8 +106,12 @@ TEST_P(TensorTable, EveryTensorIsUsedOrIsADraftLayers) {
   const Leftovers leftovers(config, checkpoint.unused());
   std::ptrdiff_t drafts = 0;
   for (const std::string& tensor : checkpoint.unused()) {
+    if (tensor.starts_with("vision_tower.") || tensor.starts_with("mm_projector.")) {
+      ASSERT_EQ(leftovers.judge(tensor), Leftover::kVision) << tensor;
+      continue;
+    }
     const bool is_draft = tensor.starts_with(published.drafts);
-    ASSERT_TRUE(is_draft || tensor.ends_with("inv_freq")) << tensor;
+    ASSERT_TRUE(is_draft || tensor.ends_with("inv_freq") || tensor.ends_with("weight_shape")) << tensor;
     ASSERT_EQ(leftovers.judge(tensor), is_draft ? Leftover::kDraft : Leftover::kRedundant) << tensor;
     drafts += is_draft ? 1 : 0;
   }
@@ -145,6 +152,11 @@ INSTANTIATE_TEST_SUITE_P(
         Published{"V32", "deepseek-v3.2", "model.layers.61.", 58 * 256, 44'050'944, 19.96e9, 70'272 + 61 * 256},
         Published{"R1", "deepseek-v3", "model.layers.61.", 58 * 256, 44'050'944, 19.08e9, 70'272, "config.r1.json"},
         Published{"KimiK2", "kimi-k2", "model.layers.61.", 60 * 384, 44'050'944, 14.24e9, 70'272},
+        // Each expert's three weight_shape tensors, of 8 bytes, are not kept.
+        Published{"KimiK26", "kimi-k2.5", "model.layers.61.", 60 * 384, 24'772'632 - 24, 23.44e9, 70'272, "config.json",
+                  "tensors.k2.6.tsv"},
+        Published{"Glm52", "glm-5", "model.layers.78.", 75 * 256, 37'757'952, 20.63e9, 89'856 + 21 * 256,
+                  "config.5.3-fp8.json", "tensors.5.2-fp8.tsv"},
         Published{"MiniMaxM2", "minimax-m2", "model.layers.62.", 62 * 256, 14'159'232, 5.39e9, 253'952},
         Published{"MiniMaxM27", "minimax-m2", "model.layers.62.", 62 * 256, 14'159'232, 5.39e9, 253'952,
                   "config.m2.7.json"},

@@ -80,6 +80,8 @@ def test_odd_chunks_slices_and_no_graphs(subjects, setup):
         AVX2.param("v4-all-heads"),
         AVX512.param("v4-all-heads"),
         gpu_with(8).param("v4-all-heads"),
+        AVX2.param("v4-pro"),
+        gpu_with(4).param("v4-pro"),
     ],
 )
 def test_variant(subjects, name, setup):

@@ -1,11 +1,11 @@
-"""DeepSeek-V3.2 and its subsets, MiniMax-M2 and GLM-4.5 agree with transformers, in every format."""
+"""DeepSeek-V3.2 and its subsets, MiniMax-M2, GLM-4.5 and GLM-5 agree with transformers, in every format."""
 
 import pytest
 
 from support.setups import AMX, AVX2, AVX512, REFERENCE, gpu_with
 from support.workloads import CROWD, DECODE, PREFILL, SHORT, Job, check
 
-PUBLISHED = ["v32", "minimax", "glm", "glm-nvfp4"]
+PUBLISHED = ["v32", "minimax", "glm", "glm-nvfp4", "glm5"]
 OTHERS = [
     *("v32-fp8-cache", "minimax-fp8-cache", "glm-air"),
     *("kimi-int4", "glm-air-int4", "glm-nvfp4-packed", "v32-amxint4", "v3-amxint8"),
@@ -28,7 +28,7 @@ def test_prefill_decode_and_a_crowd(subjects, name, setup):
     serve_and_check(subjects(name), setup, PREFILL, DECODE, CROWD)
 
 
-@pytest.mark.parametrize("name", ["v32", "v32-fp8-cache", "minimax-fp8-cache", "glm-nvfp4", "v32-gguf"])
+@pytest.mark.parametrize("name", ["v32", "v32-fp8-cache", "minimax-fp8-cache", "glm-nvfp4", "v32-gguf", "glm5"])
 def test_reference_kernels(subjects, name):
     serve_and_check(subjects(name), REFERENCE.chunked(37), [Job(130, 4, seed=0)])
 

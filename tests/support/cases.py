@@ -94,6 +94,12 @@ CASES = {
         tolerances(fp32=(0.005, 0.02), int8=(0.02, 0.05), gpu=(0.21, 0.07)),
         faults=(faults.hadamard_on_queries_only,),
     ),
+    "v4-pro": Case(
+        v4_checkpoints.pro,
+        tolerances(fp32=(0.01, 0.02), int8=(0.021, 0.05), gpu=(0.045, 0.09)),
+        faults=(faults.entries_seen_one_token_late, faults.no_sink),
+        prompt_length=280,
+    ),
     "v4-outliers": Case(
         v4_checkpoints.expert_outliers,
         tolerances(fp32=(0.002, 0.01), int8=(0.08, 0.31), gpu=(0.08, 0.31)),
@@ -199,6 +205,12 @@ CASES = {
         INTEGER,
         faults=(faults.last_expert_missing, faults.rope_scaling_ignored),
     ),
+    "glm5": Case(
+        lambda: fp8_blocks(families.glm5()),
+        tolerances(fp32=(0.012, 0.04), gpu=(0.065, 0.05)),
+        faults=(faults.indexer_pairs_half_split, faults.shared_layers_see_every_token, faults.indexer_key_bias_ignored),
+    ),
+    "glm5-bf16": Case(families.glm5, BIASED, faults=(faults.shared_layers_see_every_token,)),
     "minimax": Case(
         lambda: fp8_blocks(families.minimax_m2()),
         BIASED,

@@ -73,6 +73,26 @@ def kimi_k2(**overrides: Any) -> Checkpoint:
     return deepseek_v3(**config | overrides)
 
 
+def glm5(**overrides: Any) -> Checkpoint:
+    """Its second layer attends to what the first picked. Its heads' keys straddle FP8's blocks of 128 rows."""
+    config = {
+        "architectures": ["GlmMoeDsaForCausalLM"],
+        "model_type": "glm_moe_dsa",
+        "indexer_rope_interleave": True,
+        "indexer_types": ["full", "shared"],
+        "n_group": 1,
+        "n_routed_experts": 24,
+        "qk_nope_head_dim": 192,
+        "rms_norm_eps": 1e-5,
+        "rope_parameters": {"rope_theta": 8000000, "rope_type": "default"},
+        "topk_group": 1,
+        "v_head_dim": 256,
+    }
+    checkpoint = deepseek_v32(**config | overrides)
+    del checkpoint.config["rope_scaling"], checkpoint.config["rope_theta"]
+    return checkpoint
+
+
 def minimax_m2(**overrides: Any) -> Checkpoint:
     config = {
         "architectures": ["MiniMaxM2ForCausalLM"],
@@ -131,6 +151,8 @@ class _Writer:
             layer = f"model.layers.{index}."
             self._norm(layer + "input_layernorm", self.hidden, outlier=True)
             (self._latent if "kv_lora_rank" in self.config else self._grouped)(layer + "self_attn.")
+            if "index_topk" in self.config and self.config.get("indexer_types", ["full"] * layers)[index] == "full":
+                self._indexer(layer + "self_attn.indexer.")
             self._norm(layer + "post_attention_layernorm", self.hidden)
             self._feed_forward(layer, dense=index < self.config.get("first_k_dense_replace", 0))
         if self.config.get("num_nextn_predict_layers"):
@@ -155,13 +177,14 @@ class _Writer:
         self._norm(name + "kv_a_layernorm", rank)
         self._linear(name + "kv_b_proj", heads * (plain + self.config["v_head_dim"]), rank)
         self._linear(name + "o_proj", self.hidden, heads * self.config["v_head_dim"], 2.0)
-        if "index_topk" in self.config:
-            index_heads, width = self.config["index_n_heads"], self.config["index_head_dim"]
-            self._linear(name + "indexer.wq_b", index_heads * width, query_rank)
-            self._linear(name + "indexer.wk", width, self.hidden, outlier=True)
-            self._linear(name + "indexer.weights_proj", index_heads, self.hidden, outlier=True)
-            self._norm(name + "indexer.k_norm", width)
-            self.tensors[name + "indexer.k_norm.bias"] = self.random.normal(width)
+
+    def _indexer(self, name: str) -> None:
+        heads, width = self.config["index_n_heads"], self.config["index_head_dim"]
+        self._linear(name + "wq_b", heads * width, self.config["q_lora_rank"])
+        self._linear(name + "wk", width, self.hidden, outlier=True)
+        self._linear(name + "weights_proj", heads, self.hidden, outlier=True)
+        self._norm(name + "k_norm", width)
+        self.tensors[name + "k_norm.bias"] = self.random.normal(width)
 
     def _grouped(self, name: str) -> None:
         head = self.config["head_dim"]

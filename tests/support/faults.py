@@ -118,6 +118,23 @@ def indexer_pairs_adjacent(patches: Patches) -> None:
     patches.replace(patches.source, "apply_rotary_pos_emb", patches.source.apply_rotary_pos_emb_interleave)
 
 
+def indexer_pairs_half_split(patches: Patches) -> None:
+    def rotate(inner: Any, queries: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("unsqueeze_dim") == 2:  # as only the indexer has it
+            queries, keys = (x.unflatten(-1, (2, -1)).mT.flatten(-2) for x in (queries, keys))
+        return inner(queries, keys, *args, **kwargs)
+
+    patches.wrap(patches.source, "apply_rotary_pos_emb_interleave", rotate)
+
+
+def shared_layers_see_every_token(patches: Patches) -> None:
+    def attend(inner: Any, *args: Any, prev_topk_indices: Any, **kwargs: Any) -> Any:
+        tokens = kwargs["hidden_states"].shape[1]
+        return inner(*args, prev_topk_indices=torch.arange(tokens).expand(1, tokens, tokens), **kwargs)
+
+    patches.wrap_forward("self_attn", attend)
+
+
 def indexer_key_bias_ignored(patches: Patches) -> None:
     patches.change_weights("k_norm.bias", torch.zeros_like)
 

@@ -52,7 +52,7 @@ class Patches(ExitStack):
             queries, keys = change(left, right.mT)
             return inner(queries, keys.mT)
 
-        if self.model.config.model_type == "deepseek_v32":
+        if self.model.config.model_type in ("deepseek_v32", "glm_moe_dsa"):
             self.wrap(torch, "matmul", matmul)
 
     def change_output(self, suffix: str, change: Callable[[Any], Any]) -> None:

@@ -128,6 +128,20 @@ def all_heads(seed: int = 0, **overrides: Any) -> Checkpoint:
     return flash(seed, **config | overrides)
 
 
+def pro(seed: int = 0, **overrides: Any) -> Checkpoint:
+    """V4-Pro's counts of heads and groups. As there, the first layer compresses by 128."""
+    config = {
+        "compress_ratios": [128, 0],
+        "n_routed_experts": 8,
+        "num_attention_heads": 128,
+        "num_hash_layers": 1,
+        "num_hidden_layers": 1,
+        "o_groups": 16,
+        "routed_scaling_factor": 2.5,
+    }
+    return flash(seed, **config | overrides)
+
+
 def long_context(seed: int = 0, **overrides: Any) -> Checkpoint:
     """One thin layer with the published top-k, which only prompts of over 2,051 tokens pass."""
     config = {

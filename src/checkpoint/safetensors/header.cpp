@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/strings.h"
+#include "checkpoint/layer_names.h"
 
 namespace tandem {
 namespace {
@@ -128,6 +129,7 @@ std::vector<StoredTensor> read_safetensors_header(const ByteSource& file) {
     if (name != "__metadata__") tensors.push_back(parse_tensor(file, name, entry, data_start));
   }
   check_tiling(file, tensors, data_start);
+  for (StoredTensor& tensor : tensors) tensor.info.name = text_model_name(tensor.info.name);
   return tensors;
 }
 
@@ -148,7 +150,7 @@ std::map<std::string, std::vector<std::string>> read_safetensors_index(const std
       fail("{} puts tensor {:.200} in {}; a shard must lie beside the index, named with letters, digits and . - _ only",
            index.string(), name, json_excerpt(shard));
     }
-    shards[shard.get_ref<const std::string&>()].push_back(name);
+    shards[shard.get_ref<const std::string&>()].push_back(text_model_name(name));
   }
   return shards;
 }

@@ -14,7 +14,7 @@ namespace tandem {
 inline constexpr const char* kSingleWeightsFile = "model.safetensors";
 inline constexpr const char* kWeightsIndexFile = "model.safetensors.index.json";
 
-// The tensors of one file, checked to tile its data exactly.
+// The tensors of one file, checked to tile its data exactly. Here and in the index, names are text_model_name()'s.
 std::vector<StoredTensor> read_safetensors_header(const ByteSource& file);
 
 // Whether they are kt-kernel's.

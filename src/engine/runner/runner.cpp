@@ -11,8 +11,12 @@ constexpr int kMaxReplayedRows = 32;  // each size of decode step up to this has
 
 int logits_stride(const StepLimits& limits) { return round_up(limits.vocabulary, 16); }
 
-size_t parked_bytes_of(const Model& model, int tokens) {
-  return sizeof(float) * std::min(tokens, kSharedStepTokens) * model.residual({}).stride;
+size_t bytes_of(Rows rows) { return sizeof(float) * rows.count * rows.stride; }
+
+size_t parked_bytes_of(const Workspace& workspace, const StepLimits& limits) {
+  size_t bytes = 0;
+  for (const Rows rows : workspace.carried(std::min(limits.tokens, kSharedStepTokens))) bytes += bytes_of(rows);
+  return bytes;
 }
 
 }  // namespace
@@ -28,7 +32,7 @@ Stops::Stops(const Batch& batch, int ranks)
           ranks),
       between_draws(batch.unwanted, ranks) {}
 
-Runner::Runner(const Pass& pass, const Model& model, const KvCache& state, const StepLimits& limits,
+Runner::Runner(const Pass& pass, const Model& model, const ModelParts& parts, const StepLimits& limits,
                const MemoryPlan& plan)
     : pass_(pass),
       backend_(pass.backend),
@@ -36,7 +40,7 @@ Runner::Runner(const Pass& pass, const Model& model, const KvCache& state, const
       limits_(limits),
       context_length_(plan.context_length),
       pages_per_slot_(ceil_div(plan.context_length, kPageTokens)),
-      prefixes_(backend_, state, plan.prefixes),
+      prefixes_(backend_, parts.state, plan.prefixes),
       staged_tokens_{backend_.allocate_mapped(sizeof(StepToken) * limits.tokens)},
       staged_page_table_{backend_.allocate_mapped(sizeof(int32_t) * pages_per_slot_ * plan.slots)},
       staged_draw_rows_{backend_.allocate_mapped(sizeof(int32_t) * limits.tokens)},
@@ -47,12 +51,13 @@ Runner::Runner(const Pass& pass, const Model& model, const KvCache& state, const
       draw_rows_{backend_.allocate(sizeof(int32_t) * limits.tokens)},
       drawn_states_{backend_.allocate(sizeof(float) * limits.sampled_rows * limits.hidden)},
       logits_{backend_.allocate(sizeof(float) * limits.sampled_rows * logits_stride(limits))},
-      parked_(backend_.allocate(parked_bytes_of(model, limits.tokens))) {}
+      carried_(parts.workspace.carried(std::min(limits.tokens, kSharedStepTokens))),
+      parked_(backend_.allocate(parked_bytes_of(parts.workspace, limits))) {}
 
-size_t Runner::device_bytes(const Model& model, const StepLimits& limits) {
+size_t Runner::device_bytes(const Workspace& workspace, const StepLimits& limits) {
   constexpr size_t kTables = size_t{16} << 20;
   return sizeof(float) * limits.sampled_rows * (limits.hidden + logits_stride(limits)) +
-         parked_bytes_of(model, limits.tokens) + kTables;
+         parked_bytes_of(workspace, limits) + kTables;
 }
 
 void Runner::record_anew() { first_recording_key_ += kMaxReplayedRows * ExpertDispatch::kVariants; }
@@ -97,7 +102,7 @@ void Runner::run_layers(const Batch& batch, Stops& stops) {
       if (!paused_) return;
       next_layer_ = layer;
       next_expert_layer_ = pass_.experts.next_layer();
-      backend_.copy(parked_.get(), model_.residual(step).data, parked_bytes_of(model_, step.count));
+      copy_carried(/*parks=*/true);
     });
   }
 }
@@ -165,6 +170,15 @@ void Runner::stage_draws(const Batch& batch) {
   }
 }
 
+void Runner::copy_carried(bool parks) {
+  std::byte* parked = parked_.get();
+  for (const Rows rows : carried_) {
+    auto* live = reinterpret_cast<std::byte*>(rows.data);
+    backend_.copy(parks ? parked : live, parks ? live : parked, bytes_of(rows));
+    parked += bytes_of(rows);
+  }
+}
+
 void Runner::issue_whole_step() {
   issue_start(false);
   for (int layer = 0; layer < model_.layers(); ++layer) model_.run_layer(pass_, layer);
@@ -175,7 +189,7 @@ void Runner::issue_start(bool resumes) {
   const Step& step = pass_.step;
   backend_.copy(tokens_.get(), staged_tokens_.get(), sizeof(StepToken) * step.count);
   if (resumes) {
-    backend_.copy(model_.residual(step).data, parked_.get(), parked_bytes_of(model_, step.count));
+    copy_carried(/*parks=*/false);
   } else {
     model_.embed(pass_);
   }

@@ -23,11 +23,12 @@ struct Stops {
 };
 
 // Runs batches through one rank's part of a model, like SGLang's ModelRunner. It owns the step's inputs (tokens, page
-// table, sampling settings) and its logits. The model, the back end and the KV cache must outlive it.
+// table, sampling settings) and its logits. The model, its parts and the back end must outlive it.
 class Runner {
  public:
   // `pass` is what all its steps have in common.
-  Runner(const Pass& pass, const Model& model, const KvCache& state, const StepLimits& limits, const MemoryPlan& plan);
+  Runner(const Pass& pass, const Model& model, const ModelParts& parts, const StepLimits& limits,
+         const MemoryPlan& plan);
 
   // The tap sees each block of every later step. Set one on every rank, so that all of them record new graphs together.
   void set_tap(BlockTap& tap) {
@@ -53,7 +54,7 @@ class Runner {
   PrefixStore& prefixes() { return prefixes_; }
 
   // What it takes of the back end's memory, at most.
-  static size_t device_bytes(const Model& model, const StepLimits& limits);
+  static size_t device_bytes(const Workspace& workspace, const StepLimits& limits);
 
  private:
   Step stage_tokens(const Batch& batch);
@@ -62,6 +63,7 @@ class Runner {
   [[nodiscard]] Rows logits(int rows) const;
   void issue_start(bool resumes);
   void issue_end(int draws, JointStop* stop);
+  void copy_carried(bool parks);
   void issue_whole_step();
   void run_layers(const Batch& batch, Stops& stops);
 
@@ -92,9 +94,10 @@ class Runner {
   Array<float> logits_;
 
   bool paused_ = false;
-  // Of the paused step: where it goes on, and the rows of its residual that other steps overwrite meanwhile.
+  // Of the paused step: where it goes on, and the rows of its activations that other steps overwrite meanwhile.
   int next_layer_ = 0;
   int next_expert_layer_ = 0;
+  std::vector<Rows> carried_;
   Buffer parked_;
 };
 

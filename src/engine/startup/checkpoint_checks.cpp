@@ -116,10 +116,12 @@ void check_leftovers(const Config& config, const ModelParts& parts) {
   const std::vector<std::string> unused = checkpoint.unused();
   const Leftovers leftovers(config, unused);
   int drafts = 0;
+  int vision = 0;
   int beyond = 0;
   for (const std::string& tensor : unused) {
     const Leftover kind = leftovers.judge(tensor);
     drafts += kind == Leftover::kDraft ? 1 : 0;
+    vision += kind == Leftover::kVision ? 1 : 0;
     beyond += kind == Leftover::kBeyondLastLayer ? 1 : 0;
     if (kind == Leftover::kBeyondLastLayer) require_cut_on_purpose(config, checkpoint, tensor);
     if (kind == Leftover::kUnknown && !(experts_elsewhere && parts.experts.owns_tensor(tensor))) {
@@ -128,6 +130,7 @@ void check_leftovers(const Config& config, const ModelParts& parts) {
     }
   }
   if (drafts > 0) log::info("Skipping {} draft (mtp) tensors: speculative decoding is not supported", drafts);
+  if (vision > 0) log::info("Skipping {} vision tensors: only text is served", vision);
   if (beyond > 0) {
     log::warning("Skipping {} tensors of the layers after the first {}, as --json-model-override-args asks", beyond,
                  layer_count_of(config));

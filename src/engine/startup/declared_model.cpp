@@ -46,7 +46,7 @@ MemoryNeeds needs_of(const RankModel& local, const StepLimits& limits, bool on_g
       .page = parts.state.page_bytes(),
       .slot = parts.state.slot_bytes(),
       .snapshot = parts.state.snapshot_bytes(),
-      .activations = parts.workspace.bytes(limits.tokens) + scratch + Runner::device_bytes(*local.model, limits),
+      .activations = parts.workspace.bytes(limits.tokens) + scratch + Runner::device_bytes(parts.workspace, limits),
       .staging = ExpertDispatch::staging_bytes(parts.experts.largest_expert_bytes()),
       // The CPU has its own scratch memory, and rows that go to it and come back.
       .host_buffers = on_gpu ? cpu_expert_scratch_bytes(limits) + 2 * sizeof(float) * limits.tokens * limits.hidden : 0,

@@ -15,7 +15,7 @@ Rank::Rank(Station& station, const RankModel& local, const StepLimits& limits, c
       parts.experts, device(), cpu(), DispatchOptions{plan.cache_slots, options.pcie_share, options.deterministic});
   const Pass every_pass{
       .backend = device(), .experts = *dispatch_, .rank = parts.shard.index, .collectives = collectives};
-  runner_ = std::make_unique<Runner>(every_pass, model(), parts.state, limits, plan);
+  runner_ = std::make_unique<Runner>(every_pass, model(), parts, limits, plan);
 }
 
 std::vector<LoadJob> Rank::load_jobs() {

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "checkpoint/dummy.h"
+#include "checkpoint/model_files.h"
 #include "engine/startup/checkpoint_checks.h"
 #include "hub/hub.h"
 #include "tools/plan/plan_report.h"
@@ -25,7 +26,7 @@ ModelSources open_subject(EngineOptions& engine, const PlanSubject& subject, std
   };
   const bool config_alone = subject.model.ends_with(".json") && std::filesystem::is_regular_file(subject.model);
   if (!config_alone) engine.model_path = resolve_model(subject.model, ModelFiles::kConfig, subject.model_hub).path;
-  ModelSources sources{config_alone ? Config::load(subject.model) : open_config(engine)};
+  ModelSources sources{config_alone ? text_model_config(Config::load(subject.model)) : open_config(engine)};
   if (!config_alone && !engine.dummy_weights)
     sources.weights = headers_or_null(subject.model, subject.model_hub, "Sizes come from the config alone");
   if (!sources.weights) sources.weights = make_dummy_checkpoint();
