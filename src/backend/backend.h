@@ -8,6 +8,7 @@
 #include "backend/ops/attention.h"
 #include "backend/ops/hyper_connections.h"
 #include "backend/ops/limits.h"
+#include "backend/ops/linear_attention.h"
 #include "backend/ops/moe.h"
 #include "backend/ops/sampling.h"
 #include "base/memory.h"
@@ -90,8 +91,10 @@ class Backend {
   virtual void normalize(Rows means, const float* weight, float epsilon, Rows x) = 0;
   virtual void clear(Rows out) = 0;
   virtual void add_scaled(Rows x, float scale, Rows out) = 0;
-  // A row of `gate_up` is the gates, then the ups. `out` may be the gates.
+  // A row of `gate_up` is the gates, then the ups. `out` may be either.
   virtual void swiglu(Rows gate_up, float limit, Rows out) = 0;
+  // Multiplies x by the sigmoid of `gates`, which are as wide as x or have one column.
+  virtual void sigmoid_gate(Rows gates, Rows x) = 0;
   virtual void gather(Rows x, const int32_t* indices, Rows out) = 0;
 
   virtual void transform_heads(const Step& step, const HeadTransform& transform, Rows x) = 0;
@@ -107,6 +110,10 @@ class Backend {
     attend(step, attention, heads.absorbed, heads.absorbed);
     linear(heads.value_up, heads.absorbed, out);
   }
+
+  virtual void causal_conv(const Step& step, const CausalConv& conv, Rows out) = 0;
+  // Advances each sequence's state over its rows.
+  virtual void delta_rule(const Step& step, const DeltaRule& rule, Rows out) = 0;
 
   // Mixes the residuals into one, normalised. `mixes` is [tokens, kHyperMixes].
   virtual void hc_pre(const HyperConnection& connection, Rows residuals, Rows mixes, Rows out) = 0;

@@ -43,7 +43,7 @@ struct StepSegment {
   [[nodiscard]] TANDEM_INLINE int end() const { return position + rows; }
 };
 
-// Asks for a copy of a sequence's ring buffers, as they are after one row of a step.
+// Asks for a copy of a sequence's ring buffers and recurrent state, as they are after one row of a step.
 struct SnapshotTarget {
   int row;
   std::byte* snapshot;  // in mapped memory, and laid out like the start of a slot
@@ -56,10 +56,18 @@ struct Step {
   int position_limit = 0;               // above every position of this step, and of its replays
   const int32_t* page_table = nullptr;  // [slot, pages_per_slot]
   int pages_per_slot = 0;
-  const SnapshotTarget* snapshots = nullptr;  // in mapped memory
+  const SnapshotTarget* snapshots = nullptr;  // in mapped memory, and in order of row
   int snapshot_count = 0;
   const StepSegment* segments = nullptr;  // in host memory and in order; attention chooses its kernels by them
   int segment_count = 0;
+
+  // The first snapshot that is taken after this row or a later one. If there is none, its row is past the step.
+  [[nodiscard]] TANDEM_INLINE SnapshotTarget snapshot_from(int row) const {
+    for (int index = 0; index < snapshot_count; ++index) {
+      if (snapshots[index].row >= row) return snapshots[index];
+    }
+    return {INT32_MAX, nullptr};
+  }
 
   // Calls take(part, first_row) for each segment that `is_long`, and take_rest(part, first_row) for each run of
   // segments between those. A part is a step of only those rows.
@@ -142,6 +150,21 @@ struct RecentRows {
   [[nodiscard]] TANDEM_INLINE T* row(const StepToken& token, int index, int back) const {
     return reinterpret_cast<T*>(back <= token.rows_before ? fresh + (index - back) * fresh_stride
                                                           : in_ring(token, token.position - back));
+  }
+};
+
+// What a linear attention layer keeps of a sequence. Each token rewrites it, so the operation that does so also makes
+// the step's snapshots.
+struct RecurrentState {
+  std::byte* first = nullptr;  // slot 0's
+  size_t slot_bytes = 0;
+  size_t snapshot_offset = 0;
+
+  [[nodiscard]] TANDEM_INLINE float* of_slot(int slot) const {
+    return reinterpret_cast<float*>(first + slot * slot_bytes);
+  }
+  [[nodiscard]] TANDEM_INLINE float* in_snapshot(const SnapshotTarget& target) const {
+    return reinterpret_cast<float*>(target.snapshot + snapshot_offset);
   }
 };
 

@@ -15,24 +15,33 @@ constexpr size_t kRamHeadroom = size_t{512} << 20;
 constexpr size_t kRamShareLeftFree = 10;  // a tenth
 constexpr int kDefaultSlots = 32;
 constexpr int kMaxSlots = 256;
-constexpr int kLeastContext = 4096;           // that counts as fitting, when none was asked for
-constexpr int kContextBeforeExperts = 65536;  // gets GPU memory before experts do, when none was asked for
+constexpr int kLeastContext = 4096;  // that counts as fitting, when none was asked for
 constexpr size_t kDefaultPrefixBytes = 8'000'000'000;
-constexpr size_t kDefaultRamPagesPerPage = 8;
-constexpr int kSpanPages = kSnapshotTokens / kPageTokens;  // the prefix cache grows by these, with one snapshot
+constexpr size_t kDefaultSpansPerPage = 4;
 
 size_t less_or_zero(size_t amount, size_t taken) { return amount - std::min(amount, taken); }
 
 size_t pages_for(size_t tokens) { return ceil_div<size_t>(tokens, kPageTokens); }
 
+// Slots of recurrent state are large, and take their room from experts. Unless more are asked for, they get a
+// twentieth.
+int count_slots(const EngineOptions& options, size_t slot_bytes, const MemoryOnHand& on_hand) {
+  constexpr size_t kLeastRoom = size_t{1} << 30;
+  constexpr size_t kLeastSlots = 4;
+  if (options.max_running_requests) return std::min(*options.max_running_requests, kMaxSlots);
+  const size_t room = std::max(kLeastRoom, (on_hand.gpu_free ? on_hand.gpu_total : on_hand.ram) / 20);
+  return static_cast<int>(std::clamp<size_t>(room / std::max<size_t>(slot_bytes, 1), kLeastSlots, kDefaultSlots));
+}
+
 // As in SGLang, --hicache-size overrides --hicache-ratio unless it is 0.
-std::optional<size_t> spans_by_ratio(const EngineOptions& options, size_t pages) {
+std::optional<size_t> spans_by_ratio(const EngineOptions& options, size_t pages, int span_pages) {
   if (!options.prefix_ram_ratio || options.prefix_ram_bytes.value_or(0) > 0) return std::nullopt;
-  return static_cast<size_t>(*options.prefix_ram_ratio * static_cast<double>(pages)) / kSpanPages;
+  return static_cast<size_t>(*options.prefix_ram_ratio * static_cast<double>(pages)) / span_pages;
 }
 
 std::optional<std::string> lowered_prefix_cache(const EngineOptions& options, const MemoryPlan& total) {
-  const std::optional<size_t> spans = spans_by_ratio(options, total.pages);
+  const int span_pages = pages_per_span(total.prefixes.recurrent);
+  const std::optional<size_t> spans = spans_by_ratio(options, total.pages, span_pages);
   const size_t bytes = options.prefix_ram_bytes.value_or(0);
   if (spans.value_or(bytes) == 0) return std::nullopt;
   const std::string flag = spans ? fmt::format("--hicache-ratio {}", *options.prefix_ram_ratio)
@@ -41,13 +50,13 @@ std::optional<std::string> lowered_prefix_cache(const EngineOptions& options, co
     return fmt::format("{} is lowered to 0, as no prefix is reused with {}", flag,
                        options.prefix_cache ? "--enable-deterministic-inference" : "--disable-radix-cache");
   }
-  if (spans && *spans * kSpanPages > static_cast<size_t>(total.prefixes.ram_pages)) {
+  if (spans && *spans * span_pages > static_cast<size_t>(total.prefixes.ram_pages)) {
     return fmt::format("{} is lowered to {:.2f}, as the model leaves RAM for only {}", flag,
                        static_cast<double>(total.prefixes.ram_pages) / total.pages, log::bytes(total.prefixes.bytes));
   }
   if (!spans && total.prefixes.bytes < bytes - bytes / 10) {
     return fmt::format("{} is lowered to {}, which holds whole blocks of {} tokens", flag,
-                       log::bytes(total.prefixes.bytes), kSnapshotTokens);
+                       log::bytes(total.prefixes.bytes), span_pages * kPageTokens);
   }
   return std::nullopt;
 }
@@ -60,7 +69,7 @@ class Planner {
         needs_(needs),
         on_hand_(on_hand),
         context_(options.context_length.value_or(needs.max_positions)),
-        slots_(std::min(options.max_running_requests.value_or(kDefaultSlots), kMaxSlots)),
+        slots_(count_slots(options, needs.slot, on_hand)),
         least_tokens_(
             options.max_total_tokens.value_or(options.context_length.value_or(std::min(context_, kLeastContext)))),
         fixed_(needs.dense_weights + needs.slot * slots_),
@@ -142,7 +151,7 @@ class Planner {
 
   [[nodiscard]] size_t state_before_experts() const {
     const bool sized = options_.max_total_tokens || options_.context_length;
-    return state_bytes(sized ? least_tokens_ : std::min(context_, kContextBeforeExperts));
+    return state_bytes(sized ? least_tokens_ : std::min(context_, kAgentContext));
   }
   // How many must be on the GPU only for the rest to fit.
   [[nodiscard]] int experts_beyond(size_t ram) const {
@@ -171,17 +180,19 @@ class Planner {
       fail("--hicache-size asks for {} of RAM, but the model leaves {}; lower it", log::bytes(*asked),
            log::bytes(spare_ram));
     }
-    const size_t span_bytes = std::max<size_t>(kSpanPages * needs_.page + needs_.snapshot, 1);
-    size_t budget = asked.value_or(std::min(
-        {kDefaultPrefixBytes / ranks_, spare_ram / 2, pages * kDefaultRamPagesPerPage / kSpanPages * span_bytes}));
+    const int span_pages = pages_per_span(needs_.recurrent);
+    const size_t span_bytes = std::max<size_t>(span_pages * needs_.page + needs_.snapshot, 1);
+    size_t budget = asked.value_or(
+        std::min({kDefaultPrefixBytes / ranks_, spare_ram / 2, pages * kDefaultSpansPerPage * span_bytes}));
     // The user cannot know how many bytes a ratio comes to, so one that is too large is lowered rather than refused.
-    if (const std::optional<size_t> wanted = spans_by_ratio(options_, pages))
+    if (const std::optional<size_t> wanted = spans_by_ratio(options_, pages, span_pages))
       budget = std::min(*wanted, (spare_ram - spare_ram / kRamShareLeftFree) / span_bytes) * span_bytes;
-    const int spans = static_cast<int>(std::min<size_t>(budget / span_bytes, INT32_MAX / kSnapshotTokens));
+    const int spans = static_cast<int>(std::min<size_t>(budget / span_bytes, INT32_MAX / kPageTokens / span_pages));
     return {.enabled = needs_.snapshot == 0 || spans > 0,
-            .ram_pages = spans * kSpanPages,
+            .ram_pages = spans * span_pages,
             .snapshots = needs_.snapshot > 0 ? spans : 0,
-            .bytes = spans * span_bytes};
+            .bytes = spans * span_bytes,
+            .recurrent = needs_.recurrent};
   }
 
   [[nodiscard]] MemoryPlan finish(int gpu_only, int cache_slots, size_t room_for_pages) const {
@@ -233,21 +244,24 @@ std::vector<size_t> divide_ram(std::span<const MemoryNeeds> needs, const MemoryO
   return shares;
 }
 
-// One scheduler hands out pages and snapshots for all ranks.
+// One scheduler hands out pages, slots and snapshots for all ranks.
 void level(std::vector<MemoryPlan>& plans, std::span<const MemoryNeeds> needs, bool on_gpu) {
   MemoryPlan least = plans.front();
   for (const MemoryPlan& plan : plans) {
     least.pages = std::min(least.pages, plan.pages);
     least.context_length = std::min(least.context_length, plan.context_length);
-    least.prefixes = {least.prefixes.enabled && plan.prefixes.enabled,
-                      std::min(least.prefixes.ram_pages, plan.prefixes.ram_pages),
-                      std::min(least.prefixes.snapshots, plan.prefixes.snapshots)};
+    least.slots = std::min(least.slots, plan.slots);
+    least.prefixes.enabled &= plan.prefixes.enabled;
+    least.prefixes.ram_pages = std::min(least.prefixes.ram_pages, plan.prefixes.ram_pages);
+    least.prefixes.snapshots = std::min(least.prefixes.snapshots, plan.prefixes.snapshots);
   }
   for (size_t rank = 0; rank < plans.size(); ++rank) {
     MemoryPlan& plan = plans[rank];
     const MemoryNeeds& own = needs[rank];
     least.prefixes.bytes = least.prefixes.ram_pages * own.page + least.prefixes.snapshots * own.snapshot;
-    plan.ram_bytes -= plan.prefixes.bytes - least.prefixes.bytes + (on_gpu ? 0 : (plan.pages - least.pages) * own.page);
+    plan.ram_bytes -= plan.prefixes.bytes - least.prefixes.bytes;
+    if (!on_gpu) plan.ram_bytes -= (plan.pages - least.pages) * own.page + (plan.slots - least.slots) * own.slot;
+    plan.slots = least.slots;
     plan.pages = least.pages;
     plan.context_length = least.context_length;
     plan.prefixes = least.prefixes;

@@ -12,6 +12,9 @@
 
 namespace tandem {
 
+// What a coding agent needs. When no context is asked for, this much of it gets GPU memory before experts do.
+inline constexpr int kAgentContext = 65536;
+
 // What a model takes, in bytes.
 struct MemoryNeeds {
   size_t dense_weights = 0;
@@ -24,6 +27,7 @@ struct MemoryNeeds {
   size_t staging = 0;      // on the GPU, if any expert is in RAM
   size_t host_buffers = 0;
   int max_positions = 0;
+  bool recurrent = false;
 };
 
 struct MemoryOnHand {

@@ -16,6 +16,10 @@ const RecentRows& KvCache::declare_ring(int capacity, int row_bytes, bool spans_
   return rings_.emplace_back(ring, offset).first;
 }
 
+const RecurrentState& KvCache::declare_recurrent(size_t bytes) {
+  return recurrent_.emplace_back(RecurrentState{.snapshot_offset = snapshot_.add(bytes)});
+}
+
 int KvCache::most_entries(int tokens) const {
   int most = 0;
   for (const auto& [cache, offset] : caches_) most = std::max(most, tokens / cache.ratio);
@@ -32,6 +36,10 @@ void KvCache::allocate(Backend& backend, int pages, int slots) {
   for (auto& [ring, offset] : rings_) {
     ring.ring = slots_.get() + offset + (ring.snapshot_offset < 0 ? snapshot_bytes() : 0);
     ring.slot_bytes = slot_bytes();
+  }
+  for (RecurrentState& state : recurrent_) {
+    state.first = slots_.get() + state.snapshot_offset;
+    state.slot_bytes = slot_bytes();
   }
 }
 

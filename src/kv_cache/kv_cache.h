@@ -9,9 +9,10 @@ namespace tandem {
 
 // One rank's KV cache, in two kinds of memory:
 // - A page holds every layer's entries for kPageTokens tokens. A sequence takes more pages as it grows.
-// - A slot holds every layer's ring buffers for one sequence: sliding windows, and tokens that await compression.
+// - A slot holds what is of fixed size for one sequence: recurrent state, and ring buffers for sliding windows and for
+//   tokens that await compression.
 // Each page and slot is contiguous, and needs no clearing before it is reused. The start of a slot, its snapshot, has
-// the rings that outlive a page boundary. The prefix cache saves it to resume a sequence there.
+// all that outlives a page boundary. The prefix cache saves it to resume a sequence there.
 class KvCache {
  public:
   // Call it before anything is declared.
@@ -22,10 +23,12 @@ class KvCache {
   [[nodiscard]] bool has_fp8_values() const { return fp8_ || rounds_to_fp8_; }
 
   // A cache has an entry of `width` BF16 values for every `ratio` tokens. After use_fp8(), the first `fp8_width` of
-  // them are FP8. The references that both functions return stay valid, and allocate() fills in their addresses.
+  // them are FP8. The references that these functions return stay valid, and allocate() fills in their addresses.
   const PagedCache& declare_cache(int width, int ratio, int fp8_width);
   // A ring keeps a sequence's last `capacity` rows. With `spans_pages` it is a part of the snapshot.
   const RecentRows& declare_ring(int capacity, int row_bytes, bool spans_pages);
+  const RecurrentState& declare_recurrent(size_t bytes);
+  [[nodiscard]] bool is_recurrent() const { return !recurrent_.empty(); }
 
   [[nodiscard]] size_t page_bytes() const { return page_.bytes(); }
   [[nodiscard]] size_t slot_bytes() const { return snapshot_.bytes() + rest_of_slot_.bytes(); }
@@ -45,6 +48,7 @@ class KvCache {
   Layout rest_of_slot_;
   std::deque<std::pair<PagedCache, size_t>> caches_;  // each with its offset in a page
   std::deque<std::pair<RecentRows, size_t>> rings_;
+  std::deque<RecurrentState> recurrent_;
   Buffer pages_;
   Buffer slots_;
 };

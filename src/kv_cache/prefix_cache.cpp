@@ -1,7 +1,9 @@
 #include "kv_cache/prefix_cache.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
+#include <ranges>
 #include <utility>
 
 namespace tandem {
@@ -40,20 +42,30 @@ PrefixCache::Key PrefixCache::key_after(const std::string& salt, std::span<Node*
   return key;
 }
 
-// The cached pages that start `tokens`. A model that needs a snapshot to resume stops at the last page that has one.
-std::vector<PrefixCache::Node*> PrefixCache::find_path(const std::string& salt, std::span<const int32_t> tokens) {
+std::vector<PrefixCache::Node*> PrefixCache::find_pages(const std::string& salt, std::span<const int32_t> tokens) {
   std::vector<Node*> path;
   while (path.size() < tokens.size() / kPageTokens) {
     const auto found = nodes_.find(key_after(salt, path, tokens));
     if (found == nodes_.end()) break;
     path.push_back(&found->second);
   }
+  return path;
+}
+
+// The cached pages that start `tokens`. A model that needs a snapshot to resume stops at the last page that has one.
+std::vector<PrefixCache::Node*> PrefixCache::find_path(const std::string& salt, std::span<const int32_t> tokens) {
+  std::vector<Node*> path = find_pages(salt, tokens);
   while (plan_.snapshots > 0 && !path.empty() && path.back()->snapshot < 0) path.pop_back();
   return path;
 }
 
 int PrefixCache::reusable(const Lease& lease, std::span<const int32_t> tokens) {
   return static_cast<int>(find_path(lease.salt_, tokens).size()) * kPageTokens;
+}
+
+int PrefixCache::known(const Lease& lease, std::span<const int32_t> tokens) {
+  const int in_pages = static_cast<int>(find_pages(lease.salt_, tokens).size()) * kPageTokens;
+  return in_pages > 0 ? in_pages - in_pages % stride() : 0;
 }
 
 bool PrefixCache::acquire(Lease& lease, std::span<const int32_t> reused, int length, int slot,
@@ -69,10 +81,13 @@ bool PrefixCache::acquire(Lease& lease, std::span<const int32_t> reused, int len
       moves.push_back({StateMove::kPageFromRam, node->ram_page, page});
       set_page(*node, page);
     }
-    if (node->snapshot >= 0) with_snapshots_.splice(with_snapshots_.end(), with_snapshots_, node->snapshot_place);
+    if (node->snapshot >= 0 && !node->is_tip) renew_snapshot(*node, /*is_tip=*/false);
     lease.pages_.push_back(node->page);
   }
-  if (!path.empty() && plan_.snapshots > 0) moves.push_back({StateMove::kSnapshotToSlot, path.back()->snapshot, slot});
+  if (!path.empty() && plan_.snapshots > 0) {
+    renew_snapshot(*path.back(), /*is_tip=*/true);
+    moves.push_back({StateMove::kSnapshotToSlot, path.back()->snapshot, slot});
+  }
   lease.nodes_ = std::move(path);
   return grow(lease, length, moves);
 }
@@ -89,7 +104,8 @@ void PrefixCache::publish(Lease& lease, std::span<const int32_t> computed) {
     const auto [entry, is_new] = nodes_.try_emplace(key_after(lease.salt_, lease.nodes_, computed));
     Node& node = entry->second;
     if (is_new) {
-      node = {.id = ++last_id_, .key = &entry->first, .users = 1};
+      const Node* parent = lease.nodes_.empty() ? nullptr : lease.nodes_.back();
+      node = {.id = ++last_id_, .key = &entry->first, .parent = parent, .users = 1};
     } else {
       use(node);
     }
@@ -112,16 +128,49 @@ void PrefixCache::release(Lease& lease) {
 }
 
 std::optional<int> PrefixCache::reserve_snapshot() {
-  if (free_snapshots_.empty() && !with_snapshots_.empty()) remove_snapshot(*with_snapshots_.front());
+  if (free_snapshots_.empty() && !other_snapshots_.empty()) remove_snapshot(cheapest_snapshot());
+  if (free_snapshots_.empty() && !tips_.empty()) remove_snapshot(*tips_.front());
   if (free_snapshots_.empty()) return std::nullopt;
   return pop(free_snapshots_);
 }
 
-void PrefixCache::keep_snapshot(int snapshot, const Lease& lease, int tokens) {
-  Node& node = *lease.nodes_.at(tokens / kPageTokens - 1);
+void PrefixCache::keep_snapshot(const SnapshotOrder& order, Lease& lease) {
+  Node& node = *lease.nodes_.at(order.tokens / kPageTokens - 1);
   remove_snapshot(node);
-  node.snapshot = snapshot;
-  node.snapshot_place = with_snapshots_.insert(with_snapshots_.end(), &node);
+  ++snapshots_taken_;
+  Node* overtaken = order.at_branch ? nullptr : std::exchange(lease.newest_snapshot_, &node);
+  if (overtaken != nullptr && overtaken->is_tip) renew_snapshot(*overtaken, /*is_tip=*/false);
+  node.snapshot = order.snapshot;
+  node.snapshot_place = other_snapshots_.insert(other_snapshots_.end(), &node);
+  renew_snapshot(node, /*is_tip=*/true);
+}
+
+void PrefixCache::renew_snapshot(Node& node, bool is_tip) {
+  Queue& queue = is_tip ? tips_ : other_snapshots_;
+  queue.splice(queue.end(), node.is_tip ? tips_ : other_snapshots_, node.snapshot_place);
+  node.is_tip = is_tip;
+  node.snapshot_used = snapshots_taken_;
+  if (std::ssize(tips_) > ceil_div(plan_.snapshots, 2)) renew_snapshot(*tips_.front(), /*is_tip=*/false);
+}
+
+// Without a snapshot, a request resumes from the one before it. So its worth is the pages between the two, over its
+// age.
+PrefixCache::Node& PrefixCache::cheapest_snapshot() const {
+  constexpr int kCandidates = 128;
+  constexpr int kMostPages = 128;  // these two bound the search
+  Node* cheapest = other_snapshots_.front();
+  double least = INFINITY;
+  for (Node* node : other_snapshots_ | std::views::take(kCandidates)) {
+    int pages = 1;
+    for (const Node* before = node->parent; before != nullptr && before->snapshot < 0 && pages < kMostPages;
+         before = before->parent)
+      ++pages;
+    const double worth = pages / static_cast<double>(snapshots_taken_ - node->snapshot_used + 1);
+    if (worth >= least) continue;
+    least = worth;
+    cheapest = node;
+  }
+  return *cheapest;
 }
 
 void PrefixCache::flush() {
@@ -154,7 +203,7 @@ void PrefixCache::set_page(Node& node, int page) {
 
 void PrefixCache::remove_snapshot(Node& node) {
   if (node.snapshot < 0) return;
-  with_snapshots_.erase(node.snapshot_place);
+  (std::exchange(node.is_tip, false) ? tips_ : other_snapshots_).erase(node.snapshot_place);
   free_snapshots_.push_back(std::exchange(node.snapshot, -1));
 }
 

@@ -19,7 +19,9 @@ namespace tandem {
 // sequence uses stay until their room is needed, and then move to RAM. It is plain bookkeeping: what has to be copied
 // is appended to `moves`.
 //
-// A model that also keeps state in its slot can resume only at a node that has a snapshot of that.
+// A model that also keeps state in its slot can resume only at a node that has a snapshot of that. Up to half of the
+// snapshots are *tips*: the latest that were taken at a branch or resumed from, and each sequence's newest. When room
+// runs out the others are thinned, the old and the closely spaced first.
 class PrefixCache {
   struct Node;
 
@@ -38,6 +40,7 @@ class PrefixCache {
     std::string salt_;
     std::vector<int32_t> pages_;
     std::vector<Node*> nodes_;
+    Node* newest_snapshot_ = nullptr;  // of those that are not at a branch
   };
 
   PrefixCache(int pages, const PrefixPlan& plan);
@@ -46,6 +49,8 @@ class PrefixCache {
   [[nodiscard]] int stride() const;
   // How many of these tokens need not be computed.
   int reusable(const Lease& lease, std::span<const int32_t> tokens);
+  // How many would be, if there were a snapshot at every stride.
+  int known(const Lease& lease, std::span<const int32_t> tokens);
 
   // Fills an empty lease with pages for `length` tokens, starting with `reused`, which is all reusable. Without
   // enough pages it changes nothing, and returns false.
@@ -57,8 +62,8 @@ class PrefixCache {
 
   // Room for a snapshot, which must then be either kept or dropped.
   std::optional<int> reserve_snapshot();
-  // It holds the state after the first `tokens` of the lease, which have been published.
-  void keep_snapshot(int snapshot, const Lease& lease, int tokens);
+  // The lease's tokens up to the snapshot have been published.
+  void keep_snapshot(const SnapshotOrder& order, Lease& lease);
   void drop_snapshot(int snapshot) { free_snapshots_.push_back(snapshot); }
 
   // Forgets all that no sequence uses.
@@ -80,19 +85,25 @@ class PrefixCache {
   struct Node {
     uint64_t id = 0;
     const Key* key = nullptr;
+    const Node* parent = nullptr;
     int users = 0;
     int page = -1;
     int ram_page = -1;      // if it has no page
     Queue::iterator place;  // in idle_ or in_ram_, if it has no users
     int snapshot = -1;
-    Queue::iterator snapshot_place;
+    bool is_tip = false;
+    Queue::iterator snapshot_place;  // in tips_ or other_snapshots_
+    uint64_t snapshot_used = 0;      // snapshots_taken_ at the time
   };
 
   static Key key_after(const std::string& salt, std::span<Node* const> path, std::span<const int32_t> tokens);
+  std::vector<Node*> find_pages(const std::string& salt, std::span<const int32_t> tokens);
   std::vector<Node*> find_path(const std::string& salt, std::span<const int32_t> tokens);
   void use(Node& node);
   int take_page(std::vector<StateMove>& moves);
   void set_page(Node& node, int page);
+  void renew_snapshot(Node& node, bool is_tip);
+  [[nodiscard]] Node& cheapest_snapshot() const;
   void remove_snapshot(Node& node);
   void forget_oldest(Queue& queue);
 
@@ -105,7 +116,9 @@ class PrefixCache {
   // A node joins each of these two after its children, so prefixes shrink from their ends.
   Queue idle_;
   Queue in_ram_;
-  Queue with_snapshots_;
+  Queue tips_;
+  Queue other_snapshots_;
+  uint64_t snapshots_taken_ = 0;
 };
 
 }  // namespace tandem

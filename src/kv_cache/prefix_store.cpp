@@ -8,8 +8,6 @@
 namespace tandem {
 namespace {
 
-constexpr int kPagesPerSpan = kSnapshotTokens / kPageTokens;
-
 bool ends(const Segment& segment, const SnapshotOrder& order) {
   return order.tokens == segment.position + std::ssize(segment.tokens);
 }
@@ -17,13 +15,16 @@ bool ends(const Segment& segment, const SnapshotOrder& order) {
 }  // namespace
 
 PrefixStore::PrefixStore(Backend& backend, const KvCache& state, const PrefixPlan& plan)
-    : backend_(backend), state_(state), targets_{backend.allocate_mapped(plan.snapshots * sizeof(SnapshotTarget))} {}
+    : backend_(backend),
+      state_(state),
+      span_pages_(pages_per_span(plan.recurrent)),
+      targets_{backend.allocate_mapped(plan.snapshots * sizeof(SnapshotTarget))} {}
 
 PrefixPlan PrefixStore::allocate(std::span<PrefixStore* const> stores, const PrefixPlan& wanted) {
   size_t widest_span = 1;
   for (const PrefixStore* store : stores) widest_span = std::max(widest_span, store->span_bytes());
   const int spans_per_piece = static_cast<int>(std::max<size_t>(kPinnedPieceBytes / widest_span, 1));
-  const int wanted_spans = wanted.ram_pages / kPagesPerSpan;
+  const int wanted_spans = wanted.ram_pages / pages_per_span(wanted.recurrent);
   int spans = 0;
   while (spans < wanted_spans) {
     const int more = std::min(spans_per_piece, wanted_spans - spans);
@@ -32,8 +33,9 @@ PrefixPlan PrefixStore::allocate(std::span<PrefixStore* const> stores, const Pre
   }
 
   PrefixPlan plan{.enabled = wanted.enabled && (wanted.snapshots == 0 || spans > 0),
-                  .ram_pages = spans * kPagesPerSpan,
-                  .snapshots = std::min(wanted.snapshots, spans)};
+                  .ram_pages = spans * pages_per_span(wanted.recurrent),
+                  .snapshots = std::min(wanted.snapshots, spans),
+                  .recurrent = wanted.recurrent};
   for (PrefixStore* store : stores) {
     store->spans_per_piece_ = spans_per_piece;
     store->pieces_.resize(ceil_div(spans, spans_per_piece));  // gives back a piece that a later rank could not match
@@ -42,18 +44,18 @@ PrefixPlan PrefixStore::allocate(std::span<PrefixStore* const> stores, const Pre
   return plan;
 }
 
-size_t PrefixStore::span_bytes() const { return kPagesPerSpan * state_.page_bytes() + state_.snapshot_bytes(); }
+size_t PrefixStore::span_bytes() const { return span_pages_ * state_.page_bytes() + state_.snapshot_bytes(); }
 
 bool PrefixStore::try_add_piece(int spans) {
   Buffer memory = backend_.try_allocate_mapped(spans * span_bytes());
   if (!memory) return false;
-  std::byte* snapshots = memory.get() + spans * kPagesPerSpan * state_.page_bytes();
+  std::byte* snapshots = memory.get() + spans * span_pages_ * state_.page_bytes();
   pieces_.push_back({std::move(memory), snapshots});
   return true;
 }
 
 std::byte* PrefixStore::page(int index) const {
-  const int pages_per_piece = spans_per_piece_ * kPagesPerSpan;
+  const int pages_per_piece = spans_per_piece_ * span_pages_;
   return pieces_[index / pages_per_piece].memory.get() + index % pages_per_piece * state_.page_bytes();
 }
 

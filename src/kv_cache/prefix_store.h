@@ -11,7 +11,7 @@
 namespace tandem {
 
 // One rank's RAM for the prefix cache: pages that have left the device, and snapshots of slots. With a GPU it is
-// pinned, and so comes in pieces. A piece holds the pages and the snapshots of some spans of kSnapshotTokens tokens.
+// pinned, and so comes in pieces. A piece holds the pages and the snapshots of some of the plan's spans.
 class PrefixStore {
  public:
   // It has no room until allocate().
@@ -40,6 +40,7 @@ class PrefixStore {
 
   Backend& backend_;
   const KvCache& state_;
+  int span_pages_;
   int spans_per_piece_ = 0;  // the last may have fewer
   std::vector<Piece> pieces_;
   Array<SnapshotTarget> targets_;

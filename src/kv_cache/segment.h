@@ -11,6 +11,7 @@ namespace tandem {
 struct SnapshotOrder {
   int tokens = 0;
   int snapshot = 0;
+  bool at_branch = false;  // a later request is likely to resume just here
 };
 
 // A copy between the KV cache and the prefix cache's RAM.

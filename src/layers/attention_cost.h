@@ -23,6 +23,7 @@ struct AttentionCost {
   int ratio = 1;            // tokens for each key
   int most_keys = INT_MAX;  // that a token sees
   bool is_window = false;   // so neighbouring tokens see nearly the same keys
+  bool is_state = false;    // recurrent state counts as one key, which a step's tokens share
 
   // Of `count` tokens from `position` on.
   [[nodiscard]] AttentionWork of(int position, int count) const {
@@ -32,7 +33,7 @@ struct AttentionCost {
     };
     const double end = 1.0 * position + count;
     const double keys = std::min(end / ratio, is_window ? most_keys + count - 1.0 : 1.0 * most_keys * count);
-    return {operations * (pairs_before(end) - pairs_before(position)), keys * key_bytes};
+    return {operations * (pairs_before(end) - pairs_before(position)), (is_state ? 1 : keys) * key_bytes};
   }
 };
 

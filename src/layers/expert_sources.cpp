@@ -57,6 +57,8 @@ FindExpert choose_finder(ModelParts& parts, const ExpertNames& names, int count,
     const bool fused = checkpoint.contains(name("gate_up") + ".weight");
     return stacked(checkpoint, name(fused ? "gate_up" : "gate"), fused ? "" : name("up"), name("down"), count, spec);
   }
+  if (checkpoint.contains(names.prefix + "gate_up_proj"))  // as transformers 5 holds them
+    return stacked(checkpoint, names.prefix + "gate_up_proj", "", names.prefix + "down_proj", count, spec);
   if (names.stacked_gate_up == nullptr) return one_by_one(checkpoint, names, spec);
   return stacked(checkpoint, names.prefix + names.stacked_gate_up, "", names.prefix + names.stacked_down, count, spec);
 }

@@ -9,7 +9,7 @@ namespace {
 
 // The query, key and value projections. llama.cpp's converter can fuse them, in that order, into one matrix.
 std::array<MatrixSource, 3> find_projections(DenseWeights& weights, const std::string& prefix, const GqaSpec& spec) {
-  const int queries = spec.heads * spec.head_dim;
+  const int queries = spec.heads * spec.head_dim * (spec.gated ? 2 : 1);
   const int keys = spec.kv_heads * spec.head_dim;
   const auto find = [&](const char* module, int rows) {
     return weights.find({prefix + module, rows}, spec.hidden, spec.storage);
@@ -34,6 +34,23 @@ std::array<DeviceArray<const float>, 3> declare_biases(DenseWeights& weights, co
   return {fused, fused.from(queries), fused.from(queries + keys)};
 }
 
+// A rank's rows of those matrices, in the order of Gqa::projected_.
+std::vector<MatrixSource> own_projections(const std::array<MatrixSource, 3>& qkv, const GqaSpec& spec,
+                                          const RankHeads& own) {
+  const int dim = spec.head_dim;
+  const Range keys = own.groups.times(dim);
+  if (!spec.gated) return {qkv[0].part(own.heads.times(dim)), qkv[1].part(keys), qkv[2].part(keys)};
+  std::vector<MatrixSource> rows;
+  const auto add_each_head = [&](int offset) {
+    for (int head = own.heads.first; head < own.heads.end(); ++head)
+      rows.push_back(qkv[0].part(2 * head * dim + offset, dim));
+  };
+  add_each_head(0);
+  rows.insert(rows.end(), {qkv[1].part(keys), qkv[2].part(keys)});
+  add_each_head(dim);
+  return rows;
+}
+
 }  // namespace
 
 Gqa::Gqa(ModelParts& parts, const std::string& prefix, const GqaSpec& spec, Rotation rotation)
@@ -47,7 +64,7 @@ Gqa::Gqa(ModelParts& parts, const std::string& prefix, const GqaSpec& spec, Rota
                                            fewest_to_fill(dim, group_columns(output.format))});
   const Range queries = own_.heads.times(dim);
   const Range keys = own_.groups.times(dim);
-  qkv_ = weights.linear(std::array{qkv[0].part(queries), qkv[1].part(keys), qkv[2].part(keys)});
+  qkv_ = weights.linear(own_projections(qkv, spec, own_));
   output_ = &weights.matrix(output.column_part(queries));
   cache_ = &parts.state.declare_cache(2 * keys.count, 1, 2 * keys.count);
   if (!own_.idle) parts.attention_costs.push_back({4.0 * queries.count, cache_->entry_bytes()});
@@ -128,6 +145,7 @@ void Gqa::forward(const Pass& pass, Rows x, Rows out) const {
                   .scale = spec_.scale,
                   .entries = *cache_},
                  queries, attended);
+  if (spec_.gated) backend.sigmoid_gate(projected.columns(queries.width + 2 * kv_width, queries.width), attended);
   backend.linear(*output_, attended, out);
 }
 

@@ -20,6 +20,7 @@ struct GqaSpec {
   float scale = 1;  // on the scores
   Storage storage;
   bool biases = false;  // on queries, keys and values; not with a norm across heads
+  bool gated = false;   // in q_proj a gate follows each head, and its sigmoid multiplies that head's output
 };
 
 // Grouped-query attention (GQA), causal over the whole context. RoPE rotates the first dimensions of each head.
@@ -44,7 +45,7 @@ class Gqa final : public Block {
   DeviceArray<const float> key_bias_;
   DeviceArray<const float> value_bias_;
   const PagedCache* cache_ = nullptr;  // for each token, this rank's keys and then its values
-  Activation projected_;               // queries, keys, then values
+  Activation projected_;               // queries, keys, values, then any gates
   Activation attended_;                // [tokens, this rank's heads * head_dim]
   Activation mean_squares_;            // [tokens, 2]: of the queries and of the keys, for a norm across ranks
 };

@@ -16,6 +16,7 @@ Mlp::Mlp(ModelParts& parts, const std::string& prefix, const MlpSpec& spec) : sw
   gate_up_ = weights.linear(std::array{gate.part(width), up.part(width)});
   down_ = &weights.matrix(down.column_part(width));
   projected_ = parts.workspace.declare("projected", gate_up_.rows());
+  if (!spec.output_gate.empty()) output_gate_ = &weights.matrix({spec.output_gate, 1}, spec.hidden, {});
 }
 
 void Mlp::forward(const Pass& pass, Rows x, Rows out) const {
@@ -25,6 +26,9 @@ void Mlp::forward(const Pass& pass, Rows x, Rows out) const {
   gate_up_(pass.backend, x, gate_up);
   pass.backend.swiglu(gate_up, swiglu_limit_, activations);
   pass.backend.linear(*down_, activations, out);
+  if (output_gate_ == nullptr) return;
+  pass.backend.linear(*output_gate_, x, gate_up.columns(0, 1));
+  pass.backend.sigmoid_gate(gate_up.columns(0, 1), out);
 }
 
 }  // namespace tandem

@@ -15,6 +15,7 @@ struct MlpSpec {
   const char* gate = "gate_proj";
   const char* up = "up_proj";
   const char* down = "down_proj";
+  std::string output_gate;  // optional: a module [1, hidden], whose sigmoid multiplies the output
 };
 
 // SwiGLU: down(silu(gate(x)) * up(x)), with gate and up [width, hidden] and down [hidden, width]. A rank holds a range
@@ -30,6 +31,7 @@ class Mlp final : public Block {
   bool idle_ = false;
   Linear gate_up_;
   const Matrix* down_ = nullptr;
+  const Matrix* output_gate_ = nullptr;
   Activation projected_;  // gate, then up; the activations overwrite gate
 };
 

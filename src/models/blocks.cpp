@@ -24,18 +24,22 @@ GqaSpec read_gqa(const Config& config, QueryKeyNorm norm, double default_epsilon
   return spec;
 }
 
-DecoderSpec with_gqa(const Config& config, ModelParts& parts, const GqaSpec& attention, double default_rotated_share) {
-  for (const std::string& type : config.texts("layer_types")) {
-    if (type != "full_attention") config.refuse("layer_types", "may hold only full_attention; choose another model");
-  }
+BlockBuilder gqa_builder(const Config& config, ModelParts& parts, const GqaSpec& attention,
+                         double default_rotated_share) {
   if (!attention.biases) require_flag(config, "attention_bias", false);
   const int rotated =
       read_rotated_dimensions(config, rope_section(config), "rotary_dim", attention.head_dim, default_rotated_share);
   const Rotation rotation = read_rotation(config, parts.weights, rotated, config.flag("rope_adjacent_pairs", false));
-  return {.epsilon = attention.epsilon,
-          .attention = [&parts, attention, rotation](int /*layer*/, const std::string& prefix) {
-            return std::make_unique<Gqa>(parts, prefix + "self_attn.", attention, rotation);
-          }};
+  return [&parts, attention, rotation](int /*layer*/, const std::string& prefix) {
+    return std::make_unique<Gqa>(parts, prefix + "self_attn.", attention, rotation);
+  };
+}
+
+DecoderSpec with_gqa(const Config& config, ModelParts& parts, const GqaSpec& attention, double default_rotated_share) {
+  for (const std::string& type : config.texts("layer_types")) {
+    if (type != "full_attention") config.refuse("layer_types", "may hold only full_attention; choose another model");
+  }
+  return {.epsilon = attention.epsilon, .attention = gqa_builder(config, parts, attention, default_rotated_share)};
 }
 
 MlpSpec read_mlp(const Config& config, std::string_view width_key, std::string_view module) {
@@ -51,14 +55,19 @@ std::unique_ptr<Block> dense_mlp(const Config& config, ModelParts& parts, const 
 }
 
 std::unique_ptr<Block> softmax_moe(const Config& config, ModelParts& parts, std::string router, bool normalize,
-                                   const ExpertNames& names, std::string_view width_key) {
+                                   const ExpertNames& names, std::string_view width_key, std::optional<Mlp> shared) {
   // transformers writes either key, depending on its version.
   const int experts =
       config.integer(config.has("num_local_experts") ? "num_local_experts" : "num_experts", 1, kMaxExperts);
   const int picks = config.integer("num_experts_per_tok", 1, std::min(kMaxPicks, experts));
   RouterSpec spec{std::move(router), {.score = RouterScore::kSoftmax, .picks = picks, .normalize = normalize}};
   return std::make_unique<Moe>(parts, std::move(spec),
-                               find_experts(parts, names, experts, read_mlp(config, width_key, {})));
+                               find_experts(parts, names, experts, read_mlp(config, width_key, {})), std::move(shared));
+}
+
+bool is_dense_qwen_layer(const Config& config, int layer) {
+  return std::ranges::count(config.integers("mlp_only_layers"), layer) > 0 ||
+         (layer + 1) % config.integer("decoder_sparse_step", 1, INT_MAX, 1) != 0;
 }
 
 RouterSpec biased_router(const Config& config, ModelParts& parts, std::string module, const std::string& bias,

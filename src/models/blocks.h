@@ -15,8 +15,10 @@ namespace tandem {
 
 // Heads and sizes, with scores scaled by 1 / sqrt(head_dim).
 GqaSpec read_gqa(const Config& config, QueryKeyNorm norm, double default_epsilon);
-// A decoder with that attention in every layer, still without its feed-forward block. The config says what share of a
-// head is rotated, or else `default_rotated_share` does.
+// The config says what share of a head is rotated, or else `default_rotated_share` does.
+BlockBuilder gqa_builder(const Config& config, ModelParts& parts, const GqaSpec& attention,
+                         double default_rotated_share);
+// A decoder with that attention in every layer, still without its feed-forward block.
 DecoderSpec with_gqa(const Config& config, ModelParts& parts, const GqaSpec& attention,
                      double default_rotated_share = 1);
 
@@ -27,7 +29,10 @@ std::unique_ptr<Block> dense_mlp(const Config& config, ModelParts& parts, const 
 
 // Routed experts that are chosen by the softmax of the matrix `router`. With `normalize`, a token's weights sum to 1.
 std::unique_ptr<Block> softmax_moe(const Config& config, ModelParts& parts, std::string router, bool normalize,
-                                   const ExpertNames& names, std::string_view width_key);
+                                   const ExpertNames& names, std::string_view width_key,
+                                   std::optional<Mlp> shared = {});
+// Whether Qwen's config gives this layer a dense MLP instead.
+bool is_dense_qwen_layer(const Config& config, int layer);
 
 // Sigmoid scores. The tensor `bias` is added to choose the experts, and has no part in their weights.
 RouterSpec biased_router(const Config& config, ModelParts& parts, std::string module, const std::string& bias,

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <functional>
 
 #include "checkpoint/gguf/gguf.h"
 #include "checkpoint/model_files.h"
@@ -10,10 +11,9 @@
 namespace tandem {
 namespace {
 
-template <class Name>
-const Family* family_where(Name name_of_family, std::string_view name) {
+const Family* family_where(const std::function<bool(const Family&)>& matches) {
   const std::span<const Family> families = all_families();
-  const auto found = std::ranges::find(families, name, name_of_family);
+  const auto found = std::ranges::find_if(families, matches);
   return found == families.end() ? nullptr : &*found;
 }
 
@@ -31,14 +31,16 @@ ChatDefaults defaults_of(const Family* family, const Config& generation) {
 ChatDefaults chat_defaults_of(const std::filesystem::path& model) {
   if (is_gguf(model)) {
     const Gguf gguf(model);
-    const auto in_gguf = [](const Family& family) { return family.gguf.architecture; };
-    return defaults_of(family_where(in_gguf, gguf.metadata().text("general.architecture")), gguf.generation_config());
+    const std::string name = gguf.metadata().text("general.architecture");
+    return defaults_of(family_where([&](const Family& each) { return each.gguf.architecture == name; }),
+                       gguf.generation_config());
   }
   // model_type comes first, as some releases take an older family's architecture so that older programs load them.
   const Config config = load_model_config(model);
-  const Family* family = family_where(&Family::model_type, config.text("model_type", ""));
+  const Family* family =
+      family_where([&](const Family& each) { return each.model_type == config.text("model_type", ""); });
   if (family == nullptr && config.has("architectures"))
-    family = family_where(&Family::architecture, architecture_of(config));
+    family = family_where([&](const Family& each) { return each.is_named(architecture_of(config)); });
   return defaults_of(family, load_generation_config(model));
 }
 

@@ -54,7 +54,7 @@ Family deepseek_v3_family() {
 Family kimi_k25_family() {
   Family family = deepseek_v3_family();
   family.architecture = "KimiK25ForConditionalGeneration";
-  family.saved_architecture = "Kimi_K25ForConditionalGeneration";
+  family.other_architecture = "Kimi_K25ForConditionalGeneration";
   family.model_type = "kimi_k25";
   family.gguf = {};
   family.skipped.vision_prefixes = {"vision_tower.", "mm_projector.", "model.vision_tower.", "model.mm_projector."};

@@ -30,8 +30,8 @@ struct FamilyChat {
 
 struct Family {
   std::string_view architecture;  // in config.json's `architectures`
-  std::optional<std::string_view>
-      saved_architecture;  // what transformers' save_pretrained() writes there, if that differs
+  // A second name, such as that of the text model alone, or what transformers' save_pretrained() writes.
+  std::optional<std::string_view> other_architecture;
   std::string_view model_type;
   // Checks the config, and declares the model's tensors, caches and activations to `parts`. Allocates nothing.
   std::unique_ptr<Model> (*build)(const Config& config, ModelParts& parts) = nullptr;
@@ -41,6 +41,10 @@ struct Family {
   GgufDescription gguf;
   SkippedTensors skipped;
   FamilyChat chat;
+
+  [[nodiscard]] bool is_named(std::string_view name) const {
+    return architecture == name || other_architecture == name;
+  }
 };
 
 }  // namespace tandem

@@ -1,8 +1,5 @@
 // Qwen3-MoE: grouped-query attention with a norm on each query and key head, and softmax routing.
 
-#include <algorithm>
-#include <climits>
-
 #include "models/blocks.h"
 #include "models/family.h"
 
@@ -10,12 +7,9 @@ namespace tandem {
 namespace {
 
 std::unique_ptr<Model> build_qwen3_moe(const Config& config, ModelParts& parts) {
-  const std::vector<int> dense_layers = config.integers("mlp_only_layers");
-  const int period = config.integer("decoder_sparse_step", 1, INT_MAX, 1);
   DecoderSpec spec = with_gqa(config, parts, read_gqa(config, QueryKeyNorm::kPerHead, 1e-6));
   spec.feed_forward = [&](int layer, const std::string& prefix) {
-    if (std::ranges::count(dense_layers, layer) > 0 || (layer + 1) % period != 0)
-      return dense_mlp(config, parts, prefix);
+    if (is_dense_qwen_layer(config, layer)) return dense_mlp(config, parts, prefix);
     return softmax_moe(config, parts, prefix + "mlp.gate", config.flag("norm_topk_prob", false),
                        {layer, prefix + "mlp.experts."}, "moe_intermediate_size");
   };

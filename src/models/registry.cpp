@@ -19,7 +19,10 @@
   FAMILY(minimax_m2)            \
   FAMILY(olmoe)                 \
   FAMILY(qwen3)                 \
-  FAMILY(qwen3_moe)
+  FAMILY(qwen3_5)               \
+  FAMILY(qwen3_5_moe)           \
+  FAMILY(qwen3_moe)             \
+  FAMILY(qwen3_next)
 
 namespace tandem {
 
@@ -42,7 +45,7 @@ const Family& find_family(const Config& config) {
   const std::string architecture = architecture_of(config);
   std::string known;
   for (const Family& family : all_families()) {
-    if (family.architecture == architecture || family.saved_architecture == architecture) return family;
+    if (family.is_named(architecture)) return family;
     known.append(known.empty() ? "" : ", ").append(family.architecture);
   }
   config.refuse("architectures",

@@ -44,6 +44,10 @@ std::optional<Splitting> splitting_named(std::string_view name) {
   }
   if (name == "glm4" || name == "llama-bpe") return {{.patterns = {by_words(R"(\p{N}{1,3})")}, .ignore_merges = true}};
   if (name == "qwen2") return {{.patterns = {by_words(R"(\p{N})")}, .nfc = true}};
+  if (name == "qwen35") {
+    return {{.patterns = {endings + "|" + lead + R"([\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*)" + spaces},
+             .nfc = true}};
+  }
   if (name == "minimax-m2") return {{.patterns = {by_case(upper, lower, R"([\r\n/])")}, .nfc = true}};
   if (name == "kimi-k2") {
     return {

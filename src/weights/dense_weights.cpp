@@ -12,7 +12,7 @@ namespace {
 
 constexpr size_t kJobBytes = size_t{8} << 20;
 
-size_t element_count(const TensorInfo& tensor) {
+size_t element_count(const auto& tensor) {
   return std::reduce(tensor.shape.begin(), tensor.shape.end(), int64_t{1}, std::multiplies{});
 }
 
@@ -66,29 +66,33 @@ Linear DenseWeights::linear(const std::vector<Part>& parts, int columns, const S
   return linear(sources);
 }
 
-DeviceArray<const float> DenseWeights::floats(const TensorSpec& published, float factor) {
+DeviceArray<const float> DenseWeights::floats(const TensorSpec& published) {
+  return derived(published, element_count(published), [](auto values, int index) { return values[index]; });
+}
+
+DeviceArray<const float> DenseWeights::derived(const TensorSpec& published, size_t count, Derive derive) {
   const std::string& dtype = find_present(checkpoint_, published).dtype;
   const std::optional<Format> blocks = ggml_block_format(dtype);
   const TensorInfo& tensor =
       find_tensor(checkpoint_, published, {"BF16", "F16", "F32", blocks ? name_of(*blocks) : ""});
-  return add_array<float>(element_count(tensor), [this, &tensor, blocks, factor](ReadBuffer& buffer, float* out) {
-    const std::span values(out, element_count(tensor));
-    if (blocks) {
-      read_floats(whole_tensor(checkpoint_, tensor), buffer, out);
-    } else {
-      read_as_floats(checkpoint_, tensor, 0, values, buffer.raw);
-    }
-    for (float& value : values) {
-      if (!std::isfinite(value)) {
-        fail("{}: tensor {} holds NaN or infinity; download the file again", tensor.file, tensor.name);
-      }
-      value *= factor;
-    }
-  });
+  return add_array<float>(
+      count, [this, &tensor, blocks, count, derive = std::move(derive)](ReadBuffer& buffer, float* out) {
+        std::vector<float> values(element_count(tensor));
+        if (blocks) {
+          read_floats(whole_tensor(checkpoint_, tensor), buffer, values.data());
+        } else {
+          read_as_floats(checkpoint_, tensor, 0, values, buffer.raw);
+        }
+        if (!std::ranges::all_of(values, [](float value) { return std::isfinite(value); }))
+          fail("{}: tensor {} holds NaN or infinity; download the file again", tensor.file, tensor.name);
+        for (size_t index = 0; index < count; ++index) out[index] = derive(values, static_cast<int>(index));
+      });
 }
 
 DeviceArray<const float> DenseWeights::norm(const std::string& module, int width, const char* dtype, float factor) {
-  return floats({module + ".weight", dtype, {width}, TensorSpec::Fill::kPositive}, factor);
+  const float offset = zero_centred_norms_ ? 1 : 0;
+  return derived({module + ".weight", dtype, {width}, TensorSpec::Fill::kPositive, zero_centred_norms_ ? 0.1F : 1},
+                 width, [=](auto weights, int index) { return (offset + weights[index]) * factor; });
 }
 
 DeviceArray<const int32_t> DenseWeights::ids(const std::string& name, int rows, int columns, int bound) {

@@ -55,9 +55,15 @@ class DenseWeights {
   Linear linear(std::span<const MatrixSource> sources);
   Linear linear(const std::vector<Part>& parts, int columns, const Storage& published);
 
-  // Any float type in the file, or any of GGUF's, times `factor`.
-  DeviceArray<const float> floats(const TensorSpec& published, float factor = 1);
+  // Any float type in the file, or any of GGUF's.
+  DeviceArray<const float> floats(const TensorSpec& published);
+  // `count` values, of which derive(values, index) makes each from those of such a tensor.
+  using Derive = std::function<float(std::span<const float> values, int index)>;
+  DeviceArray<const float> derived(const TensorSpec& published, size_t count, Derive derive);
+  // Times `factor`.
   DeviceArray<const float> norm(const std::string& module, int width, const char* dtype = "BF16", float factor = 1);
+  // Makes norm() add 1 to each weight, for a model that stores them centred on zero.
+  void use_zero_centred_norms() { zero_centred_norms_ = true; }
   // I64 or I32 in the file, each below `bound`.
   DeviceArray<const int32_t> ids(const std::string& name, int rows, int columns, int bound);
   template <class T>
@@ -91,6 +97,7 @@ class DenseWeights {
   }
 
   Checkpoint& checkpoint_;
+  bool zero_centred_norms_ = false;
   Layout layout_;
   Buffer memory_;
   std::deque<Matrix> matrices_;

@@ -256,8 +256,11 @@ MatrixSource find_matrix(Checkpoint& checkpoint, const std::string& module, int 
 
 MatrixSource find_stacked_matrices(Checkpoint& checkpoint, const std::string& module, int count, int rows,
                                    int columns) {
-  const TensorSpec spec{
-      module + ".weight", "BF16", {count, rows, columns}, Fill::kCentred, 1 / std::sqrt(static_cast<float>(columns))};
+  const TensorSpec spec{checkpoint.contains(module) ? module : module + ".weight",
+                        "BF16",
+                        {count, rows, columns},
+                        Fill::kCentred,
+                        1 / std::sqrt(static_cast<float>(columns))};
   const TensorInfo& tensor = find_present(checkpoint, spec);
   // ik_llama.cpp's converter writes the same bytes with two dimensions.
   if (tensor.shape != Shape{int64_t{count} * rows, columns}) require_shape(tensor, spec.shape);

@@ -17,8 +17,8 @@ struct Storage {
 MatrixSource find_matrix(Checkpoint& checkpoint, const std::string& module, int rows, int columns,
                          const Storage& published, float gain = 1);
 
-// `module`.weight as [count, rows, columns] or [count * rows, columns], taken as one tall matrix. It holds floats, or
-// one of GGUF's types.
+// `module` or `module`.weight, as [count, rows, columns] or [count * rows, columns], taken as one tall matrix. It holds
+// floats, or one of GGUF's types.
 MatrixSource find_stacked_matrices(Checkpoint& checkpoint, const std::string& module, int count, int rows, int columns);
 
 // A tensor that needs no other, as a matrix whose rows are its last dimension.

@@ -155,7 +155,8 @@ const TensorInfo& find_tensor(Checkpoint& checkpoint, const TensorSpec& publishe
 }
 
 void require_shape(const TensorInfo& tensor, const std::vector<int64_t>& shape) {
-  if (tensor.shape == shape) return;
+  const auto squeezed = [](std::vector<int64_t> extents) { return std::erase(extents, 1), extents; };
+  if (squeezed(tensor.shape) == squeezed(shape)) return;
   fail("{}: tensor {} has shape [{}], but config.json implies [{}] for {}; use the config that came with these weights",
        tensor.file, tensor.name, fmt::join(tensor.shape, ", "), fmt::join(shape, ", "), tensor.dtype);
 }

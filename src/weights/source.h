@@ -75,6 +75,7 @@ const TensorInfo& find_present(Checkpoint& checkpoint, const TensorSpec& publish
 const TensorInfo& find_tensor(Checkpoint& checkpoint, const TensorSpec& published,
                               std::initializer_list<std::string_view> also = {});
 
+// Dimensions of 1 do not count, as llama.cpp's tools drop them.
 void require_shape(const TensorInfo& tensor, const std::vector<int64_t>& shape);
 [[noreturn]] void refuse_dtype(const TensorInfo& tensor, std::string_view expected);
 

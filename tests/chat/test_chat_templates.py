@@ -125,6 +125,8 @@ def published_template(source: str) -> str:
         "kimi-k2/chat_template.jinja",
         "minimax-m2/chat_template.jinja",
         "qwen3-30b-a3b/chat_template.jinja",
+        *(f"qwen3.5/chat_template.{release}.jinja" for release in ("3.5", "3.6")),
+        "qwen3.8-flash-next/chat_template.jinja",
     ],
 )
 def test_published_template(
@@ -134,7 +136,9 @@ def test_published_template(
     monkeypatch.setattr(ImmutableSandboxedEnvironment, "is_safe_attribute", SandboxedEnvironment.is_safe_attribute)
     template = published_template(source)
     load(probe, tmp_path, template)
-    assert probe("render", request=REQUESTS[case]) == jinja2_prompt(template, REQUESTS[case])
+    # Qwen3.8 refuses the effort "high", which becomes the nearest that it takes.
+    fitted = {"reasoning_effort": "xhigh"} if case == "effort" and source.startswith("qwen3.8") else {}
+    assert probe("render", request=REQUESTS[case]) == jinja2_prompt(template, REQUESTS[case] | fitted)
 
 
 @pytest.mark.parametrize(

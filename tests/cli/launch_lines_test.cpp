@@ -96,11 +96,12 @@ std::string early_refusal(const std::string& line) {
 }
 
 bool names_a_served_family(std::string_view line) {
-  constexpr std::array kServed{"DeepSeek-V", "deepseek-v", "DeepSeek-R1", "DeepSeek-Math",   "Kimi-K2-",
+  constexpr std::array kServed{"DeepSeek-V", "deepseek-v", "DeepSeek-R1", "DeepSeek-Math",   "Kimi-K2",
+                               "GLM-5",      "Qwen3.5",    "Qwen3.6",     "Qwen3-Next",      "Qwen3-Coder-Next",
                                "kimi-k2-",   "kimi-base",  "MiniMax-M2",  "minimax-m2",      "GLM-4.",
                                "Qwen3-30B",  "Qwen3-235B", "Llama-3.",    "Qwen3-Coder-30B", "Qwen3-Coder-480B"};
   return std::ranges::any_of(kServed, [&](const char* name) { return mentions(line, name); }) &&
-         !mentions(line, "GLM-4.5V") && !mentions(line, "GLM-4.7-Flash");
+         !mentions(line, "GLM-4.5V") && !mentions(line, "GLM-4.7-Flash") && !mentions(line, "GLM-5.3-Flash");
 }
 
 TEST(LaunchLine, EveryPublishedOneIsTakenOrRefusedWithItsRemedy) {

@@ -174,5 +174,19 @@ TEST(Plan, RefusesWithTheBytesNeeded) {
   EXPECT_EQ(refusal({.gpu_experts_per_layer = 40}, machine(125, 80)), "");
 }
 
+// Qwen3.5-122B: 36 layers have 64 heads of 128 by 128 floats, and 12 have 2 KB of keys and values for each token.
+TEST(MemoryPlan, RecurrentStateGetsFewerSlotsAndSnapshots) {
+  MemoryNeeds needs = kNeeds;
+  needs.page = size_t{12} * 2048 * 128;
+  needs.slot = needs.snapshot = size_t{36} * 64 * 128 * 128 * 4;
+  needs.recurrent = true;
+  const MemoryPlan plan = plan_memory({}, needs, machine(256, 24));
+  EXPECT_EQ(plan.slots, 7);
+  EXPECT_EQ(plan.prefixes.snapshots, 39);
+  EXPECT_EQ(plan.prefixes.ram_pages * kPageTokens, 39 * 2048);
+  EXPECT_EQ(plan_memory({}, needs, machine(256, 141)).slots, 32);
+  EXPECT_EQ(plan_memory({.max_running_requests = 16}, needs, machine(256, 24)).slots, 16);
+}
+
 }  // namespace
 }  // namespace tandem

@@ -106,7 +106,8 @@ TEST_P(TensorTable, EveryTensorIsUsedOrIsADraftLayers) {
   const Leftovers leftovers(config, checkpoint.unused());
   std::ptrdiff_t drafts = 0;
   for (const std::string& tensor : checkpoint.unused()) {
-    if (tensor.starts_with("vision_tower.") || tensor.starts_with("mm_projector.")) {
+    if (tensor.starts_with("vision_tower.") || tensor.starts_with("mm_projector.") ||
+        tensor.starts_with("model.visual.")) {
       ASSERT_EQ(leftovers.judge(tensor), Leftover::kVision) << tensor;
       continue;
     }
@@ -157,6 +158,8 @@ INSTANTIATE_TEST_SUITE_P(
                   "tensors.k2.6.tsv"},
         Published{"Glm52", "glm-5", "model.layers.78.", 75 * 256, 37'757'952, 20.63e9, 89'856 + 21 * 256,
                   "config.5.3-fp8.json", "tensors.5.2-fp8.tsv"},
+        Published{"Qwen36", "qwen3.5", "mtp.", 40 * 256, 6'291'456, 4.90e9, 20'480, "config.35b-a3b.json",
+                  "tensors.3.6-35b-a3b.tsv"},
         Published{"MiniMaxM2", "minimax-m2", "model.layers.62.", 62 * 256, 14'159'232, 5.39e9, 253'952},
         Published{"MiniMaxM27", "minimax-m2", "model.layers.62.", 62 * 256, 14'159'232, 5.39e9, 253'952,
                   "config.m2.7.json"},

@@ -11,7 +11,15 @@ JOBS = [Job(120, 150, seed=10), Job(101, 170, seed=11), Job(90, 175, seed=12)]
 
 
 @pytest.mark.parametrize(
-    ("name", "setup"), [CPU.param("v4"), CPU.chunked(37).param("llama"), gpu_with(120).param("v4"), GPU.param("llama")]
+    ("name", "setup"),
+    [
+        CPU.param("v4"),
+        CPU.chunked(37).param("llama"),
+        CPU.param("qwen35"),
+        gpu_with(5).param("qwen35"),
+        gpu_with(120).param("v4"),
+        GPU.param("llama"),
+    ],
 )
 def test_sequences_that_outgrow_the_pool(subjects, name, setup):
     subject = subjects(name)

@@ -8,12 +8,15 @@ from support.setups import CPU, GPU, gpu_with
 from support.subject import random_tokens
 from support.workloads import SEED_DECIDES
 
-# The second takes snapshots at the ends of steps, and the others inside them too.
+# Those with steps of 128 take snapshots at the ends of steps, and the others inside them too.
 PLACES = [
     CPU.chunked(1024).param("v4"),
     CPU.chunked(128).param("v4-0731"),
     CPU.chunked(37).param("v4"),
     CPU.param("llama"),
+    CPU.in_ranks(2).param("qwen35"),
+    CPU.chunked(128).param("qwen35"),
+    gpu_with(5).param("qwen35"),
     gpu_with(40).param("v4"),
     gpu_with(256).chunked(37).param("v4"),
     GPU.param("llama"),

@@ -16,7 +16,7 @@ def verify(subject, setup, *flags):
 
 
 @pytest.mark.parametrize("setup", [setup.param() for setup in SETUPS])
-@pytest.mark.parametrize("name", ["v4", "v32-amxint4", "minimax-gguf", "glm-nvfp4", "llama"])
+@pytest.mark.parametrize("name", ["v4", "v32-amxint4", "minimax-gguf", "glm-nvfp4", "llama", "qwen35"])
 def test_a_sound_build_passes(subjects, name, setup):
     result = verify(subjects(name), setup, "--json", "--chunked-prefill-size", 48)
     report = json.loads(result.stdout)
@@ -34,6 +34,7 @@ def test_a_sound_build_passes(subjects, name, setup):
         ("qwen3", "model.layers.1.mlp.experts.3.down_proj", 1, "feed-forward"),
         ("qwen3", "model.layers.1.mlp.gate.", 1, "router"),
         ("minimax-gguf", "blk.1.attn_q.", 1, "attention"),
+        ("qwen35", "model.layers.2.linear_attn.conv1d", 2, "attention"),
         ("llama", "lm_head", None, "head"),
     ],
 )

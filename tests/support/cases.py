@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from support import expert_families as families
-from support import faults, gqa_checkpoints, v4_checkpoints
+from support import faults, gqa_checkpoints, hybrid_checkpoints, v4_checkpoints
 from support.agreement import Distance
 from support.checkpoint import Checkpoint
 from support.converted import with_converted_experts
@@ -40,6 +40,7 @@ DENSE = tolerances(fp32=(0.03, 0.09), gpu=(0.055, 0.21))
 ROUTED = tolerances(fp32=(0.04, 0.3), gpu=(0.065, 0.45))
 BIASED = tolerances(fp32=(0.012, 0.04), gpu=(0.05, 0.05))
 INTEGER = tolerances(fp32=(0.012, 0.07), int8=(0.06, 0.11), gpu=(0.06, 0.11))
+HYBRID = tolerances(fp32=(0.008, 0.02), gpu=(0.025, 0.05))
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -246,6 +247,35 @@ CASES = {
         lambda: by_compressed_tensors(families.glm45(), "NVFP4", PROJECTIONS),
         INTEGER,
         faults=(faults.up_half_as_large_again,),
+    ),
+    "qwen35": Case(
+        hybrid_checkpoints.qwen35_moe,
+        HYBRID,
+        faults=(
+            faults.state_lost_at_one_boundary,
+            faults.filter_inputs_lost_at_one_boundary,
+            faults.key_heads_tiled,
+            faults.decay_bias_ignored,
+            faults.attention_gate_ignored,
+            faults.shared_expert_gate_ignored,
+            faults.one_stale_cache_row,
+            faults.one_token_left_out_of_the_state,
+        ),
+    ),
+    "qwen35-dense": Case(hybrid_checkpoints.qwen35_dense, HYBRID, faults=(faults.state_lost_at_one_boundary,)),
+    "qwen35-nvfp4": Case(
+        lambda: modelopt_nvfp4(hybrid_checkpoints.qwen35_moe()),
+        INTEGER,
+        faults=(faults.state_lost_at_one_boundary, faults.up_half_as_large_again),
+    ),
+    "qwen35-gguf": Case(
+        lambda: as_gguf(hybrid_checkpoints.qwen35_moe(), "Q4_K Q6_K Q8_0 Q5_K"),
+        tolerances(fp32=(0.014, 0.05), int8=(0.15, 0.45), gpu=(0.15, 0.45)),
+        faults=(faults.key_heads_tiled, faults.shared_expert_gate_ignored),
+    ),
+    "qwen3-next": Case(hybrid_checkpoints.qwen3_next, HYBRID, faults=(faults.key_heads_tiled,)),
+    "qwen3-next-fp8": Case(
+        lambda: fp8_blocks(hybrid_checkpoints.qwen3_next()), HYBRID, faults=(faults.decay_bias_ignored,)
     ),
     "v32-gguf": Case(
         lambda: as_gguf(families.deepseek_v32(), EVERY_TYPE, split_max_tensors=20, small_first_shard=True),

@@ -1,5 +1,6 @@
 """Mistakes to plant in the oracle. A tolerance that lets one of them through is too wide."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -165,6 +166,59 @@ def up_half_as_large_again(patches: Patches) -> None:
         return torch.cat([gate, 1.5 * up], 1)
 
     patches.change_weights("experts.gate_up_proj", enlarged)
+
+
+# Linear attention
+
+
+def _change_delta_rule(patches: Patches, change: Callable[[dict[str, torch.Tensor]], None]) -> None:
+    """Each input is [1, position, value head, ...]."""
+
+    def rule(inner: Any, query: Any, key: Any, value: Any, g: Any, beta: Any, **kwargs: Any) -> Any:
+        inputs = {"query": query.clone(), "key": key.clone(), "value": value, "g": g.clone(), "beta": beta.clone()}
+        change(inputs)
+        return inner(**inputs, **kwargs)
+
+    patches.wrap(patches.source, "torch_chunk_gated_delta_rule", rule)
+
+
+def state_lost_at_one_boundary(patches: Patches) -> None:
+    _change_delta_rule(patches, lambda inputs: inputs["g"][:, BOUNDARY].fill_(-50))
+
+
+def one_token_left_out_of_the_state(patches: Patches) -> None:
+    _change_delta_rule(patches, lambda inputs: inputs["beta"][:, BOUNDARY].fill_(0))
+
+
+def key_heads_tiled(patches: Patches) -> None:
+    heads = patches.model.config.linear_num_key_heads
+
+    def tile(inputs: dict[str, torch.Tensor]) -> None:
+        for name in ("query", "key"):
+            inputs[name] = inputs[name].unflatten(2, (heads, -1)).transpose(2, 3).flatten(2, 3)
+
+    _change_delta_rule(patches, tile)
+
+
+def decay_bias_ignored(patches: Patches) -> None:
+    patches.change_weights("dt_bias", torch.zeros_like)
+
+
+def filter_inputs_lost_at_one_boundary(patches: Patches) -> None:
+    def in_two_parts(inner: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return torch.cat([inner(part, *args, **kwargs) for part in x.tensor_split([BOUNDARY], -1)], -1)
+
+    patches.wrap(patches.source, "causal_conv1d_fn", in_two_parts)
+
+
+def attention_gate_ignored(patches: Patches) -> None:
+    head = patches.model.config.head_dim
+    is_query = torch.arange(2 * head * patches.model.config.num_attention_heads) // head % 2 == 0
+    patches.change_weights("q_proj.weight", lambda weight: weight * is_query[:, None])
+
+
+def shared_expert_gate_ignored(patches: Patches) -> None:
+    patches.change_weights("shared_expert_gate.weight", torch.zeros_like)
 
 
 # DeepSeek-V4

@@ -16,7 +16,7 @@ from support.random_weights import E2M1_VALUES, OUTLIER_CHANNEL, OUTLIER_GAIN, R
 
 # Patterns of module names.
 ROUTED = r"\.experts\."
-PROJECTIONS = r"(?<!eh)(?<!weights)_proj(_with_mqa)?$|\.w(\d|q_b|k)$"
+PROJECTIONS = r"(?<!eh)(?<!weights)_proj(_with_mqa|_qkv|_z|_qkvz)?$|\.w(\d|q_b|k)$"
 
 Quantiser = Callable[[str, torch.Tensor], tuple[Tensors, torch.Tensor | None]]
 

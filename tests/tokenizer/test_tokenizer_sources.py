@@ -10,6 +10,7 @@ import transformers
 from tokenizers import AddedToken, Regex, Tokenizer, normalizers
 from tokenizers.pre_tokenizers import Split
 from transformers.convert_slow_tokenizer import bytes_to_unicode
+from transformers.models.qwen3_5 import tokenization_qwen3_5
 
 from support.llama_cpp import converter, gguf
 from support.text_probe import GRANITE, SMOLLM, LoadError, Probe, cached_model
@@ -62,14 +63,21 @@ def test_published_tokenizer_and_template_through_the_converter(tmp_path: Path, 
         assert probe("render", request={"messages": messages}) == expected
 
 
-@pytest.mark.parametrize(
-    ("name", "family"), [("deepseek-v3", "deepseek"), ("glm4", "llama3"), ("minimax-m2", "minimax"), ("qwen2", "qwen3")]
-)
-def test_each_family_s_name_in_gguf(tmp_path: Path, name: str, family: str) -> None:
-    oracle = train(byte_level(*(Split(Regex(pattern), "isolated") for pattern in PATTERNS[family])))
+GGUF_PATTERNS = {
+    "deepseek-v3": PATTERNS["deepseek"],
+    "glm4": PATTERNS["llama3"],
+    "minimax-m2": PATTERNS["minimax"],
+    "qwen2": PATTERNS["qwen3"],
+    "qwen35": [tokenization_qwen3_5.PRETOKENIZE_REGEX],
+}
+
+
+@pytest.mark.parametrize("name", GGUF_PATTERNS)
+def test_each_family_s_name_in_gguf(tmp_path: Path, name: str) -> None:
+    oracle = train(byte_level(*(Split(Regex(pattern), "isolated") for pattern in GGUF_PATTERNS[name])))
     oracle.add_tokens([AddedToken("<s>", special=True), AddedToken("<\uff5cUser\uff5c>", normalized=False)])
     oracle.model.ignore_merges = name == "glm4"
-    if name in ("minimax-m2", "qwen2"):
+    if name in ("minimax-m2", "qwen2", "qwen35"):
         oracle.normalizer = normalizers.NFC()
     with Probe() as probe:
         probe("load_tokenizer", folder=write_gguf(tmp_path / "model.gguf", name, oracle))

@@ -10,6 +10,7 @@
 #include "backend/cpu/attention.h"
 #include "backend/cpu/ceilings.h"
 #include "backend/cpu/gemm.h"
+#include "backend/cpu/linear_attention.h"
 #include "backend/cpu/moe.h"
 #include "backend/cpu/sampling.h"
 #include "formats/pack.h"
@@ -151,6 +152,14 @@ class CpuBackend final : public Backend {
     });
   }
 
+  void sigmoid_gate(Rows gates, Rows x) override {
+    context_.for_each(x.count, x.width, [&](int index) {
+      const float* gate = gates.row(index);
+      const float of_row = sigmoid(*gate);
+      for (int i = 0; i < x.width; ++i) x.row(index)[i] *= gates.width == 1 ? of_row : sigmoid(gate[i]);
+    });
+  }
+
   void gather(Rows x, const int32_t* indices, Rows out) override {
     for (int index = 0; index < out.count; ++index) std::copy_n(x.row(indices[index]), out.width, out.row(index));
   }
@@ -188,6 +197,14 @@ class CpuBackend final : public Backend {
 
   void attend(const Step& step, const Attention& attention, Rows queries, Rows out) override {
     cpu::attend(context_, step, attention, queries, out);
+  }
+
+  void causal_conv(const Step& step, const CausalConv& conv, Rows out) override {
+    cpu::causal_conv(context_, step, conv, out);
+  }
+
+  void delta_rule(const Step& step, const DeltaRule& rule, Rows out) override {
+    cpu::delta_rule(context_, step, rule, out);
   }
 
   void hc_pre(const HyperConnection& connection, Rows residuals, Rows mixes, Rows out) override {

@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "backend/cpu/query_block.h"
+#include "backend/ops/linear_attention.h"
 #include "formats/packed_layout.h"
 
 namespace tandem::cpu {
@@ -42,6 +43,15 @@ struct FormatKernels {
 
 using FormatTable = std::array<FormatKernels, kFormatCount>;
 
+// One token's inputs to one head of a DeltaRule.
+struct DeltaToken {
+  const float* query;
+  const float* key;
+  const float* value;
+  DeltaGates gates;
+  float scale;
+};
+
 // All inner loops of one instruction set, chosen once at start-up. Lengths are multiples of 16.
 struct Kernels {
   const char* name;
@@ -58,6 +68,8 @@ struct Kernels {
   void (*mix_values)(const float* weights, int heads, int dim, const Bf16* const* values, int count, float* out);
   // x <- exp(x - shift), for x <= shift and any length. Returns the sum.
   float (*exponentiate)(float* x, int length, float shift);
+  // `state` is one head's, in an order that is this function's own.
+  void (*delta_step)(const DeltaToken& token, float* state, float* out);
   // Reads `runs` runs of `length` bytes, `spacing` apart, and returns a checksum.
   float (*read_memory)(const std::byte* memory, int runs, size_t spacing, size_t length, size_t prefetch);
 

@@ -85,18 +85,27 @@ float exponentiate(float* x, int length, float shift) {
   return static_cast<float>(sum);
 }
 
-float read_memory(const std::byte* memory, int residuals, size_t spacing, size_t length, size_t /*prefetch*/) {
+// The state is [values, keys].
+void delta_step(const DeltaToken& token, float* state, float* out) {
+  for (int value = 0; value < kDeltaHeadDim; ++value, state += kDeltaHeadDim) {
+    for (int key = 0; key < kDeltaHeadDim; ++key) state[key] *= token.gates.decay;
+    const float recalled = dot(state, token.key, kDeltaHeadDim);
+    add_scaled(token.key, token.gates.beta * (token.value[value] - recalled), kDeltaHeadDim, state);
+    out[value] = token.scale * dot(state, token.query, kDeltaHeadDim);
+  }
+}
+
+float read_memory(const std::byte* memory, int runs, size_t spacing, size_t length, size_t /*prefetch*/) {
   uint64_t checksum = 0;
   for (size_t offset = 0; offset < length; offset += sizeof checksum) {
-    for (int residual = 0; residual < residuals; ++residual)
-      checksum ^= load_as<uint64_t>(memory + residual * spacing + offset);
+    for (int run = 0; run < runs; ++run) checksum ^= load_as<uint64_t>(memory + run * spacing + offset);
   }
   return static_cast<float>(checksum);
 }
 
 }  // namespace
 
-const Kernels kReferenceKernels{"reference", kFormats,   dot,        swiglu_all,   add_scaled,
-                                widen_entry, score_keys, mix_values, exponentiate, read_memory};
+const Kernels kReferenceKernels{"reference", kFormats,   dot,          swiglu_all, add_scaled, widen_entry,
+                                score_keys,  mix_values, exponentiate, delta_step, read_memory};
 
 }  // namespace tandem::cpu

@@ -212,6 +212,7 @@ struct SimdProducts {
             Vectors::score_keys,
             Vectors::mix_values,
             Vectors::exponentiate,
+            Vectors::delta_step,
             Vectors::read_memory,
             {SimdAttention<Isa>::score, SimdAttention<Isa>::soften, SimdAttention<Isa>::mix}};
   }

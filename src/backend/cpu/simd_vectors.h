@@ -149,6 +149,38 @@ struct SimdVectors {
     if (h < heads) mix_heads<1>(weights + h * count, dim, values, count, out + h * dim);
   }
 
+  // The state is in strips of [keys, kWidth values], which are independent and each fit the first-level cache.
+  static void delta_step(const DeltaToken& token, float* state, float* out) {
+    constexpr int kParts = 4;
+    constexpr int kWidth = kParts * kLanes;
+    const float decay = token.gates.decay;
+    for (int first = 0; first < kDeltaHeadDim; first += kWidth, state += kWidth * kDeltaHeadDim) {
+      Floats deltas[kParts] = {};
+      for (int key = 0; key < kDeltaHeadDim; ++key) {
+#pragma GCC unroll 4
+        for (int part = 0; part < kParts; ++part)
+          deltas[part] += token.key[key] * load(state + key * kWidth + part * kLanes);
+      }
+#pragma GCC unroll 4
+      for (int part = 0; part < kParts; ++part)
+        deltas[part] = token.gates.beta * (load(token.value + first + part * kLanes) - decay * deltas[part]);
+      Floats sums[kParts] = {};
+      for (int key = 0; key < kDeltaHeadDim; ++key) {
+        const float query_value = token.query[key];
+        const float key_value = token.key[key];
+#pragma GCC unroll 4
+        for (int part = 0; part < kParts; ++part) {
+          float* cell = state + key * kWidth + part * kLanes;
+          const Floats updated = decay * load(cell) + key_value * deltas[part];
+          store(cell, updated);
+          sums[part] += query_value * updated;
+        }
+      }
+#pragma GCC unroll 4
+      for (int part = 0; part < kParts; ++part) store(out + first + part * kLanes, token.scale * sums[part]);
+    }
+  }
+
   static float read_memory(const std::byte* memory, int runs, size_t spacing, size_t length, size_t prefetch) {
     Ints checksum{};
     for (size_t offset = 0; offset < length; offset += kLineBytes) {

@@ -199,6 +199,7 @@ class CudaBackend final : public cuda::QueuedBackend {
   void clear(Rows out) override { cuda::clear(queue_, out); }
   void add_scaled(Rows x, float scale, Rows out) override { cuda::add_scaled(queue_, x, scale, out); }
   void swiglu(Rows gate_up, float limit, Rows out) override { cuda::swiglu(queue_, gate_up, limit, out); }
+  void sigmoid_gate(Rows gates, Rows x) override { cuda::sigmoid_gate(queue_, gates, x); }
   void gather(Rows x, const int32_t* indices, Rows out) override { cuda::gather(queue_, x, indices, out); }
   void transform_heads(const Step& step, const HeadTransform& transform, Rows x) override {
     cuda::transform_heads(queue_, step, transform, x);
@@ -225,6 +226,12 @@ class CudaBackend final : public cuda::QueuedBackend {
                                      {heads.key_up, heads.value_up, heads.absorbed.rows(first, part.count)},
                                      queries.rows(first, part.count), out.rows(first, part.count));
                });
+  }
+  void causal_conv(const Step& step, const CausalConv& conv, Rows out) override {
+    cuda::causal_conv(queue_, step, conv, out);
+  }
+  void delta_rule(const Step& step, const DeltaRule& rule, Rows out) override {
+    cuda::delta_rule(queue_, step, rule, out);
   }
   void hc_pre(const HyperConnection& connection, Rows residuals, Rows mixes, Rows out) override {
     cuda::hc_pre(queue_, connection, residuals, mixes, out);

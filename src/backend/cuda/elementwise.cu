@@ -85,6 +85,20 @@ struct Gated {
   }
 };
 
+struct SigmoidGated {
+  Rows gates;
+  Rows x;
+  __device__ float operator()(int row, int column) const {
+    return x.row(row)[column] * sigmoid(gates.row(row)[gates.width == 1 ? 0 : column]);
+  }
+};
+
+struct Filtered {
+  const StepToken* tokens;
+  CausalConv conv;
+  __device__ float operator()(int row, int column) const { return conv.filter(tokens[row], row, column); }
+};
+
 struct Gathered {
   Rows x;
   const int32_t* indices;
@@ -151,6 +165,12 @@ void clear(Queue queue, Rows out) { map("clearing", queue, out, Zero{}); }
 void add_scaled(Queue queue, Rows x, float scale, Rows out) { map("adding", queue, out, ScaledSum{out, x, scale}); }
 
 void swiglu(Queue queue, Rows gate_up, float limit, Rows out) { map("SwiGLU", queue, out, Gated{gate_up, limit}); }
+
+void sigmoid_gate(Queue queue, Rows gates, Rows x) { map("a gate", queue, x, SigmoidGated{gates, x}); }
+
+void causal_conv(Queue queue, const Step& step, const CausalConv& conv, Rows out) {
+  map("a causal convolution", queue, out, Filtered{step.tokens, conv});
+}
 
 void gather(Queue queue, Rows x, const int32_t* indices, Rows out) {
   map("gathering", queue, out, Gathered{x, indices});

@@ -7,6 +7,7 @@
 #include "backend/cuda/check.h"
 #include "backend/gpu_kernels.h"
 #include "backend/gpu_scratch.h"
+#include "backend/ops/linear_attention.h"
 #include "backend/ops/sampling.h"
 
 namespace tandem::cuda {
@@ -42,6 +43,7 @@ void normalize(Queue queue, Rows means, const float* weight, float epsilon, Rows
 void clear(Queue queue, Rows out);
 void add_scaled(Queue queue, Rows x, float scale, Rows out);
 void swiglu(Queue queue, Rows gate_up, float limit, Rows out);
+void sigmoid_gate(Queue queue, Rows gates, Rows x);
 void gather(Queue queue, Rows x, const int32_t* indices, Rows out);
 // Transposes each run of `rows` rows of `stack`, exactly, into a matrix in the scratch memory.
 Matrix transpose_each(Queue& queue, const Matrix& stack, int rows);
@@ -57,6 +59,9 @@ void attend(Queue queue, const Step& step, const Attention& attention, Rows quer
 bool suits_expansion(const Queue& queue, const Attention& attention, const MlaHeads& heads, const StepSegment& segment);
 void attend_expanded(Queue queue, const Step& step, const Attention& attention, const MlaHeads& heads, Rows queries,
                      Rows out);
+
+void causal_conv(Queue queue, const Step& step, const CausalConv& conv, Rows out);
+void delta_rule(Queue queue, const Step& step, const DeltaRule& rule, Rows out);
 
 void hc_pre(Queue queue, const HyperConnection& connection, Rows residuals, Rows mixes, Rows out);
 void hc_post(Queue queue, Rows residuals, Rows mixes, Rows block_output);

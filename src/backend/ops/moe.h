@@ -48,7 +48,7 @@ struct Router {
   [[nodiscard]] TANDEM_INLINE float score_of(float logit, float peak_logit) const {
     if (score == RouterScore::kSoftmax) return expf(logit - peak_logit);
     if (score == RouterScore::kSigmoid) return sigmoid(logit);
-    return sqrtf(logit > 20 ? logit : log1pf(expf(logit)));
+    return sqrtf(softplus(logit));
   }
   // Turns a picked expert's score into its weight.
   [[nodiscard]] TANDEM_INLINE float weight_factor(float total, float picked_total) const {

@@ -44,6 +44,7 @@ void give_tokens(std::vector<Sequence*> prompts, int tokens) {
 Scheduler::Scheduler(const MemoryPlan& plan, int step_tokens)
     : step_tokens_(step_tokens),
       resumes_cheaply_(plan.prefixes.enabled),
+      saves_sparsely_(plan.prefixes.recurrent),
       cache_(plan.pages, plan.prefixes),
       free_slots_(plan.slots) {
   std::iota(free_slots_.rbegin(), free_slots_.rend(), 0);
@@ -140,8 +141,12 @@ void Scheduler::admit_waiting(Batch& batch) {
     }
     const std::span<const int32_t> skippable = sequence.skippable_tokens();
     const int reused = cache_.reusable(sequence.lease, skippable);
-    if (const int more = reused + cache_.stride(); more > reused && more <= std::ssize(skippable) &&
-                                                   is_being_computed(sequence.lease.salt(), skippable.first(more))) {
+    const int known = cache_.known(sequence.lease, skippable);
+    const auto is_coming = [&](int length) {
+      return length > reused && length <= std::ssize(skippable) &&
+             is_being_computed(sequence.lease.salt(), skippable.first(length));
+    };
+    if (is_coming(known) || is_coming(known + cache_.stride())) {
       ++passed_over;
       ++next;
       continue;
@@ -150,7 +155,7 @@ void Scheduler::admit_waiting(Batch& batch) {
       return;
     sequence.slot = free_slots_.back();
     free_slots_.pop_back();
-    sequence.start_at(reused);
+    sequence.start_at(reused, known);
     turn_ = std::max(turn_, next->first);
     running_.push_back(std::move(next->second));
     next = waiting_.erase(next);
@@ -216,9 +221,11 @@ Batch Scheduler::resume(std::vector<StateMove> moves) {
 void Scheduler::order_snapshots(Sequence& sequence) {
   const int end = sequence.computed + sequence.in_step;
   for (int tokens = end - end % kSnapshotTokens; tokens > sequence.computed; tokens -= kSnapshotTokens) {
+    if (saves_sparsely_ && !sequence.snapshot_points.is_wanted(tokens)) continue;
     const std::optional<int> snapshot = cache_.reserve_snapshot();
     if (!snapshot) return;
-    sequence.snapshots.insert(sequence.snapshots.begin(), {tokens, *snapshot});
+    sequence.snapshots.insert(sequence.snapshots.begin(),
+                              {tokens, *snapshot, sequence.snapshot_points.is_branch(tokens)});
   }
 }
 
@@ -249,9 +256,7 @@ Batch Scheduler::next_batch() {
 
 void Scheduler::publish(Sequence& sequence) {
   cache_.publish(sequence.lease, sequence.tokens().first(sequence.computed + sequence.in_step));
-  for (const SnapshotOrder& order : std::exchange(sequence.snapshots, {})) {
-    cache_.keep_snapshot(order.snapshot, sequence.lease, order.tokens);
-  }
+  for (const SnapshotOrder& order : std::exchange(sequence.snapshots, {})) cache_.keep_snapshot(order, sequence.lease);
 }
 
 void Scheduler::complete(std::span<const Sample> samples, double seconds) {

@@ -59,6 +59,7 @@ class Scheduler {
 
   int step_tokens_;
   bool resumes_cheaply_;  // after pre-emption
+  bool saves_sparsely_;   // only at a sequence's SnapshotPoints
   StepPace pace_;         // of shared steps
   bool in_long_step_ = false;
   double long_step_seconds_ = 0;  // of its slices so far

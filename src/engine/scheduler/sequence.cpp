@@ -45,8 +45,9 @@ std::span<const uint32_t> Sequence::allowed() const {
   return request_.constraint ? request_.constraint->allowed() : std::span<const uint32_t>();
 }
 
-void Sequence::start_at(int position) {
+void Sequence::start_at(int position, int known) {
   computed = position;
+  snapshot_points = {tokens(), prompt_tokens_, known, request_.sampling.stop_token_ids};
   if (cached_tokens_) return;
   cached_tokens_ = position;
   if (prompt_tokens_ - position >= kLongPromptTokens)

@@ -5,6 +5,7 @@
 
 #include "engine/batch.h"
 #include "engine/generator.h"
+#include "engine/scheduler/snapshot_points.h"
 #include "kv_cache/prefix_cache.h"
 
 namespace tandem {
@@ -28,7 +29,8 @@ class Sequence {
   // The token mask, once its constraint is ready. It is empty if every token is allowed.
   [[nodiscard]] std::span<const uint32_t> allowed() const;
 
-  void start_at(int position);
+  // `known` is as for SnapshotPoints.
+  void start_at(int position, int known);
   // Appends its `in_step` tokens, which become the rows from `first_row` on.
   void add_to_batch(int first_row, Batch& batch);
   [[nodiscard]] int draws_in_step() const { return scored_in_step_ + (generates_in_step() ? 1 : 0); }
@@ -46,6 +48,7 @@ class Sequence {
   bool has_slow_masks = false;           // its masks take longer than a step, so it waits for them first
   bool lacks_mask = false;               // its mask for the current step has not arrived yet
   std::vector<SnapshotOrder> snapshots;  // those that the current step saves
+  SnapshotPoints snapshot_points;
 
  private:
   [[nodiscard]] int generated() const { return length() - prompt_tokens_; }

@@ -50,7 +50,8 @@ MemoryNeeds needs_of(const RankModel& local, const StepLimits& limits, bool on_g
       .staging = ExpertDispatch::staging_bytes(parts.experts.largest_expert_bytes()),
       // The CPU has its own scratch memory, and rows that go to it and come back.
       .host_buffers = on_gpu ? cpu_expert_scratch_bytes(limits) + 2 * sizeof(float) * limits.tokens * limits.hidden : 0,
-      .max_positions = max_positions};
+      .max_positions = max_positions,
+      .recurrent = parts.state.is_recurrent()};
 }
 
 Config checked(Config config, const EngineOptions& options) {

@@ -1,0 +1,48 @@
+#include "backend/cpu/linear_attention.h"
+
+namespace tandem::cpu {
+
+void causal_conv(const Context& context, const Step& step, const CausalConv& conv, Rows out) {
+  const int runs = ceil_div(out.width, kDeltaHeadDim);
+  context.for_each(out.count * runs, kDeltaHeadDim * (conv.inputs.capacity + 1), [&](int task) {
+    const int index = task / runs;
+    const int first = task % runs * kDeltaHeadDim;
+    const int count = std::min(kDeltaHeadDim, out.width - first);
+    const StepToken& token = step.tokens[index];
+    float sums[kDeltaHeadDim] = {};
+    for (int back = 0; back <= std::min(conv.inputs.capacity, token.position); ++back) {
+      const float* x = conv.inputs.row<const float>(token, index, back) + first;
+      const float* weights = conv.weights + back * conv.channels + first;
+      for (int i = 0; i < count; ++i) sums[i] += weights[i] * x[i];
+    }
+    float* row = out.row(index) + first;
+    std::fill_n(row, count, 1);
+    context.kernels.swiglu(sums, row, INFINITY, count, row);
+  });
+}
+
+// A task takes one head through all of a sequence's rows, so its state stays in that core's cache.
+void delta_rule(const Context& context, const Step& step, const DeltaRule& rule, Rows out) {
+  const int heads = rule.value_heads();
+  context.pool.parallel_for(step.segment_count * heads, [&](int task, int /*worker*/) {
+    const int head = task % heads;
+    const StepSegment& segment = step.segments[task / heads];
+    int first = 0;
+    for (const StepSegment* earlier = step.segments; earlier != &segment; ++earlier) first += earlier->rows;
+    const int key_column = rule.heads[head].key_head * kDeltaHeadDim;
+    float* state = rule.state.of_slot(segment.slot) + head * kDeltaStateFloats;
+    if (segment.position == 0) std::fill_n(state, kDeltaStateFloats, 0);
+
+    SnapshotTarget snapshot = step.snapshot_from(first);
+    for (int row = first; row < first + segment.rows; ++row) {
+      context.kernels.delta_step({rule.queries.row(row) + key_column, rule.keys.row(row) + key_column,
+                                  rule.values.row(row) + head * kDeltaHeadDim, rule.gates_of(row, head), rule.scale},
+                                 state, out.row(row) + head * kDeltaHeadDim);
+      if (row != snapshot.row) continue;
+      std::copy_n(state, kDeltaStateFloats, rule.state.in_snapshot(snapshot) + head * kDeltaStateFloats);
+      snapshot = step.snapshot_from(row + 1);
+    }
+  });
+}
+
+}  // namespace tandem::cpu
