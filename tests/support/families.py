@@ -63,6 +63,8 @@ _KIMI = _calls("<|tool_call_begin|>functions.{0}:{2}<|tool_call_argument_begin|>
 _MINIMAX = _calls('<invoke name="{0}">\n{1}</invoke>\n', '<parameter name="{0}">{1}</parameter>\n')
 _GLM = _calls("\n<tool_call>{0}\n{1}</tool_call>", "<arg_key>{0}</arg_key>\n<arg_value>{1}</arg_value>\n")
 _QWEN = _calls('\n<tool_call>\n{{"name": "{0}", "arguments": {1}}}\n</tool_call>')
+_GLM47 = _calls("<tool_call>{0}{1}</tool_call>", "<arg_key>{0}</arg_key><arg_value>{1}</arg_value>")
+_QWEN35 = _calls("\n<tool_call>\n<function={0}>\n{1}</function>\n</tool_call>", "<parameter={0}>\n{1}\n</parameter>\n")
 FAMILIES = {
     "v4": Family("deepseek_v4", "{}</think>", _dsml("tool_calls")),
     "v32": Family("deepseek_v32", "{}</think>", _dsml("function_calls")),
@@ -73,4 +75,6 @@ FAMILIES = {
     "minimax": Family("MiniMax-M2.jinja", "{}\n</think>\n\n", f"\n<minimax:tool_call>\n{_MINIMAX}</minimax:tool_call>"),
     "glm": Family("GLM-4.6.jinja", "\n<think>{}</think>\n", _GLM),
     "qwen3": Family("Qwen-Qwen3-0.6B.jinja", "<think>\n{}\n</think>\n\n", _QWEN),
+    "glm47": Family("GLM-4.7-Flash.jinja", "{}</think>", _GLM47),
+    "qwen35": Family("Qwen3.5-4B.jinja", "{}\n</think>\n\n", "\n" + _QWEN35.replace("true", "True")),
 }

@@ -6,6 +6,7 @@
 #include <map>
 #include <mutex>
 #include <nlohmann/json.hpp>
+#include <tuple>
 #include <utility>
 
 #include "base/error.h"
@@ -158,13 +159,12 @@ class TaggedArguments {
     std::vector<Op::Word> names;
     names.reserve(objects.properties.size());
     for (const Objects::Property& property : objects.properties)
-      names.push_back(
-          {property.name, value(writable(property.value, property.name), gap), static_cast<int>(names.size())});
+      names.push_back({property.name, value(property.value, property.name, gap), static_cast<int>(names.size())});
     program_.add_branch(key, program_.one_of(std::move(names), rules));
     for (const Objects::Others& others : objects.others) {
       schema::TextRule rule = schema::text_rule(others.keys, false, nullptr);
       rule.is_key = true;
-      const OpId other = program_.text(std::move(rule), value(writable(others.value, ""), gap));
+      const OpId other = program_.text(std::move(rule), value(others.value, "", gap));
       program_.add_branch(
           key, program_.add(
                    {.kind = Op::kTakesOtherKey, .next = other, .number = schema_.height(others.value), .keys = rules}));
@@ -174,8 +174,19 @@ class TaggedArguments {
                                       : program_.literal(markup_.name_close, gap);
   }
 
+  // Qwen3-Coder and Qwen3.5 were trained on Python's spelling of an argument that is true, false or null.
+  void add_python_literals(const Values& values, const std::string& key, OpId choice, OpId next) {
+    for (const auto& [kind, python, json] : {std::tuple{schema::kTrue, "True", "true"},
+                                             {schema::kFalse, "False", "false"},
+                                             {schema::kNull, "None", "null"}}) {
+      if ((values.literals & kind) != 0 && type_of_(key).to_json(python) == json)
+        program_.add_branch(choice, program_.literal(python, next));
+    }
+  }
+
   // From the end of the key on.
-  OpId value(const Values& values, OpId next) {
+  OpId value(schema::SetId set, const std::string& key, OpId next) {
+    const Values values = writable(set, key);
     OpId close = program_.literal(markup_.value_close, next);
     // The parser takes a newline before the closing tag for part of that tag.
     const bool has_margin = bare_close_ != markup_.value_close;
@@ -192,6 +203,7 @@ class TaggedArguments {
     const OpId json = others.empty() ? program_.fork() : json_.value(others, close);
     if (markup_.json_key_close.empty()) {
       const OpId either = program_.fork({text, json});
+      if (markup_.dialect == CallDialect::kQwenCoder) add_python_literals(values, key, either, close);
       return has_margin ? program_.literal(markup_.key_close, either)
                         : loose_marker(program_, markup_.key_close, either);
     }
@@ -259,7 +271,7 @@ OpId add_calls(schema::Program& program, const CallMarkup& markup, const Convers
     names.push_back({fmt::format("{}{}{}", markup.call_open, markup.numbers_calls ? "functions." : "", name), rest});
   }
   const OpId call = program.one_of(std::move(names));
-  if (parallel) program.add_branch(after_call, program.literal(markup.between_calls, call));
+  if (parallel) program.add_branch(after_call, loose_marker(program, markup.between_calls, call));
   return program.literal(markup.block_open, call);
 }
 
