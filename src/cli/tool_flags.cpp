@@ -40,7 +40,8 @@ FlagGroup plan_flags(PlanOptions& options) {
   return {
       "Plan. These describe another machine; the parts left out are this one's",
       {
-          {"--ram GIB", "RAM that is free", [&](Value v) { machine.ram = read_gibibytes(v); }},
+          {"--ram GIB", "RAM that is free for Tandem, which is less than what is installed",
+           [&](Value v) { machine.ram = read_gibibytes(v); }},
           {"--ram-bandwidth GB/S", "What all cores together read",
            [&](Value v) { machine.ram_read = read_rate(v, 1e9); }},
           {"--cores N", "Of all sockets together; --cpu-isa names their kernels",

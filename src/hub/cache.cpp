@@ -79,12 +79,14 @@ std::string RepoCache::commit_of(const std::string& revision) const {
   return commit;
 }
 
-std::string RepoCache::only_commit() const {
+std::vector<std::string> RepoCache::commits() const {
   std::vector<std::string> commits;
+  if (!fs::is_directory(folder_ / "snapshots")) return commits;
   for (const fs::directory_entry& entry : fs::directory_iterator(folder_ / "snapshots")) {
     if (entry.is_directory()) commits.push_back(entry.path().filename().string());
   }
-  return commits.size() == 1 ? commits[0] : "";
+  std::ranges::sort(commits);
+  return commits;
 }
 
 void RepoCache::set_ref(const std::string& revision, const std::string& commit) const {
@@ -103,7 +105,7 @@ void RepoCache::link(const std::string& commit, const std::string& file, const s
   if (fs::exists(name)) return;
   fs::remove(name);  // a link whose blob was deleted
   std::error_code no_symlinks;
-  fs::create_symlink(fs::path("../../blobs") / hash, name, no_symlinks);
+  fs::create_symlink(blob(hash).lexically_relative(name.parent_path()), name, no_symlinks);
   if (no_symlinks) fs::rename(blob(hash), name);
 }
 

@@ -4,6 +4,7 @@
 #include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 namespace tandem {
 
@@ -31,8 +32,8 @@ class RepoCache {
 
   // A whole commit id stands for itself, and a branch or tag for what its file in refs/ holds. Empty without that file.
   [[nodiscard]] std::string commit_of(const std::string& revision) const;
-  // Empty unless there is exactly one snapshot.
-  [[nodiscard]] std::string only_commit() const;
+  // Those that have a snapshot, sorted.
+  [[nodiscard]] std::vector<std::string> commits() const;
   void set_ref(const std::string& revision, const std::string& commit) const;
 
   // Gives a blob its name in a snapshot.

@@ -1,12 +1,16 @@
 #include "hub/client.h"
 
+#include <algorithm>
 #include <cctype>
 #include <charconv>
 #include <filesystem>
+#include <nlohmann/json.hpp>
+#include <ranges>
 #include <thread>
 
 #include "base/error.h"
 #include "base/file.h"
+#include "base/json.h"
 #include "base/log.h"
 #include "base/strings.h"
 #include "hub/cache.h"
@@ -56,7 +60,25 @@ void keep_first(std::string& kept, const std::string& value) {
   if (kept.empty()) kept = value;
 }
 
+// From a header such as: <URL>; rel="next". Empty on the last page.
+std::string next_page_in(const std::string& link) {
+  const size_t end = link.rfind('>', link.find(R"(rel="next")"));
+  const size_t start = link.rfind('<', end);
+  const bool has_next = link.find(R"(rel="next")") != std::string::npos && start < end && end != std::string::npos;
+  return has_next ? link.substr(start + 1, end - start - 1) : "";
+}
+
+// So that it is safe in a URL and below a snapshot's folder.
+bool is_plain_path(std::string_view path) {
+  return !path.empty() && std::ranges::all_of(std::views::split(path, '/'),
+                                              [](auto name) { return is_plain_name({name.begin(), name.end()}); });
+}
+
 }  // namespace
+
+bool is_offline() {
+  return is_among(lower_case(first_variable({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"})), "1 true yes on");
+}
 
 HubClient::HubClient(std::string repo_id, std::string revision, std::chrono::seconds patience)
     : repo_id_(std::move(repo_id)),
@@ -73,15 +95,9 @@ FileLookup HubClient::look_up(const std::string& commit, const std::string& name
   std::string url = url_of(commit.empty() ? revision_ : commit, name);
   for (int hop = 0; hop <= kMaxRedirects && !url.empty() && (etag.empty() || size.empty()); ++hop) {
     const HttpClientResponse response = send({.url = url});
-    if (!response.failure.empty()) {
-      fail("cannot reach {} for {} ({}); check the network, or pass a model's folder", endpoint_, repo_id_,
-           response.failure);
-    }
+    require_answer(commit, response);
     const std::string code = response.header("x-error-code");
     if (response.status == 404 && (code.empty() || code == "EntryNotFound")) return {.surely_absent = !code.empty()};
-    if (response.status == 404 && code == "RevisionNotFound") {
-      fail("{} has no branch, tag or commit {}; check --revision", repo_id_, commit.empty() ? revision_ : commit);
-    }
     if (response.status != 200 && response.redirect.empty()) refuse(name, response);
     keep_first(found_commit, response.header("x-repo-commit"));
     keep_first(etag, response.header("x-linked-etag"));
@@ -101,6 +117,37 @@ FileLookup HubClient::look_up(const std::string& commit, const std::string& name
          repo_id_);
   }
   return {file};
+}
+
+std::map<std::string, uint64_t> HubClient::list_files(const std::string& commit) const {
+  constexpr int kMaxPages = 100;
+  constexpr size_t kMaxPageBytes = size_t{16} << 20;
+  const std::string what = fmt::format("the list of {}'s files from {}", repo_id_, endpoint_);
+  std::map<std::string, uint64_t> files;
+  std::string url = fmt::format("{}/api/models/{}/tree/{}?recursive=true", endpoint_, repo_id_,
+                                as_url_segment(commit.empty() ? revision_ : commit));
+  for (int page = 0; !url.empty(); ++page) {
+    if (page == kMaxPages) fail("{} has over {} pages; download the model with another tool", what, kMaxPages);
+    std::string body;
+    const auto collect = [&](const HttpClientResponse& /*response*/, std::string_view piece) {
+      if (body.append(piece).size() > kMaxPageBytes) fail("{} is too long; check HF_ENDPOINT and any proxy", what);
+    };
+    const HttpClientResponse response = send({.url = url, .sink = collect});
+    require_answer(commit, response);
+    url = response.redirect.empty() ? next_page_in(response.header("link")) : response.redirect;
+    // A mirror passes on links to the hub itself.
+    if (response.redirect.empty() && !url.empty() && origin_of(url) != origin_of(endpoint_))
+      url = endpoint_ + url.substr(origin_of(url).size());
+    if (!response.redirect.empty()) continue;
+    if (response.status != 200) refuse("list of files", response);
+    const nlohmann::json listing = parse_json_object(R"({"entries": )" + body + "}", what);
+    for (nlohmann::json entry : listing["entries"]) {
+      if (!entry.is_object() || entry["type"] != "file" || !entry["path"].is_string()) continue;
+      if (entry["size"].is_number_unsigned() && is_plain_path(entry["path"].get<std::string>()))
+        files[entry["path"]] = entry["size"];
+    }
+  }
+  return files;
 }
 
 std::string HubClient::transfer(const RemoteFile& file, uint64_t first_byte, const BodySink& sink,
@@ -137,6 +184,15 @@ HttpClientResponse HubClient::send(HttpClientRequest request) const {
     log::warning("{} limits the rate of requests for {} (HTTP 429); waiting {} s", endpoint_, repo_id_, wait->count());
     std::this_thread::sleep_for(*wait);
   }
+}
+
+void HubClient::require_answer(const std::string& commit, const HttpClientResponse& response) const {
+  if (!response.failure.empty()) {
+    fail("cannot reach {} for {} ({}); check the network, or pass a model's folder", endpoint_, repo_id_,
+         response.failure);
+  }
+  if (response.status == 404 && response.header("x-error-code") == "RevisionNotFound")
+    fail("{} has no branch, tag or commit {}; check --revision", repo_id_, commit.empty() ? revision_ : commit);
 }
 
 void HubClient::refuse(const std::string& name, const HttpClientResponse& response) const {

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 
@@ -21,6 +22,9 @@ struct FileLookup {
   bool surely_absent = false;  // a mirror's bare 404 may mean only that it does not carry the file
 };
 
+// Whether HF_HUB_OFFLINE forbids asking the hub.
+bool is_offline();
+
 // One repository at HF_ENDPOINT. The token goes to that origin and to no other that a redirect names.
 class HubClient {
  public:
@@ -35,6 +39,9 @@ class HubClient {
   // With an empty commit, the hub names that of the revision. Throws if the hub cannot be reached or refuses.
   [[nodiscard]] FileLookup look_up(const std::string& commit, const std::string& name) const;
 
+  // Sizes by path, of the commit or else the revision. A path with any but plain names in it is left out.
+  [[nodiscard]] std::map<std::string, uint64_t> list_files(const std::string& commit) const;
+
   // Returns why the transfer broke, where another try may help, and otherwise nothing. Throws if the hub refuses.
   [[nodiscard]] std::string transfer(const RemoteFile& file, uint64_t first_byte, const BodySink& sink,
                                      std::optional<uint64_t> last_byte = {}) const;
@@ -42,6 +49,8 @@ class HubClient {
  private:
   [[nodiscard]] std::string url_of(const std::string& revision, const std::string& name) const;
   [[nodiscard]] HttpClientResponse send(HttpClientRequest request) const;
+  // Throws if the hub was not reached, or lacks the revision.
+  void require_answer(const std::string& commit, const HttpClientResponse& response) const;
   [[noreturn]] void refuse(const std::string& name, const HttpClientResponse& response) const;
 
   std::string repo_id_;

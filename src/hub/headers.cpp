@@ -1,12 +1,11 @@
 #include "hub/headers.h"
 
 #include <algorithm>
-#include <atomic>
-#include <future>
 
 #include "base/error.h"
 #include "checkpoint/safetensors/header.h"
 #include "checkpoint/stored_tensors.h"
+#include "hub/at_once.h"
 
 namespace tandem {
 namespace {
@@ -49,17 +48,10 @@ class HubHeaders final : public StoredTensors {
   HubHeaders(const HubClient& hub, const std::string& commit, const std::vector<std::string>& names)
       : StoredTensors(hub.repo_id()), files_(names.size()) {
     std::vector<std::vector<StoredTensor>> headers(names.size());
-    std::atomic<size_t> next = 0;
-    std::vector<std::future<void>> connections(std::min(kConnections, names.size()));
-    for (auto& connection : connections) {
-      connection = std::async(std::launch::async, [&] {
-        for (size_t i = next++; i < names.size(); i = next++) {
-          files_[i] = std::make_unique<HubFile>(hub, commit, names[i]);
-          headers[i] = read_safetensors_header(*files_[i]);
-        }
-      });
-    }
-    for (auto& connection : connections) connection.get();
+    for_each_at_once(names.size(), kConnections, [&](size_t i) {
+      files_[i] = std::make_unique<HubFile>(hub, commit, names[i]);
+      headers[i] = read_safetensors_header(*files_[i]);
+    });
     for (size_t i = 0; i < names.size(); ++i) {
       if (holds_converted_experts(headers[i])) container_ = Container::kConverted;
       add(*files_[i], std::move(headers[i]));
@@ -74,6 +66,10 @@ class HubHeaders final : public StoredTensors {
 };
 
 }  // namespace
+
+std::unique_ptr<ByteSource> open_hub_file(const HubClient& hub, const std::string& commit, const std::string& file) {
+  return std::make_unique<HubFile>(hub, commit, file);
+}
 
 std::unique_ptr<Checkpoint> open_hub_headers(const HubClient& hub, const std::string& commit,
                                              const std::vector<std::string>& files) {

@@ -1,5 +1,6 @@
 #include "hub/hub.h"
 
+#include <algorithm>
 #include <array>
 #include <chrono>
 #include <vector>
@@ -7,12 +8,13 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/strings.h"
-#include "checkpoint/gguf/gguf.h"
 #include "checkpoint/model_files.h"
 #include "checkpoint/safetensors/header.h"
+#include "hub/at_once.h"
 #include "hub/cache.h"
 #include "hub/client.h"
 #include "hub/download.h"
+#include "hub/gguf_repo.h"
 #include "hub/headers.h"
 
 namespace tandem {
@@ -31,13 +33,6 @@ constexpr std::array kSmallFiles{"config.json",           "generation_config.jso
 // A model that is usable as it is cached does not wait out the hub's whole window for files that may not exist.
 constexpr std::chrono::seconds kPatienceWhenCached{30};
 
-std::string revision_in(const HubOptions& options) { return options.revision.empty() ? "main" : options.revision; }
-
-bool is_offline() {
-  const std::string value = lower_case(first_variable({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"}));
-  return value == "1" || value == "true" || value == "yes" || value == "on";
-}
-
 bool is_repo_id(std::string_view text) {
   const size_t slash = text.find('/');
   return slash != std::string_view::npos && is_plain_name(text.substr(0, slash)) &&
@@ -51,13 +46,19 @@ std::optional<fs::path> gguf_in_place_of_files(const fs::path& folder, ModelFile
   return has_files ? std::nullopt : find_gguf(folder);
 }
 
+// A repository lacks its config or its safetensors weights, as one of GGUF models does.
+class NotPublished : public Error {
+ public:
+  using Error::Error;
+};
+
 // Completes one snapshot of a repository. A cached commit is kept even if the hub has moved on, so files of two
 // revisions never mix.
 class Snapshot {
  public:
   Snapshot(std::string repo_id, ModelFiles needed, const HubOptions& options)
       : repo_id_(std::move(repo_id)),
-        revision_(revision_in(options)),
+        revision_(options.revision_or_main()),
         needed_(needed),
         key_file_(needed == ModelFiles::kTokenizer ? "tokenizer.json" : "config.json"),
         cache_(RepoCache::of(repo_id_, options.cache)),
@@ -103,7 +104,12 @@ class Snapshot {
 
   [[nodiscard]] std::optional<fs::path> cached_gguf() const {
     if (commit_.empty() || !fs::is_directory(cache_.snapshot(commit_))) return std::nullopt;
-    return gguf_in_place_of_files(cache_.snapshot(commit_), needed_);
+    const fs::path folder = cache_.snapshot(commit_);
+    // Where there are several, or only some parts of one, the list of variants decides.
+    const std::vector<GgufVariant> models = gguf_variants_in(folder);
+    const auto is_there = [&](const std::string& file) { return has(file); };
+    if (!is_offline() && (models.size() != 1 || !std::ranges::all_of(models[0].files, is_there))) return std::nullopt;
+    return gguf_in_place_of_files(folder, needed_);
   }
 
   [[nodiscard]] bool has(const std::string& file) const {
@@ -131,11 +137,12 @@ class Snapshot {
     FileLookup found = hub.look_up(commit_, file);
     if (found.file) return *std::move(found.file);
     if (file == kSingleWeightsFile) {
-      fail("{} has neither {} nor {}; use a safetensors release, or download a GGUF and pass its path", repo_id_, file,
-           kWeightsIndexFile);
+      fail<NotPublished>("{} has neither {} nor {}; use a safetensors release, or download a GGUF and pass its path",
+                         repo_id_, file, kWeightsIndexFile);
     }
-    fail("{} is not a folder here, and the hub has no {} for it; check the name, or download a GGUF and pass its path",
-         repo_id_, at_revision(file));
+    fail<NotPublished>(
+        "{} is not a folder here, and the hub has no {} for it; check the name, or download a GGUF and pass its path",
+        repo_id_, at_revision(file));
   }
 
   void fetch_if_published(const HubClient& hub, const std::string& file) const {
@@ -185,17 +192,27 @@ bool is_cache_folder(const fs::path& folder) {
   return !fs::exists(folder / "config.json", unreadable) && fs::is_directory(folder / "snapshots", unreadable);
 }
 
+// The repo id and the name in org/repo:NAME.
+std::optional<std::pair<std::string, std::string>> as_named_gguf(const std::string& model) {
+  const size_t colon = model.find(':');
+  std::error_code unreadable;
+  if (colon == std::string::npos || !is_repo_id(model.substr(0, colon)) || fs::exists(model, unreadable))
+    return std::nullopt;
+  return std::pair(model.substr(0, colon), model.substr(colon + 1));
+}
+
 // Its repo id where it has one.
 std::string identity_of(const std::string& model) {
+  if (const auto named = as_named_gguf(model)) return named->first;
   const std::string repo_id = is_cache_folder(model) ? RepoCache(model).repo_id() : "";
   return repo_id.empty() ? model : repo_id;
 }
 
 ResolvedModel resolve_cache_folder(const std::string& folder, const HubOptions& options) {
   const RepoCache cache(folder);
-  const std::string revision = revision_in(options);
+  const std::string revision = options.revision_or_main();
   std::string commit = cache.commit_of(revision);
-  if (commit.empty() && revision == "main") commit = cache.only_commit();
+  if (commit.empty() && revision == "main" && cache.commits().size() == 1) commit = cache.commits().front();
   if (commit.empty()) {
     fail("{} has no refs/{} to choose a revision; pass one of the folders in its snapshots/", folder, revision);
   }
@@ -204,6 +221,21 @@ ResolvedModel resolve_cache_folder(const std::string& folder, const HubOptions& 
          cache.snapshot(commit).string(), commit == revision ? "--revision" : "refs/" + revision);
   }
   return {identity_of(folder), cache.snapshot(commit)};
+}
+
+// None if the hub, or a mirror of it, does not list the repository's files.
+std::vector<GgufVariant> variants_if_listed(GgufRepo& repo) try { return repo.variants(); } catch (const Error&) {
+  return {};
+}
+
+fs::path resolve_repo(const std::string& repo_id, ModelFiles needed, const HubOptions& options) try {
+  return Snapshot(repo_id, needed, options).complete();
+} catch (const NotPublished&) {
+  GgufRepo repo(repo_id, options);
+  const std::vector<GgufVariant> variants = variants_if_listed(repo);
+  if (variants.empty()) throw;
+  if (variants.size() > 1) fail("{} has {} GGUF models; {}", repo_id, variants.size(), repo.how_to_choose());
+  return repo.fetch(variants.front().name);
 }
 
 }  // namespace
@@ -220,8 +252,9 @@ ResolvedModel resolve_model(const std::string& model, ModelFiles needed, const H
         return {model, model};
       fail("{} is a file, but no GGUF; pass the folder that holds config.json and safetensors weights", model);
     }
+    if (const auto named = as_named_gguf(model)) return {model, GgufRepo(named->first, options).fetch(named->second)};
     if (!is_repo_id(model)) fail("\"{}\" is neither a path nor a repo id such as {}", model, kDefaultModels[0]);
-    return {model, Snapshot(model, needed, options).complete()};
+    return {model, resolve_repo(model, needed, options)};
   } catch (const fs::filesystem_error& error) {
     fail("cannot use {} ({}); check its permissions, or name another cache with --download-dir or HF_HUB_CACHE",
          error.path1().string(), error.code().message());
@@ -229,14 +262,43 @@ ResolvedModel resolve_model(const std::string& model, ModelFiles needed, const H
 }
 
 std::unique_ptr<Checkpoint> open_headers(const std::string& model, const HubOptions& options) {
+  if (const auto named = as_named_gguf(model)) return GgufRepo(named->first, options).open_headers(named->second);
   if (fs::exists(model) || !is_repo_id(model))
     return open_weights(resolve_model(model, ModelFiles::kAll, options).path);
   return Snapshot(model, ModelFiles::kAll, options).open_headers();
 }
 
+std::vector<GgufOffer> survey_ggufs(const std::string& model, const HubOptions& options) {
+  constexpr size_t kAtOnce = 6;
+  const auto named = as_named_gguf(model);
+  if (!named && (!has_revisions(model) || fs::exists(model))) return {};
+  GgufRepo repo(named ? named->first : model, options);
+  std::vector<GgufOffer> offers;
+  if (named) {
+    offers.push_back({.model = model, .headers = repo.open_headers(named->second)});
+    return offers;
+  }
+  const RepoCache cache = RepoCache::of(model, options.cache);
+  const std::string commit = cache.commit_of(options.revision_or_main());
+  if (!commit.empty() && has_safetensors(cache.snapshot(commit))) return {};
+  const std::vector<GgufVariant> variants = variants_if_listed(repo);
+  offers.resize(variants.size());
+  for_each_at_once(variants.size(), kAtOnce, [&](size_t index) {
+    GgufOffer& offer = offers[index];
+    offer = {model + ":" + variants[index].name, repo.bytes_of(variants[index])};
+    try {
+      offer.headers = repo.open_headers(variants[index].name);
+    } catch (const Error& error) {
+      offer.problem = error.what();
+    }
+  });
+  std::ranges::stable_sort(offers, {}, &GgufOffer::bytes);
+  return offers;
+}
+
 bool has_revisions(const std::string& model) {
   std::error_code unreadable;
-  return is_cache_folder(model) || (is_repo_id(model) && !fs::exists(model, unreadable));
+  return is_cache_folder(model) || as_named_gguf(model) || (is_repo_id(model) && !fs::exists(model, unreadable));
 }
 
 HubOptions options_beside(const std::string& model, const std::string& other, HubOptions options) {

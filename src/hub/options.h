@@ -9,6 +9,8 @@ namespace tandem {
 struct HubOptions {
   std::string revision;         // a branch, tag or commit; empty for main
   std::filesystem::path cache;  // holds the `models--org--name` folders; empty for the one that the environment names
+
+  [[nodiscard]] std::string revision_or_main() const { return revision.empty() ? "main" : revision; }
 };
 
 }  // namespace tandem

@@ -103,6 +103,15 @@ def test_too_little_ram_gives_a_smaller_plan_or_numbers_and_a_way_out(wide, devi
     assert not plan(wide, *flags, "--ram", enough - 1)["fits"]
 
 
+@pytest.mark.parametrize("gpu", [1.5, 4])
+def test_every_remedy_leaves_an_agent_its_context(wide, gpu):
+    longer = ("--json-model-override-args", '{"max_position_embeddings": 1048576}')
+    report = plan(wide, *SERVER, *longer, "--gpu-memory", gpu, "--ram", 4)
+    assert not report["fits"]
+    assert ("on each GPU and" in change_of(report, "hardware")["action"]) == (gpu == 1.5)
+    assert min(change["then"]["context_length"] for change in report["changes"]) >= 65536
+
+
 def test_speed_follows_the_bandwidth_and_stays_under_it(wide):
     slow, fast = (plan(wide, *SERVER, "--device", "cpu", "--ram-bandwidth", rate) for rate in (20, 40))
     expert_bytes = FLASH_CONFIG["num_hidden_layers"] * FLASH_CONFIG["num_experts_per_tok"] * 13_369_344

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <memory>
 #include <optional>
 
 #include "checkpoint/config.h"
@@ -8,12 +9,14 @@
 
 namespace tandem {
 
-// A GGUF model, in one file or split. Its tensors and metadata go by GGUF's names, which gguf_description.h
+// A GGUF model, in one file or split. Its tensors and metadata go by GGUF's names, which description.h
 // translates.
 class Gguf final : public StoredTensors {
  public:
   // Any of a split model's files stands for all. Checks every header against its file, and reads no weights.
   explicit Gguf(const std::filesystem::path& file);
+  // From files that are not on this machine, for planning. It keeps no vocabulary.
+  Gguf(const std::string& location, std::vector<std::unique_ptr<ByteSource>> parts);
 
   [[nodiscard]] Container container() const override { return Container::kGguf; }
 
@@ -22,10 +25,10 @@ class Gguf final : public StoredTensors {
   [[nodiscard]] Config generation_config() const;
 
  private:
+  void add_part(const ByteSource& part, size_t index, size_t parts);
+
+  std::vector<std::unique_ptr<ByteSource>> remote_parts_;
   std::optional<Config> metadata_;
 };
-
-// The one GGUF model in a folder or in its subfolders, if there is any. Throws if there are several.
-std::optional<std::filesystem::path> find_gguf(const std::filesystem::path& folder);
 
 }  // namespace tandem

@@ -50,7 +50,7 @@ TensorType tensor_type(uint32_t id) {
 
 class HeaderReader {
  public:
-  explicit HeaderReader(const File& file) : file_(file), size_(file.size()) {}
+  explicit HeaderReader(const ByteSource& file) : file_(file), size_(file.size()) {}
 
   [[noreturn]] void refuse(std::string_view problem) const {
     fail("{} is damaged: {}; download it again", file_.name(), problem);
@@ -87,7 +87,8 @@ class HeaderReader {
     if (position_ + bytes > kMaxHeaderBytes) refuse(fmt::format("its header passes {} bytes", kMaxHeaderBytes));
     if (position_ + bytes > piece_start_ + piece_.size()) {
       piece_start_ = position_;
-      piece_ = file_.read_text(position_, std::min(std::max(bytes, kPieceBytes), size_ - position_));
+      // Pieces double, as each may be a request to the hub.
+      piece_ = file_.read_text(position_, std::min(std::max({bytes, kPieceBytes, position_}), size_ - position_));
     }
     position_ += bytes;
     return std::string_view(piece_).substr(position_ - bytes - piece_start_, bytes);
@@ -128,7 +129,7 @@ class HeaderReader {
     }
   }
 
-  const File& file_;
+  const ByteSource& file_;
   uint64_t size_;
   uint64_t position_ = 0;
   uint64_t values_ = 0;
@@ -137,7 +138,7 @@ class HeaderReader {
 };
 
 // Its offset still counts from the start of the data.
-StoredTensor read_tensor(HeaderReader& reader, const File& file) {
+StoredTensor read_tensor(HeaderReader& reader, const ByteSource& file) {
   TensorInfo info{.name = reader.text(), .file = file.name()};
   const auto refuse = [&](std::string_view problem) {
     reader.refuse(fmt::format("tensor {:.200} {}", info.name, problem));
@@ -159,7 +160,7 @@ StoredTensor read_tensor(HeaderReader& reader, const File& file) {
 
 }  // namespace
 
-std::vector<StoredTensor> read_gguf_header(const File& file, Json& metadata) {
+std::vector<StoredTensor> read_gguf_header(const ByteSource& file, Json& metadata) {
   const std::string start = file.read_text(0, std::min<uint64_t>(file.size(), 64));
   refuse_lfs_pointer(start, file.name());
   if (!start.starts_with("GGUF")) {

@@ -68,7 +68,7 @@ class Search {
     try_placement_flags();
     try_smaller_limits();
     try_smaller_experts();
-    if (now_.refusal) {
+    if (!now_.suits_agents) {
       find_enough_memory();
     } else {
       try_faster_hardware();
@@ -82,10 +82,10 @@ class Search {
  private:
   // Candidates come in order of what they cost the user, so a later one wins only if it is clearly better.
   void consider(Change change) {
-    if (change.forecast.refusal) return;
+    if (!change.forecast.suits_agents) return;
     const auto rival = best_.find(change.kind);
     const Forecast& to_beat = rival != best_.end() ? rival->second.forecast : now_;
-    if (to_beat.refusal || change.forecast.request_seconds * kLeastGain < to_beat.request_seconds)
+    if (!to_beat.suits_agents || change.forecast.request_seconds * kLeastGain < to_beat.request_seconds)
       best_.insert_or_assign(change.kind, std::move(change));
   }
 
@@ -120,7 +120,7 @@ class Search {
     EngineOptions halved = options_;
     halved.fp8_cache = true;
     if (!options_.fp8_cache) try_options("Halve the attention state with --kv-cache-dtype fp8_e4m3", halved);
-    if (!now_.refusal || best_.contains(Change::kFlags)) return;
+    if (now_.suits_agents || best_.contains(Change::kFlags)) return;
 
     DroppedFlags unsized(options_);
     unsized.drop_gpu_caps()
@@ -170,11 +170,11 @@ class Search {
     }
   }
 
-  // The least whole number of GiB, above `from`, with which the model fits.
+  // The least whole number of GiB, above `from`, with which the model fits with an agent's context.
   std::optional<double> least_fitting(double from, const std::function<MachineFigures(double)>& machine_with) const {
     int too_few = static_cast<int>(from / kGibibyte);
     int enough = too_few + (1 << 14);
-    const auto fits = [&](int gibibytes) { return !forecaster_.on(machine_with(gibibytes * kGibibyte)).refusal; };
+    const auto fits = [&](int gibibytes) { return forecaster_.on(machine_with(gibibytes * kGibibyte)).suits_agents; };
     if (!fits(enough)) return std::nullopt;
     while (enough - too_few > 1) {
       const int middle = (too_few + enough) / 2;
@@ -183,18 +183,30 @@ class Search {
     return enough * kGibibyte;
   }
 
+  // More RAM if that is enough, and else a larger GPU, with the RAM that is then still needed.
   void find_enough_memory() {
+    constexpr double kAmpleRam = kGibibyte * (1 << 14);
+    MachineFigures enough = machine_;
     const auto with_ram = [&](double bytes) {
-      MachineFigures machine = machine_;
+      MachineFigures machine = enough;
       machine.ram.value = bytes;
       return machine;
     };
-    const auto with_gpu = [&](double bytes) { return with_gpu_memory(machine_, bytes); };
-    if (const auto ram = least_fitting(machine_.ram.value, with_ram)) {
-      try_machine(fmt::format("Have {:.0f} GiB of RAM free", *ram / kGibibyte), with_ram(*ram));
-    } else if (const auto gpu = machine_.gpu ? least_fitting(machine_.gpu->memory.value, with_gpu) : std::nullopt) {
-      try_machine(fmt::format("Have {:.0f} GiB on each GPU", *gpu / kGibibyte), with_gpu(*gpu));
+    std::vector<std::string> needs;
+    if (machine_.gpu && !forecaster_.on(with_ram(kAmpleRam)).suits_agents) {
+      const auto with_gpu = [&](double bytes) { return with_gpu_memory(with_ram(kAmpleRam), bytes); };
+      const std::optional<double> gpu = least_fitting(machine_.gpu->memory.value, with_gpu);
+      if (!gpu) return;
+      enough = with_gpu_memory(machine_, *gpu);
+      needs.push_back(fmt::format("{:.0f} GiB on each GPU", *gpu / kGibibyte));
     }
+    if (!forecaster_.on(enough).suits_agents) {
+      const std::optional<double> ram = least_fitting(machine_.ram.value, with_ram);
+      if (!ram) return;
+      enough = with_ram(*ram);
+      needs.push_back(fmt::format("{:.0f} GiB of RAM free", *ram / kGibibyte));
+    }
+    try_machine(fmt::format("Have {}", fmt::join(needs, " and ")), enough);
   }
 
   EngineOptions options_;

@@ -12,8 +12,8 @@ struct Change {
   Forecast forecast;
 };
 
-// The best change of each kind, in the order of the kinds. A change counts if it makes the model fit or, when it
-// already fits, makes an ordinary request 5% faster. Each comes with its own forecast.
+// The best change of each kind, in the order of the kinds. A change counts if it makes the model fit with an agent's
+// context or, when it already does, makes an ordinary request 5% faster. Each comes with its own forecast.
 std::vector<Change> find_changes(const EngineOptions& options, ModelSources& sources, const MachineFigures& machine,
                                  const Forecaster& forecaster, const Forecast& now);
 

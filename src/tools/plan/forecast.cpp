@@ -55,6 +55,9 @@ Forecast Forecaster::on(const MachineFigures& machine) const {
   Forecast forecast{.plan = total_of(plans),
                     .memory = itemize_memory(demand.needs, plans, machine.gpu.has_value()),
                     .step_tokens = demand.limits.front().tokens};
+  forecast.suits_agents =
+      forecast.plan.context_length >= std::min({kAgentContext, options_.context_length.value_or(model_.max_positions()),
+                                                options_.max_total_tokens.value_or(kAgentContext)});
   for (size_t rank = 0; rank < plans.size(); ++rank)
     model_.by_rank()[rank].parts->experts.add_bytes_by_node(plans[rank].gpu_only_experts, forecast.expert_ram_by_node);
   const SpeedModel speed(model_, machine, forecast.plan, busy_cores(machine.processors, workers_));

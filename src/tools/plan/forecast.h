@@ -12,6 +12,7 @@ struct PrefillSpeed {
 // What `serve` would do with some flags on some machine.
 struct Forecast {
   std::optional<std::string> refusal;  // with it, the rest is empty
+  bool suits_agents = false;           // it holds kAgentContext, or all that the model and the flags allow
   MemoryPlan plan;                     // of all ranks together
   std::vector<MemoryItem> memory;
   BytesByNode expert_ram_by_node;

@@ -52,6 +52,10 @@ std::string machine_text(const PlanReport& report) {
       fmt::format("Machine\n  CPU: {} kernels; workers: {}\n  RAM: {} free ({}), read at {}\n", machine.cpu_kernels,
                   describe(report.forecaster.workers()), log::bytes(static_cast<size_t>(machine.ram.value)),
                   kSourceNames[machine.ram.source], rate(machine.ram_read));
+  if (machine.ram.source == Figure::kGiven)
+    text +=
+        "       --ram counts as free. What is installed is usually 4 to 8 GiB more; `free -g` shows what is "
+        "available\n";
   if (const std::optional<GpuFigures>& gpu = machine.gpu) {
     text += fmt::format("  GPU: {} x {}\n       each with {} free, read at {}; PCIe {}; {:.0f} TFLOP/s ({})\n",
                         ranks_of(report), gpu->description, log::bytes(gpu->free_bytes.front()), rate(gpu->read),
@@ -109,6 +113,7 @@ std::string speed_text(const PlanReport& report) {
 std::string changes_text(const PlanReport& report) {
   if (report.changes.empty()) return "No single change helps.\n";
   std::string text = report.forecast.refusal ? "What would make it fit\n" : "What would help most\n";
+  if (!report.forecast.refusal && !report.forecast.suits_agents) text = "What would give it an agent's context\n";
   if (!report.forecast.refusal && report.changes.front().kind != Change::kFlags) text += "  No flag would help.\n";
   for (const Change& change : report.changes) {
     text +=
@@ -117,6 +122,32 @@ std::string changes_text(const PlanReport& report) {
                     rounded(prefill_speed(change.forecast.ordinary_prefill())), change.forecast.plan.context_length);
   }
   return text;
+}
+
+std::string variants_text(const PlanReport& report) {
+  if (report.variants.empty()) return "";
+  const auto name_of = [](const VariantPlan& variant) { return variant.model.substr(variant.model.find(':') + 1); };
+  size_t width = 12;
+  for (const VariantPlan& variant : report.variants) width = std::max(width, name_of(variant).size());
+  std::string text = fmt::format("{:<{}}{:>10}{:>6}{:>9}{:>8}{:>9}\n", "GGUF models", width + 2, "Size", "Bits",
+                                 "Context", "Decode", "Prefill");
+  for (const VariantPlan& variant : report.variants) {
+    const Forecast& forecast = variant.forecast;
+    text += fmt::format("  {:<{}}{:>10}", name_of(variant), width, log::bytes(variant.bytes));
+    if (variant.problem) {
+      text += fmt::format("  cannot be served: {}\n", printable(*variant.problem));
+    } else if (forecast.refusal) {
+      text += fmt::format("{:>6.1f}  does not fit\n", variant.bits_per_weight);
+    } else {
+      text +=
+          fmt::format("{:>6.1f}{:>9}{:>8}{:>9}\n", variant.bits_per_weight, forecast.plan.context_length,
+                      rounded(forecast.decode.tokens_per_second), rounded(prefill_speed(forecast.ordinary_prefill())));
+    }
+  }
+  return text +
+         fmt::format("  Speeds are in tokens/s. {} is --model {}\n\n",
+                     report.forecast.suits_agents ? "The best here" : "None fits with an agent's context. The smallest",
+                     report.model);
 }
 
 Json figure_json(const Figure& figure) { return {{"value", figure.value}, {"source", kSourceNames[figure.source]}}; }
@@ -169,7 +200,8 @@ Json forecast_json(const Forecast& forecast) {
 
 std::string plan_as_text(const PlanReport& report) {
   const DeclaredModel& model = report.forecaster.model();
-  std::string text = fmt::format("{} {}.\n", printable(report.model),
+  std::string text = variants_text(report) +
+                     fmt::format("{} {}.\n", printable(report.model),
                                  report.forecast.refusal ? "does not fit: " + *report.forecast.refusal : "fits");
   text += fmt::format("\nModel\n  {}, {} layers; dense weights as {}\n", printable(architecture_of(model.config())),
                       model.layers(), dense_formats(report));
@@ -197,6 +229,13 @@ std::string plan_as_json(const PlanReport& report) {
   for (const Change& change : report.changes) {
     json["changes"].push_back(
         {{"kind", kKindNames[change.kind]}, {"action", change.action}, {"then", forecast_json(change.forecast)}});
+  }
+  for (const VariantPlan& variant : report.variants) {
+    Json entry{
+        {"model", variant.model}, {"bytes", variant.bytes}, {"fits", !variant.problem && !variant.forecast.refusal}};
+    if (!variant.problem) entry["bits_per_weight"] = variant.bits_per_weight;
+    entry.update(variant.problem ? Json{{"refusal", *variant.problem}} : forecast_json(variant.forecast));
+    json["variants"].push_back(entry);
   }
   json["notes"] = report.notes;
   return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "tools/plan/changes.h"
+#include "tools/plan/variants.h"
 
 namespace tandem {
 
@@ -11,6 +12,7 @@ struct PlanReport {
   const Forecast& forecast;
   std::vector<Change> changes;
   std::vector<std::string> notes;
+  std::span<const VariantPlan> variants;  // of which `model` is the best, if a repository has several
 };
 
 std::string plan_as_text(const PlanReport& report);

@@ -20,7 +20,8 @@ struct PlanSubject {
   HubOptions experts_hub;
 };
 
-// Prints what `serve` would do, and reads no weights. A model that does not fit is a result, not an error.
-void run_plan(EngineOptions engine, const PlanSubject& subject, const PlanOptions& options);
+// Prints what `serve` would do, and reads no weights. A model that does not fit is a result, not an error. For a
+// repository with several GGUF models it compares them, and plans the best.
+void run_plan(const EngineOptions& engine, const PlanSubject& subject, const PlanOptions& options);
 
 }  // namespace tandem
