@@ -5,6 +5,7 @@
 
 #include "base/strings.h"
 #include "cli/config_file.h"
+#include "cli/other_servers_flags.h"
 #include "cli/sglang_flags.h"
 #include "cli/tool_flags.h"
 #include "hub/cache.h"
@@ -110,7 +111,7 @@ FlagGroup model_flags(Settings& s) {
   return {"Model",
           {
               {"--model-path, --model MODEL",
-               "A folder, a GGUF file or a Hugging Face repo id (default: a small chat model)",
+               "A folder, a GGUF file, org/repo, or org/repo:Q4_K_M (default: a small chat model)",
                [&](Value v) { s.model = v.path(); }},
               {"--revision REVISION", "The branch, tag or commit of the model's repository (default main)",
                [&](Value v) { s.hub.revision = read_revision(v); }},
@@ -260,8 +261,17 @@ std::vector<FlagGroup> all_flags(Command command, Settings& s) {
 }
 
 std::vector<std::string> apply_flags(Command command, std::span<const std::string> arguments, Settings& settings) {
+  if (!arguments.empty() && !arguments.front().starts_with('-'))  // as vLLM names it
+    fail<UsageError>("'{:.200}' belongs to no flag. To name the model, put --model before it", arguments.front());
   Settings typed;
-  parse_flags(all_flags(command, typed), arguments);
+  const std::vector<FlagGroup> trial = all_flags(command, typed);
+  try {
+    parse_flags(trial, arguments);
+  } catch (const UsageError&) {
+    const std::optional<std::string> explanation = explain_other_servers_flags(trial, arguments);
+    if (!explanation) throw;
+    fail<UsageError>("{}", *explanation);
+  }
   const std::vector<FlagGroup> flags = all_flags(command, settings);
   std::vector<std::string> given;
   if (typed.config_file && !typed.help) given = apply_config_file(flags, *typed.config_file);

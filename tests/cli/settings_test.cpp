@@ -30,6 +30,24 @@ TEST(Flags, FollowArgparse) {
   expect_refusal("--trust-remote-code=yes", "takes no value");
 }
 
+TEST(Flags, OfLlamaCppAndVllmAreAnsweredAllAtOnce) {
+  const std::string llama = test::refusal_of(
+      "-m model.gguf --host 0.0.0.0 -c 65536 -ngl 99 --n-cpu-moe 30 -fa on --jinja -t 8 --temp 0.6 -hft hf_secret");
+  for (const char* part :
+       {"-m: use --model.", "-c: use --context-length", "-ngl, --n-cpu-moe: leave out", "-fa, --jinja: leave out",
+        "-t: use --kt-cpuinfer", "--temp: use --preferred-sampling-params"})
+    EXPECT_NE(llama.find(part), std::string::npos) << llama;
+  EXPECT_EQ(llama.find("secret"), std::string::npos);
+  EXPECT_EQ(llama.find("--host"), std::string::npos);
+
+  expect_refusal("-hf org/repo:Q4_K_M", "use --model org/repo:Q4_K_M");
+  expect_refusal("--ctx-size=8192", "--ctx-size: use --context-length");
+  expect_refusal("--threads 8", "--threads: use --kt-cpuinfer");
+  expect_refusal("--model m --max_model_len 8192", "--max-model-len: use --context-length");
+  expect_refusal("--gpu-memory-utilization 0.9", "use --mem-fraction-static");
+  expect_refusal("org/repo --port 8000", "put --model before it");
+}
+
 TEST(Flags, TakeSizeSuffixes) {
   EXPECT_EQ(parse("--context-length 25.6k").engine.context_length, 25'600);
   EXPECT_EQ(parse("--context-length 16Ki").engine.context_length, 16'384);
