@@ -17,6 +17,7 @@ from support.server import HOST, free_port
 
 DRIVER = shutil.which("chromedriver")
 PATIENCE_SECONDS = 30
+PASTE = "\ue009v\ue000"  # Ctrl+V
 ENTER, ESCAPE, RIGHT, DOWN = "\ue007", "\ue00c", "\ue014", "\ue015"
 FLAGS = [
     "--headless",
@@ -56,6 +57,15 @@ class Browser:
 
     def open(self, url: str) -> None:
         self.command("/url", url=url)
+
+    def new_tab(self) -> None:
+        """In place of the present one."""
+        handle = self.command("/window/new", type="tab")["handle"]
+        self.command("/window", "DELETE")
+        self.command("/window", handle=handle)
+
+    def reload(self) -> None:
+        self.command("/refresh")
 
     def run(self, script: str, *arguments: Any) -> Any:
         """The body of an async function."""

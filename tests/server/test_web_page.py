@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from browser import DOWN, DRIVER, ENTER, ESCAPE, PATIENCE_SECONDS, RIGHT, Browser, chromium, eventually
+from browser import DOWN, DRIVER, ENTER, ESCAPE, PASTE, PATIENCE_SECONDS, RIGHT, Browser, chromium, eventually
 from support import gqa_checkpoints
 from support.families import FAMILIES
 from support.scripted_model import CUE, write_scripted_model
@@ -23,6 +23,7 @@ SCRIPT = "<script>document.title = 'ran'</script>"
 IMAGE = "<img src=x onerror=\"document.title = 'fired'\">"
 THOUGHT = "Some <b>markup</b> will do."
 PREFIX = "/behind/proxy"
+DONE = "[DONE]"
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +35,7 @@ def running_browser() -> Iterator[Browser]:
 @pytest.fixture
 def browser(running_browser) -> Iterator[Browser]:
     yield running_browser
-    running_browser.open("about:blank")
+    running_browser.new_tab()  # the page keeps its chat in the old one
     assert running_browser.errors() == []
 
 
@@ -70,9 +71,10 @@ class ProxyHandler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         assert self.path == f"{PREFIX}/v1/chat/completions"
-        self.server.chats.append(json.loads(self.rfile.read(int(self.headers["Content-Length"])))["messages"])
+        self.server.chats.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
         events = iter(lambda: self.server.events.get(timeout=PATIENCE_SECONDS), None)
-        self.answer(200, {"Content-Type": "text/event-stream"}, (f"data: {json.dumps(e)}\n\n".encode() for e in events))
+        lines = (event if event is DONE else json.dumps(event) for event in events)
+        self.answer(200, {"Content-Type": "text/event-stream"}, (f"data: {line}\n\n".encode() for line in lines))
 
     def answer(self, status, headers, pieces):
         with suppress(ConnectionError):
@@ -104,6 +106,19 @@ def say(browser: Browser, text: str) -> None:
     """And waits for the reply's end."""
     browser.type("#prompt", text + ENTER)
     eventually(lambda: browser.texts("#send"), ["Send"])
+
+
+def piece(text: str, field: str = "content") -> dict[str, object]:
+    return {"choices": [{"delta": {field: text}}]}
+
+
+def queue_reply(proxy: Proxy, *events: object) -> None:
+    for event in (*events, DONE, None):
+        proxy.events.put(event)
+
+
+def contents(chat: dict[str, list[dict[str, str]]]) -> list[str]:
+    return [message["content"] for message in chat["messages"]]
 
 
 def rows(browser: Browser, card: str) -> list[str]:
@@ -175,9 +190,6 @@ def test_a_chat_changes_the_live_view(browser, moe):
 
 
 def test_stopping_and_broken_streams(browser, moe):
-    def piece(text):
-        return {"choices": [{"delta": {"content": text}}]}
-
     with page_behind_proxy(browser, moe) as proxy:
         browser.type("#prompt", "One" + ENTER)
         proxy.events.put(piece("So far"))
@@ -195,7 +207,115 @@ def test_stopping_and_broken_streams(browser, moe):
             "The engine failed",
             "The connection closed before the reply ended",
         ]
-        assert [message["content"] for message in proxy.chats[-1]] == ["One", "So far", "Two", "Then", "Three"]
+        assert [message["content"] for message in proxy.chats[-1]["messages"]] == [
+            "One",
+            "So far",
+            "Two",
+            "Then",
+            "Three",
+        ]
+
+
+def test_settings_go_into_the_request_and_empty_ones_do_not(browser, moe):
+    with page_behind_proxy(browser, moe) as proxy:
+        queue_reply(proxy, piece("Hi"))
+        say(browser, "One")
+        assert set(proxy.chats[-1]) == {"messages", "stream", "stream_options"}
+
+        browser.click("#show-settings")
+        for name, text in {"system": "Be brief.", "temperature": "0", "top_k": "20", "top_p": "7"}.items():
+            browser.type(f"[name={name}]", text)
+        browser.click("#thinking [value=off]")
+        browser.click("#show-settings")
+        browser.type("#prompt", "Two" + ENTER)
+        assert browser.run("return document.activeElement.name") == "top_p"
+        assert len(proxy.chats) == 1
+
+        browser.run("document.activeElement.value = '0.5'")
+        browser.reload()
+        queue_reply(proxy, piece("Yes"))
+        say(browser, "")
+        sent = proxy.chats[-1]
+        assert (sent["temperature"], sent["top_k"], sent["top_p"], sent["enable_thinking"]) == (0, 20, 0.5, False)
+        assert (sent["messages"][0]["role"], contents(sent)) == ("system", ["Be brief.", "One", "Hi", "Two"])
+
+
+def test_the_server_takes_every_setting(browser, moe):
+    browser.open(f"http://{HOST}:{moe.port}/")
+    browser.click("#show-settings")
+    values = {"system": "a", "temperature": 2, "top_p": 1, "top_k": 400, "min_p": 0, "presence_penalty": -2}
+    for name, value in (values | {"max_tokens": 1}).items():
+        browser.type(f"[name={name}]", str(value))
+    browser.click("#thinking [value=on]")
+    say(browser, "Hello")
+    assert "1 token ·" in browser.text(".assistant > .note")
+
+
+def test_a_retry_replaces_the_last_reply_only_if_another_comes(browser, moe):
+    def retry(*events):
+        queue_reply(proxy, *events)
+        browser.click(".message:last-child .retry")
+        eventually(lambda: proxy.events.empty() and browser.texts("#send") == ["Send"])
+        assert contents(proxy.chats[-1]) == ["One", "First", "Two"]
+
+    with page_behind_proxy(browser, moe) as proxy:
+        for question, answer in (("One", "First"), ("Two", "Second")):
+            queue_reply(proxy, piece(answer))
+            say(browser, question)
+        assert browser.texts(".retry") == ["Retry"]
+        retry({"error": {"message": "Too busy"}})
+        assert browser.texts(".markdown")[:2] == ["First", "Second"]
+        retry(piece("Again"))
+        assert (browser.texts(".user"), browser.texts(".markdown")) == (["One", "Two"], ["First", "Again"])
+        queue_reply(proxy, piece("Third"))
+        say(browser, "Three")
+        assert contents(proxy.chats[-1]) == ["One", "First", "Two", "Again", "Three"]
+
+
+def test_replies_and_code_are_copied_also_without_https(browser, moe):
+    def pasted(button):
+        browser.click(button)
+        browser.type("#prompt", PASTE)
+        return browser.run("const box = document.getElementById('prompt'); return [box.value, box.value = ''][0]")
+
+    reply = "Use **this**:\n\n```py\nif a < b:\n    é()\n```"
+    with page_behind_proxy(browser, moe) as proxy:
+        browser.open(f"http://lan.test:{proxy.server_port}{PREFIX}/")
+        assert browser.run("return isSecureContext") is False
+        queue_reply(proxy, piece(reply))
+        say(browser, "How?")
+        assert pasted(".actions .copy") == reply
+        assert pasted(".markdown .copy") == "if a < b:\n    é()"
+
+
+def test_a_chat_survives_a_reload_in_the_middle_of_a_reply(browser, moe):
+    with page_behind_proxy(browser, moe) as proxy:
+        queue_reply(proxy, piece(THOUGHT, "reasoning_content"), piece(IMAGE))
+        say(browser, SCRIPT)
+        browser.type("#prompt", "Two" + ENTER)
+        proxy.events.put(piece("So far"))
+        eventually(lambda: browser.texts(".markdown"), [IMAGE, "So far"])
+        browser.reload()
+        proxy.events.put(None)
+        eventually(proxy.events.empty)
+        assert (browser.texts(".user"), browser.texts(".markdown")) == ([SCRIPT, "Two"], [IMAGE, "So far"])
+        assert browser.run("return document.querySelectorAll('#messages :is(script, img, b)').length") == 0
+
+        queue_reply(proxy, piece("Yes"))
+        say(browser, "Three")
+        assert contents(proxy.chats[-1]) == [SCRIPT, IMAGE, "Two", "So far", "Three"]
+        assert proxy.chats[-1]["messages"][1]["reasoning_content"] == THOUGHT
+        browser.click("#new-chat")
+        browser.reload()
+        assert browser.texts(".message") == []
+
+
+def test_a_chat_that_the_browser_will_not_store_says_so(browser, moe):
+    with page_behind_proxy(browser, moe) as proxy:
+        browser.run("Storage.prototype.setItem = () => { throw new DOMException('', 'QuotaExceededError') }")
+        queue_reply(proxy, piece("Hi"))
+        say(browser, "One")
+        assert "a reload loses it" in browser.text("#unsaved")
 
 
 class Relay(BaseHTTPRequestHandler):

@@ -28,11 +28,11 @@ async function request(path, options) {
 export const readLive = async () => (await request("live", { signal: AbortSignal.timeout(LIVE_TIMEOUT_MS) })).json();
 
 // Yields the chunks of a chat completion.
-export async function* streamChat(messages, signal) {
+export async function* streamChat(body, signal) {
   const response = await request("v1/chat/completions", {
     method: "POST",
     headers: { "Content-Type": "application/json" },
-    body: JSON.stringify({ messages, stream: true, stream_options: { include_usage: true } }),
+    body: JSON.stringify({ ...body, stream: true, stream_options: { include_usage: true } }),
     signal,
   });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();

@@ -1,16 +1,9 @@
 // The API key, and the dialog that asks for it.
 
 import { byId } from "./dom.js";
+import { keep, recall } from "./storage.js";
 
-// One origin may front several servers under different prefixes.
-const STORED_AS = `tandem-key:${location.pathname}`;
-
-let key = "";
-try {
-  key = sessionStorage.getItem(STORED_AS) ?? "";
-} catch {
-  // Storage is blocked, so the key lasts until the page is left.
-}
+let key = recall("key") ?? "";
 let dismissed = false;
 
 // A header holds bytes, and the server compares them with its key's UTF-8.
@@ -34,9 +27,5 @@ byId("key-form").addEventListener("submit", (event) => {
   byId("key").value = "";
   byId("enter-key").hidden = true;
   byId("key-dialog").close();
-  try {
-    sessionStorage.setItem(STORED_AS, key);
-  } catch {
-    // As above.
-  }
+  keep("key", key);
 });

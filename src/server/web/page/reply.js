@@ -1,10 +1,11 @@
 // One reply of the model's, as it streams in.
 
+import { copyButton } from "./copy.js";
 import { element } from "./dom.js";
 import { count, figure } from "./format.js";
 import { MarkdownView } from "./markdown.js";
 
-const ENDINGS = { length: "Cut off at the end of the context", abort: "Aborted by the server" };
+const ENDINGS = { length: "Cut off at the limit of tokens", abort: "Aborted by the server" };
 
 export class Reply {
   #markdown = new MarkdownView();
@@ -16,8 +17,24 @@ export class Reply {
   #usage = null;
   #sentAt = performance.now();
   #firstAt = null;
+  #ending = { note: "Stopped" };
 
   node = element("div", { className: "message assistant", ariaBusy: "true" }, [this.#details, this.#markdown.node]);
+
+  // From what `saved` gave.
+  static restored({ content, reasoning, ending }) {
+    const reply = new Reply();
+    reply.#content = content;
+    reply.#reasoning = reasoning;
+    reply.#ending = ending;
+    reply.draw();
+    reply.#showEnding();
+    return reply;
+  }
+
+  get saved() {
+    return { content: this.#content, reasoning: this.#reasoning, ending: this.#ending };
+  }
 
   get isEmpty() {
     return !this.#content && !this.#reasoning;
@@ -46,11 +63,19 @@ export class Reply {
   }
 
   end({ stopped, error }) {
+    if (error) this.#ending = { error };
+    else if (!stopped) this.#ending = { note: this.#summary() };
+    this.#showEnding();
+  }
+
+  #showEnding() {
+    const { error, note } = this.#ending;
     this.node.ariaBusy = "false";
+    for (const code of this.#markdown.node.querySelectorAll("pre")) code.before(copyButton(code.textContent));
+    const retry = element("button", { type: "button", className: "retry" }, ["Retry"]);
     this.node.append(
-      error
-        ? element("p", { className: "error", role: "alert" }, [error])
-        : element("p", { className: "note" }, [stopped ? "Stopped" : this.#summary()]),
+      error ? element("p", { className: "error", role: "alert" }, [error]) : element("p", { className: "note" }, [note]),
+      element("div", { className: "row actions" }, this.#content ? [copyButton(this.#content), retry] : [retry]),
     );
   }
 
