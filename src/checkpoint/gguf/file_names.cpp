@@ -113,7 +113,7 @@ const GgufVariant* find_variant(std::span<const GgufVariant> variants, std::stri
 std::optional<std::filesystem::path> find_gguf(const std::filesystem::path& folder) {
   const std::vector<GgufVariant> models = gguf_variants_in(folder);
   if (models.empty()) return std::nullopt;
-  const std::filesystem::path first = folder / models.front().files.front();
+  std::filesystem::path first = folder / models.front().files.front();
   if (models.size() > 1)
     fail("{} holds {} GGUF models; pass one of them, such as {}", folder.string(), models.size(), first.string());
   return first;
