@@ -15,6 +15,7 @@ TEST(GgufFileNames, GiveTheNamesThatPublishersUse) {
       {"Qwen3-Next-80B-MXFP4_MOE.gguf", "MXFP4_MOE"},
       {"qwen2.5-7b-instruct-q5_k_m-00002-of-00002.gguf", "q5_k_m"},
       {"DeepSeek-R1-UD-TQ1_0.gguf", "UD-TQ1_0"},
+      {"Model-IQ4_XS-imatrix.gguf", "IQ4_XS-imatrix"},
       {"Q6_K/model.gguf", "Q6_K/model"},
       {"QwQ-32B.gguf", "QwQ-32B"}};
   for (const auto& [file, name] : cases) {

@@ -33,12 +33,6 @@ std::string stem_of(const std::string& file) {
   return file.substr(0, file.size() - (announced_parts(file) > 0 ? kPartEndingSize : kGgufExtension.size()));
 }
 
-bool is_model_file(const std::string& path) {
-  const std::string name = lower_case(path.substr(path.rfind('/') + 1));
-  return path.ends_with(kGgufExtension) && name.find("mmproj") == std::string::npos && !name.starts_with("imatrix") &&
-         !name.ends_with("imatrix.gguf") && !name.starts_with("mtp-");
-}
-
 bool names_a_type(std::string_view word) {
   if (word.starts_with("iq") || word.starts_with("tq")) word.remove_prefix(1);
   const bool is_quantised = word.size() > 1 && word[0] == 'q' && word[1] >= '1' && word[1] <= '8';
@@ -56,6 +50,15 @@ std::string short_name_of(const std::string& stem) {
     end = start - 1;
   }
   return stem;
+}
+
+// A model that was quantised with an importance matrix may end in that word too, but it also names its type.
+bool is_model_file(const std::string& path) {
+  const std::string name = lower_case(path.substr(path.rfind('/') + 1));
+  if (!path.ends_with(kGgufExtension) || name.find("mmproj") != std::string::npos) return false;
+  const bool is_matrix =
+      name.starts_with("imatrix") || (name.ends_with("imatrix.gguf") && short_name_of(stem_of(name)) == stem_of(name));
+  return !is_matrix && !name.starts_with("mtp-");
 }
 
 }  // namespace
