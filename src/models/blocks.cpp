@@ -50,8 +50,9 @@ MlpSpec read_mlp(const Config& config, std::string_view width_key, std::string_v
 }
 
 std::unique_ptr<Block> dense_mlp(const Config& config, ModelParts& parts, const std::string& layer_prefix) {
-  // Quantisers treat a dense MLP as they treat the shared experts.
-  return std::make_unique<Mlp>(parts, layer_prefix + "mlp.", read_mlp(config, "intermediate_size", "shared_expert"));
+  // Beside experts, quantisers treat a dense MLP as they treat the shared ones.
+  const char* module = config.has("num_experts_per_tok") ? "shared_expert" : "mlp";
+  return std::make_unique<Mlp>(parts, layer_prefix + "mlp.", read_mlp(config, "intermediate_size", module));
 }
 
 std::unique_ptr<Block> softmax_moe(const Config& config, ModelParts& parts, std::string router, bool normalize,
