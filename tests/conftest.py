@@ -13,6 +13,7 @@ REQUIREMENTS = {
     "gpu": ("needs an NVIDIA GPU and a build with CUDA", hardware.has_gpu),
     "avx2": ("needs a processor with AVX2", hardware.has_avx2),
     "avx512": ("needs a processor with AVX-512 VNNI", hardware.has_avx512),
+    "avx512_bf16": ("needs a processor with AVX512-BF16", hardware.has_avx512_bf16),
     "amx": ("needs a processor with AMX", hardware.has_amx),
 }
 

@@ -142,8 +142,10 @@ FlagGroup cpu_flags(Settings& s) {
   return {"Device and CPU",
           {
               {"--device DEVICE", "auto (default), cpu or cuda", [&](Value v) { s.engine.device = read_device(v); }},
-              {"--cpu-isa ISA", "auto (default), reference, avx2, avx512 or amx",
-               [&](Value v) { s.engine.cpu_isa = v.choice({"auto", "reference", "avx2", "avx512", "amx"}); }},
+              {"--cpu-isa ISA", "auto (default), reference, avx2, avx512, avx512_bf16 or amx",
+               [&](Value v) {
+                 s.engine.cpu_isa = v.choice({"auto", "reference", "avx2", "avx512", "avx512_bf16", "amx"});
+               }},
               {"--kt-cpuinfer N", "CPU worker threads, clamped to what the machine has",
                [&](Value v) { s.engine.threads = v.integer(1); }},
               {"--kt-numa-nodes NODE...",

@@ -121,7 +121,6 @@ class AttentionOps : public BackendTest {
   }
 
   // Of the inputs of matrices, and of probabilities.
-  static bool rounds_to_bf16() { return on_gpu() || GetParam() == "amx"; }
 
   void expect_attention(const Step& step, const Attention& attention, const Floats& queries,
                         const std::vector<double>& expected) {
@@ -129,7 +128,7 @@ class AttentionOps : public BackendTest {
     const Rows input = upload_rows(queries, width);
     const Rows out = poisoned_rows(step.count, width);
     backend->run([&] { backend->attend(step, attention, input, out); });
-    EXPECT_LT(worst_row_error(download_rows(out), expected, attention.head_dim), rounds_to_bf16() ? 0.006 : 2e-5)
+    EXPECT_LT(worst_row_error(download_rows(out), expected, attention.head_dim), multiplies_in_bf16() ? 0.006 : 2e-5)
         << attention.heads << " heads of " << attention.head_dim << ", " << step.count << " tokens";
   }
 
@@ -236,7 +235,8 @@ TEST_P(AttentionOps, MlaEqualsAttentionOverExpandedHeads) {
     const Rows rows = upload_rows(queries, kHeads * kDim);
     backend->run([&] { backend->attend_mla(step, attention, heads, rows, rows); });
     // Three roundings to BF16 of 0.2% each, of which one moves the scores.
-    EXPECT_LT(worst_row_error(download_rows(rows), expected, kDim), rounds_to_bf16() ? 0.015 : 2e-5) << name_of(format);
+    EXPECT_LT(worst_row_error(download_rows(rows), expected, kDim), multiplies_in_bf16() ? 0.015 : 2e-5)
+        << name_of(format);
   }
 }
 
@@ -298,7 +298,7 @@ TEST_P(AttentionOps, ManyHeadsShareALongLatentPast) {
     for (size_t p = 0; p < keys.size(); ++p) keys[p] = &entries[1][p * kWidth];
     std::vector<double> expected;
     append_attended(attention, &queries[kWidth * kHeads * row], keys, {}, expected);
-    EXPECT_LT(worst_row_error(download_rows(rows.rows(row, 1)), expected, kWidth), rounds_to_bf16() ? 0.006 : 2e-5);
+    EXPECT_LT(worst_row_error(download_rows(rows.rows(row, 1)), expected, kWidth), multiplies_in_bf16() ? 0.006 : 2e-5);
   }
 }
 

@@ -19,12 +19,15 @@ namespace tandem::test {
 double relative_error(const Floats& actual, const std::vector<double>& expected);
 double worst_row_error(const Floats& actual, const std::vector<double>& expected, int width);
 
-// Runs one test body on each back end: "reference", "avx2", "avx512", "amx" and "cuda".
+// Runs one test body on each back end: "reference", "avx2", "avx512", "avx512_bf16", "amx" and "cuda".
 class BackendTest : public testing::TestWithParam<std::string> {
  protected:
   void SetUp() override;
 
   [[nodiscard]] static bool on_gpu() { return GetParam() == "cuda"; }
+  [[nodiscard]] static bool multiplies_in_bf16() {
+    return on_gpu() || GetParam() == "amx" || GetParam() == "avx512_bf16";
+  }
   // With several tokens, AMX rounds those of some formats to BF16 instead, as the GPU does.
   [[nodiscard]] static bool rounds_inputs_to_int8(Format format) {
     return has_integer_codes(format) && GetParam().starts_with("a");
@@ -62,8 +65,8 @@ class BackendTest : public testing::TestWithParam<std::string> {
   std::vector<Buffer> buffers;
 };
 
-#define TANDEM_ON_EVERY_BACKEND(Suite)                                                             \
-  INSTANTIATE_TEST_SUITE_P(, Suite, testing::Values("reference", "avx2", "avx512", "amx", "cuda"), \
+#define TANDEM_ON_EVERY_BACKEND(Suite)                                                                            \
+  INSTANTIATE_TEST_SUITE_P(, Suite, testing::Values("reference", "avx2", "avx512", "avx512_bf16", "amx", "cuda"), \
                            [](const auto& test) { return test.param; })
 
 }  // namespace tandem::test

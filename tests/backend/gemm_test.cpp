@@ -181,7 +181,7 @@ class Experts : public BackendTest {
   static double tolerance(Format format) {
     const bool one_sided = format == Format::kQ4K || format == Format::kQ5K;
     if (rounds_inputs_to_int8(format)) return one_sided ? 0.05 : 0.025;
-    return on_gpu() || GetParam() == "amx" ? 0.004 : 1e-5;
+    return multiplies_in_bf16() ? 0.004 : 1e-5;
   }
 };
 

@@ -4,10 +4,10 @@ import pytest
 
 from support.checkpoint import Checkpoint
 from support.noise import Rounding
-from support.setups import AMX, AVX2, AVX512, CPU, REFERENCE, gpu_with
+from support.setups import AMX, AVX2, AVX512, AVX512_BF16, CPU, REFERENCE, gpu_with
 from support.workloads import CROWD, DECODE, PREFILL, SHORT, Job, check
 
-PLACES = [AVX2, AVX512, AMX, *map(gpu_with, (0, 1, 120, 256))]
+PLACES = [AVX2, AVX512, AVX512_BF16, AMX, *map(gpu_with, (0, 1, 120, 256))]
 
 
 @pytest.mark.parametrize("setup", [setup.param() for setup in PLACES])

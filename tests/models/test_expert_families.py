@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.setups import AMX, AVX2, AVX512, REFERENCE, gpu_with
+from support.setups import AMX, AVX2, AVX512, AVX512_BF16, REFERENCE, gpu_with
 from support.workloads import CROWD, DECODE, PREFILL, SHORT, Job, check
 
 PUBLISHED = ["v32", "minimax", "glm", "glm-nvfp4", "glm5"]
@@ -21,7 +21,7 @@ def serve_and_check(subject, setup, *batches):
 
 
 @pytest.mark.parametrize(
-    "setup", [s.param() for s in (AVX2.chunked(133), AVX512, AMX, *map(gpu_with, (0, 11, ALL_EXPERTS)))]
+    "setup", [s.param() for s in (AVX2.chunked(133), AVX512, AVX512_BF16, AMX, *map(gpu_with, (0, 11, ALL_EXPERTS)))]
 )
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_prefill_decode_and_a_crowd(subjects, name, setup):

@@ -9,7 +9,7 @@ import transformers
 from support.gguf_checkpoints import converted_in_f32, rewritten
 from support.hybrid_checkpoints import as_published
 from support.server import complaint
-from support.setups import AMX, AVX2, AVX512, CPU, GPU, REFERENCE, gpu_with
+from support.setups import AMX, AVX2, AVX512, AVX512_BF16, CPU, GPU, REFERENCE, gpu_with
 from support.workloads import CROWD, DECODE, PREFILL, SHORT, Job, check
 
 
@@ -19,7 +19,9 @@ def assert_serves_as(subject, model, *flags, setup=CPU, batches=(SHORT,)):
         return server.log
 
 
-@pytest.mark.parametrize("setup", [s.param() for s in (AVX2.chunked(133), AVX512, AMX, gpu_with(5), GPU.chunked(37))])
+@pytest.mark.parametrize(
+    "setup", [s.param() for s in (AVX2.chunked(133), AVX512, AVX512_BF16, AMX, gpu_with(5), GPU.chunked(37))]
+)
 def test_prefill_decode_and_a_crowd(subjects, setup):
     subject = subjects("qwen35")
     assert_serves_as(subject, subject.folder, setup=setup, batches=(PREFILL, DECODE, CROWD))

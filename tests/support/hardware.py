@@ -38,6 +38,10 @@ def has_avx512() -> bool:
     return {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni"} <= _processor_flags()
 
 
+def has_avx512_bf16() -> bool:
+    return has_avx512() and {"avx512_bf16", "avx512vbmi"} <= _processor_flags()
+
+
 def has_amx() -> bool:
     return {"amx_bf16", "avx512_bf16", "avx512vbmi"} <= _processor_flags()
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import pytest
 
-from support.hardware import gpu_count, has_amx
+from support.hardware import gpu_count, has_avx512_bf16
 from support.noise import Rounding
 from support.server import Server, serve
 
@@ -57,10 +57,13 @@ class Setup:
         return pytest.param(*before, self, id="-".join([*map(str, before), self.name]), marks=marks)
 
 
-CPU = Setup("cpu", ("--device", "cpu"), Rounding.GPU if has_amx() else Rounding.INT8)
+CPU = Setup("cpu", ("--device", "cpu"), Rounding.GPU if has_avx512_bf16() else Rounding.INT8)
 REFERENCE = Setup("reference", (*CPU.flags, "--cpu-isa", "reference"), Rounding.FP32, evidence=(r"CPU \(reference",))
 AVX2 = Setup("avx2", (*CPU.flags, "--cpu-isa", "avx2"), Rounding.INT8, "avx2", (r"CPU \(avx2",))
-AVX512 = Setup("avx512", (*CPU.flags, "--cpu-isa", "avx512"), Rounding.INT8, "avx512", (r"CPU \(avx512",))
+AVX512 = Setup("avx512", (*CPU.flags, "--cpu-isa", "avx512"), Rounding.INT8, "avx512", (r"CPU \(avx512,",))
+AVX512_BF16 = Setup(
+    "avx512_bf16", (*CPU.flags, "--cpu-isa", "avx512_bf16"), Rounding.GPU, "avx512_bf16", (r"CPU \(avx512_bf16",)
+)
 AMX = Setup("amx", (*CPU.flags, "--cpu-isa", "amx"), Rounding.GPU, "amx", (r"CPU \(amx",))
 GPU = Setup("gpu", ("--device", "cuda"), Rounding.GPU, "gpu", ("compute capability",))
 if "TANDEM_TEST_PORTABLE" in os.environ:

@@ -3,14 +3,7 @@
 // AMX instructions, on eight tiles of 16 lines of 64 bytes. They are written out because g++ 12's intrinsics do not
 // declare the memory that they read.
 
-// g++ 12's AVX-512 headers trip its own warnings.
-#ifndef __clang__
-#pragma GCC diagnostic ignored "-Wuninitialized"
-#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
-#endif
-
-#include <immintrin.h>
-
+#include "backend/cpu/avx512_intrinsics.h"
 #include "formats/packed_layout.h"
 
 namespace tandem::cpu {

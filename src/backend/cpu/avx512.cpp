@@ -1,9 +1,4 @@
-// g++ 12's AVX-512 headers trip its own warnings.
-#ifndef __clang__
-#pragma GCC diagnostic ignored "-Wuninitialized"
-#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
-#endif
-
+#include "backend/cpu/avx512_intrinsics.h"
 #include "backend/cpu/simd_gemm.h"
 
 namespace tandem::cpu {

@@ -16,6 +16,10 @@ bool runs_avx512() {
          __builtin_cpu_supports("avx512vnni");
 }
 
+bool runs_avx512_bf16() {
+  return runs_avx512() && __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("avx512bf16");
+}
+
 // Linux lets a process use tiles only after it has asked.
 bool runs_amx() {
   constexpr int kRequestPermission = 0x1023;
@@ -23,27 +27,26 @@ bool runs_amx() {
   constexpr unsigned kAmxBf16 = 1U << 22;
   unsigned unused = 0;
   unsigned features = 0;
-  return runs_avx512() && __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("avx512bf16") &&
-         __get_cpuid_count(7, 0, &unused, &unused, &unused, &features) != 0 && (features & kAmxBf16) != 0 &&
-         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+  return runs_avx512_bf16() && __get_cpuid_count(7, 0, &unused, &unused, &unused, &features) != 0 &&
+         (features & kAmxBf16) != 0 && syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 }
 
-const Kernels& amx_kernels() {
-  static const Kernels kernels = [] {
-    Kernels extended = kAvx512Kernels;
-    extended.name = "amx";
-    extended.batch_formats = &kAmxFormats;
-    extended.query_block.score = kAmxQueryBlock.score;
-    extended.query_block.mix = kAmxQueryBlock.mix;
-    return extended;
-  }();
-  return kernels;
+Kernels avx512_with(const char* name, const FormatTable& batch_formats, const QueryBlockKernels& query_block) {
+  Kernels extended = kAvx512Kernels;
+  extended.name = name;
+  extended.batch_formats = &batch_formats;
+  extended.query_block.score = query_block.score;
+  extended.query_block.mix = query_block.mix;
+  return extended;
 }
 
 }  // namespace
 
 const Kernels& choose_kernels(std::string_view name) {
-  const std::pair<const Kernels*, bool (*)()> fastest_first[]{{&amx_kernels(), runs_amx},
+  static const Kernels amx = avx512_with("amx", kAmxFormats, kAmxQueryBlock);
+  static const Kernels bf16 = avx512_with("avx512_bf16", kAvx512Bf16Formats, kAvx512Bf16QueryBlock);
+  const std::pair<const Kernels*, bool (*)()> fastest_first[]{{&amx, runs_amx},
+                                                              {&bf16, runs_avx512_bf16},
                                                               {&kAvx512Kernels, runs_avx512},
                                                               {&kAvx2Kernels, runs_avx2},
                                                               {&kReferenceKernels, [] { return true; }}};
@@ -52,7 +55,7 @@ const Kernels& choose_kernels(std::string_view name) {
     if (runs()) return *kernels;
     if (name != "auto") fail("this processor cannot run --cpu-isa {}; leave the flag out", name);
   }
-  fail("--cpu-isa {} is unknown; use auto, amx, avx512, avx2 or reference", name);
+  fail("--cpu-isa {} is unknown; use auto, amx, avx512_bf16, avx512, avx2 or reference", name);
 }
 
 }  // namespace tandem::cpu

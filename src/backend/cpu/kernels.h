@@ -87,8 +87,11 @@ struct Kernels {
 extern const Kernels kReferenceKernels;
 extern const Kernels kAvx2Kernels;
 extern const Kernels kAvx512Kernels;
+// These take the place of parts of AVX-512's, and soften with its kernel.
+extern const FormatTable kAvx512Bf16Formats;
+extern const QueryBlockKernels kAvx512Bf16QueryBlock;
 extern const FormatTable kAmxFormats;
-extern const QueryBlockKernels kAmxQueryBlock;  // it softens with AVX-512
+extern const QueryBlockKernels kAmxQueryBlock;
 
 // "auto" is the fastest that this processor runs. Throws for an unknown name, or one that it cannot run.
 const Kernels& choose_kernels(std::string_view name);

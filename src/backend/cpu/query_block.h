@@ -19,7 +19,7 @@ struct alignas(64) QueryBlock {
   float totals[kRows];
   int32_t visible[kRows];  // how many keys each row sees, from the first
 
-  // For AMX: the queries in BF16, with two dimensions to a word.
+  // For Bf16Attention: the queries in BF16, with two dimensions to a word.
   uint32_t query_pairs[kMaxKeyDim / 2][kRows];
 
   int rows;  // the others have queries of zero, and are not read afterwards

@@ -20,7 +20,7 @@ Figure given_or(std::optional<double> given, double assumed) {
 
 double assumed_worker_operations(std::string_view kernels) {
   if (kernels == "amx") return 250e9;
-  if (kernels == "avx512") return 120e9;
+  if (kernels.starts_with("avx512")) return 120e9;
   return kernels == "avx2" ? 50e9 : 2e9;
 }
 
