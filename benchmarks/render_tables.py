@@ -96,6 +96,7 @@ TABLES = {
     "family_decode": [MODEL, LAYERS, *BESIDE_PEER],
     "family_prefill": [MODEL, LAYERS, *BESIDE_PEER],
     "cpu_only": [WORK, *BESIDE_PEER],
+    "cpu_long_prompt": [MODEL, *BESIDE_PEER],
     "kernels_in_decode": [WORK, *READ_RATE],
     "formats": [
         Column("Format", "name"),

@@ -121,7 +121,7 @@ class Runs:
         work: tuple[str, int] = DECODE,
         peer: float | None = None,
         *,
-        layers: int = CUT_LAYERS,
+        layers: int | None = CUT_LAYERS,
         traced: bool = False,
         **more: float,
     ) -> None:
@@ -131,9 +131,8 @@ class Runs:
         figures = {"tokens_per_s": speed, "of_floor": speed / row["floor_tokens_per_s"], "hit_share": row["hit_share"]}
         figures |= more | ({"times_peer": speed / peer} if peer else {})
         peer_figures = {"tokens_per_s": peer} if peer else {}
-        self.recorder.record(
-            table, name, report, figures, peer_figures, "trace" if traced else "uniform", layers=layers
-        )
+        settings = {"layers": layers} if layers else {}
+        self.recorder.record(table, name, report, figures, peer_figures, "trace" if traced else "uniform", **settings)
 
 
 def fastest(speeds: Iterable[float | None]) -> float | None:

@@ -2,6 +2,7 @@
 """Measures decode and prefill on random weights, beside ik_llama.cpp if it is given, and updates the results file."""
 
 import argparse
+import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -9,7 +10,16 @@ from pathlib import Path
 import long_prompt_rows
 from results import add_results_arguments
 from speed_runs import CUT_LAYERS, DECODE, DEEPSEEK_CUT, PEER_QUARTER, PREFILL, QUARTER, Runs, fastest
-from tandem_runs import DATA, Json, add_peer_arguments, add_tandem_arguments, expert_read_rate, read_config, row_of
+from tandem_runs import (
+    DATA,
+    Json,
+    add_peer_arguments,
+    add_tandem_arguments,
+    bench_path,
+    expert_read_rate,
+    read_config,
+    row_of,
+)
 
 CPU_CUT_LAYERS = 4
 LADDER = [16 << doublings for doublings in range(10)]
@@ -125,6 +135,21 @@ def cpu_only(runs: Runs) -> None:
     runs.record("cpu_only", "Prefill 512", report, PREFILL, peer, layers=CPU_CUT_LAYERS)
 
 
+def cpu_long_prompt(runs: Runs) -> None:
+    model, tokens = runs.options.gguf, 8192
+    if model is None:
+        sys.exit("cpu_long_prompt needs --gguf")
+    flags = ("--device", "cpu", "--repeats", runs.options.repeats, *long_prompt_rows.prefill_of(tokens))
+    report = bench_path(runs.options.tandem, model, *flags)
+    # Repacking, batch and cache type. The peer may use an 8-bit cache, though Tandem's is BF16.
+    tried = [(0, 512, "f16"), (1, 512, "bf16"), (1, 512, "q8_0"), (1, 2048, "q8_0")]
+    settings = [
+        ("-rtr", repack, "-b", batch, "-ub", batch, "-ctk", kind, "-ctv", kind) for repack, batch, kind in tried
+    ]
+    peer = fastest(runs.peer_on(model, "-ngl", 0, *each, "-p", tokens, "-n", 0) for each in settings)
+    runs.record("cpu_long_prompt", model.stem, report, ("prefill", tokens), peer, layers=None)
+
+
 GPU_ROWS: list[Callable[[Runs], None]] = [
     decode_trace,
     decode_uniform,
@@ -144,18 +169,19 @@ GPU_ROWS: list[Callable[[Runs], None]] = [
     minimax_q4_k,
     *long_prompt_rows.ROWS,
 ]
-ROWS = {row.__name__: row for row in [*GPU_ROWS, cpu_only]}
+ROWS = {row.__name__: row for row in [*GPU_ROWS, cpu_only, cpu_long_prompt]}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peer", type=Path, nargs="?", help="ik_llama.cpp's llama-bench; without it, only Tandem runs")
-    parser.add_argument("--rows", nargs="+", choices=ROWS, help="by default, all but cpu_only")
+    parser.add_argument("--rows", nargs="+", choices=ROWS, help="by default, all that need a GPU")
     parser.add_argument("--trace", type=Path, default=DATA / "routing" / "kimi-linear-48b.decode.jsonl")
     parser.add_argument("--v3-config", type=Path, default=DATA / "deepseek-v3" / "config.json")
     parser.add_argument("--v32-config", type=Path, default=DATA / "deepseek-v3.2" / "config.json")
     parser.add_argument("--minimax-config", type=Path, default=DATA / "minimax-m2" / "config.json")
     parser.add_argument("--glm-config", type=Path, default=DATA / "glm-4.5" / "config.reconstructed.json")
+    parser.add_argument("--gguf", type=Path, help="a small real model, for cpu_long_prompt")
     parser.add_argument("--work-dir", type=Path, help="for the peer's model, which takes 44 GB")
     parser.add_argument("--json", type=Path, help="a file for both programs' full reports")
     add_tandem_arguments(parser)
