@@ -90,7 +90,7 @@ RopeFrequencies read_v4_frequencies(const Config& config, const Config& section,
 void read_ropes(const Config& config, V4Settings& settings) {
   const Config for_all_layers = rope_section(config, "main").only("rope_theta partial_rotary_factor");
   const Config main = typed_rope_section(config, "main").updated(for_all_layers);
-  settings.window_rope = read_v4_frequencies(config, main, read_positive(main, "rope_theta", 10000));
+  settings.window_rope = read_v4_frequencies(config, main, read_positive(main, "rope_theta"));
 
   const Config typed = typed_rope_section(config, "compress");
   const float theta =

@@ -46,12 +46,6 @@ struct Refusal {
   const char* named;
 };
 
-// As in SGLang's FP8 release of V4-Pro. transformers takes 10,000 too.
-TEST(RopeSettings, DeepSeekV4NeedsNoTheta) {
-  EXPECT_NO_THROW(build_with_dummy_weights(
-      small_config(R"("rope_theta": null, "compress_rope_theta": 64)", "DeepseekV4ForCausalLM")));
-}
-
 TEST(RopeSettings, ApplyWhereverTheyAreWritten) {
   for (
       const char* settings : {
