@@ -6,6 +6,7 @@
 
 #include "backend/cpu/gemm.h"
 #include "backend/cpu/slice_homes.h"
+#include "backend/ops/limits.h"
 #include "backend/ops/moe.h"
 
 namespace tandem::cpu {
