@@ -75,6 +75,8 @@ def test_the_scripts_can_measure_every_kept_row_again(run):
     for script in (speed_table, format_kernels, expert_kernels, plan_accuracy):
         run(script)
     run(speed_table, "--rows", "cpu_only")
+    for kind in ("BF16", "Q4_K_M"):
+        run(speed_table, "--rows", "cpu_long_prompt", "--gguf", f"granite-3.1-1b-a400m-{kind}.gguf")
     rows = run(schema_speed, "tokenizer")
 
     kept = {(row.table, row.name): row for row in read_rows(RESULTS)}
