@@ -24,9 +24,11 @@ __device__ __forceinline__ uint32_t multiply_pairs(uint32_t pair, uint32_t facto
 // Each of these widens the four bytes of a word. Small floats are moved into the low exponent and high mantissa bits
 // of a BF16, subnormals and all. Multiplying by a power of two then mends the exponent's bias.
 
-__device__ __forceinline__ uint2 widen_e4m3(uint32_t codes) {
+inline constexpr uint32_t kE4m3Factor = 0x7b807b80;
+
+__device__ __forceinline__ uint2 widen_e4m3(uint32_t codes, uint32_t factor = kE4m3Factor) {
   const auto pair = [&](uint32_t selector) {
-    return multiply_pairs((permute_bytes(codes, 0, selector) << 4) & 0x87f087f0, 0x7b807b80);
+    return multiply_pairs((permute_bytes(codes, 0, selector) << 4) & 0x87f087f0, factor);
   };
   return {pair(0x9180), pair(0xb3a2)};
 }

@@ -144,27 +144,34 @@ template <HeldFormat F>
 class Chunk<F> {
  public:
   __device__ __forceinline__ void load_block(const ChunkPlace& at, int i) {
-    constexpr int kQuadWords = (kWords + 1) / 2;
     if (!at.has_block(i)) return;
-    const std::byte* lines = span(at) + (F::kLeadWords + 4 * kWords * i + lane_index() % 4 * kQuadWords) * kLineBytes;
-#pragma unroll
-    for (int word = 0; word < kWords; ++word) {
-      const uint2 both = load_pair(lines + (word / kQuadWords * 4 * kQuadWords + word % kQuadWords) * kLineBytes);
-      words_[i][0][word] = both.x;
-      words_[i][1][word] = both.y;
-    }
+    read_codes(span(at), i, load_pair);
     if (kTrailingScales > 1) load_trailing(at, i);
   }
 
   __device__ __forceinline__ void load_scales(const ChunkPlace& at) {
     if (!at.has_block(0)) return;
-#pragma unroll
-    for (int word = 0; word < F::kLeadWords; ++word) {
-      const uint2 both = load_pair(span(at) + word * kLineBytes);
-      leads_[0][word] = both.x;
-      leads_[1][word] = both.y;
-    }
+    read_leads(span(at), load_pair);
     if (kTrailingScales == 1) load_trailing(at, 0);
+  }
+
+  // Takes all but the trailing scales from a copy of the chunk in shared memory.
+  __device__ __forceinline__ void read_copy(const std::byte* copy) {
+    const auto read = [](const std::byte* address) { return *reinterpret_cast<const uint2*>(address); };
+    read_leads(copy + 4 * first_row(), read);
+#pragma unroll
+    for (int i = 0; i < kChunkBlocks; ++i) read_codes(copy + 4 * first_row(), i, read);
+  }
+
+  __device__ __forceinline__ void load_trailing(const ChunkPlace& at, int i) {
+    const std::byte* scales = at.panel + static_cast<uint32_t>(F::trailing_scale_offset(at.shape, at.block(i)));
+    if constexpr (F::kTrailer == Trailer::kRowScales) {
+      const uint2 both = load_pair(scales + 4 * first_row());
+      trailing_[0][i] = __uint_as_float(both.x);
+      trailing_[1][i] = __uint_as_float(both.y);
+    } else {
+      trailing_[0][i] = trailing_[1][i] = __ldg(reinterpret_cast<const float*>(scales));
+    }
   }
 
   __device__ __forceinline__ Codes<F> codes(const ChunkPlace& /*at*/, int i) const {
@@ -197,7 +204,7 @@ class Chunk<F> {
   }
   [[nodiscard]] __device__ __forceinline__ float row_scale(int row) const { return trailing_[row][0]; }
 
- private:
+ protected:
   static constexpr int kWords = (F::kSpanWords - F::kLeadWords) / F::kSpanBlocks / 4;
   static constexpr int kTrailingScales = F::kTrailer == Trailer::kNone                              ? 0
                                          : F::kTrailer == Trailer::kRowScales && F::kLeadWords == 0 ? kChunkBlocks
@@ -218,14 +225,25 @@ class Chunk<F> {
   }
   __device__ static uint2 load_pair(const std::byte* address) { return __ldg(reinterpret_cast<const uint2*>(address)); }
 
-  __device__ __forceinline__ void load_trailing(const ChunkPlace& at, int i) {
-    const std::byte* scales = at.panel + static_cast<uint32_t>(F::trailing_scale_offset(at.shape, at.block(i)));
-    if constexpr (F::kTrailer == Trailer::kRowScales) {
-      const uint2 both = load_pair(scales + 4 * first_row());
-      trailing_[0][i] = __uint_as_float(both.x);
-      trailing_[1][i] = __uint_as_float(both.y);
-    } else {
-      trailing_[0][i] = trailing_[1][i] = __ldg(reinterpret_cast<const float*>(scales));
+  template <class Read>
+  __device__ __forceinline__ void read_leads(const std::byte* span, const Read& read) {
+#pragma unroll
+    for (int word = 0; word < F::kLeadWords; ++word) {
+      const uint2 both = read(span + word * kLineBytes);
+      leads_[0][word] = both.x;
+      leads_[1][word] = both.y;
+    }
+  }
+
+  template <class Read>
+  __device__ __forceinline__ void read_codes(const std::byte* span, int i, const Read& read) {
+    constexpr int kQuadWords = (kWords + 1) / 2;
+    const std::byte* lines = span + (F::kLeadWords + 4 * kWords * i + lane_index() % 4 * kQuadWords) * kLineBytes;
+#pragma unroll
+    for (int word = 0; word < kWords; ++word) {
+      const uint2 both = read(lines + (word / kQuadWords * 4 * kQuadWords + word % kQuadWords) * kLineBytes);
+      words_[i][0][word] = both.x;
+      words_[i][1][word] = both.y;
     }
   }
 

@@ -1,31 +1,12 @@
-#include "backend/cuda/gemm/work.cuh"
+#include "backend/cuda/gemm/tile.cuh"
 
 namespace tandem::cuda {
 namespace {
 
-constexpr int kMostWarps = 8;
-constexpr int kWarpPanels = 2;
-constexpr int kRunTokens = kShortTile;      // a tile is computed in runs of this many, and skips those that it lacks
-constexpr int kPieces = kChunkColumns / 8;  // of 16 bytes, in a token's chunk
-
-template <int Octets>
-using Accumulators = float[kWarpPanels][Octets][4];
+constexpr int kRunTokens = kShortTile;  // a tile is computed in runs of this many, and skips those that it lacks
 
 template <class F>
 using GemmChunk = std::conditional_t<std::same_as<F, Q4KFormat>, HeldQ4KChunk, Chunk<F>>;
-
-// A chunk of columns of a tile's tokens, in shared memory. Odd tokens swap neighbouring blocks, against bank conflicts.
-struct ChunkInputs {
-  uint4* pieces;
-
-  __device__ __forceinline__ uint4& at(int token, int piece) const {
-    return pieces[token * kPieces + (piece ^ token % 2 * 4)];
-  }
-  // This lane's operand for an octet of tokens and a block of columns.
-  __device__ __forceinline__ uint4 operand(int octet, int block) const {
-    return (&at(lane_index() / 4, block % 2 * 4 + lane_index() % 4))[octet * 8 * kPieces + block / 2 * 8];
-  }
-};
 
 template <int Octets, class Body>
 __device__ __forceinline__ void for_each_octet(int tokens, const Body& body) {
@@ -124,55 +105,6 @@ __device__ __forceinline__ void add_chunk(GemmChunk<F> (&weights)[kWarpPanels], 
   }
 }
 
-// Calls write(token, cell) for this lane's tokens. `cell(p, r)` is the sum of row 2g + r of panel p.
-template <int Octets, class Write>
-__device__ __forceinline__ void for_each_token(const Accumulators<Octets>& sums, int tokens, const Write& write) {
-#pragma unroll
-  for (int i = 0; i < 2 * Octets; ++i) {
-    const int token = i / 2 * 8 + lane_index() % 4 * 2 + i % 2;
-    if (token < tokens) write(token, [&](int p, int r) { return sums[p][i / 2][2 * r + i % 2]; });
-  }
-}
-
-template <int Octets>
-__device__ __forceinline__ void write_sums(const Accumulators<Octets>& sums, const Work& work, int first_panel,
-                                           const GemmOutput& out) {
-  const int row = first_panel * kPanelRows + first_row();
-  const int rows = min(work.end_panel * kPanelRows, work.matrix.rows);
-  const size_t start = static_cast<size_t>(work.first) * out.stride + work.out_column;
-  if (out.kind == GemmOutput::kFloat) {
-    float* corner = static_cast<float*>(out.data) + start + row;
-    for_each_token(sums, work.count, [&](int token, const auto& cell) {
-#pragma unroll
-      for (int p = 0; p < kWarpPanels; ++p) {
-        float* target = corner + token * out.stride + p * kPanelRows;
-        if (row + p * kPanelRows + 1 < rows) {
-          *reinterpret_cast<float2*>(target) = {cell(p, 0), cell(p, 1)};
-        } else if (row + p * kPanelRows < rows) {
-          *target = cell(p, 0);
-        }
-      }
-    });
-  } else if (out.kind == GemmOutput::kBf16) {
-    Bf16* corner = static_cast<Bf16*>(out.data) + start + row;
-    for_each_token(sums, work.count, [&](int token, const auto& cell) {
-#pragma unroll
-      for (int p = 0; p < kWarpPanels; ++p) {
-        if (row + p * kPanelRows < rows)
-          *reinterpret_cast<uint32_t*>(corner + token * out.stride + p * kPanelRows) =
-              pack_bf16(cell(p, 0), cell(p, 1));
-      }
-    });
-  } else if (row < out.stride) {
-    Bf16* corner = static_cast<Bf16*>(out.data) + start + RoundedRows::place_of(row);
-    for_each_token(sums, work.count, [&](int token, const auto& cell) {
-      const auto activation = [&](int r) { return tandem::swiglu(cell(0, r), cell(1, r), out.swiglu_limit); };
-      *reinterpret_cast<uint32_t*>(corner + token * out.stride) =
-          row < rows ? pack_bf16(activation(0), activation(1)) : 0;
-    });
-  }
-}
-
 // A block computes two panels for each of its warps, over a tile of up to 128 tokens. For SwiGLU those are one panel of
 // the gate and the same of the up projection. The tokens are double-buffered in shared memory, as all warps need them.
 // Each warp loads its own weights straight into registers, one chunk ahead, and widens them once for the whole tile.
@@ -188,7 +120,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, Tile == kShortTile ? 2 : 1)
   await_earlier_kernels();
   const bool gated = out.kind == GemmOutput::kSwiglu;
   const int own_panels = gated ? 1 : kWarpPanels;
-  const Work work(product, own_panels * blockDim.x / kWarp);
+  const Work work(product, own_panels * blockDim.x / kWarp, place_of_block(product));
   if (work.count == 0) return;
   const int tokens = round_up(work.count, kRunTokens);
   for (int token = threadIdx.x; token < tokens; token += blockDim.x)
@@ -276,6 +208,8 @@ void gemm(const Queue& queue, Product product, RoundedRows x, const GemmOutput& 
   if (leaves_idle()) warps = kMostWarps / 2;
   while (product.experts.tiles == nullptr && product.tile_tokens > kRunTokens && leaves_idle())
     product.tile_tokens /= 2;
+  if (warps == kMostWarps && product.tile_tokens == kWideTile && suits_staging(matrix))
+    return staged_gemm(queue, grid(), product, x, out);
   const auto& kernels = product.tile_tokens <= kShortTile ? kForShortTiles : kForWideTiles;
   launch("a GEMM", kernels[static_cast<size_t>(matrix.format)], queue, grid(), warps * kWarp,
          2 * product.tile_tokens * kChunkColumns * sizeof(Bf16), product, x, out);

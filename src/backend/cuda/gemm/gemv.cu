@@ -51,7 +51,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarp)
   __shared__ float partial[kMostWarps][kNarrowTile * kPanelRows];
   const bool constant_weights = product.experts.tiles == nullptr;
   if (!constant_weights) await_earlier_kernels();
-  const Work work(product, 1);
+  const Work work(product, 1, blockIdx);
   if (work.count == 0) return;
   const int g = lane_index() / 4;
   const int t = lane_index() % 4;

@@ -17,14 +17,14 @@ struct Work {
   int x_column;
   int out_column = 0;
 
-  __device__ Work(const Product& product, int block_panels) : matrix(product.matrix) {
+  __device__ Work(const Product& product, int block_panels, uint3 block) : matrix(product.matrix) {
     if (product.experts.tiles == nullptr) {
-      first = blockIdx.y * product.tile_tokens;
+      first = block.y * product.tile_tokens;
       count = min(product.tile_tokens, product.tokens - first);
     } else {
-      const ExpertTile tile = product.experts.tiles[blockIdx.y];
-      const int nth_slice = blockIdx.z / product.experts.projections;
-      const int nth_projection = blockIdx.z % product.experts.projections;
+      const ExpertTile tile = product.experts.tiles[block.y];
+      const int nth_slice = block.z / product.experts.projections;
+      const int nth_projection = block.z % product.experts.projections;
       first_pick = tile.first;
       first = nth_slice * product.tokens + tile.first;
       out_column = nth_projection * matrix.rows;
@@ -37,8 +37,8 @@ struct Work {
     }
     const int group_panels = ceil_div(product.group_rows, kPanelRows);
     const int group_blocks = ceil_div(group_panels, block_panels);
-    const int group = blockIdx.x / group_blocks;
-    first_panel = group * group_panels + blockIdx.x % group_blocks * block_panels;
+    const int group = block.x / group_blocks;
+    first_panel = group * group_panels + block.x % group_blocks * block_panels;
     end_panel = (group + 1) * group_panels;
     x_column = group * matrix.columns;
   }
@@ -47,6 +47,12 @@ struct Work {
     return product.experts.input_rows != nullptr ? product.experts.input_rows[first_pick + token] : first + token;
   }
 };
+
+// For results that are rounded to BF16 next.
+__device__ __forceinline__ float fast_swiglu(float gate, float up, float limit) {
+  gate = gate > limit ? limit : gate;
+  return __fdividef(gate, 1 + __expf(-gate)) * lesser(greater(up, -limit), limit);
+}
 
 // The type that a format's kernels are instantiated for.
 template <class F>
