@@ -2,12 +2,14 @@
 
 #include <cstdint>
 #include <functional>
+#include <span>
 #include <string>
 
 #include "backend/h2d.h"
 #include "backend/ops/attention.h"
 #include "backend/ops/hyper_connections.h"
 #include "backend/ops/limits.h"
+#include "backend/ops/linear.h"
 #include "backend/ops/linear_attention.h"
 #include "backend/ops/moe.h"
 #include "backend/ops/sampling.h"
@@ -21,10 +23,15 @@ class HostLink {
   // Gets host copies of what was sent, and writes all of `out`. Outside a repeatable run it may issue operations.
   using Work = std::function<void(Rows x, const Pick* picks, Rows out)>;
 
+  // Gets a host copy of the guesses, and should return soon after `picks_are_there` holds. Any thread may call that.
+  using Anticipation = std::function<void(std::span<const int> guesses, const std::function<bool()>& picks_are_there)>;
+
   virtual ~HostLink() = default;
+  // For the next exchange, whose receive() must then have an Anticipation. At most kMaxGuesses.
+  virtual void send_guesses(const Pick* guesses, int count) = 0;
   virtual void send(Rows x, const Pick* picks, int picks_per_token) = 0;
   // Adds the result of `work` to `out`. What was queued since send() runs on the GPU meanwhile.
-  virtual void receive(Work work, Rows out) = 0;
+  virtual void receive(Work work, Rows out, Anticipation anticipate) = 0;
 };
 
 // A device's measured peak rates, in bytes or operations a second.
@@ -67,15 +74,28 @@ class Backend {
   virtual void release_fill_buffers() {}
   // An operation. Either side may be mapped memory.
   virtual void copy(void* destination, const void* source, size_t bytes) = 0;
+  // The same for a few words of mapped memory that a step needs. They do not queue behind uploads of experts.
+  virtual void copy_words(std::span<const Copy> copies) {
+    for (const Copy& each : copies) copy(each.destination, each.source, each.bytes);
+  }
 
   // ---- Execution
 
   // Runs the operations that `issue` makes, and waits for them.
   virtual void run(const std::function<void()>& issue) = 0;
-  // The same, but the back end may record them, and replay them for this key later without calling `issue`.
-  virtual void run_repeatable(int key, const std::function<void()>& issue) = 0;
+  // The same, but the back end may record them, and replay them for this key later without calling `issue`. It calls
+  // `meanwhile` when the host's part is done, while the GPU may still be at its own. That may issue further operations.
+  virtual void run_repeatable(int64_t key, const std::function<void()>& issue,
+                              const std::function<void()>& meanwhile) = 0;
   // Does that recording, if it is due, and runs nothing. Recording may wait for every GPU to be idle.
-  virtual void prepare_repeatable(int key, const std::function<void()>& issue) = 0;
+  virtual void prepare_repeatable(int64_t key, const std::function<void()>& issue) = 0;
+
+  // The operations that `issue` makes follow those so far, but may run beside later ones until join(). Each branch must
+  // be joined before the run ends, by the main chain or by another branch. Only for short steps, and not for attention,
+  // experts or sums over ranks.
+  virtual void fork(Branch /*branch*/, const std::function<void()>& issue) { issue(); }
+  // Does nothing if the branch is not open.
+  virtual void join(Branch /*branch*/) {}
 
   // ---- Operations
 
@@ -83,21 +103,20 @@ class Backend {
   // at `first_token`, and tokens outside it get zeros.
   virtual void embed(const Step& step, const Matrix& table, int first_token, float scale, Rows out) = 0;
   // If x is g times wider than the matrix, the i-th of g equal groups of its rows reads the i-th part of x.
-  virtual void linear(const Matrix& matrix, Rows x, Rows out) = 0;
+  virtual void linear(const Matrix& matrix, const LinearInput& input, Rows out) = 0;
   virtual void rms_norm(Rows x, const float* weight, float epsilon, Rows out) = 0;
-  // That norm in two parts, for rows that lie on several ranks. `means` has one column. The first writes each row's sum
-  // of squares over `whole_width` there, and the second normalises x in place by the ranks' total.
+  // Adds scale * x to `residual`, and then writes that norm of it to `out`.
+  virtual void add_and_norm(Rows x, float scale, Rows residual, const float* weight, float epsilon, Rows out) = 0;
+  // Writes each row's sum of squares over `whole_width` to the one column of `means`. Where a row lies on several ranks,
+  // their means add up.
   virtual void mean_squares(Rows x, int whole_width, Rows means) = 0;
-  virtual void normalize(Rows means, const float* weight, float epsilon, Rows x) = 0;
   virtual void clear(Rows out) = 0;
-  virtual void add_scaled(Rows x, float scale, Rows out) = 0;
-  // A row of `gate_up` is the gates, then the ups. `out` may be either.
-  virtual void swiglu(Rows gate_up, float limit, Rows out) = 0;
-  // Multiplies x by the sigmoid of `gates`, which are as wide as x or have one column.
+  // Multiplies each row of x by the sigmoid of its gate. `gates` has one column.
   virtual void sigmoid_gate(Rows gates, Rows x) = 0;
   virtual void gather(Rows x, const int32_t* indices, Rows out) = 0;
 
-  virtual void transform_heads(const Step& step, const HeadTransform& transform, Rows x) = 0;
+  // Of up to kMostTransformsAtOnce parts, which do not overlap.
+  virtual void transform_heads(const Step& step, std::initializer_list<TransformedHeads> parts) = 0;
   // Writes only the rows of tokens that complete an entry.
   virtual void compress(const Step& step, const Compression& compression, Rows out) = 0;
   virtual void remember(const Step& step, const RecentRows& rows) = 0;
@@ -115,14 +134,18 @@ class Backend {
   // Advances each sequence's state over its rows.
   virtual void delta_rule(const Step& step, const DeltaRule& rule, Rows out) = 0;
 
-  // Mixes the residuals into one, normalised. `mixes` is [tokens, kHyperMixes].
-  virtual void hc_pre(const HyperConnection& connection, Rows residuals, Rows mixes, Rows out) = 0;
-  virtual void hc_post(Rows residuals, Rows mixes, Rows block_output) = 0;
+  // Goes from one block to the next. If there is a `block_output`, the residuals first take it in by `mixes`, [tokens,
+  // kHyperMixes]. Then they are mixed into one normalised row, `out`, and `mixes` becomes the connection's own.
+  virtual void mix_residuals(Rows block_output, const HyperConnection& connection, Rows residuals, Rows mixes,
+                             Rows out) = 0;
 
   // `picks` is [tokens, router.picks].
   virtual void route(const Step& step, const Router& router, Rows logits, Pick* picks) = 0;
   // Adds the weighted outputs of the picked experts that are present in the table.
   virtual void add_experts(const ExpertTable& table, Rows x, const Pick* picks, Rows out) = 0;
+  // Has each worker read its own part of these experts into its cache, in order, until `stop` holds. Only on the CPU.
+  virtual void warm_experts(const ExpertTable& /*table*/, std::span<const int> /*experts*/,
+                            const std::function<bool()>& /*stop*/) {}
   // Weight bytes that add_experts() has needed so far, counting an expert once per call. Not during run().
   virtual uint64_t expert_bytes_used() = 0;
 

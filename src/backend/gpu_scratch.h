@@ -6,6 +6,7 @@
 #include "backend/ops/hyper_connections.h"
 #include "backend/ops/limits.h"
 #include "backend/ops/moe.h"
+#include "backend/ops/sampling.h"
 
 namespace tandem::cuda {
 
@@ -27,8 +28,24 @@ inline size_t expert_scratch_bytes(const StepLimits& limits) {
   const size_t gemv_rows = lesser(rows, greater<size_t>(kMaxExperts * kFewTokensPerExpert, joined * limits.picks));
   const size_t by_gemm =
       rounded(limits.hidden) * limits.tokens + rows * (rounded(limits.expert_width) + greater(gate_up, output));
-  return rows * (kExpertTileBytes + 2 * sizeof(int)) + greater(by_gemm, gemv_rows * (gate_up + output)) +
+  const size_t by_gemv =
+      rounded(limits.hidden) * limits.tokens + gemv_rows * (gate_up + rounded(limits.expert_width) + output);
+  return rows * (kExpertTileBytes + 2 * sizeof(int)) + greater(by_gemm, by_gemv) +
          8 * kScratchAlignment;
+}
+
+// For the blocks that share a row in sampling or in the indexer's top-k.
+inline constexpr int kMostTeamBlocks = 32;
+inline constexpr size_t kTeamBytes = 10240;
+
+// Each branch has this much, at the start of the scratch memory.
+inline size_t branch_scratch_bytes(const StepLimits& limits) {
+  constexpr size_t kTokensSelectedAtOnce = 8;
+  const size_t rows = lesser(limits.tokens, kShortStepRows);
+  const size_t rounded = sizeof(Bf16) * rows * round_up(limits.widest_input, kBlockColumns);
+  const size_t scores = sizeof(float) * kTokensSelectedAtOnce * round_up(limits.index_entries, 64);
+  return round_up(greater(rounded, scores) + rows * (kTeamBytes + limits.hidden) + 4 * kScratchAlignment,
+                  kScratchAlignment);
 }
 
 // The default is more than any GPU has.
@@ -38,11 +55,12 @@ inline size_t scratch_bytes(const StepLimits& limits, int multiprocessors = 256)
   const size_t of_each_operation[] = {
       sizeof(float) * multiprocessors * kPartialHeadsPerMultiprocessor * (kMaxHeadDim + 3) + 3 * kScratchAlignment,
       expert_scratch_bytes(limits), sizeof(Bf16) * rows * round_up(limits.widest_input, kBlockColumns),
-      sizeof(float) * limits.sampled_rows * limits.vocabulary,
-      sizeof(float) * kTokensSelectedAtOnce * round_up(limits.index_entries, 64)};
+      limits.sampled_rows *
+          (sizeof(float) * limits.vocabulary + kTeamBytes + sizeof(uint64_t) * kMostTeamBlocks * kMaxTopLogprobs),
+      sizeof(float) * kTokensSelectedAtOnce * round_up(limits.index_entries, 64) + kShortStepRows * kTeamBytes};
   size_t most = 0;
   for (const size_t bytes : of_each_operation) most = greater(most, bytes);
-  return kScratchAlignment + most;
+  return kBranches * branch_scratch_bytes(limits) + 4 * kScratchAlignment + most;
 }
 
 }  // namespace tandem::cuda

@@ -3,16 +3,10 @@
 #include <span>
 
 #include "backend/ops/moe.h"
+#include "backend/views.h"
 #include "base/memory.h"
 
 namespace tandem {
-
-struct Copy {
-  void* destination;
-  const void* source;
-  size_t bytes;
-  bool pinned = true;  // the source; if so, all of it lies in one pinned piece
-};
 
 struct UploadProgress {
   double finished_bytes = 0;  // since the last report
@@ -24,7 +18,7 @@ struct UploadProgress {
 // upload(), and decode steps use start_fetch(). The back end owns it, and callers own all sources and destinations.
 class H2dLink {
  public:
-  static constexpr int kLanes = 9;
+  static constexpr int kLanes = 10;
 
   virtual ~H2dLink() = default;
 
@@ -44,7 +38,8 @@ class H2dLink {
   [[nodiscard]] virtual bool has_arrived(int lane) const = 0;
   virtual UploadProgress progress() = 0;
 
-  // By a kernel, which needs no help from the host and so can be replayed. Operations after join_fetch() wait for it.
+  // By a kernel, which needs no help from the host and so can be replayed. Fetches run in order of call, and
+  // operations after join_fetch() wait for them all.
   virtual void start_fetch(const TailFetch& fetch) = 0;
   virtual void join_fetch() = 0;
 };

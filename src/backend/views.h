@@ -25,6 +25,13 @@ struct Rows {
   [[nodiscard]] TANDEM_INLINE Rows rows(int first, int how_many) const { return {row(first), how_many, width, stride}; }
 };
 
+struct Copy {
+  void* destination;
+  const void* source;
+  size_t bytes;
+  bool pinned = true;  // the source, if it is in RAM; all of it then lies in one pinned piece
+};
+
 // One row of a ragged batch. The rows of a sequence are adjacent and in order.
 struct StepToken {
   int32_t id;
@@ -49,7 +56,8 @@ struct SnapshotTarget {
   std::byte* snapshot;  // in mapped memory, and laid out like the start of a slot
 };
 
-// One forward pass over a ragged batch: its tokens, and the page table of the KV cache.
+// One forward pass over a ragged batch: its tokens, and the page table of the KV cache. Neither changes once the
+// embedding has started, so kernels may read them early.
 struct Step {
   const StepToken* tokens = nullptr;
   int count = 0;

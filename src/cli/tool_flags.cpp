@@ -30,6 +30,8 @@ FlagGroup bench_flags(BenchOptions& options) {
                [&](Value v) { options.batch_sizes = v.integers(1); }},
               {"--routing ROUTING", "uniform (default), or a trace file for decoding to follow",
                [&](Value v) { options.trace = v.text() == "uniform" ? std::nullopt : std::optional(v.path()); }},
+              {"--right-guesses SHARE", "Under a trace, the share of guessed picks that are right (default 0.75)",
+               [&](Value v) { options.right_guess_share = v.number(0, 1); }},
               {"--json", "Print the results as JSON", [&](Value) { options.json = true; }},
               {"--repeats N", "How often to time both (default 3)", [&](Value v) { options.repeats = v.integer(1); }},
           }};

@@ -25,6 +25,8 @@ struct StepTotals {
   double expert_bytes = 0;
   double missed_bytes = 0;              // of those, which were not on a GPU
   double cpu_bytes = 0;                 // of the missed; the rest crossed PCIe
+  double guesses = 0;  // of picks
+  double right_guesses = 0;
   std::optional<double> floor_seconds;  // once the machine has been measured
 };
 

@@ -43,6 +43,8 @@ void ActivityMeter::count_step(const Batch& batch, bool paused, double seconds, 
   books.work.missed_bytes += now.traffic.missed_bytes - before.traffic.missed_bytes;
   books.cpu_expert_seconds += now.traffic.cpu_seconds - before.traffic.cpu_seconds;
   books.cpu_bytes += now.cpu_bytes - before.cpu_bytes;
+  books.guesses += now.traffic.guesses - before.traffic.guesses;
+  books.right_guesses += now.traffic.right_guesses - before.traffic.right_guesses;
   books.between_seconds += seconds_before;
 }
 
@@ -60,6 +62,8 @@ StepTotals ActivityMeter::totals_of(const Books& books) const {
           .expert_bytes = books.work.expert_bytes,
           .missed_bytes = books.work.missed_bytes,
           .cpu_bytes = books.cpu_bytes,
+          .guesses = books.guesses,
+          .right_guesses = books.right_guesses,
           .floor_seconds = rates_ ? std::optional(floor_.seconds(*rates_, books.work)) : std::nullopt};
 }
 

@@ -25,6 +25,8 @@ class ActivityMeter {
     double cpu_expert_seconds = 0;
     double between_seconds = 0;
     double cpu_bytes = 0;
+    double guesses = 0;
+    double right_guesses = 0;
   };
 
   [[nodiscard]] StepTotals totals_of(const Books& books) const;

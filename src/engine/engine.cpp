@@ -150,6 +150,8 @@ class Engine final : public Generator {
               .expert_cpu_bytes = experts.cpu_bytes,
               .expert_pcie_bytes = experts.traffic.missed_bytes - experts.cpu_bytes,
               .expert_admitted_bytes = experts.admitted_bytes,
+              .expert_guesses = experts.traffic.guesses,
+              .right_expert_guesses = experts.traffic.right_guesses,
               .prefill_pauses = pauses_};
   }
 

@@ -110,6 +110,8 @@ struct EngineStats {
   double expert_cpu_bytes = 0;
   double expert_pcie_bytes = 0;
   double expert_admitted_bytes = 0;  // into the GPU's cache
+  double expert_guesses = 0;
+  double right_expert_guesses = 0;
   double prefill_pauses = 0;
 };
 

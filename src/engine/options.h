@@ -34,6 +34,7 @@ struct EngineOptions {
   std::optional<double> gpu_experts_ratio;  // overrides the count
   std::optional<double> gpu_memory_fraction;
   std::optional<double> pcie_share;  // of the experts that the GPU lacks
+  std::optional<int> guess_depth;
   bool cuda_graphs = true;
   bool portable_kernels = false;
   bool deterministic = false;

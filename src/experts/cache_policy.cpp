@@ -18,11 +18,13 @@ constexpr int kMissesPerAdmission = 3;  // leaves most of the link and of RAM's 
 
 }  // namespace
 
-CachePolicy::CachePolicy(int experts, int slots) : scores_(experts), slot_of_(experts, -1), expert_in_(slots, -1) {
+CachePolicy::CachePolicy(int experts, int slots) : scores_(experts), last_picked_(experts), slot_of_(experts, -1), expert_in_(slots, -1) {
   clear();
 }
 
-void CachePolicy::note_pick(int expert) {
+void CachePolicy::note_pick(int expert, bool teaches) {
+  last_picked_[expert] = step_;
+  if (!teaches) return;
   scores_[expert] += pick_weight_;
   if (slot_of_[expert] < 0) missed_.push_back(expert);
 }
@@ -33,6 +35,7 @@ std::vector<CachePolicy::Admission> CachePolicy::end_step(bool may_admit) {
     for (float& score : scores_) score /= pick_weight_;
     pick_weight_ = 1;
   }
+  const int64_t step = step_++;
   std::vector<int> candidates = std::exchange(missed_, {});
   std::vector<Admission> admissions;
   if (!may_admit || expert_in_.empty()) return admissions;
@@ -45,9 +48,9 @@ std::vector<CachePolicy::Admission> CachePolicy::end_step(bool may_admit) {
       admissions.push_back(admit(expert));
       continue;
     }
-    // Candidates come best first, so none evicts another.
-    const auto victim = std::ranges::min_element(expert_in_, {}, [&](int cached) { return scores_[cached]; });
-    if (scores_[expert] < scores_[*victim] + kLeadInPicks * pick_weight_) break;
+    const auto worth = [&](int cached) { return last_picked_[cached] == step ? INFINITY : scores_[cached]; };
+    const auto victim = std::ranges::min_element(expert_in_, {}, worth);
+    if (scores_[expert] < worth(*victim) + kLeadInPicks * pick_weight_) break;
     admissions.push_back(assign(expert, static_cast<int>(victim - expert_in_.begin())));
   }
   return admissions;

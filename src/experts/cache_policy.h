@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <vector>
 
 namespace tandem {
@@ -16,8 +17,9 @@ class CachePolicy {
 
   CachePolicy(int experts, int slots);
 
-  // Of an expert that may be cached.
-  void note_pick(int expert);
+  // Of an expert that may be cached. The step may still be reading it when it ends, so it keeps any slot that it has.
+  // Only picks that teach count towards a slot.
+  void note_pick(int expert, bool teaches = true);
   // Ends a step. If `may_admit`, gives slots to some of the step's misses.
   std::vector<Admission> end_step(bool may_admit);
 
@@ -33,6 +35,8 @@ class CachePolicy {
   // Counts that decay. Rather than shrinking them all at every step, new picks weigh more.
   std::vector<float> scores_;
   float pick_weight_ = 1;
+  int64_t step_ = 1;
+  std::vector<int64_t> last_picked_;  // in which step
   std::vector<int> slot_of_;
   std::vector<int> expert_in_;
   std::vector<int> free_slots_;

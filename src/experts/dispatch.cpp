@@ -1,6 +1,7 @@
 #include "experts/dispatch.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <utility>
 
@@ -9,7 +10,7 @@
 namespace tandem {
 namespace {
 
-constexpr int kFirstLevel = 2;
+constexpr SplitChoice kFirstChoice{.level = 2, .depth = 2};
 
 }  // namespace
 
@@ -49,41 +50,78 @@ void ExpertDispatch::prepare() {
   for (std::vector<uint32_t>& totals : pick_totals_) std::ranges::fill(totals, 0);  // those of the trial steps
 }
 
-int ExpertDispatch::choose_variant(int tokens) {
-  if (!split_ || !any_layer_fetches_) return 0;
-  const int highest = split_->highest_level(tokens);
-  if (options_.pcie_share) return std::min<int>(highest, std::lround(*options_.pcie_share * TailSplit::kTopLevel));
-  if (options_.deterministic) return std::min(highest, kFirstLevel);
-  tuner_ = &tuners_.try_emplace(tokens, kFirstLevel, highest).first->second;
-  return tuner_->level();
+SplitChoice ExpertDispatch::choose(const ExpertStep& step) {
+  if (!step.splits()) return {};
+  if (!split_) return {0, options_.guess_depth.value_or(0)};
+  SplitChoice lowest;
+  SplitChoice highest{SplitChoice::kTopLevel, SplitChoice::kMostDepth};
+  if (options_.deterministic) lowest = highest = kFirstChoice;
+  if (options_.pcie_share)
+    lowest.level = highest.level = static_cast<int>(std::lround(*options_.pcie_share * SplitChoice::kTopLevel));
+  if (options_.guess_depth) lowest.depth = highest.depth = *options_.guess_depth;
+  if (!any_layer_fetches_) lowest.level = highest.level = 0;
+  const unsigned size = std::bit_ceil(static_cast<unsigned>(step.tokens));
+  if (static_cast<int>(size / 2 + 1) * store_.layer(0).picks > kMaxGuesses) lowest.depth = highest.depth = 0;
+  tuner_ = &tuners_.try_emplace(size, kFirstChoice, lowest, highest).first->second;
+  return tuner_->choice();
 }
 
-void ExpertDispatch::begin_step(int tokens, bool decoding, int variant, int first_layer) {
-  decoding_ = decoding;
+void ExpertDispatch::begin_step(const ExpertStep& step, SplitChoice choice, int first_layer) {
+  step_ = step;
+  choice_ = choice;
   next_layer_ = first_layer;
-  level_ = 0;
   started_ = monotonic_seconds();
   missed_before_ = traffic_.missed_bytes;
   store_.publish();
-  if (!split_) return;
-  if (decoding) {
-    level_ = std::min(variant, split_->highest_level(tokens));
-  } else {
-    uploader_->begin_step(tokens, first_layer);
-  }
+  if (uploader_ && !step.splits()) uploader_->begin_step(step.tokens, first_layer);
+}
+
+void ExpertDispatch::update_cache() {
+  if (!cache_learns()) return;
+  cache_->end_step();
+  store_.publish();
 }
 
 void ExpertDispatch::end_step() {
   const double missed = traffic_.missed_bytes - missed_before_;
-  if (TailTuner* tuner = std::exchange(tuner_, nullptr)) tuner->record(monotonic_seconds() - started_, missed);
+  if (SplitTuner* tuner = std::exchange(tuner_, nullptr)) tuner->record(monotonic_seconds() - started_, missed);
   if (uploader_) uploader_->end_step();
-  if (cache_learns()) cache_->end_step();
+}
+
+// The fetch kernel can read only pinned RAM, so in other layers the CPU computes the whole of each miss.
+TailSplit::Job ExpertDispatch::job_of(int layer) const {
+  return {layer, {store_.is_pinned(layer) ? choice_.level : 0, choice_.depth}, step_.tokens, guesses_};
+}
+
+bool ExpertDispatch::wants_guesses(int layer) const {
+  return choice_.depth > 0 && store_.any_in_ram(layer) && step_.tokens * store_.layer(layer).picks <= kMaxGuesses;
+}
+
+void ExpertDispatch::guess(int layer, const Pick* guesses) {
+  const int count = step_.tokens * store_.layer(layer).picks;
+  if (HostLink* link = device_.host_link()) {
+    guesses_ = guesses;
+    split_->fetch_guessed(job_of(layer));
+    link->send_guesses(guesses, count);
+  } else {
+    for (const Pick& guess : std::span(guesses, count)) guessed_.push_back(guess.expert);
+  }
+}
+
+void ExpertDispatch::anticipate(const TailSplit::Job& job, std::span<const int> guesses,
+                                const std::function<bool()>& stop) {
+  guessed_.assign(guesses.begin(), guesses.end());
+  for (const int expert : guesses) {
+    if (store_.misses({job.layer, expert}) && std::ranges::count(guessed_misses_, expert) == 0)
+      guessed_misses_.push_back(expert);
+  }
+  if (!guessed_misses_.empty() && !stop()) cpu_.warm_experts(split_->fronts(job), guessed_misses_, stop);
 }
 
 void ExpertDispatch::start(int layer, Rows x, const Pick* picks) {
   if (!split_ || !store_.any_in_ram(layer)) return;
+  split_->start_fetch(job_of(layer), picks);
   device_.host_link()->send(x, picks, store_.layer(layer).picks);
-  split_->start_fetch(layer, level_of(layer), picks, x.count);
 }
 
 void ExpertDispatch::finish(int layer, Rows x, const Pick* picks, Rows out) {
@@ -98,21 +136,34 @@ void ExpertDispatch::finish(int layer, Rows x, const Pick* picks, Rows out) {
   if (cache_ || store_.any_on_gpu(layer)) device_.add_experts(store_.gpu_table(layer), x, picks, out);
   if (!store_.any_in_ram(layer)) return;
 
-  split_->add_tails(layer, level_of(layer), x, picks, out);
+  const TailSplit::Job job = job_of(layer);
+  guesses_ = nullptr;
+  split_->add_tails(job, x, picks, out);
   link->receive(
-      [=, this, level = level_of(layer)](Rows host_x, const Pick* host_picks, Rows host_out) {
+      [=, this](Rows host_x, const Pick* host_picks, Rows host_out) {
         count_picks(layer, {host_picks, pick_count});
-        if (cache_learns()) cache_->note_picks(layer, {host_picks, pick_count});
-        const bool prefills = !decoding_;
+        if (cache_learns()) teach_cache(job, {host_picks, pick_count});
+        guessed_misses_.clear();
+        const bool uploads = !step_.splits();
         double start = monotonic_seconds();
-        const ExpertTable table =
-            prefills ? uploader_->share_out(layer, counts_, x, picks, out) : split_->fronts(layer, level);
+        const ExpertTable table = uploads ? uploader_->share_out(layer, counts_, x, picks, out) : split_->fronts(job);
         if (!store_.is_pinned(layer)) start = monotonic_seconds();  // waiting for the staging buffer is the link's time
         cpu_.clear(host_out);
         run_on_cpu(table, host_x, host_picks, host_out);
-        if (prefills) uploader_->note_cpu_seconds(monotonic_seconds() - start);
+        if (uploads) uploader_->note_cpu_seconds(monotonic_seconds() - start);
       },
-      out);
+      out,
+      [=, this](std::span<const int> guesses, const std::function<bool()>& stop) { anticipate(job, guesses, stop); });
+}
+
+void ExpertDispatch::teach_cache(const TailSplit::Job& job, std::span<const Pick> picks) {
+  const int per_token = store_.layer(job.layer).picks;
+  for (int index = 0; index < std::ssize(picks); ++index) {
+    const ExpertId id{job.layer, picks[index].expert};
+    cache_->note_pick(id, step_.decoding[index / per_token]);
+    // The cache takes the first that it hears of.
+    if (store_.misses(id)) cache_->note_tail(id, split_->find_tail(job, id.expert, index, guessed_misses_));
+  }
 }
 
 void ExpertDispatch::count_picks(int layer, std::span<const Pick> picks) {
@@ -124,6 +175,13 @@ void ExpertDispatch::count_picks(int layer, std::span<const Pick> picks) {
     traffic_.used_bytes += bytes;
     if (store_.misses({layer, pick.expert})) traffic_.missed_bytes += bytes;
   }
+  const size_t per_token = store_.layer(layer).picks;
+  for (size_t index = 0; index < guessed_.size(); ++index) {
+    const std::span<const Pick> own = picks.subspan(index / per_token * per_token, per_token);
+    traffic_.guesses += 1;
+    traffic_.right_guesses += std::ranges::count(own, guessed_[index], &Pick::expert) > 0 ? 1 : 0;
+  }
+  guessed_.clear();
 }
 
 void ExpertDispatch::run_on_cpu(const ExpertTable& table, Rows x, const Pick* picks, Rows out) {

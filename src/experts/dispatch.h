@@ -1,18 +1,19 @@
 #pragma once
 
+#include <bitset>
 #include <map>
 #include <optional>
 
 #include "experts/cache.h"
 #include "experts/prefill_uploader.h"
 #include "experts/tail_split.h"
-#include "experts/tail_tuner.h"
 
 namespace tandem {
 
 struct DispatchOptions {
   int cache_slots = 0;
   std::optional<double> pcie_share;  // of the misses; by default live timings decide
+  std::optional<int> guess_depth;  // the same, for SplitChoice::depth
   bool deterministic = false;        // nothing depends on timings or on earlier steps
 };
 
@@ -21,18 +22,36 @@ struct ExpertTraffic {
   double used_bytes = 0;
   double missed_bytes = 0;
   double cpu_seconds = 0;
+  double guesses = 0;
+  double right_guesses = 0;  // that their token then picked
+
+  void add(const ExpertTraffic& other, double factor) {
+    used_bytes += factor * other.used_bytes;
+    missed_bytes += factor * other.missed_bytes;
+    cpu_seconds += factor * other.cpu_seconds;
+    guesses += factor * other.guesses;
+    right_guesses += factor * other.right_guesses;
+  }
+};
+
+// What the experts need to know of a step.
+struct ExpertStep {
+  int tokens = 0;
+  // The rows that continue a reply. If there are any, the step is short, its misses are shared by TailSplit, and it may
+  // be recorded and replayed. The cache learns from these rows alone.
+  std::bitset<kShortStepRows> decoding;
+
+  [[nodiscard]] bool splits() const { return decoding.any(); }
 };
 
 // Runs the routed experts of each MoE layer. The GPU computes those that it holds. The rest, the misses, are shared
-// between the CPU and the PCIe link, which work at the same time: by TailSplit in decoding, and by PrefillUploader in
-// prefill. x and `out` are [tokens, hidden], and `picks` is [tokens, picks per token], all on the device.
+// between the CPU and the PCIe link, which work at the same time: by TailSplit in short steps, and by PrefillUploader in
+// others. x and `out` are [tokens, hidden], and `picks` is [tokens, picks per token], all on the device.
 //
 // It owns the expert cache, and one staging area on the GPU that the split and the uploader use in turn. It borrows the
 // store and the back ends.
 class ExpertDispatch {
  public:
-  static constexpr int kVariants = TailSplit::kTopLevel + 1;
-
   // `device` runs the model, and may be `cpu` itself.
   ExpertDispatch(ExpertStore& store, Backend& device, Backend& cpu, const DispatchOptions& options);
 
@@ -44,16 +63,20 @@ class ExpertDispatch {
   size_t pin_experts(ThreadPool& pool);
   void prepare();
 
-  // The TailSplit level for a decode step of this many tokens. Each level has its own graph. The tuner learns from the
-  // time that the step then takes.
-  int choose_variant(int tokens);
-  // A `decoding` step may be recorded and replayed. Its variant may be another rank's choice. A step that had
-  // paused goes on from the next_layer() of that time.
-  void begin_step(int tokens, bool decoding, int variant, int first_layer = 0);
+  // The tuner learns from the time that the step then takes.
+  SplitChoice choose(const ExpertStep& step);
+  // The choice may be another rank's. A step that had paused goes on from the next_layer() of that time.
+  void begin_step(const ExpertStep& step, SplitChoice choice, int first_layer = 0);
+  // If a layer wants guesses, it must get them, from before its attention. They look like its picks, the likeliest
+  // first, and stay until finish(). They change no result.
+  [[nodiscard]] bool wants_guesses(int layer) const;
+  void guess(int layer, const Pick* guesses);
   // Gets the CPU and the link going. Whatever is issued before finish() overlaps with their work.
   void start(int layer, Rows x, const Pick* picks);
   // Adds the experts' weighted outputs to `out`.
   void finish(int layer, Rows x, const Pick* picks, Rows out);
+  // After a whole step that splits, best while the GPU is still at its LM head. RAM and the link are idle then.
+  void update_cache();
   void end_step();
   [[nodiscard]] int next_layer() const { return next_layer_; }
 
@@ -64,10 +87,11 @@ class ExpertDispatch {
   ExpertCache* cache() { return cache_ ? &*cache_ : nullptr; }
 
  private:
-  [[nodiscard]] bool cache_learns() const { return cache_ && decoding_ && !options_.deterministic; }
-  // The fetch kernel can read only pinned RAM, so in other layers the CPU computes the whole of each miss.
-  [[nodiscard]] int level_of(int layer) const { return store_.is_pinned(layer) ? level_ : 0; }
+  [[nodiscard]] bool cache_learns() const { return cache_ && step_.splits() && !options_.deterministic; }
+  [[nodiscard]] TailSplit::Job job_of(int layer) const;
+  void anticipate(const TailSplit::Job& job, std::span<const int> guesses, const std::function<bool()>& stop);
   void count_picks(int layer, std::span<const Pick> picks);
+  void teach_cache(const TailSplit::Job& job, std::span<const Pick> picks);
   void run_on_cpu(const ExpertTable& table, Rows x, const Pick* picks, Rows out);
 
   ExpertStore& store_;
@@ -81,16 +105,19 @@ class ExpertDispatch {
   std::optional<PrefillUploader> uploader_;
   size_t unpinned_bytes_ = 0;
   bool any_layer_fetches_ = true;
-  std::map<int, TailTuner> tuners_;  // by tokens in the step
+  std::map<unsigned, SplitTuner> tuners_;  // by tokens in the step, rounded up to a power of two
 
   ExpertTraffic traffic_;
   std::vector<std::vector<uint32_t>> pick_totals_;
   std::vector<int> counts_;  // tokens by expert, in the current layer
+  std::vector<int> guessed_;  // the host's copy of that layer's guesses
+  std::vector<int> guessed_misses_;
   // Of the current step.
-  bool decoding_ = false;
+  ExpertStep step_;
+  SplitChoice choice_;
+  const Pick* guesses_ = nullptr;
   int next_layer_ = 0;
-  int level_ = 0;
-  TailTuner* tuner_ = nullptr;
+  SplitTuner* tuner_ = nullptr;
   double started_ = 0;
   double missed_before_ = 0;
 };

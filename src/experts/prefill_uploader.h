@@ -34,7 +34,7 @@ int count_worth_staging(std::span<const int> tokens, const PipeCosts& costs);
 // arrive. The uploader owns each lane's table.
 class PrefillUploader {
  public:
-  static constexpr int kLanes = H2dLink::kLanes - 1;
+  static constexpr int kLanes = H2dLink::kLanes - 2;
 
   struct Options {
     std::optional<double> share;  // of the missed experts to upload, whatever the timings

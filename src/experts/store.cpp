@@ -186,8 +186,7 @@ void ExpertStore::allocate_on_gpu() {
       next += shape.bytes();
     }
   }
-  first_changed_ = 0;
-  end_of_changes_ = entries_;
+  changes_ = {{gpu_table_.get(), staged_gpu_table_.get(), entries_ * sizeof(ExpertSlice)}};
   publish();
 }
 
@@ -309,16 +308,14 @@ void ExpertStore::set_cached(ExpertId id, const std::byte* address) {
   for (size_t i = first; i < first + layer.shapes.size(); ++i) {
     layer.misses[i] = address != nullptr ? ExpertSlice{} : layer.in_ram[i];
   }
-  first_changed_ = std::min(first_changed_, layer.first_entry + first);
-  end_of_changes_ = std::max(end_of_changes_, layer.first_entry + first + layer.shapes.size());
+  const size_t entry = layer.first_entry + first;
+  changes_.push_back({gpu_table_.get() + entry, staged_gpu_table_.get() + entry, layer.shapes.size() * sizeof(ExpertSlice)});
 }
 
 void ExpertStore::publish() {
-  if (first_changed_ >= end_of_changes_) return;
-  gpu_->copy(gpu_table_.get() + first_changed_, staged_gpu_table_.get() + first_changed_,
-             (end_of_changes_ - first_changed_) * sizeof(ExpertSlice));
-  first_changed_ = SIZE_MAX;
-  end_of_changes_ = 0;
+  if (changes_.empty()) return;
+  gpu_->copy_words(changes_);
+  changes_.clear();
 }
 
 }  // namespace tandem

@@ -97,7 +97,8 @@ class ExpertStore {
   // Writes an expert's entries of a layer's table, for a copy at `address` or, with null, for none.
   void describe_copy(ExpertId id, const std::byte* address, ExpertSlice* table) const;
 
-  // Only between steps. The GPU learns of changes at publish(), which must come before the next step.
+  // Only once the CPU has done its part of a step. The GPU learns of changes at publish(), which must come before the
+  // next step, and after the last operation of this one that reads the tables.
   void set_cached(ExpertId id, const std::byte* address);
   void publish();
 
@@ -152,8 +153,7 @@ class ExpertStore {
   Array<ExpertSlice> staged_gpu_table_;
   Array<ExpertSlice> gpu_table_;
   Array<ExpertSlice> ram_table_on_gpu_;
-  size_t first_changed_ = SIZE_MAX;
-  size_t end_of_changes_ = 0;
+  std::vector<Copy> changes_;  // from the staged table
 };
 
 }  // namespace tandem

@@ -56,6 +56,9 @@ TANDEM_INLINE float decode_e4m3(uint32_t code) {
   return (code & 0x80) != 0 ? -value : value;
 }
 
+// Exact, and quicker than a division.
+TANDEM_INLINE float reciprocal_of_power_of_two(float power) { return float_of(0x7f000000 - bits_of(power)); }
+
 // A small float type that activations are rounded through, with a power-of-two scale for each run of values.
 struct MiniFloat {
   int mantissa_bits;
@@ -70,10 +73,10 @@ struct MiniFloat {
 
   // To nearest, ties to even.
   [[nodiscard]] TANDEM_INLINE float round(float value, float scale) const {
-    const float scaled = value / scale;
+    const float scaled = value * reciprocal_of_power_of_two(scale);
     const float binade = fmaxf(float_of(bits_of(scaled) & 0x7f800000), smallest_normal);
     const float step = binade / static_cast<float>(1 << mantissa_bits);
-    return rintf(scaled / step) * step * scale;
+    return rintf(scaled * reciprocal_of_power_of_two(step)) * step * scale;
   }
 };
 
@@ -82,7 +85,7 @@ TANDEM_INLINE constexpr MiniFloat e2m1() { return {1, 1, 6, 6 * 0x1p-126F}; }
 
 // The code nearest to value / scale, which is at most 448 in size. NaN becomes 448's.
 TANDEM_INLINE uint8_t to_e4m3(float value, float scale) {
-  const float size = fminf(fabsf(e4m3().round(value / scale, 1)), 448);
+  const float size = fminf(fabsf(e4m3().round(value * reciprocal_of_power_of_two(scale), 1)), 448);
   const uint32_t magnitude = size < 0x1p-6F ? static_cast<uint32_t>(size * 0x1p9F) : (bits_of(size) >> 20) - (120 << 3);
   return static_cast<uint8_t>(magnitude | (bits_of(value) >> 24 & 0x80));
 }

@@ -14,6 +14,11 @@ class Block {
   // term of the result, and the model adds up the ranks' terms. A step may be captured in a CUDA graph, so whatever
   // a block keeps between steps lives in the KvCache.
   virtual void forward(const Pass& pass, Rows x, Rows out) const = 0;
+
+  // Whether, in this step, it can use an early look at its input: the residual before the layer's attention, normalised
+  // as for forward(). If so, the model calls guess() with that, on Branch::kGuess.
+  [[nodiscard]] virtual bool wants_to_guess(const Pass& /*pass*/) const { return false; }
+  virtual void guess(const Pass& /*pass*/, Rows /*x*/) const {}
 };
 
 }  // namespace tandem

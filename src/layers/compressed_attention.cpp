@@ -17,28 +17,29 @@ Compressor::Compressor(ModelParts& parts, const std::string& prefix, const Compr
       norm_(parts.weights.norm(prefix + "norm", width)),
       pending_(parts.state.declare_ring(shape_.members(), input_width() * sizeof(float), shape_.overlap)),
       cache_(parts.state.declare_cache(width, spec.ratio, rounded_width)),
-      pooled_(parts.workspace.declare("pooled", width)) {}
+      pooled_(parts.workspace.declare(rounding == HeadRounding::kHadamardFp4 ? "pooled keys" : "pooled", width)) {}
 
 std::vector<DenseWeights::Part> Compressor::projections() const {
   return {{prefix_ + "wkv", shape_.channels()}, {prefix_ + "wgate", shape_.channels()}};
 }
 
-void Compressor::forward(const Pass& pass, const Rotation& rotation, Rows projected) const {
+TransformedHeads Compressor::pool(const Pass& pass, const Rotation& rotation, Rows projected) const {
   Compression compression = shape_;
   compression.position_bias = position_bias_.get();
   compression.projections = pending_.with_fresh(projected.data, projected.stride);
-  const Rows pooled = pooled_(pass.step);
-  pass.backend.compress(pass.step, compression, pooled);
-  pass.backend.remember(pass.step, compression.projections);
-  pass.backend.transform_heads(pass.step,
-                               {.head_dim = shape_.width,
-                                .normalize = true,
-                                .norm_weight = norm_.get(),
-                                .epsilon = epsilon_,
-                                .rope = rotation.of_head(shape_.width),
-                                .rounding = rounding_,
-                                .cache = cache_},
-                               pooled);
+  pass.backend.compress(pass.step, compression, pooled_(pass.step));
+  return {{.head_dim = shape_.width,
+           .normalize = true,
+           .norm_weight = norm_.get(),
+           .epsilon = epsilon_,
+           .rope = rotation.of_head(shape_.width),
+           .rounding = rounding_,
+           .cache = cache_},
+          pooled_(pass.step)};
+}
+
+void Compressor::remember(const Pass& pass, Rows projected) const {
+  pass.backend.remember(pass.step, pending_.with_fresh(projected.data, projected.stride));
 }
 
 CompressedAttention::CompressedAttention(ModelParts& parts, const std::string& prefix,
@@ -62,6 +63,7 @@ CompressedAttention::CompressedAttention(ModelParts& parts, const std::string& p
   compressor_.emplace(parts, prefix + "compressor.", spec, spec.head_dim, HeadRounding::kFp8BeforeRope,
                       spec.head_dim - rotation.dimensions());
   std::vector<DenseWeights::Part> projections = compressor_->projections();
+  index_column_ = compressor_->input_width();
   if (spec.ratio == kIndexedRatio) {
     const int query_width = spec.index_heads * kIndexHeadDim;
     indexer_.emplace(
@@ -105,71 +107,88 @@ void CompressedAttention::declare_heads(ModelParts& parts, const std::string& pr
   output_latent_ = parts.workspace.declare("output latent", output_down_->rows);
 }
 
-void CompressedAttention::offer_entries(const Pass& pass, Rows x, Rows query_latent, Attention& attention) const {
-  Backend& backend = pass.backend;
+void CompressedAttention::compress(const Pass& pass, const Compressor& compressor, Rows x) const {
   const Rows inputs = entry_inputs_(pass.step);
-  entry_projections_(backend, x, inputs);
-  compressor_->forward(pass, rotation_, inputs.columns(0, compressor_->input_width()));
-  attention.entries = compressor_->cache();
-  if (!indexer_) return;
-
+  entry_projections_(pass.backend, x, inputs);
+  const TransformedHeads entries = compressor.pool(pass, rotation_, inputs);
+  if (!indexer_) return pass.backend.transform_heads(pass.step, {entries});
   const Compressor& keys = indexer_->compressor;
-  keys.forward(pass, rotation_, inputs.columns(compressor_->input_width(), keys.input_width()));
-  if (keys.cache().entries_at(pass.step.position_limit - 1) <= spec_.index_keep) return;
-  const Rows queries = indexer_->queries(pass.step);
-  backend.linear(indexer_->query_up, query_latent, queries);
-  backend.transform_heads(
-      pass.step,
-      {.head_dim = kIndexHeadDim, .rope = rotation_.of_head(kIndexHeadDim), .rounding = HeadRounding::kHadamardFp4},
-      queries);
-  // The published scores have a further positive factor, which cannot change their order.
-  auto* selected = indexer_->selected.as<int32_t>();
-  backend.indexer_top_k(pass.step, {queries, inputs.columns(inputs.width - spec_.index_heads, spec_.index_heads),
-                                    keys.cache(), spec_.index_keep, selected});
-  attention.selected = selected;
-  attention.max_selected = spec_.index_keep;
+  pass.backend.transform_heads(pass.step,
+                               {entries, keys.pool(pass, rotation_, inputs.columns(index_column_, keys.input_width()))});
 }
 
+void CompressedAttention::select(const Pass& pass, const Indexer& indexer, const LinearInput& query_latent) const {
+  Backend& backend = pass.backend;
+  const Rows queries = indexer.queries(pass.step);
+  const Rows inputs = entry_inputs_(pass.step);
+  backend.linear(indexer.query_up, query_latent, queries);
+  backend.transform_heads(
+      pass.step,
+      {{{.head_dim = kIndexHeadDim, .rope = rotation_.of_head(kIndexHeadDim), .rounding = HeadRounding::kHadamardFp4},
+        queries}});
+  backend.join(Branch::kFirst);
+  // The published scores have a further positive factor, which cannot change their order.
+  backend.indexer_top_k(pass.step, {queries, inputs.columns(inputs.width - spec_.index_heads, spec_.index_heads),
+                                    indexer.compressor.cache(), spec_.index_keep, indexer.selected.as<int32_t>()});
+}
+
+void CompressedAttention::remember(const Pass& pass, const RecentRows& window) const {
+  pass.backend.remember(pass.step, window);
+  if (!compressor_) return;
+  const Rows inputs = entry_inputs_(pass.step);
+  compressor_->remember(pass, inputs);
+  if (indexer_) indexer_->compressor.remember(pass, inputs.columns(index_column_, indexer_->compressor.input_width()));
+}
+
+// The queries are the main chain. The entries are made on one branch beside it, and selected on another.
 void CompressedAttention::forward(const Pass& pass, Rows x, Rows out) const {
   Backend& backend = pass.backend;
   if (own_.idle) return backend.clear(out);
   const Step& step = pass.step;
   const int dim = spec_.head_dim;
   Rope rope = rotation_.of_head(dim);
-
-  const Rows latents = latents_(step);
-  const Rows query_latent = latents.columns(0, spec_.q_lora_rank);
-  const Rows queries = queries_(step);
-  down_(backend, x, latents);
-  backend.rms_norm(query_latent, query_norm_.get(), spec_.epsilon, query_latent);
-  backend.linear(*query_up_, query_latent, queries);
-  backend.transform_heads(step, {.head_dim = dim, .normalize = true, .epsilon = spec_.epsilon, .rope = rope}, queries);
-  backend.transform_heads(step,
-                          {.head_dim = dim,
-                           .normalize = true,
-                           .norm_weight = key_norm_.get(),
-                           .epsilon = spec_.epsilon,
-                           .rope = rope,
-                           .rounding = HeadRounding::kFp8BeforeRope,
-                           .copy = fresh_keys_.as<Bf16>()},
-                          latents.columns(spec_.q_lora_rank, dim));
-
   Attention attention{.heads = own_.heads.count,
                       .kv_heads = 1,
                       .head_dim = dim,
                       .scale = 1 / std::sqrt(static_cast<float>(dim)),
                       .sinks = sinks_.get(),
                       .window = window_.with_fresh(fresh_keys_.as<Bf16>(), dim)};
-  if (compressor_) offer_entries(pass, x, query_latent, attention);
+  if (compressor_) {
+    attention.entries = compressor_->cache();
+    pass.fork(Branch::kFirst, [&, &compressor = *compressor_] { compress(pass, compressor, x); });
+  }
+
+  const Rows latents = latents_(step);
+  const auto query_latent = LinearInput::normalized(latents.columns(0, spec_.q_lora_rank), query_norm_.get(), spec_.epsilon);
+  const Rows queries = queries_(step);
+  down_(backend, x, latents);
+  if (indexer_ && attention.entries.entries_at(step.position_limit - 1) > spec_.index_keep) {
+    attention.selected = indexer_->selected.as<int32_t>();
+    attention.max_selected = spec_.index_keep;
+    pass.fork(Branch::kSecond, [&, &indexer = *indexer_] { select(pass, indexer, query_latent); });
+  }
+  backend.linear(*query_up_, query_latent, queries);
+  backend.transform_heads(step, {{{.head_dim = dim, .normalize = true, .epsilon = spec_.epsilon, .rope = rope}, queries},
+                                 {{.head_dim = dim,
+                                   .normalize = true,
+                                   .norm_weight = key_norm_.get(),
+                                   .epsilon = spec_.epsilon,
+                                   .rope = rope,
+                                   .rounding = HeadRounding::kFp8BeforeRope,
+                                   .copy = fresh_keys_.as<Bf16>()},
+                                  latents.columns(spec_.q_lora_rank, dim)}});
+  backend.join(Branch::kFirst);
+  backend.join(Branch::kSecond);
+
   const Rows attended = attended_(step);
   backend.attend(step, attention, queries, attended);
-  backend.remember(step, attention.window);
-
+  pass.fork(Branch::kFirst, [&] { remember(pass, attention.window); });
   // The values are the rotated keys. Rotating the output back by the query's position leaves relative positions.
   rope.direction = -1;
-  backend.transform_heads(step, {.head_dim = dim, .rope = rope}, attended);
+  backend.transform_heads(step, {{{.head_dim = dim, .rope = rope}, attended}});
   backend.linear(*output_down_, attended, output_latent_(step));
   backend.linear(*output_up_, output_latent_(step), out);
+  backend.join(Branch::kFirst);
 }
 
 }  // namespace tandem

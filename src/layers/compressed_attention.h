@@ -34,12 +34,14 @@ class Compressor {
   Compressor(ModelParts& parts, const std::string& prefix, const CompressedAttentionSpec& spec, int width,
              HeadRounding rounding, int rounded_width);
 
-  // The value and gate matrices. The caller fuses them with its others, and passes their outputs to forward().
+  // The value and gate matrices. The caller fuses them with its others, and passes their outputs to pool().
   [[nodiscard]] std::vector<DenseWeights::Part> projections() const;
   [[nodiscard]] int input_width() const { return 2 * shape_.channels(); }
   [[nodiscard]] const PagedCache& cache() const { return cache_; }
 
-  void forward(const Pass& pass, const Rotation& rotation, Rows projected) const;
+  // Returns what must still be done to make entries of the pooled rows. remember() comes at any time afterwards.
+  [[nodiscard]] TransformedHeads pool(const Pass& pass, const Rotation& rotation, Rows projected) const;
+  void remember(const Pass& pass, Rows projected) const;
 
  private:
   std::string prefix_;
@@ -72,8 +74,10 @@ class CompressedAttention final : public Block {
   };
 
   void declare_heads(ModelParts& parts, const std::string& prefix);
-  // Compresses the blocks that this step completes, and gives `attention` the entries and the indexer's top-k.
-  void offer_entries(const Pass& pass, Rows x, Rows query_latent, Attention& attention) const;
+  // Makes entries of the blocks that this step completes.
+  void compress(const Pass& pass, const Compressor& compressor, Rows x) const;
+  void select(const Pass& pass, const Indexer& indexer, const LinearInput& query_latent) const;
+  void remember(const Pass& pass, const RecentRows& window) const;
 
   CompressedAttentionSpec spec_;
   RankHeads own_;  // its groups are o_groups
@@ -89,6 +93,7 @@ class CompressedAttention final : public Block {
   std::optional<Compressor> compressor_;
   std::optional<Indexer> indexer_;
   Linear entry_projections_;  // for the compressor, the indexer's, and the indexer's head weights
+  int index_column_ = 0;  // where the indexer's start
   Activation latents_;
   Activation queries_;
   Activation fresh_keys_;  // this step's keys in BF16, until they enter the window

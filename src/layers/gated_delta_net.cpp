@@ -138,8 +138,7 @@ void GatedDeltaNet::forward(const Pass& pass, Rows x, Rows out) const {
   backend.remember(pass.step, recent);
   const auto normalize_heads = [&](const DeviceArray<const float>& weight, float epsilon, Rows heads) {
     backend.transform_heads(
-        pass.step, {.head_dim = kDeltaHeadDim, .normalize = true, .norm_weight = weight.get(), .epsilon = epsilon},
-        heads);
+        pass.step, {{{.head_dim = kDeltaHeadDim, .normalize = true, .norm_weight = weight.get(), .epsilon = epsilon}, heads}});
   };
   normalize_heads(unit_length_, kL2NormEpsilon / kDeltaHeadDim, filtered.columns(value_width_, 2 * key_width_));
 
@@ -158,8 +157,7 @@ void GatedDeltaNet::forward(const Pass& pass, Rows x, Rows out) const {
                       .state = *state_},
                      attended);
   normalize_heads(output_norm_, epsilon_, attended);
-  backend.swiglu(projected.columns(0, 2 * value_width_), INFINITY, attended);
-  backend.linear(*output_, attended, out);
+  backend.linear(*output_, LinearInput::swiglu(projected.columns(0, 2 * value_width_), INFINITY), out);
 }
 
 }  // namespace tandem

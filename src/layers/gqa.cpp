@@ -90,13 +90,8 @@ Gqa::Gqa(ModelParts& parts, const std::string& prefix, const GqaSpec& spec, Rota
   }
 }
 
-void Gqa::normalize_across_heads(const Pass& pass, Rows queries, Rows keys) const {
+Rows Gqa::measure_across_heads(const Pass& pass, Rows queries, Rows keys) const {
   Backend& backend = pass.backend;
-  if (pass.collectives == nullptr) {
-    backend.rms_norm(queries, query_norm_.get(), spec_.epsilon, queries);
-    backend.rms_norm(keys, key_norm_.get(), spec_.epsilon, keys);
-    return;
-  }
   // Of the ranks that replicate a key head, the one with its first query head counts it.
   const bool counts_keys = !own_.idle && own_.heads.first % (spec_.heads / spec_.kv_heads) == 0;
   const Rows means = mean_squares_(pass.step);
@@ -104,8 +99,7 @@ void Gqa::normalize_across_heads(const Pass& pass, Rows queries, Rows keys) cons
   if (!own_.idle) backend.mean_squares(queries, spec_.heads * spec_.head_dim, means.columns(0, 1));
   if (counts_keys) backend.mean_squares(keys, spec_.kv_heads * spec_.head_dim, means.columns(1, 1));
   pass.sum_over_ranks(means);
-  backend.normalize(means.columns(0, 1), query_norm_.get(), spec_.epsilon, queries);
-  backend.normalize(means.columns(1, 1), key_norm_.get(), spec_.epsilon, keys);
+  return means;
 }
 
 void Gqa::forward(const Pass& pass, Rows x, Rows out) const {
@@ -116,25 +110,25 @@ void Gqa::forward(const Pass& pass, Rows x, Rows out) const {
   const Rows keys = projected.columns(queries.width, kv_width);
   const Rows values = projected.columns(queries.width + kv_width, kv_width);
   qkv_(backend, x, projected);
-  if (spec_.norm == QueryKeyNorm::kAcrossHeads) normalize_across_heads(pass, queries, keys);
+  const bool across_heads = spec_.norm == QueryKeyNorm::kAcrossHeads;
+  const Rows means = across_heads ? measure_across_heads(pass, queries, keys) : Rows{};
   if (own_.idle) return backend.clear(out);
 
-  const auto prepare = [&](Rows heads, const float* bias, const float* norm_weight, const PagedCache& cache) {
-    backend.transform_heads(pass.step,
-                            {.head_dim = spec_.head_dim,
-                             .normalize = spec_.norm == QueryKeyNorm::kPerHead,
-                             .norm_weight = norm_weight,
-                             .epsilon = spec_.epsilon,
-                             .rope = rotation_.at_start(),
-                             .cache = cache,
-                             .bias = bias},
-                            heads);
+  const auto rotated = [&](const float* bias, const float* norm_weight, int mean_column, const PagedCache& cache) {
+    return HeadTransform{.head_dim = spec_.head_dim,
+                         .normalize = spec_.norm != QueryKeyNorm::kNone,
+                         .norm_weight = norm_weight,
+                         .epsilon = spec_.epsilon,
+                         .rope = rotation_.at_start(),
+                         .cache = cache,
+                         .bias = bias,
+                         .mean_squares = across_heads ? means.columns(mean_column, 1) : Rows{}};
   };
-  prepare(queries, query_bias_.get(), query_norm_.get(), {});
-  prepare(keys, key_bias_.get(), key_norm_.get(), *cache_);
   backend.transform_heads(
-      pass.step, {.head_dim = spec_.head_dim, .cache = *cache_, .cache_column = kv_width, .bias = value_bias_.get()},
-      values);
+      pass.step,
+      {{rotated(query_bias_.get(), query_norm_.get(), 0, {}), queries},
+       {rotated(key_bias_.get(), key_norm_.get(), 1, *cache_), keys},
+       {{.head_dim = spec_.head_dim, .cache = *cache_, .cache_column = kv_width, .bias = value_bias_.get()}, values}});
 
   const Rows attended = attended_(pass.step);
   backend.attend(pass.step,
@@ -145,8 +139,8 @@ void Gqa::forward(const Pass& pass, Rows x, Rows out) const {
                   .scale = spec_.scale,
                   .entries = *cache_},
                  queries, attended);
-  if (spec_.gated) backend.sigmoid_gate(projected.columns(queries.width + 2 * kv_width, queries.width), attended);
-  backend.linear(*output_, attended, out);
+  const Rows gates = projected.columns(queries.width + 2 * kv_width, queries.width);
+  backend.linear(*output_, spec_.gated ? LinearInput::gated(attended, gates) : attended, out);
 }
 
 }  // namespace tandem

@@ -32,7 +32,7 @@ class Gqa final : public Block {
   void forward(const Pass& pass, Rows x, Rows out) const override;
 
  private:
-  void normalize_across_heads(const Pass& pass, Rows queries, Rows keys) const;
+  [[nodiscard]] Rows measure_across_heads(const Pass& pass, Rows queries, Rows keys) const;
 
   GqaSpec spec_;
   RankHeads own_;
@@ -47,7 +47,7 @@ class Gqa final : public Block {
   const PagedCache* cache_ = nullptr;  // for each token, this rank's keys and then its values
   Activation projected_;               // queries, keys, values, then any gates
   Activation attended_;                // [tokens, this rank's heads * head_dim]
-  Activation mean_squares_;            // [tokens, 2]: of the queries and of the keys, for a norm across ranks
+  Activation mean_squares_;            // [tokens, 2]: of the queries and of the keys, for a norm across heads
 };
 
 }  // namespace tandem

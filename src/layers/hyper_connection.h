@@ -17,16 +17,19 @@ struct HyperConnectionSpec {
 // each token, [tokens, kResiduals * hidden]. Every rank holds all of it.
 class HyperMixer {
  public:
-  // `outputs` is kHyperMixes around a block, and kResiduals at the model's end, where expand() has no use.
+  // `outputs` is kHyperMixes before a block, and kResiduals at the model's end.
   HyperMixer(ModelParts& parts, const std::string& prefix, const std::string& norm, const HyperConnectionSpec& spec,
              int outputs);
 
-  // Mixes the residuals into one normalised input, [tokens, hidden], and computes the weights for expand().
-  void collapse(const Pass& pass, Rows residuals, Rows block_input) const;
-  // Mixes the residuals with each other and adds the block's output to them, by the weights of the last collapse().
-  void expand(const Pass& pass, Rows residuals, Rows block_output) const;
+  // Adds the previous block's output, if there is one, to the residuals, by the weights of the mixer before that block.
+  // Then mixes them into one normalised input, [tokens, hidden].
+  void advance(const Pass& pass, Rows block_output, Rows residuals, Rows block_input) const;
+  // That input alone, from the residuals as they are. It changes nothing else. Only in a short step.
+  void preview(const Pass& pass, Rows residuals, Rows block_input) const;
 
  private:
+  [[nodiscard]] HyperConnection connection(int outputs) const;
+
   HyperConnectionSpec spec_;
   int outputs_;
   DeviceArray<const float> projection_;
@@ -34,6 +37,7 @@ class HyperMixer {
   DeviceArray<const float> scale_;
   DeviceArray<const float> norm_;
   Activation mixes_;
+  Activation unused_mixes_;
 };
 
 }  // namespace tandem

@@ -99,12 +99,11 @@ void Mla::declare_head_matrices(DenseWeights& weights, const std::string& prefix
   query_up_ = &weights.stack(queries);
 }
 
-void Mla::select(const Pass& pass, const Indexer& indexer, Rows query_latent, Rows inputs) const {
+void Mla::select(const Pass& pass, const Indexer& indexer, const LinearInput& query_latent, Rows inputs) const {
   Backend& backend = pass.backend;
   Rope rope = rotation_.at_start();
   rope.adjacent = spec_.index_adjacent_pairs;
-  backend.transform_heads(pass.step,
-                          {.head_dim = kIndexHeadDim,
+  const TransformedHeads keys{{.head_dim = kIndexHeadDim,
                            .normalize = true,
                            .norm_weight = indexer.key_norm.get(),
                            .epsilon = kIndexNormEpsilon,
@@ -112,11 +111,11 @@ void Mla::select(const Pass& pass, const Indexer& indexer, Rows query_latent, Ro
                            .rounding = indexer.rounding,
                            .cache = indexer.keys,
                            .norm_bias = indexer.key_bias.get()},
-                          inputs.columns(0, kIndexHeadDim));
-  if (!is_sparse(pass.step)) return;
+                          inputs.columns(0, kIndexHeadDim)};
+  if (!is_sparse(pass.step)) return backend.transform_heads(pass.step, {keys});
   const Rows queries = indexer.queries(pass.step);
   backend.linear(indexer.query_up, query_latent, queries);
-  backend.transform_heads(pass.step, {.head_dim = kIndexHeadDim, .rope = rope, .rounding = indexer.rounding}, queries);
+  backend.transform_heads(pass.step, {keys, {{.head_dim = kIndexHeadDim, .rope = rope, .rounding = indexer.rounding}, queries}});
   // The published scores have a further positive factor, which cannot change their order.
   auto* selected = selected_.as<int32_t>();
   backend.indexer_top_k(
@@ -131,24 +130,22 @@ void Mla::forward(const Pass& pass, Rows x, Rows out) const {
   const int rank = spec_.kv_lora_rank;
   const int rotated = rotation_.dimensions();
   const Rows latents = latents_(step);
-  const Rows query_latent = latents.columns(0, spec_.q_lora_rank);
+  const auto query_latent = LinearInput::normalized(latents.columns(0, spec_.q_lora_rank), query_norm_.get(), spec_.epsilon);
   const Rows queries = queries_(step);
   const Rows plain_queries = queries.columns(0, heads * spec_.plain_dim);
   const Rows rotated_queries = queries.columns(plain_queries.width, heads * rotated);
   down_(backend, x, latents);
-  backend.rms_norm(query_latent, query_norm_.get(), spec_.epsilon, query_latent);
+  if (indexer_) {
+    const int first = spec_.q_lora_rank + cache_.width;
+    pass.fork(Branch::kFirst, [&, &indexer = *indexer_] { select(pass, indexer, query_latent, latents.columns(first, latents.width - first)); });
+  }
   backend.linear(*query_up_, query_latent, queries);
-  backend.transform_heads(step, {.head_dim = rotated, .rope = rotation_.at_start()}, rotated_queries);
-  backend.transform_heads(step,
-                          {.head_dim = rank,
-                           .normalize = true,
-                           .norm_weight = latent_norm_.get(),
-                           .epsilon = spec_.epsilon,
-                           .cache = cache_},
-                          latents.columns(spec_.q_lora_rank, rank));
-  backend.transform_heads(step,
-                          {.head_dim = rotated, .rope = rotation_.at_start(), .cache = cache_, .cache_column = rank},
-                          latents.columns(spec_.q_lora_rank + rank, rotated));
+  backend.transform_heads(
+      step, {{{.head_dim = rotated, .rope = rotation_.at_start()}, rotated_queries},
+             {{.head_dim = rank, .normalize = true, .norm_weight = latent_norm_.get(), .epsilon = spec_.epsilon, .cache = cache_},
+              latents.columns(spec_.q_lora_rank, rank)},
+             {{.head_dim = rotated, .rope = rotation_.at_start(), .cache = cache_, .cache_column = rank},
+              latents.columns(spec_.q_lora_rank + rank, rotated)}});
 
   Attention attention{.heads = heads,
                       .kv_heads = 1,
@@ -157,10 +154,7 @@ void Mla::forward(const Pass& pass, Rows x, Rows out) const {
                       .entries = cache_,
                       .positional_dim = rotated,
                       .positional_queries = rotated_queries};
-  if (indexer_) {
-    const int first = spec_.q_lora_rank + cache_.width;
-    select(pass, *indexer_, query_latent, latents.columns(first, latents.width - first));
-  }
+  backend.join(Branch::kFirst);
   if (is_sparse(step)) {
     attention.selected = selected_.as<int32_t>();
     attention.max_selected = spec_.index_keep;

@@ -51,7 +51,7 @@ class Mla final : public Block {
 
   void declare_head_matrices(DenseWeights& weights, const std::string& prefix);
   // Caches the indexer's keys, and writes the top-k. `inputs` is the new key, then the heads' weights.
-  void select(const Pass& pass, const Indexer& indexer, Rows query_latent, Rows inputs) const;
+  void select(const Pass& pass, const Indexer& indexer, const LinearInput& query_latent, Rows inputs) const;
   // If not, every token is attended to, and no top-k is made.
   [[nodiscard]] bool is_sparse(const Step& step) const {
     return spec_.index_keep > 0 && step.position_limit > spec_.index_keep;

@@ -22,10 +22,8 @@ Mlp::Mlp(ModelParts& parts, const std::string& prefix, const MlpSpec& spec) : sw
 void Mlp::forward(const Pass& pass, Rows x, Rows out) const {
   if (idle_) return pass.backend.clear(out);
   const Rows gate_up = projected_(pass.step);
-  const Rows activations = gate_up.columns(0, down_->columns);
   gate_up_(pass.backend, x, gate_up);
-  pass.backend.swiglu(gate_up, swiglu_limit_, activations);
-  pass.backend.linear(*down_, activations, out);
+  pass.backend.linear(*down_, LinearInput::swiglu(gate_up, swiglu_limit_), out);
   if (output_gate_ == nullptr) return;
   pass.backend.linear(*output_gate_, x, gate_up.columns(0, 1));
   pass.backend.sigmoid_gate(gate_up.columns(0, 1), out);

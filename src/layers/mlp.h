@@ -32,7 +32,7 @@ class Mlp final : public Block {
   Linear gate_up_;
   const Matrix* down_ = nullptr;
   const Matrix* output_gate_ = nullptr;
-  Activation projected_;  // gate, then up; the activations overwrite gate
+  Activation projected_;  // gate, then up
 };
 
 }  // namespace tandem

@@ -10,7 +10,10 @@ Moe::Moe(ModelParts& parts, RouterSpec router, ExpertLayer experts, std::optiona
                                            experts.experts.front().gate.columns, router_.storage)),
       shared_(std::move(shared)),
       logits_(parts.workspace.declare("router logits", router_weights_.rows)),
-      picks_(parts.workspace.declare("picks", router_.rule.picks * sizeof(Pick) / sizeof(float))) {
+      picks_(parts.workspace.declare("picks", router_.rule.picks * sizeof(Pick) / sizeof(float))),
+      guess_logits_(parts.workspace.declare_short("guess logits", router_weights_.rows)),
+      guesses_(parts.workspace.declare_short("guesses", router_.rule.picks * sizeof(Pick) / sizeof(float))),
+      guesses_by_token_(router_.picks_by_token) {
   experts.picks = router_.rule.picks;
   const int routed_layer = parts.routed_layers++;
   const MatrixSource& down = experts.experts.front().down;
@@ -19,29 +22,39 @@ Moe::Moe(ModelParts& parts, RouterSpec router, ExpertLayer experts, std::optiona
   for (ExpertSource& expert : experts.experts)
     expert = {expert.gate.part(width), expert.up.part(width), expert.down.column_part(width)};
   layer_ = parts.experts.add_layer(std::move(experts));
-  if (parts.forced_routing) {
-    router_.picks_by_token =
-        parts.weights.constant(parts.forced_routing(routed_layer, router_weights_.rows, router_.rule.picks));
-  }
+  if (!parts.forced_routing) return;
+  const ForcedTables forced = parts.forced_routing(routed_layer, router_weights_.rows, router_.rule.picks);
+  if (!forced.picks.empty()) router_.picks_by_token = parts.weights.constant(forced.picks);
+  if (!forced.guesses.empty()) guesses_by_token_ = parts.weights.constant(forced.guesses);
 }
 
+void Moe::route(const Pass& pass, Rows x, const int32_t* picks_by_token, Rows logits, Pick* picks) const {
+  Router router = router_.rule;
+  router.bias = router_.bias.get();
+  router.picks_by_token = picks_by_token;
+  pass.backend.linear(router_weights_, x, logits);
+  pass.backend.route(pass.step, router, logits, picks);
+}
+
+bool Moe::wants_to_guess(const Pass& pass) const { return layer_ && pass.experts.wants_guesses(*layer_); }
+
+void Moe::guess(const Pass& pass, Rows x) const {
+  route(pass, x, guesses_by_token_.get(), guess_logits_(pass.step), guesses_.as<Pick>());
+  pass.experts.guess(layer_.value(), guesses_.as<Pick>());
+}
+
+// The shared expert runs beside the router in a short step, and in a long one while the misses are on their way.
 void Moe::forward(const Pass& pass, Rows x, Rows out) const {
+  const auto run_shared = [&] { shared_ ? shared_->forward(pass, x, out) : pass.backend.clear(out); };
+  if (!layer_) return run_shared();
   auto* picks = picks_.as<Pick>();
-  if (layer_) {
-    Router router = router_.rule;
-    router.bias = router_.bias.get();
-    router.picks_by_token = router_.picks_by_token.get();
-    pass.backend.linear(router_weights_, x, logits_(pass.step));
-    pass.backend.route(pass.step, router, logits_(pass.step), picks);
-    if (pass.tap != nullptr) pass.tap->on_picks(pass, *layer_, picks, router.picks);
-    pass.experts.start(*layer_, x, picks);
-  }
-  if (shared_) {
-    shared_->forward(pass, x, out);
-  } else {
-    pass.backend.clear(out);
-  }
-  if (layer_) pass.experts.finish(*layer_, x, picks, out);
+  if (pass.is_short()) pass.fork(Branch::kFirst, run_shared);
+  route(pass, x, router_.picks_by_token.get(), logits_(pass.step), picks);
+  if (pass.tap != nullptr) pass.tap->on_picks(pass, *layer_, picks, router_.rule.picks);
+  pass.experts.start(*layer_, x, picks);
+  if (!pass.is_short()) run_shared();
+  pass.backend.join(Branch::kFirst);
+  pass.experts.finish(*layer_, x, picks, out);
 }
 
 }  // namespace tandem

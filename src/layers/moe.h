@@ -23,14 +23,21 @@ class Moe final : public Block {
   Moe(ModelParts& parts, RouterSpec router, ExpertLayer experts, std::optional<Mlp> shared = {});
 
   void forward(const Pass& pass, Rows x, Rows out) const override;
+  [[nodiscard]] bool wants_to_guess(const Pass& pass) const override;
+  void guess(const Pass& pass, Rows x) const override;
 
  private:
+  void route(const Pass& pass, Rows x, const int32_t* picks_by_token, Rows logits, Pick* picks) const;
+
   RouterSpec router_;
   const Matrix& router_weights_;
   std::optional<Mlp> shared_;
   std::optional<int> layer_;  // index in the ExpertStore; empty if the experts are too narrow to give this rank a range
   Activation logits_;         // [tokens, experts]
   Activation picks_;          // [tokens, picks] of Pick
+  Activation guess_logits_;
+  Activation guesses_;
+  DeviceArray<const int32_t> guesses_by_token_;  // optional, like RouterSpec::picks_by_token
 };
 
 }  // namespace tandem

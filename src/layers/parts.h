@@ -13,8 +13,12 @@ namespace tandem {
 // would make all tokens alike and send them to the same experts.
 inline constexpr float kDummyAttentionGain = 0.3F;
 
-// For benchmarks: gives a layer's picks as a table of [token id, picks], in place of its router's choice.
-using ForcedRouting = std::function<std::vector<int32_t>(int layer, int experts, int picks)>;
+// For benchmarks and tests: tables of [token id, picks] that replace a layer's choices. An empty one replaces none.
+struct ForcedTables {
+  std::vector<int32_t> picks;
+  std::vector<int32_t> guesses;
+};
+using ForcedRouting = std::function<ForcedTables(int layer, int experts, int picks)>;
 
 // Owns one rank's weights, KV cache and activations. Layers declare what they need to it while they are built, and keep
 // references into it. Memory is planned from those declarations, and only then allocated.
@@ -57,6 +61,11 @@ struct Pass {
   Collectives* collectives = nullptr;  // null without tensor parallelism
   BlockTap* tap = nullptr;
 
+  [[nodiscard]] bool is_short() const { return step.count <= kShortStepRows; }
+  // Backend::fork() in a short step. A long one keeps the GPU busy as it is.
+  void fork(Branch branch, const std::function<void()>& issue) const {
+    is_short() ? backend.fork(branch, issue) : issue();
+  }
   // All-reduces rows of which each rank has computed one term. They have the same stride on every rank.
   void sum_over_ranks(Rows rows) const {
     if (collectives != nullptr) collectives->all_reduce(rank, rows.data, static_cast<size_t>(rows.count) * rows.stride);

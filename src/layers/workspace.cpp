@@ -15,6 +15,11 @@ Activation Workspace::declare_carried(const std::string& name, int width) {
   return declare(name, width);
 }
 
+Activation Workspace::declare_short(const std::string& name, int width) {
+  regions_[name].most_rows = kShortStepRows;
+  return declare(name, width);
+}
+
 std::vector<Rows> Workspace::carried(int tokens) const {
   std::vector<Rows> all;
   for (const auto& [name, region] : regions_) {
@@ -31,8 +36,8 @@ int Workspace::widest() const {
 
 size_t Workspace::bytes(int tokens) const {
   size_t floats = 0;
-  for (const auto& [name, region] : regions_) floats += region.stride;
-  return floats * tokens * sizeof(float);
+  for (const auto& [name, region] : regions_) floats += static_cast<size_t>(region.stride) * std::min(tokens, region.most_rows);
+  return floats * sizeof(float);
 }
 
 void Workspace::allocate(Backend& backend, int tokens) {
@@ -40,7 +45,7 @@ void Workspace::allocate(Backend& backend, int tokens) {
   auto* next = reinterpret_cast<float*>(memory_.get());
   for (auto& [name, region] : regions_) {
     region.data = next;
-    next += static_cast<size_t>(region.stride) * tokens;
+    next += static_cast<size_t>(region.stride) * std::min(tokens, region.most_rows);
   }
 }
 

@@ -15,6 +15,7 @@ class Workspace {
     int stride = 0;
     float* data = nullptr;
     bool carried = false;
+    int most_rows = INT32_MAX;
   };
 
  public:
@@ -42,6 +43,8 @@ class Workspace {
   Activation declare(const std::string& name, int width);
   // The same for a value that one layer hands to a later one. A step that pauses between layers keeps only these.
   Activation declare_carried(const std::string& name, int width);
+  // The same for a value that only short steps have.
+  Activation declare_short(const std::string& name, int width);
 
   // The first `tokens` rows of each carried buffer, at their whole stride. Before allocate(), only their sizes count.
   [[nodiscard]] std::vector<Rows> carried(int tokens) const;

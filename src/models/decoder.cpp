@@ -27,7 +27,8 @@ class Decoder final : public Model {
     DenseWeights& weights = parts.weights;
     final_norm_ = weights.norm("model.norm", hidden, spec.norm_dtype, spec.logit_factor);
     state_ = parts.workspace.declare_carried("state", hidden);
-    block_input_ = parts.workspace.declare("block input", hidden);
+    block_input_ = parts.workspace.declare_carried("block input", hidden);
+    guess_input_ = parts.workspace.declare_short("guess input", hidden);
     block_output_ = parts.workspace.declare("block output", hidden);
 
     const int layers = config.integer("num_hidden_layers", 1, kMaxLayers);
@@ -40,28 +41,34 @@ class Decoder final : public Model {
     }
   }
 
-  void embed(const Pass& pass) const override { vocabulary_.embed(pass, embedding_factor_, state_(pass.step)); }
+  void embed(const Pass& pass) const override {
+    vocabulary_.embed(pass, embedding_factor_, state_(pass.step));
+    pass.backend.rms_norm(state_(pass.step), layers_.front().attention_norm.get(), epsilon_, block_input_(pass.step));
+  }
 
   void run_layer(const Pass& pass, int index) const override {
     Backend& backend = pass.backend;
     const Rows state = state_(pass.step);
     const Rows x = block_input_(pass.step);
     const Rows y = block_output_(pass.step);
-    const auto add_block = [&](const DeviceArray<const float>& norm, const Block& block) {
-      backend.rms_norm(state, norm.get(), epsilon_, x);
+    const auto add_block = [&](const Block& block, const DeviceArray<const float>& next_norm) {
       block.forward(pass, x, y);
       pass.finish_block(y);
-      backend.add_scaled(y, residual_factor_, state);
+      backend.join(Branch::kGuess);
+      backend.add_and_norm(y, residual_factor_, state, next_norm.get(), epsilon_, x);
     };
     const Layer& layer = layers_[index];
-    add_block(layer.attention_norm, *layer.attention);
-    add_block(layer.feed_forward_norm, *layer.feed_forward);
+    if (layer.feed_forward->wants_to_guess(pass)) {
+      pass.fork(Branch::kGuess, [&] {
+        backend.rms_norm(state, layer.feed_forward_norm.get(), epsilon_, guess_input_(pass.step));
+        layer.feed_forward->guess(pass, guess_input_(pass.step));
+      });
+    }
+    add_block(*layer.attention, layer.feed_forward_norm);
+    add_block(*layer.feed_forward, index + 1 < layers() ? layers_[index + 1].attention_norm : final_norm_);
   }
 
-  [[nodiscard]] Rows finish(const Pass& pass) const override {
-    pass.backend.rms_norm(state_(pass.step), final_norm_.get(), epsilon_, block_input_(pass.step));
-    return block_input_(pass.step);
-  }
+  [[nodiscard]] Rows finish(const Pass& pass) const override { return block_input_(pass.step); }
 
   [[nodiscard]] int layers() const override { return static_cast<int>(layers_.size()); }
   [[nodiscard]] const Vocabulary& vocabulary() const override { return vocabulary_; }
@@ -80,8 +87,9 @@ class Decoder final : public Model {
   Vocabulary vocabulary_;
   std::vector<Layer> layers_;
   DeviceArray<const float> final_norm_;  // multiplied by logit_factor at load time
-  Activation state_;                     // the residual, [tokens, hidden] like the other two
+  Activation state_;                     // the residual, [tokens, hidden] like the others
   Activation block_input_;
+  Activation guess_input_;
   Activation block_output_;
 };
 

@@ -180,7 +180,8 @@ class DeepseekV4 final : public Model {
       : vocabulary_(parts, "embed", "head", settings.vocabulary, settings.hidden),
         end_(parts, "hc_head_", "norm", settings.residuals, kResiduals),
         residuals_(parts.workspace.declare_carried("state", kResiduals * settings.hidden)),
-        block_input_(parts.workspace.declare("block input", settings.hidden)),
+        block_input_(parts.workspace.declare_carried("block input", settings.hidden)),
+        guess_input_(parts.workspace.declare_short("guess input", settings.hidden)),
         block_output_(parts.workspace.declare("block output", settings.hidden)) {
     const Rotation window_only(parts.weights, settings.window_rope, /*adjacent=*/true);
     const Rotation compressed(parts.weights, settings.compressed_rope, /*adjacent=*/true);
@@ -196,27 +197,32 @@ class DeepseekV4 final : public Model {
     }
   }
 
-  void embed(const Pass& pass) const override { vocabulary_.embed(pass, 1, residuals_(pass.step)); }
+  void embed(const Pass& pass) const override {
+    vocabulary_.embed(pass, 1, residuals_(pass.step));
+    layers_.front().around_attention.advance(pass, {}, residuals_(pass.step), block_input_(pass.step));
+  }
 
   void run_layer(const Pass& pass, int index) const override {
     const Layer& layer = layers_[index];
     const Rows residuals = residuals_(pass.step);
     const Rows x = block_input_(pass.step);
     const Rows y = block_output_(pass.step);
-    layer.around_attention.collapse(pass, residuals, x);
+    if (layer.moe.wants_to_guess(pass)) {
+      pass.fork(Branch::kGuess, [&] {
+        layer.around_moe.preview(pass, residuals, guess_input_(pass.step));
+        layer.moe.guess(pass, guess_input_(pass.step));
+      });
+    }
     layer.attention.forward(pass, x, y);
     pass.finish_block(y);
-    layer.around_attention.expand(pass, residuals, y);
-    layer.around_moe.collapse(pass, residuals, x);
+    pass.backend.join(Branch::kGuess);
+    layer.around_moe.advance(pass, y, residuals, x);
     layer.moe.forward(pass, x, y);
     pass.finish_block(y);
-    layer.around_moe.expand(pass, residuals, y);
+    (index + 1 < layers() ? layers_[index + 1].around_attention : end_).advance(pass, y, residuals, x);
   }
 
-  [[nodiscard]] Rows finish(const Pass& pass) const override {
-    end_.collapse(pass, residuals_(pass.step), block_input_(pass.step));
-    return block_input_(pass.step);
-  }
+  [[nodiscard]] Rows finish(const Pass& pass) const override { return block_input_(pass.step); }
 
   [[nodiscard]] int layers() const override { return static_cast<int>(layers_.size()); }
   [[nodiscard]] const Vocabulary& vocabulary() const override { return vocabulary_; }
@@ -234,6 +240,7 @@ class DeepseekV4 final : public Model {
   HyperMixer end_;
   Activation residuals_;  // the residual, [tokens, kResiduals * hidden]
   Activation block_input_;
+  Activation guess_input_;
   Activation block_output_;
 };
 

@@ -9,8 +9,8 @@ class Model {
  public:
   virtual ~Model() = default;
 
-  // A step goes through these three in turn. finish() returns [tokens, hidden] after the final norm, ready for the
-  // head.
+  // A step goes through these three in turn. Each ends with the norm that the next one's input needs, as that shares a
+  // kernel with the residual's update. So finish() only returns [tokens, hidden], ready for the LM head.
   virtual void embed(const Pass& pass) const = 0;
   virtual void run_layer(const Pass& pass, int layer) const = 0;
   [[nodiscard]] virtual Rows finish(const Pass& pass) const = 0;

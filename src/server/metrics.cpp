@@ -115,6 +115,11 @@ std::string Metrics::render(std::string_view model_name, const ModelInfo& model,
   out.sample("tandem:expert_bytes_total", engine.expert_pcie_bytes, R"(pipe="pcie")");
   out.value("tandem:expert_cache_upload_bytes_total", "Bytes admitted to the GPU's expert cache.",
             engine.expert_admitted_bytes);
+  out.value("tandem:expert_guess_accuracy", "Of the picks guessed before attention, the share that were right.",
+            share(engine.right_expert_guesses, engine.expert_guesses));
+  out.describe("tandem:expert_guesses_total", "counter", "Picks guessed before attention, over all ranks.");
+  out.sample("tandem:expert_guesses_total", engine.right_expert_guesses, R"(outcome="right")");
+  out.sample("tandem:expert_guesses_total", engine.expert_guesses - engine.right_expert_guesses, R"(outcome="wrong")");
   out.value("tandem:prefill_pauses_total", "Times that a long prompt paused for other requests.",
             engine.prefill_pauses);
   return std::move(out.text);

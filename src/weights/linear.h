@@ -16,7 +16,7 @@ class Linear {
 
   [[nodiscard]] int rows() const { return rows_; }
 
-  void operator()(Backend& backend, Rows x, Rows out) const {
+  void operator()(Backend& backend, const LinearInput& x, Rows out) const {
     int first = 0;
     for (const Matrix* run : runs_) {
       backend.linear(*run, x, out.columns(first, run->rows));

@@ -77,11 +77,11 @@ class AttentionOps : public BackendTest {
       const Step step = make_step({{slot, 0, count}});
       const Rows rows = upload_rows(entries[slot], width);
       backend->run([&] {
-        backend->transform_heads(step, {.head_dim = std::gcd(fp8_width, 512), .cache = cache},
-                                 rows.columns(0, fp8_width));
+        backend->transform_heads(step, {{{.head_dim = std::gcd(fp8_width, 512), .cache = cache},
+                                 rows.columns(0, fp8_width)}});
         if (width == fp8_width) return;
-        backend->transform_heads(step, {.head_dim = width - fp8_width, .cache = cache, .cache_column = fp8_width},
-                                 rows.columns(fp8_width, width - fp8_width));
+        backend->transform_heads(step, {{{.head_dim = width - fp8_width, .cache = cache, .cache_column = fp8_width},
+                                 rows.columns(fp8_width, width - fp8_width)}});
       });
     }
     return cache;
@@ -316,7 +316,7 @@ TEST_P(AttentionOps, AnFp8CacheTiesToEvenUnderAScaleForEachRun) {
   const Rows rows = upload_rows(x, 128);
   const Rows queries = upload_rows(Floats(128), 128);
   backend->run([&] {
-    backend->transform_heads(step, {.head_dim = 128, .cache = cache}, rows);
+    backend->transform_heads(step, {{{.head_dim = 128, .cache = cache}, rows}});
     backend->attend(step, {.heads = 1, .kv_heads = 1, .head_dim = 128, .entries = cache}, queries, queries);
   });
   EXPECT_EQ(download_rows(queries), expected);
@@ -344,7 +344,7 @@ TEST_P(AttentionOps, BiasComesBeforeALayerNorm) {
                                 .epsilon = 0.5F,
                                 .bias = upload(bias),
                                 .norm_bias = upload(shift)};
-  backend->run([&] { backend->transform_heads(step, transform, rows); });
+  backend->run([&] { backend->transform_heads(step, {{transform, rows}}); });
   EXPECT_LT(relative_error(download_rows(rows), expected), 2e-6);
 }
 
@@ -411,7 +411,7 @@ TEST_P(AttentionOps, SelectionKeepsTheBestEntriesAndTheEarlierOfEquals) {
   // One head leaves most scores zero, which is too many ties for the GPU's shortlist.
   for (const int heads : {1, 3, 64}) {
     for (const auto& chunks :
-         {std::vector<Chunk>{{1, 20'000, 1}}, {{0, 140, 150}, {1, 4200, 2}}, {{1, 50, 1}, {0, 17'000, 19}}}) {
+         {std::vector<Chunk>{{1, 20'000, 1}}, {{0, 140, 150}, {1, 4200, 2}}, {{1, 50, 1}, {0, 17'000, 19}}, {{1, 19'000, 1}, {0, 300, 1}}}) {
       const Step step = make_step(chunks);
       const int ratio = step.position_limit > 10'000 ? 2 : 4;
       const size_t values = static_cast<size_t>(step.position_limit / ratio) * kIndexHeadDim;
@@ -498,7 +498,7 @@ TEST_P(AttentionOps, HeadsAreNormalisedRotatedAndCachedAtTheirBlocksStart) {
                                   {upload(frequencies), kPairs, kDim - 2 * kPairs, adjacent, 1.25F, -1},
                                   HeadRounding::kNone,
                                   cache};
-    backend->run([&] { backend->transform_heads(step, transform, rows); });
+    backend->run([&] { backend->transform_heads(step, {{transform, rows}}); });
     for (const int position : {507, 511, 515}) {
       std::vector<double> expected;
       for (int head = 0; head < kHeads; ++head) {
@@ -542,7 +542,7 @@ TEST_P(AttentionOps, RopeAloneTurnsOnlyItsColumnsOfEveryToken) {
   }
   const Rows rows = upload_rows(x, 3 * kDim);
   const Rope rope{upload(frequencies), 8, kFirst, true};
-  backend->run([&] { backend->transform_heads(step, {.head_dim = kDim, .rope = rope}, rows); });
+  backend->run([&] { backend->transform_heads(step, {{{.head_dim = kDim, .rope = rope}, rows}}); });
   EXPECT_LT(relative_error(download_rows(rows), expected), 2e-6);
 }
 
@@ -551,7 +551,7 @@ TEST_P(AttentionOps, TrainedRoundingTiesToEvenUnderPowerOfTwoScales) {
   const auto rounded = [&](const Floats& x, HeadRounding rounding, int rope_first) {
     const Rows rows = upload_rows(x, 128);
     backend->run([&] {
-      backend->transform_heads(step, {.head_dim = 128, .rope = {.first = rope_first}, .rounding = rounding}, rows);
+      backend->transform_heads(step, {{{.head_dim = 128, .rope = {.first = rope_first}, .rounding = rounding}, rows}});
     });
     return download_rows(rows);
   };

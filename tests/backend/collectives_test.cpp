@@ -69,7 +69,7 @@ TEST_P(Sums, AreExactOnEveryRankWhenReplayed) {
         for (int i = 0; i < count; ++i) expected[i] += values.get()[i] = std::normal_distribution<float>()(random);
       }
       team.run([&](int rank) { devices.backends[rank]->prepare_repeatable(count, summing(rank, count)); });
-      team.run([&](int rank) { devices.backends[rank]->run_repeatable(count, summing(rank, count)); });
+      team.run([&](int rank) { devices.backends[rank]->run_repeatable(count, summing(rank, count), [] {}); });
       for (const Array<float>& values : on_host)
         ASSERT_TRUE(std::equal(expected.begin(), expected.end(), values.get())) << count;
     }

@@ -50,7 +50,7 @@ TEST_P(Products, MatchTheFormulaAtRaggedShapes) {
   for (const Format format : all_formats()) {
     for (const auto& [rows, columns] : {std::pair{3, 16}, {147, 144}, {144, 384}, {16, 4192}}) {
       const TestMatrix matrix = TestMatrix::random(format, rows, width_for(format, columns), random);
-      for (const int tokens : is_tuned(format) ? std::vector{1, 2, 3, 4, 5, 8, 9, 24, 25, 70} : std::vector{1, 6, 25}) {
+      for (const int tokens : is_tuned(format) ? std::vector{1, 2, 3, 4, 5, 8, 9, 25, 70, 129} : std::vector{1, 6, 25, 129}) {
         EXPECT_LT(linear_error(matrix, tokens, 1), kTolerance)
             << name_of(format) << " " << rows << " x " << matrix.columns << ", " << tokens << " tokens";
       }
@@ -66,10 +66,78 @@ TEST_P(Products, WholeTilesMatchTheFormula) {
   }
 }
 
+// Whole chunks of these formats take the GPU's staged kernel, which has a loop for each size of the last tile.
+TEST_P(Products, WholeChunksMatchTheFormulaInEveryLastTile) {
+  if (!on_gpu()) GTEST_SKIP() << "only a GPU has that kernel";
+  for (const Format format : {Format::kFp8, Format::kMxfp4, Format::kNvfp4}) {
+    const TestMatrix matrix = TestMatrix::random(format, 14'010, 256, random);
+    for (const int tokens : {129, 190, 224, 225, 255})
+      EXPECT_LT(linear_error(matrix, tokens, 1), kTolerance) << name_of(format) << ", " << tokens << " tokens";
+  }
+}
+
+// That kernel takes an FP8 scale apart into a power of two and a rest.
+TEST_P(Products, Fp8ScalesMayBeZeroHugeOrNegative) {
+  constexpr int kColumns = 384;
+  TestMatrix matrix = TestMatrix::random(Format::kFp8, on_gpu() ? 14'080 : 1280, kColumns, random);
+  constexpr float kFactors[] = {0, 1, 3e7F, -1, 1e-30F, 0, 0.37F};
+  const auto factor_of = [&](size_t scale) { return kFactors[scale % std::size(kFactors)]; };
+  for (size_t i = 0; i < matrix.scales.size(); ++i) matrix.scales[i] *= factor_of(i);
+  for (size_t i = 0; i < matrix.values.size(); ++i)
+    matrix.values[i] *= factor_of(i / kColumns / kFp8ScaleSpan * 3 + i % kColumns / kFp8ScaleSpan);
+  const Floats x = exact_inputs(130, kColumns);
+  const Matrix weights = upload_matrix(matrix);
+  const Rows input = upload_rows(x, kColumns);
+  const Rows out = poisoned_rows(130, matrix.rows);
+  backend->run([&] { backend->linear(weights, input, out); });
+  const Floats actual = download_rows(out);
+  for (int first = 0; first < matrix.rows; first += kFp8ScaleSpan) {
+    const Floats block(&actual[first], &actual[first + kFp8ScaleSpan]);
+    EXPECT_LT(relative_error(block, matrix.times(x.data(), first, kFp8ScaleSpan)), kTolerance) << "row " << first;
+  }
+}
+
+TEST_P(Products, ProloguesMatchTheirFormulas) {
+  constexpr int kRows = 48;
+  constexpr float kConstant = 0.5F;
+  // The widest is too much for a GPU to round within the product.
+  for (const auto& [columns, tokens] : {std::pair{144, 1}, {4112, 2}, {20'000, 2}, {2064, 7}, {2064, 130}}) {
+    const TestMatrix matrix = TestMatrix::random(Format::kF32, kRows, columns, random);
+    const Matrix weights = upload_matrix(matrix);
+    const Floats both = normal(size_t{2} * tokens * columns, 2);
+    const Floats norm = normal(columns);
+    const Rows rows = upload_rows(both, 2 * columns);
+    const Rows x = rows.columns(columns, columns);
+    for (const LinearInput& input : {LinearInput::normalized(x, upload(norm), kConstant),
+                                     LinearInput::swiglu(rows, kConstant), LinearInput::gated(x, rows)}) {
+      std::vector<double> expected;
+      for (size_t first = 0; first < both.size(); first += size_t{2} * columns) {
+        const float* gates = &both[first];
+        Floats values(gates + columns, gates + ptrdiff_t{2} * columns);
+        const double mean = std::inner_product(values.begin(), values.end(), values.begin(), 0.0) / columns;
+        for (int i = 0; i < columns; ++i) {
+          const float gate = std::min(gates[i], kConstant);
+          values[i] = input.prologue == Prologue::kRmsNorm ? values[i] * norm[i] / std::sqrt(static_cast<float>(mean) + kConstant)
+                      : input.prologue == Prologue::kSwiglu
+                          ? gate / (1 + std::exp(-gate)) * std::clamp(values[i], -kConstant, kConstant)
+                          : values[i] / (1 + std::exp(-gates[i]));
+        }
+        std::ranges::copy(matrix.times(values.data(), 0, kRows), std::back_inserter(expected));
+      }
+      const Rows out = poisoned_rows(tokens, kRows);
+      backend->run([&] { backend->linear(weights, input, out); });
+      // A rounding to BF16 is about 0.2%.
+      EXPECT_LT(worst_row_error(download_rows(out), expected, kRows), multiplies_in_bf16() ? 0.004 : 1e-5)
+          << "prologue " << static_cast<int>(input.prologue) << ", " << columns << " columns, " << tokens << " tokens";
+    }
+    EXPECT_EQ(download_rows(rows), both);
+  }
+}
+
 TEST_P(Products, GroupsOfRowsReadTheirOwnInputs) {
   for (const Format format : all_formats()) {
     const TestMatrix matrix = TestMatrix::random(format, 3 * 80, 256, random);
-    for (const int tokens : {1, 40}) EXPECT_LT(linear_error(matrix, tokens, 3), kTolerance) << name_of(format);
+    for (const int tokens : {1, 40, 130}) EXPECT_LT(linear_error(matrix, tokens, 3), kTolerance) << name_of(format);
   }
 }
 
@@ -124,12 +192,15 @@ class Experts : public BackendTest {
   static constexpr int kPicks = 3;
   static constexpr double kLimit = 1.5;
 
+  int least_hidden = 144;
+  int least_width = 272;
+
   // The worst error of any token.
   double error(std::array<Format, 3> formats, int tokens, int slice_count, bool mostly_absent = false) {
-    const int hidden = width_for(formats[0], width_for(formats[1], 144));
+    const int hidden = width_for(formats[0], width_for(formats[1], least_hidden));
     // All slices but the last are alike.
     const int cut = cut_columns(formats[2]);
-    const int width = width_for(formats[2], 272) + (slice_count > 2 ? cut : 0);
+    const int width = width_for(formats[2], least_width) + (slice_count > 2 ? cut : 0);
     const std::array cuts{0, slice_count == 1 ? width : cut, slice_count == 2 ? width : 2 * cut, width};
     std::vector<std::array<TestMatrix, 3>> experts;
     std::vector<ExpertSlice> slices;
@@ -187,7 +258,7 @@ class Experts : public BackendTest {
 
 TEST_P(Experts, MatchTheFormulaWholeAndInSlices) {
   for (const Format format : all_formats()) {
-    for (const auto& [tokens, slices] : {std::pair{1, 1}, {1, 3}, {9, 3}, {40, 1}, {60, 2}}) {
+    for (const auto& [tokens, slices] : {std::pair{1, 1}, {1, 3}, {4, 2}, {9, 3}, {40, 1}, {60, 2}}) {
       if (!is_tuned(format) && slices == 1) continue;
       EXPECT_LT(error({format, format, format}, tokens, slices), tolerance(format))
           << name_of(format) << ", " << tokens << " tokens, " << slices << " slices";
@@ -204,6 +275,13 @@ TEST_P(Experts, EachProjectionHasItsOwnFormat) {
 
 TEST_P(Experts, OneExpertTakesMoreTokensThanAWave) {
   EXPECT_LT(error({Format::kFp8, Format::kFp8, Format::kFp8}, 500, 1), tolerance(Format::kFp8));
+}
+
+TEST_P(Experts, WholeChunksMatchTheFormulaInWideTiles) {
+  least_hidden = 256;
+  least_width = 384;
+  for (const Format format : {Format::kFp8, Format::kMxfp4, Format::kNvfp4})
+    EXPECT_LT(error({format, format, format}, 150, 2), tolerance(format)) << name_of(format);
 }
 
 // As for the few experts of one upload.

@@ -33,9 +33,9 @@ class HandOff : public testing::Test {
       ++times_issued;
       for (int i = 0; i < kExchanges; ++i) {
         gpu->host_link()->send(rows, nullptr, 0);
-        gpu->host_link()->receive(work, rows);
+        gpu->host_link()->receive(work, rows, nullptr);
       }
-    });
+    }, [] {});
   }
 
   std::unique_ptr<Backend> gpu;

@@ -175,21 +175,6 @@ TEST_P(DeltaRuleTest, ASequenceResumesFromASnapshotInsideAStep) {
   }
 }
 
-TEST_P(LinearAttention, ASigmoidGateIsAsWideAsItsRowsOrOneColumn) {
-  constexpr int kWidth = 1040;
-  for (const int gate_width : {kWidth, 1}) {
-    const Floats x = normal(size_t{3} * kWidth);
-    const Floats gates = normal(size_t{3} * gate_width, 3);
-    std::vector<double> expected(x.size());
-    for (size_t i = 0; i < x.size(); ++i)
-      expected[i] = x[i] * (1 + std::tanh(gates[i * gate_width / kWidth] / 2.0)) / 2;
-    const Rows rows = upload_rows(x, kWidth);
-    const Rows gate_rows = upload_rows(gates, gate_width);
-    backend->run([&] { backend->sigmoid_gate(gate_rows, rows); });
-    EXPECT_LT(worst_row_error(download_rows(rows), expected, kWidth), 1e-5);
-  }
-}
-
 TANDEM_ON_EVERY_BACKEND(LinearAttention);
 TANDEM_ON_EVERY_BACKEND(DeltaRuleTest);
 

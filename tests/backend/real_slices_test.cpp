@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "backend/cpu/kernels.h"
 #include "backend/fixture.h"
 #include "support/data.h"
 
@@ -68,10 +69,9 @@ TEST_P(RealSlices, Fp8ProductIsExact) {
 TEST_P(RealSlices, ExpertActivationAndFp4Product) {
   Floats gate_up = read<float>("v4_routed_expert_real/gate-clamped.f32.bin");
   for (const float up : read<float>("v4_routed_expert_real/up-clamped.f32.bin")) gate_up.push_back(up);
-  const Rows input = upload_rows(gate_up, 4096);
-  const Rows out = poisoned_rows(1, 2048);
-  backend->run([&] { backend->swiglu(input, 10, out); });
-  Floats hidden = download_rows(out);
+  Floats hidden(2048);
+  // A GPU rounds the activations within its next product, where they cannot be seen.
+  cpu::choose_kernels(on_gpu() ? "reference" : GetParam()).swiglu(gate_up.data(), &gate_up[2048], 10, 2048, hidden.data());
   const float routing_weight = read<float>("v3_router_real/learned-weights.f32.bin")[0];
   for (float& value : hidden) value *= routing_weight;
   const Floats expected_hidden = read_bf16("v4_routed_expert_real/hidden-after-route.bf16.bin");
@@ -122,11 +122,12 @@ TEST_P(RealSlices, HyperConnectionMixesCollapsesAndExpands) {
   const Rows mixes = poisoned_rows(1, kHyperMixes);
   const Rows collapsed = poisoned_rows(1, 4096);
   backend->run([&] {
-    backend->hc_pre(connection, residuals, mixes, collapsed);
-    backend->hc_post(residuals, mixes, branch);
+    backend->mix_residuals({}, connection, residuals, mixes, collapsed);
   });
   const Floats diagnostics = read<float>("v3_mhc_real/expected-diagnostics.f32.bin");
   EXPECT_LT(relative_error(download_rows(mixes), part(diagnostics, kHyperMixes, kHyperMixes)), 2e-6);
+  const Rows next = poisoned_rows(1, 4096);
+  backend->run([&] { backend->mix_residuals(branch, connection, residuals, mixes, next); });
   EXPECT_EQ(in_bf16(download_rows(residuals)), read_bf16("v3_mhc_real/expected-post.bf16.bin"));
 
   // The stored result is in BF16, and from before the norm.

@@ -76,17 +76,30 @@ class Rig {
     std::generate_n(x.data, values, [&] { return std::normal_distribution<float>()(random_); });
     std::generate_n(picks_.get(), tokens * kPicks,
                     [&] { return Pick{static_cast<int>((first + random_() % spread) % kExperts), 1}; });
-    const int variant = decoding ? dispatch->choose_variant(tokens) : 0;
-    dispatch->begin_step(tokens, decoding, variant);
+    for (int i = 0; i < tokens * kPicks; ++i) {
+      const bool right = std::bernoulli_distribution(right_guesses)(random_);
+      // Wrong ones are beyond the picks, wherever those are among a few experts.
+      guesses_.get()[i] = {right ? picks_.get()[i].expert : static_cast<int>((first + 50 + random_() % 9) % kExperts)};
+    }
+    ExpertStep shape{tokens};
+    for (int row = 0; decoding && row < std::min(tokens, teaching_rows); ++row) shape.decoding.set(row);
+    const SplitChoice choice = dispatch->choose(shape);
+    dispatch->begin_step(shape, choice);
     const auto issue = [&] {
       for (int layer = 0; layer < kLayers; ++layer) {
         const Rows out{out_.get() + layer * values, tokens, kHidden, kHidden};
-        dispatch->start(layer, x, picks_.get());
+        if (dispatch->wants_guesses(layer)) gpu_->fork(Branch::kGuess, [&] { dispatch->guess(layer, guesses_.get()); });
         gpu_->clear(out);
+        gpu_->join(Branch::kGuess);
+        dispatch->start(layer, x, picks_.get());
         dispatch->finish(layer, x, picks_.get(), out);
       }
     };
-    decoding ? gpu_->run_repeatable(tokens * ExpertDispatch::kVariants + variant, issue) : gpu_->run(issue);
+    if (decoding) {
+      gpu_->run_repeatable(tokens * SplitChoice::kCount + choice.index(), issue, [&] { dispatch->update_cache(); });
+    } else {
+      gpu_->run(issue);
+    }
     dispatch->end_step();
     // The next step follows at once, while the cache's uploads are under way. The sums are checked later.
     unchecked_.push_back({{x.data, x.data + values},
@@ -138,10 +151,13 @@ class Rig {
   Array<float> x_{gpu_->allocate_mapped(sizeof(float) * kMostTokens * kHidden)};
   Array<float> out_{gpu_->allocate_mapped(sizeof(float) * kLayers * kMostTokens * kHidden)};
   Array<Pick> picks_{gpu_->allocate_mapped(sizeof(Pick) * kMostTokens * kPicks)};
+  Array<Pick> guesses_{gpu_->allocate_mapped(sizeof(Pick) * kMostTokens * kPicks)};
   std::mt19937 random_{11};
   std::vector<Record> unchecked_;
 
  public:
+  double right_guesses = 0.7;
+  int teaching_rows = kShortStepRows;
   size_t unpinned_bytes = 0;
   std::optional<ExpertDispatch> dispatch;  // goes first, as it refers to the rest
 };
@@ -159,8 +175,8 @@ class Dispatch : public testing::Test {
 TEST_F(Dispatch, EverySplitOfEveryFormatAgrees) {
   constexpr Storage kStorages[] = {{Format::kBf16},     {Format::kFp8},     {Format::kMxfp4}, {Format::kNvfp4},
                                    {Format::kInt4, 96}, {Format::kFp8Rows}, {Format::kInt4},  {Format::kInt4, 0}};
-  for (int level = 0; level <= TailSplit::kTopLevel; ++level) {
-    const double share = 1.0 * level / TailSplit::kTopLevel;
+  for (int level = 0; level <= SplitChoice::kTopLevel; ++level) {
+    const double share = 1.0 * level / SplitChoice::kTopLevel;
     const Placement placement{
         kStorages[level % std::size(kStorages)], 1 + level % 4, 20, {.cache_slots = 10, .pcie_share = share}};
     Rig rig(placement);
@@ -190,6 +206,52 @@ TEST_F(Dispatch, AThrashingCacheNeverServesAWrongSlot) {
     if (step % 45 == 0) rig.dispatch->cache()->clear();
   }
   EXPECT_GT(rig.dispatch->cache()->admissions(), 120);
+  EXPECT_LT(rig.error(), kTolerance);
+}
+
+TEST_F(Dispatch, GuessesOfAnyDepthAndQualityChangeNoSum) {
+  for (int depth = 0; depth <= SplitChoice::kMostDepth; ++depth) {
+    Rig rig({.slices = 1 + depth % 3, .gpu_only = 4, .options = {.pcie_share = 0.375, .guess_depth = depth}});
+    for (const double right : {1.0, 0.0, 0.5}) {
+      rig.right_guesses = right;
+      const ExpertTraffic before = rig.dispatch->traffic();
+      for (const int tokens : {1, 1, 2, 1, 5, 1, 2}) rig.step(tokens, true, 0, 9);
+      const double guesses = rig.dispatch->traffic().guesses - before.guesses;
+      EXPECT_EQ(guesses, depth > 0 ? 13 * kPicks * kLayers : 0);
+      EXPECT_NEAR(rig.dispatch->traffic().right_guesses - before.right_guesses, right * guesses,
+                  right == 0.5 ? guesses / 3 : 0);
+    }
+    EXPECT_LT(rig.error(), kTolerance) << "depth " << depth;
+  }
+}
+
+TEST_F(Dispatch, AnAdmittedExpertTakesItsTailFromTheStep) {
+  for (const double share : {0.5, 1.0}) {
+    Rig rig({.slices = 2, .options = {.cache_slots = 5, .pcie_share = share, .guess_depth = 3}});
+    for (int step = 0; step < 600; ++step) {
+      rig.step(1 + step % 2, true, step / 30 * 7, 4);
+      if (step % 25 == 0) rig.dispatch->cache()->clear();
+    }
+    EXPECT_GT(rig.dispatch->cache()->spared_bytes(), 0);
+    EXPECT_LT(rig.error(), kTolerance) << share;
+  }
+}
+
+// These tails are more than the staging memory holds.
+TEST_F(Dispatch, TheLargestShortStepFetchesInRounds) {
+  Rig rig({{Format::kBf16}, 1, 0, {.pcie_share = 1}, 8192});
+  for (const int tokens : {kShortStepRows, 33}) rig.step(tokens, true);
+  EXPECT_EQ(rig.share_by_pcie(), 1);
+  EXPECT_LT(rig.error(), kTolerance);
+}
+
+TEST_F(Dispatch, APromptBesideAReplyDoesNotTeachTheCache) {
+  Rig rig({.options = {.cache_slots = 20}});
+  rig.dispatch->cache()->clear();
+  rig.teaching_rows = 1;
+  rig.step(100, true);
+  EXPECT_GT(rig.dispatch->cache()->admissions(), 0);
+  EXPECT_LE(rig.dispatch->cache()->admissions(), kLayers * kPicks);
   EXPECT_LT(rig.error(), kTolerance);
 }
 

@@ -5,7 +5,7 @@
 
 #include "experts/cache_policy.h"
 #include "experts/prefill_uploader.h"
-#include "experts/tail_tuner.h"
+#include "experts/split_tuner.h"
 
 namespace tandem {
 namespace {
@@ -21,6 +21,7 @@ struct Slots {
     for (const auto& [expert, slot, evicted] : policy.end_step(true)) {
       EXPECT_EQ(held[slot], evicted);
       EXPECT_FALSE(holds(expert));
+      EXPECT_EQ(std::ranges::count(picks, evicted), 0) << "the step may still be reading it";
       held[slot] = expert;
       ++admissions;
     }
@@ -52,27 +53,44 @@ TEST(CachePolicy, RandomRoutingCausesFewUploads) {
   EXPECT_LT(slots.admissions, 2000 * 6 / 20);
 }
 
-// The mean level over the last steps of a machine whose pipes carry this many bytes a second.
-double settled_level(TailTuner& tuner, double cpu_rate, double link_rate) {
+struct Machine {
+  double cpu_rate;  // bytes a second
+  double link_rate;
+  std::array<double, SplitChoice::kMostDepth + 1> time_by_depth{1, 1, 1, 1, 1};
+};
+
+// The mean level and depth over the last steps.
+std::pair<double, double> settle(SplitTuner& tuner, const Machine& machine) {
+  constexpr int kSteps = 2000;
   std::mt19937 random(3);
-  double sum = 0;
-  for (int step = 0; step < 2500; ++step) {
+  std::pair<double, double> mean;
+  for (int step = -kSteps; step < kSteps; ++step) {
     const double missed = std::uniform_real_distribution(1e8, 6e8)(random);
-    const double share = tuner.level() / 8.0;
+    const auto [level, depth] = tuner.choice();
+    const double share = level / 8.0;
     const double noise = step % 37 == 0 ? 3 : std::normal_distribution(1.0, 0.02)(random);
-    if (step >= 1500) sum += tuner.level();
-    tuner.record(noise * (0.002 + missed * std::max((1 - share) / cpu_rate, share / link_rate)), missed);
+    if (step >= 0) mean = {mean.first + 1.0 * level / kSteps, mean.second + 1.0 * depth / kSteps};
+    const double seconds = 0.002 + missed * std::max((1 - share) / machine.cpu_rate, share / machine.link_rate);
+    tuner.record(noise * machine.time_by_depth[depth] * seconds, missed);
   }
-  return sum / 1000;
+  return mean;
 }
 
-TEST(TailTuner, FindsTheBalanceAndAUselessPipe) {
-  TailTuner tuner(2, 8);
-  EXPECT_NEAR(settled_level(tuner, 50e9, 50e9), 4, 0.2);
-  EXPECT_NEAR(settled_level(tuner, 100e9, 2e9), 0, 0.2);
-  EXPECT_NEAR(settled_level(tuner, 1e9, 50e9), 8, 0.2);
-  TailTuner capped(2, 1);
-  EXPECT_NEAR(settled_level(capped, 1e9, 50e9), 1, 0.2);
+TEST(SplitTuner, FindsTheBalanceAndAUselessPipe) {
+  SplitTuner tuner({2, 2}, {}, {8, 4});
+  EXPECT_NEAR(settle(tuner, {50e9, 50e9}).first, 4, 0.2);
+  EXPECT_NEAR(settle(tuner, {100e9, 2e9}).first, 0, 0.2);
+  EXPECT_NEAR(settle(tuner, {1e9, 50e9}).first, 8, 0.2);
+  SplitTuner capped({2, 2}, {}, {1, 0});
+  EXPECT_NEAR(settle(capped, {1e9, 50e9}).first, 1, 0.2);
+  SplitTuner fixed({2, 2}, {5, 1}, {5, 1});
+  EXPECT_NEAR(settle(fixed, {1e9, 50e9}).first, 5, 1e-9);
+}
+
+TEST(SplitTuner, GuessesAsMuchAsPaysDownToNothing) {
+  SplitTuner tuner({2, 2}, {}, {8, 4});
+  EXPECT_NEAR(settle(tuner, {50e9, 50e9, {1, 1.06, 1.04, 1.1, 1.2}}).second, 0, 0.2);
+  EXPECT_NEAR(settle(tuner, {50e9, 50e9, {1, 0.93, 0.87, 0.8, 0.9}}).second, 3, 0.2);
 }
 
 TEST(BalancePipes, StreamsTheBusiestExpertsUntilBothPipesEndTogether) {

@@ -364,6 +364,7 @@ def test_a_large_model_on_a_gpu(browser, moe):
     def reading(times, picks):
         work = {"steps": 100, "tokens": 200, "seconds": 3.9, "cpu_expert_seconds": 2.4, "between_seconds": 0.1}
         work |= {"expert_bytes": 100e9, "missed_bytes": 30e9, "cpu_bytes": 20e9, "floor_seconds": 2.5}
+        work |= {"guesses": 800, "right_guesses": 680}
         slow_start = {"seconds": 100, "missed_bytes": 50e9}
         return moe.get("/live") | {
             "gpu": "H100",
@@ -380,6 +381,7 @@ def test_a_large_model_on_a_gpu(browser, moe):
         assert browser.texts("#decode-speed, #decode-floor") == ["50.0", "63% of 80.0"]
         assert [row.split("\t")[1] for row in rows(browser, "#time")] == ["24.0", "15.0", "1.00", "40.0", "25.0"]
         assert rows(browser, "#hits")[1:] == ["Sent over PCIe\t10%\t50.0 MB", "Run on the CPU\t20%\t100 MB"]
+        assert browser.text("#guesses") == "Of the picks guessed before attention, 85% were right."
         assert rows(browser, "#memory") == ["Experts\t60.0 GB\t500 GB", "Reserve\t–\t2.00 GB", "Total\t60.0 GB\t502 GB"]
         assert browser.text("#heat-shape") == "61 layers down, 384 experts across"
         browser.type("#heat-map", RIGHT)

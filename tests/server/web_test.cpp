@@ -46,16 +46,17 @@ TEST_F(Web, LiveReportsTheEngine) {
   engine.shown_activity = {.cpu = "Xeon",
                            .gpu = "H100",
                            .memory = {{.name = "experts", .ram = 600'000'000'000, .gpu = 7}},
-                           .decode = {1, 2, 3.5, 4, 5, 6, 7, 8, 0.25},
+                           .decode = {1, 2, 3.5, 4, 5, 6, 7, 8, 10, 9, 0.25},
                            .layers = {{.picks = {0, 4'294'967'295, 9}, .on_gpu = {true, false, false}}}};
   EXPECT_EQ(Json::parse(client.get("/live").body), R"({
     "version": 1, "model": "org/toy", "started": 1234, "cpu": "Xeon", "gpu": "H100", "ranks": 1,
     "running": 1, "waiting": 2, "pool_tokens": 200, "used_tokens": 3, "prefix_tokens": 45,
     "memory": [{"name": "experts", "ram": 600000000000, "gpu": 7}],
     "decode": {"steps": 1, "tokens": 2, "seconds": 3.5, "cpu_expert_seconds": 4, "between_seconds": 5,
-               "expert_bytes": 6, "missed_bytes": 7, "cpu_bytes": 8, "floor_seconds": 0.25},
+               "expert_bytes": 6, "missed_bytes": 7, "cpu_bytes": 8, "guesses": 10, "right_guesses": 9,
+               "floor_seconds": 0.25},
     "prefill": {"steps": 0, "tokens": 0, "seconds": 0, "cpu_expert_seconds": 0, "between_seconds": 0,
-                "expert_bytes": 0, "missed_bytes": 0, "cpu_bytes": 0},
+                "expert_bytes": 0, "missed_bytes": 0, "cpu_bytes": 0, "guesses": 0, "right_guesses": 0},
     "layers": [{"picks": [0, 4294967295, 9], "on_gpu": "100"}]})"_json);
 }
 

@@ -260,7 +260,12 @@ void transform_heads(const Context& context, const Step& step, const HeadTransfo
         const float mean = std::reduce(head, head + dim) / static_cast<float>(dim);
         for (int i = 0; i < dim; ++i) head[i] -= mean;
       }
-      if (transform.normalize) context.rms_norm(head, dim, transform.norm_weight, transform.epsilon, head);
+      if (transform.mean_squares.data != nullptr) {
+        const float factor = 1 / std::sqrt(*transform.mean_squares.row(index) + transform.epsilon);
+        for (int i = 0; i < dim; ++i) head[i] *= factor * transform.norm_weight[head - row + i];
+      } else if (transform.normalize) {
+        context.rms_norm(head, dim, transform.norm_weight, transform.epsilon, head);
+      }
       if (transform.norm_bias != nullptr) context.kernels.add_scaled(transform.norm_bias, 1, dim, head);
       for (int pair = 0; pair < rope.pairs; ++pair) rope.rotate(head, pair, cosines[pair], sines[pair]);
       if (transform.rounding == HeadRounding::kFp8BeforeRope) round_runs(head, rope.first, 64, e4m3());

@@ -70,7 +70,7 @@ ProductRates measure_products(const Context& context, const Matrix& shape) {
     std::vector<double> times;
     for (const double end = monotonic_seconds() + kProbeSeconds; times.size() < kRuns || monotonic_seconds() < end;) {
       const double start = monotonic_seconds();
-      linear(context, encoded, matrix, {x.data(), tokens, matrix.columns, matrix.columns},
+      linear(context, encoded, matrix, Rows{x.data(), tokens, matrix.columns, matrix.columns},
              {out.data(), tokens, matrix.rows, matrix.rows});
       times.push_back(monotonic_seconds() - start);
     }

@@ -100,8 +100,11 @@ class CpuBackend final : public Backend {
   void copy(void* destination, const void* source, size_t bytes) override { std::memcpy(destination, source, bytes); }
 
   void run(const std::function<void()>& issue) override { issue(); }
-  void run_repeatable(int /*key*/, const std::function<void()>& issue) override { issue(); }
-  void prepare_repeatable(int /*key*/, const std::function<void()>& /*issue*/) override {}
+  void run_repeatable(int64_t /*key*/, const std::function<void()>& issue, const std::function<void()>& meanwhile) override {
+    issue();
+    meanwhile();
+  }
+  void prepare_repeatable(int64_t /*key*/, const std::function<void()>& /*issue*/) override {}
 
   void embed(const Step& step, const Matrix& table, int first_token, float scale, Rows out) override {
     context_.for_each(out.count, out.width, [&](int index) {
@@ -117,11 +120,18 @@ class CpuBackend final : public Backend {
     });
   }
 
-  void linear(const Matrix& matrix, Rows x, Rows out) override { cpu::linear(context_, encoded_, matrix, x, out); }
+  void linear(const Matrix& matrix, const LinearInput& input, Rows out) override { cpu::linear(context_, encoded_, matrix, input, out); }
 
   void rms_norm(Rows x, const float* weight, float epsilon, Rows out) override {
     context_.for_each(x.count, x.width,
                       [&](int index) { context_.rms_norm(x.row(index), x.width, weight, epsilon, out.row(index)); });
+  }
+
+  void add_and_norm(Rows x, float scale, Rows residual, const float* weight, float epsilon, Rows out) override {
+    context_.for_each(x.count, x.width, [&](int index) {
+      context_.kernels.add_scaled(x.row(index), scale, x.width, residual.row(index));
+      context_.rms_norm(residual.row(index), x.width, weight, epsilon, out.row(index));
+    });
   }
 
   void mean_squares(Rows x, int whole_width, Rows means) override {
@@ -130,33 +140,14 @@ class CpuBackend final : public Backend {
     });
   }
 
-  void normalize(Rows means, const float* weight, float epsilon, Rows x) override {
-    context_.for_each(x.count, x.width, [&](int index) {
-      const float factor = 1 / std::sqrt(*means.row(index) + epsilon);
-      for (int i = 0; i < x.width; ++i) x.row(index)[i] *= factor * weight[i];
-    });
-  }
-
   void clear(Rows out) override {
     context_.for_each(out.count, out.width, [&](int index) { std::fill_n(out.row(index), out.width, 0); });
   }
 
-  void add_scaled(Rows x, float scale, Rows out) override {
-    context_.for_each(out.count, out.width,
-                      [&](int index) { context_.kernels.add_scaled(x.row(index), scale, out.width, out.row(index)); });
-  }
-
-  void swiglu(Rows gate_up, float limit, Rows out) override {
-    context_.for_each(out.count, out.width, [&](int index) {
-      context_.kernels.swiglu(gate_up.row(index), gate_up.row(index) + out.width, limit, out.width, out.row(index));
-    });
-  }
-
   void sigmoid_gate(Rows gates, Rows x) override {
     context_.for_each(x.count, x.width, [&](int index) {
-      const float* gate = gates.row(index);
-      const float of_row = sigmoid(*gate);
-      for (int i = 0; i < x.width; ++i) x.row(index)[i] *= gates.width == 1 ? of_row : sigmoid(gate[i]);
+      const float gate = sigmoid(*gates.row(index));
+      for (int i = 0; i < x.width; ++i) x.row(index)[i] *= gate;
     });
   }
 
@@ -164,8 +155,8 @@ class CpuBackend final : public Backend {
     for (int index = 0; index < out.count; ++index) std::copy_n(x.row(indices[index]), out.width, out.row(index));
   }
 
-  void transform_heads(const Step& step, const HeadTransform& transform, Rows x) override {
-    cpu::transform_heads(context_, step, transform, x);
+  void transform_heads(const Step& step, std::initializer_list<TransformedHeads> parts) override {
+    for (const auto& [transform, x] : parts) cpu::transform_heads(context_, step, transform, x);
   }
 
   void compress(const Step& step, const Compression& compression, Rows out) override {
@@ -207,8 +198,12 @@ class CpuBackend final : public Backend {
     cpu::delta_rule(context_, step, rule, out);
   }
 
-  void hc_pre(const HyperConnection& connection, Rows residuals, Rows mixes, Rows out) override {
+  void mix_residuals(Rows block_output, const HyperConnection& connection, Rows residuals, Rows mixes, Rows out) override {
     const cpu::Kernels& kernels = context_.kernels;
+    context_.for_each(block_output.count, residuals.width, [&](int index) {
+      for (int i = 0; i < block_output.width; ++i)
+        expand_channel(residuals.row(index) + i, block_output.width, mixes.row(index), block_output.row(index)[i]);
+    });
     context_.for_each(residuals.count * connection.outputs, residuals.width, [&](int task) {
       const int index = task / connection.outputs;
       const size_t output = task % connection.outputs;
@@ -230,14 +225,6 @@ class CpuBackend final : public Backend {
     });
   }
 
-  void hc_post(Rows residuals, Rows mixes, Rows block_output) override {
-    context_.for_each(residuals.count, residuals.width, [&](int index) {
-      for (int i = 0; i < block_output.width; ++i) {
-        expand_channel(residuals.row(index) + i, block_output.width, mixes.row(index), block_output.row(index)[i]);
-      }
-    });
-  }
-
   void route(const Step& step, const Router& router, Rows logits, Pick* picks) override {
     context_.for_each(logits.count, logits.width * router.picks, [&](int index) {
       route_token(router, step.tokens[index].id, logits.row(index), logits.width, picks + index * router.picks);
@@ -246,6 +233,9 @@ class CpuBackend final : public Backend {
 
   void add_experts(const ExpertTable& table, Rows x, const Pick* picks, Rows out) override {
     experts_.add_experts(table, x, picks, out);
+  }
+  void warm_experts(const ExpertTable& table, std::span<const int> experts, const std::function<bool()>& stop) override {
+    experts_.warm(table, experts, stop);
   }
   uint64_t expert_bytes_used() override { return experts_.bytes_used(); }
 

@@ -3,6 +3,30 @@
 #include <algorithm>
 
 namespace tandem::cpu {
+namespace {
+
+void encode_input(const Context& context, const LinearInput& input, int row, EncodedRows& encoded) {
+  const int width = input.x.width;
+  const float* x = input.x.row(row);
+  if (input.prologue == Prologue::kNone) return encoded.encode(row, 0, x, width);
+  const float* operands = input.operand_row(row);
+  const float factor = input.prologue == Prologue::kRmsNorm ? context.inverse_rms(x, width, input.constant) : 1;
+  constexpr int kRun = 1024;
+  float run[kRun];
+  for (int first = 0; first < width; first += kRun) {
+    const int count = std::min(kRun, width - first);
+    if (input.prologue == Prologue::kSwiglu) {
+      context.kernels.swiglu(operands + first, x + first, input.constant, count, run);
+    } else if (input.prologue == Prologue::kRmsNorm) {
+      for (int i = 0; i < count; ++i) run[i] = x[first + i] * factor * operands[first + i];
+    } else {
+      for (int i = 0; i < count; ++i) run[i] = x[first + i] * sigmoid(operands[first + i]);
+    }
+    encoded.encode(row, first, run, count);
+  }
+}
+
+}  // namespace
 
 void EncodedRows::reset(const FormatKernels& kernels, int rows, int columns) {
   kernels_ = &kernels;
@@ -30,10 +54,11 @@ void add_panels(Tile& tile, const Matrix& matrix, int first, int count) {
   }
 }
 
-void linear(const Context& context, EncodedRows& scratch, const Matrix& matrix, Rows x, Rows out) {
+void linear(const Context& context, EncodedRows& scratch, const Matrix& matrix, const LinearInput& input, Rows out) {
+  const Rows x = input.x;
   const FormatKernels& kernels = context.kernels.of(matrix.format, x.count);
   scratch.reset(kernels, x.count, x.width);
-  context.for_each(x.count, x.width, [&](int row) { scratch.encode(row, 0, x.row(row), x.width); });
+  context.for_each(x.count, x.width, [&](int row) { encode_input(context, input, row, scratch); });
 
   const int groups = x.width / matrix.columns;
   const int group_rows = matrix.rows / groups;

@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "backend/cpu/context.h"
-#include "backend/views.h"
+#include "backend/ops/linear.h"
 
 namespace tandem::cpu {
 
@@ -27,6 +27,6 @@ class EncodedRows {
 // Appends up to `count` panels to the tile; fewer at the end of the matrix.
 void add_panels(Tile& tile, const Matrix& matrix, int first, int count);
 
-void linear(const Context& context, EncodedRows& scratch, const Matrix& matrix, Rows x, Rows out);
+void linear(const Context& context, EncodedRows& scratch, const Matrix& matrix, const LinearInput& input, Rows out);
 
 }  // namespace tandem::cpu

@@ -1,5 +1,7 @@
 #include "backend/cpu/moe.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 
 namespace tandem::cpu {
@@ -7,6 +9,48 @@ namespace {
 
 constexpr int kWaveAssignments = 512;
 constexpr int kBlockPanels = kBlockColumns / kPanelRows;  // of gate, and of up, that give one block of activations
+// Up to this many parts, each worker takes a fixed share of each, which it can read ahead of the call. With more, a
+// worker is better off with whole parts, whose activations stay in its cache.
+constexpr int kMostSharedParts = 16;
+
+// A part's work comes in pieces: blocks of its width for gate and up, and tiles of rows for down.
+int blocks_of(const ExpertSlice& shape) { return shape.down.blocks(); }
+int tiles_of(const ExpertSlice& shape) { return ceil_div(shape.down.rows, kTileRows); }
+
+// Of one worker of a group. The shares turn with the expert, so that the larger ones go round.
+Range share_of(int pieces, int expert, int worker, int workers) {
+  const int turn = (worker + expert) % workers;
+  const int first = pieces * turn / workers;
+  return {first, pieces * (turn + 1) / workers - first};
+}
+
+// Brings weights into a core's second-level cache, until that and its share of the third are full or `stop` holds.
+class Warmer {
+ public:
+  explicit Warmer(const std::function<bool()>& stop) : stop_(stop) {}
+
+  // The first `bytes` of each of some panels. Says whether there is room and time for more.
+  bool warm(const Matrix& matrix, Range panels, size_t bytes) {
+    constexpr long kBytesPerCheck = 2048;
+    for (int panel = panels.first; panel < std::min(panels.end(), matrix.panels()); ++panel) {
+      for (size_t offset = 0; offset < bytes; offset += kLineBytes) {
+        if (offset % kBytesPerCheck == 0 && ((room_ -= kBytesPerCheck) < 0 || stop_())) return false;
+        __builtin_prefetch(matrix.panel(panel) + offset, 0, 2);
+      }
+    }
+    return true;
+  }
+
+ private:
+  static long cache_bytes() {
+    static const long kBytes = std::max(sysconf(_SC_LEVEL2_CACHE_SIZE), 1L << 19) +
+                               std::clamp(sysconf(_SC_LEVEL3_CACHE_SIZE) / sysconf(_SC_NPROCESSORS_CONF), 0L, 4L << 20);
+    return kBytes;
+  }
+
+  const std::function<bool()>& stop_;
+  long room_ = cache_bytes();
+};
 
 }  // namespace
 
@@ -78,28 +122,68 @@ void ExpertRunner::encode_inputs(const ExpertSlice& shape, Rows x) {
 void ExpertRunner::order_parts(const ExpertTable& table, const Wave& wave) {
   parts_.clear();
   part_ends_.clear();
-  block_ends_.clear();
-  int blocks = 0;
   for (int home = 0; home < homes_.count(); ++home) {
     for (int slice = 0; slice < table.slice_count; ++slice) {
       for (const Group& group : wave.groups) {
-        if (homes_.of(group.expert, slice) != home) continue;
-        parts_.push_back({&group, slice, blocks});
-        blocks += table.shapes[slice].down.blocks();
+        if (homes_.of(group.expert, slice) == home) parts_.push_back({&group, slice});
       }
     }
     part_ends_.push_back(static_cast<int>(parts_.size()));
-    block_ends_.push_back(blocks);
   }
+}
+
+// Calls body(part, piece) in parallel. Where parts are uneven or shared, some tasks are empty.
+template <class Pieces, class Body>
+void ExpertRunner::for_each_piece(const ExpertTable& table, const Pieces& pieces_of, const Body& body) {
+  int most_pieces = 0;
+  for (const ExpertSlice& shape : std::span(table.shapes, table.slice_count))
+    most_pieces = std::max(most_pieces, pieces_of(shape));
+  const auto first_part = [&](int home) { return home == 0 ? 0 : part_ends_[home - 1]; };
+  const auto sharers = [&](int home) {
+    return part_ends_[home] - first_part(home) <= kMostSharedParts ? workers_of(home) : 1;
+  };
+  task_ends_.clear();
+  for (int home = 0, tasks = 0; home < homes_.count(); ++home)
+    task_ends_.push_back(tasks += (part_ends_[home] - first_part(home)) * round_up(most_pieces, sharers(home)));
+  context_.pool.parallel_for(task_ends_, [&](int task, int /*worker*/) {
+    const auto home = static_cast<int>(std::ranges::upper_bound(task_ends_, task) - task_ends_.begin());
+    if (home > 0) task -= task_ends_[home - 1];
+    const int parts = part_ends_[home] - first_part(home);
+    const int each = ceil_div(most_pieces, sharers(home));
+    const Part& part = parts_[first_part(home) + task / each % parts];
+    const Range share =
+        share_of(pieces_of(table.shapes[part.slice]), part.group->expert, task / each / parts, sharers(home));
+    if (task % each < share.count) body(part, share.first + task % each);
+  });
+}
+
+void ExpertRunner::warm(const ExpertTable& table, std::span<const int> experts, const std::function<bool()>& stop) {
+  context_.pool.parallel_for(context_.pool.size(), [&](int task, int worker) {
+    if (task != worker) return;  // it was late, and another's cache is of no use to it
+    int home = 0;
+    while (worker >= workers_of(home)) worker -= workers_of(home++);
+    Warmer warmer(stop);
+    for (const int expert : experts) {
+      for (int slice = 0; slice < table.slice_count; ++slice) {
+        if (homes_.of(expert, slice) != home) continue;
+        const ExpertSlice& shape = table.shapes[slice];
+        const ExpertSlice& weights = table.slices[expert * table.slice_count + slice];
+        const Range blocks = share_of(blocks_of(shape), expert, worker, workers_of(home)).times(kBlockPanels);
+        const Range tiles = share_of(tiles_of(shape), expert, worker, workers_of(home)).times(kTilePanels);
+        if (!warmer.warm(weights.gate, blocks, shape.gate.panel_bytes) ||
+            !warmer.warm(weights.up, blocks, shape.up.panel_bytes) ||
+            !warmer.warm(weights.down, tiles, shape.down.panel_bytes))
+          return;
+      }
+    }
+  });
 }
 
 void ExpertRunner::gate_and_up(const ExpertTable& table, const Wave& wave) {
   const Kernels& kernels = context_.kernels;
   activations_.reset(kernels_for(table.shapes[0].down.format), wave.count, slice_starts_.back());
-  context_.pool.parallel_for(block_ends_, [&](int task, int /*worker*/) {
-    const Part& part = *std::prev(std::ranges::upper_bound(parts_, task, {}, &Part::first_block));
+  for_each_piece(table, blocks_of, [&](const Part& part, int block) {
     const int slice = part.slice;
-    const int block = task - part.first_block;
     const Group& group = *part.group;
     const ExpertSlice& weights = group.slices[slice];
     const bool one_tile = weights.gate.has_panels_like(weights.up);
@@ -133,15 +217,12 @@ void ExpertRunner::gate_and_up(const ExpertTable& table, const Wave& wave) {
 
 void ExpertRunner::down(const ExpertTable& table, const Wave& wave) {
   const size_t hidden = table.shapes[0].down.rows;
-  const int tiles = ceil_div(static_cast<int>(hidden), kTileRows);
   outputs_.resize(std::max(outputs_.size(), hidden * wave.count * table.slice_count));
-  tile_ends_ = part_ends_;
-  for (int& end : tile_ends_) end *= tiles;
-  context_.pool.parallel_for(tile_ends_, [&](int task, int /*worker*/) {
-    const int slice = parts_[task / tiles].slice;
-    const Group& group = *parts_[task / tiles].group;
+  for_each_piece(table, tiles_of, [&](const Part& part, int piece) {
+    const int slice = part.slice;
+    const Group& group = *part.group;
     const Matrix& weights = group.slices[slice].down;
-    const int first_row = task % tiles * kTileRows;
+    const int first_row = piece * kTileRows;
 
     Tile tile;
     add_panels(tile, weights, first_row / kPanelRows, kTilePanels);

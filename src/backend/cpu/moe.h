@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <vector>
 
@@ -21,6 +22,8 @@ class ExpertRunner {
   explicit ExpertRunner(const Context& context) : context_(context), homes_(context.pool.groups()) {}
 
   void add_experts(const ExpertTable& table, Rows x, const Pick* picks, Rows out);
+  // See Backend::warm_experts().
+  void warm(const ExpertTable& table, std::span<const int> experts, const std::function<bool()>& stop);
   [[nodiscard]] uint64_t bytes_used() const { return bytes_used_; }
 
   // An upper bound on the memory that the runner takes.
@@ -48,7 +51,6 @@ class ExpertRunner {
   struct Part {
     const Group* group;
     int slice;
-    int first_block;  // counting the blocks of width of the parts before it
   };
 
   [[nodiscard]] const FormatKernels& kernels_for(Format format) const {
@@ -56,7 +58,12 @@ class ExpertRunner {
   }
   void group_by_expert(const ExpertTable& table, int tokens, const Pick* picks);
   void encode_inputs(const ExpertSlice& shape, Rows x);
+  [[nodiscard]] int workers_of(int home) const {
+    return static_cast<int>(context_.pool.groups()[home].processors.size());
+  }
   void order_parts(const ExpertTable& table, const Wave& wave);
+  template <class Pieces, class Body>
+  void for_each_piece(const ExpertTable& table, const Pieces& pieces_of, const Body& body);
   void gate_and_up(const ExpertTable& table, const Wave& wave);
   void down(const ExpertTable& table, const Wave& wave);
   void sum(const ExpertTable& table, const Wave& wave, Rows out);
@@ -70,10 +77,9 @@ class ExpertRunner {
   std::vector<Group> groups_;
   std::vector<int> slice_starts_;  // in the expert's width, in whole blocks, with its end last
   std::vector<Part> parts_;        // of the current wave, in order of their home group of workers
-  // For each group of workers, where its parts end, and their blocks of width, and their tiles of down's rows.
+  // For each group of workers, where its parts end, and their tasks.
   std::vector<int> part_ends_;
-  std::vector<int> block_ends_;
-  std::vector<int> tile_ends_;
+  std::vector<int> task_ends_;
   EncodedRows gate_inputs_;
   EncodedRows up_inputs_;  // only where gate and up differ in format
   EncodedRows activations_;

@@ -5,6 +5,7 @@
 #include <future>
 #include <map>
 #include <mutex>
+#include <utility>
 
 #include "backend/cuda/handles.h"
 #include "backend/cuda/offload/flag_link.h"
@@ -23,13 +24,25 @@ using cuda::Owned;
 
 constexpr size_t kMaxRecordings = 64;
 
-// A decode step as a CUDA graph, with the CPU's part of each layer, which the host repeats in order at every replay.
+// A short step as a CUDA graph, with the CPU's part of each layer, which the host repeats in order at every replay.
 struct Recording {
   Owned<cudaGraphExec_t> graph{nullptr, cudaGraphExecDestroy};
   std::vector<cuda::FlagLink::Exchange> exchanges;
+  uint64_t last_used = 0;
 };
 
-// One GPU. It owns the stream that all operations join, their scratch memory, the graphs of decode steps, and the two
+// A stream beside the main one, with its part of the scratch memory.
+struct SideStream {
+  explicit SideStream(int device) : stream(cuda::make_stream(device)) {}
+
+  Owned<cudaStream_t> stream;
+  Owned<cudaEvent_t> forked = cuda::make_event();
+  Owned<cudaEvent_t> ended = cuda::make_event();
+  cuda::Queue queue;
+  bool open = false;
+};
+
+// One GPU. It owns the stream that all operations join, their scratch memory, the graphs of short steps, and the two
 // paths to the host: FlagLink for activations, and PcieH2dLink for weights. One thread at a time may use it, except for
 // fill() and allocation.
 class CudaBackend final : public cuda::QueuedBackend {
@@ -79,6 +92,13 @@ class CudaBackend final : public cuda::QueuedBackend {
     queue_.scratch_bytes = cuda::scratch_bytes(limits, queue_.multiprocessors);
     scratch_ = allocate(queue_.scratch_bytes);
     queue_.scratch = scratch_.get();
+    for (int branch = 0; branch < kBranches; ++branch) {
+      SideStream& side = sides_.emplace_back(queue_.device);
+      side.queue = queue_;
+      side.queue.stream = side.stream.get();
+      side.queue.scratch_bytes = cuda::branch_scratch_bytes(limits);
+      side.queue.scratch = queue_.take<std::byte>(side.queue.scratch_bytes);
+    }
     expert_bytes_ = allocate(sizeof(uint64_t));
     launches_block_ = options_.graphs && probe_blocking_launches();
     link_ = std::make_unique<cuda::FlagLink>(*this, queue_, limits, options_.wait_seconds);
@@ -146,6 +166,11 @@ class CudaBackend final : public cuda::QueuedBackend {
     check(cudaMemcpyAsync(destination, source, bytes, cudaMemcpyDefault, queue_.stream), "a copy");
   }
 
+  void copy_words(std::span<const Copy> copies) override {
+    cuda::use_device(queue_.device);
+    cuda::copy_words(queue_, copies.data(), static_cast<int>(copies.size()));
+  }
+
   void run(const std::function<void()>& issue) override {
     cuda::use_device(queue_.device);
     try {
@@ -158,17 +183,24 @@ class CudaBackend final : public cuda::QueuedBackend {
     if (link_) link_->check_answered();
   }
 
-  void prepare_repeatable(int key, const std::function<void()>& issue) override {
+  void prepare_repeatable(int64_t key, const std::function<void()>& issue) override {
     if (!options_.graphs || recordings_.contains(key)) return;
     cuda::use_device(queue_.device);
-    if (recordings_.size() == kMaxRecordings) recordings_.clear();
+    if (recordings_.size() == kMaxRecordings)
+      recordings_.erase(std::ranges::min_element(recordings_, {}, [](auto& entry) { return entry.second.last_used; }));
     recordings_.emplace(key, record(*link_, issue));
   }
 
-  void run_repeatable(int key, const std::function<void()>& issue) override {
-    if (!options_.graphs) return run(issue);
+  void run_repeatable(int64_t key, const std::function<void()>& issue, const std::function<void()>& meanwhile) override {
+    if (!options_.graphs) {
+      return run([&] {
+        issue();
+        meanwhile();
+      });
+    }
     prepare_repeatable(key, issue);
-    const Recording& recording = recordings_.at(key);
+    Recording& recording = recordings_.at(key);
+    recording.last_used = ++replays_;
     const auto launch = [&] {
       cuda::use_device(queue_.device);
       check(cudaGraphLaunch(recording.graph.get(), queue_.stream), "launching a graph");
@@ -182,27 +214,49 @@ class CudaBackend final : public cuda::QueuedBackend {
       }
       for (const auto& exchange : recording.exchanges) link_->answer(exchange, !launches_block_);
       if (launches_block_) launcher.get();
+      meanwhile();
     });
+  }
+
+  void fork(Branch branch, const std::function<void()>& issue) override {
+    SideStream& side = sides_[static_cast<int>(branch)];
+    check(cudaEventRecord(side.forked.get(), queue_.stream), "a branch");
+    check(cudaStreamWaitEvent(side.stream.get(), side.forked.get()), "a branch");
+    const cuda::Queue outer = std::exchange(queue_, side.queue);
+    try {
+      issue();
+    } catch (...) {
+      queue_ = outer;
+      throw;
+    }
+    queue_ = outer;
+    check(cudaEventRecord(side.ended.get(), side.stream.get()), "a branch");
+    side.open = true;
+  }
+
+  void join(Branch branch) override {
+    SideStream& side = sides_[static_cast<int>(branch)];
+    if (std::exchange(side.open, false)) check(cudaStreamWaitEvent(queue_.stream, side.ended.get()), "a branch");
   }
 
   void embed(const Step& step, const Matrix& table, int first_token, float scale, Rows out) override {
     cuda::embed(queue_, step, table, first_token, scale, out);
   }
-  void linear(const Matrix& matrix, Rows x, Rows out) override { cuda::linear(queue_, matrix, x, out); }
+  void linear(const Matrix& matrix, const LinearInput& input, Rows out) override {
+    cuda::linear(queue_, matrix, input, out);
+  }
   void rms_norm(Rows x, const float* weight, float epsilon, Rows out) override {
-    cuda::rms_norm(queue_, x, weight, epsilon, out);
+    cuda::add_and_norm(queue_, {}, 0, x, weight, epsilon, out);
+  }
+  void add_and_norm(Rows x, float scale, Rows residual, const float* weight, float epsilon, Rows out) override {
+    cuda::add_and_norm(queue_, x, scale, residual, weight, epsilon, out);
   }
   void mean_squares(Rows x, int whole_width, Rows means) override { cuda::mean_squares(queue_, x, whole_width, means); }
-  void normalize(Rows means, const float* weight, float epsilon, Rows x) override {
-    cuda::normalize(queue_, means, weight, epsilon, x);
-  }
   void clear(Rows out) override { cuda::clear(queue_, out); }
-  void add_scaled(Rows x, float scale, Rows out) override { cuda::add_scaled(queue_, x, scale, out); }
-  void swiglu(Rows gate_up, float limit, Rows out) override { cuda::swiglu(queue_, gate_up, limit, out); }
   void sigmoid_gate(Rows gates, Rows x) override { cuda::sigmoid_gate(queue_, gates, x); }
   void gather(Rows x, const int32_t* indices, Rows out) override { cuda::gather(queue_, x, indices, out); }
-  void transform_heads(const Step& step, const HeadTransform& transform, Rows x) override {
-    cuda::transform_heads(queue_, step, transform, x);
+  void transform_heads(const Step& step, std::initializer_list<TransformedHeads> parts) override {
+    cuda::transform_heads(queue_, step, parts.begin(), static_cast<int>(parts.size()));
   }
   void compress(const Step& step, const Compression& compression, Rows out) override {
     cuda::compress(queue_, step, compression, out);
@@ -233,11 +287,9 @@ class CudaBackend final : public cuda::QueuedBackend {
   void delta_rule(const Step& step, const DeltaRule& rule, Rows out) override {
     cuda::delta_rule(queue_, step, rule, out);
   }
-  void hc_pre(const HyperConnection& connection, Rows residuals, Rows mixes, Rows out) override {
-    cuda::hc_pre(queue_, connection, residuals, mixes, out);
-  }
-  void hc_post(Rows residuals, Rows mixes, Rows block_output) override {
-    cuda::hc_post(queue_, residuals, mixes, block_output);
+  void mix_residuals(Rows block_output, const HyperConnection& connection, Rows residuals, Rows mixes,
+                     Rows out) override {
+    cuda::mix_residuals(queue_, block_output, connection, residuals, mixes, out);
   }
   void route(const Step& step, const Router& router, Rows logits, Pick* picks) override {
     cuda::route(queue_, step, router, logits, picks);
@@ -279,7 +331,7 @@ class CudaBackend final : public cuda::QueuedBackend {
     const Rows row = cuda::Queue(queue_).take_rows(1, 4);
     const Recording recording = record(link, [&] {
       link.send(row, nullptr, 0);
-      link.receive(nullptr, row);
+      link.receive(nullptr, row, nullptr);
     });
     const double start = monotonic_seconds();
     check(cudaGraphLaunch(recording.graph.get(), queue_.stream), "launching a graph");
@@ -298,7 +350,9 @@ class CudaBackend final : public cuda::QueuedBackend {
   Buffer expert_bytes_;
   std::unique_ptr<cuda::FlagLink> link_;  // null before reserve()
   std::unique_ptr<H2dLink> h2d_;
-  std::map<int, Recording> recordings_;
+  std::vector<SideStream> sides_;
+  std::map<int64_t, Recording> recordings_;
+  uint64_t replays_ = 0;
   bool launches_block_ = false;
   std::mutex staging_mutex_;
   std::vector<SharedBlock> idle_staging_;

@@ -27,7 +27,8 @@ void launch(const char* name, void (*kernel)(Params...), const Queue& queue, dim
 }
 
 // With GpuKernels::overlap_launches a kernel starts while the one before it is still running, which hides its launch.
-// So every thread of every kernel on the main queue calls this before it touches anything but constant weights.
+// So every thread of every kernel on the main queue calls this before it ends, and before it touches anything but
+// constants. Kernels further back have ended by the time that it starts, and __ldcg() can read their results early.
 __device__ __forceinline__ void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;" ::: "memory");
@@ -46,6 +47,19 @@ inline bool vectorizable(Rows rows) { return reinterpret_cast<uintptr_t>(rows.da
 
 __device__ __forceinline__ int lane_index() { return threadIdx.x % kWarp; }
 __device__ __forceinline__ int warp_index() { return threadIdx.x / kWarp; }
+
+__device__ __forceinline__ float dot(float4 a, float4 b) { return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; }
+__device__ __forceinline__ float4 add_times(float4 sum, float factor, float4 x) {
+  return {sum.x + factor * x.x, sum.y + factor * x.y, sum.z + factor * x.z, sum.w + factor * x.w};
+}
+// The four floats from an aligned column on.
+__device__ __forceinline__ float4& quad_at(float* row, int column) { return *reinterpret_cast<float4*>(row + column); }
+__device__ __forceinline__ float4 quad_at(const float* row, int column) {
+  return *reinterpret_cast<const float4*>(row + column);
+}
+
+// Within a few units of the last place, and with a fraction of sigmoid()'s instructions.
+__device__ __forceinline__ float fast_sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
 
 // ---- Reductions. Every thread gets the result.
 

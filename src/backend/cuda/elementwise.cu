@@ -1,34 +1,33 @@
-#include "backend/cuda/device.cuh"
+#include "backend/cuda/row_norm.cuh"
 #include "formats/catalog.h"
 
 namespace tandem::cuda {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kColumnsPerThread = 4;
 
 // Every element-wise operation: out[row, column] = cell(row, column), with the functors below as cells. Grid x runs
-// over rows, and y over runs of 1,024 columns. A thread computes all its values before it stores any, so that its loads
+// over rows, and y over runs of columns. A thread computes all its values before it stores any, so that its loads
 // overlap even where `out` is also an input.
-template <class Cell>
+template <int ColumnsPerThread, class Cell>
 __global__ void map_kernel(Rows out, Cell cell) {
   await_earlier_kernels();
-  const int first = blockIdx.y * kThreads * kColumnsPerThread + threadIdx.x;
-  float values[kColumnsPerThread];
+  const int first = blockIdx.y * kThreads * ColumnsPerThread + threadIdx.x;
+  float values[ColumnsPerThread];
 #pragma unroll
-  for (int i = 0; i < kColumnsPerThread; ++i) {
+  for (int i = 0; i < ColumnsPerThread; ++i) {
     if (first + i * kThreads < out.width) values[i] = cell(blockIdx.x, first + i * kThreads);
   }
 #pragma unroll
-  for (int i = 0; i < kColumnsPerThread; ++i) {
+  for (int i = 0; i < ColumnsPerThread; ++i) {
     if (first + i * kThreads < out.width) out.row(blockIdx.x)[first + i * kThreads] = values[i];
   }
 }
 
-template <class Cell>
+template <int ColumnsPerThread = 4, class Cell>
 void map(const char* name, const Queue& queue, Rows out, const Cell& cell) {
-  const dim3 grid(out.count, ceil_div(out.width, kThreads * kColumnsPerThread));
-  launch(name, map_kernel<Cell>, queue, grid, kThreads, 0, out, cell);
+  const dim3 grid(out.count, ceil_div(out.width, kThreads * ColumnsPerThread));
+  launch(name, map_kernel<ColumnsPerThread, Cell>, queue, grid, kThreads, 0, out, cell);
 }
 
 // Dequantises one weight of any format. It is slow, but an embedding needs only one row for each token.
@@ -70,26 +69,11 @@ struct Zero {
   __device__ float operator()(int, int) const { return 0; }
 };
 
-struct ScaledSum {
-  Rows base;
-  Rows x;
-  float scale;
-  __device__ float operator()(int row, int column) const { return base.row(row)[column] + scale * x.row(row)[column]; }
-};
-
-struct Gated {
-  Rows gate_up;
-  float limit;
-  __device__ float operator()(int row, int column) const {
-    return tandem::swiglu(gate_up.row(row)[column], gate_up.row(row)[gate_up.width / 2 + column], limit);
-  }
-};
-
 struct SigmoidGated {
   Rows gates;
   Rows x;
   __device__ float operator()(int row, int column) const {
-    return x.row(row)[column] * sigmoid(gates.row(row)[gates.width == 1 ? 0 : column]);
+    return x.row(row)[column] * sigmoid(*gates.row(row));
   }
 };
 
@@ -105,71 +89,88 @@ struct Gathered {
   __device__ float operator()(int row, int column) const { return x.row(indices[row])[column]; }
 };
 
-struct Normalized {
-  Rows x;
-  Rows means;
-  const float* weight;
-  float epsilon;
-  __device__ float operator()(int row, int column) const {
-    return x.row(row)[column] * rsqrtf(*means.row(row) + epsilon) * weight[column];
+// With a block for each row. `out` may be `residual`.
+__global__ void __launch_bounds__(RowNorm::kMostThreads)
+    add_and_norm_kernel(Rows x, float scale, Rows residual, const float* weight, float epsilon, Rows out) {
+  const RowNorm norm(weight, out.width);
+  await_earlier_kernels();
+  float* row = residual.row(blockIdx.x);
+  const bool adds = x.data != nullptr;
+  const auto sum_at = [&](int column) {
+    return add_times(quad_at(row, column), scale, adds ? quad_at(x.row(blockIdx.x), column) : float4{});
+  };
+  float4 held[RowNorm::kHeld];
+#pragma unroll
+  for (int i = 0; i < RowNorm::kHeld; ++i) held[i] = norm.column(i) < out.width ? sum_at(norm.column(i)) : float4{};
+#pragma unroll
+  for (int i = 0; i < RowNorm::kHeld; ++i) {
+    if (adds && norm.column(i) < out.width) quad_at(row, norm.column(i)) = held[i];
   }
+  norm.write(held, [&](int column) { return quad_at(row, column) = sum_at(column); }, epsilon, out.row(blockIdx.x));
+}
+
+__global__ void __launch_bounds__(RowNorm::kMostThreads) mean_squares_kernel(Rows x, int whole_width, Rows means) {
+  await_earlier_kernels();
+  const auto squares_at = [&](int i) {
+    const float4 quad = RowNorm::column(i) < x.width ? quad_at(x.row(blockIdx.x), RowNorm::column(i)) : float4{};
+    return dot(quad, quad);
+  };
+  float squares = 0;
+#pragma unroll 1
+  for (int i = 0; RowNorm::column(i) < x.width; i += 2) squares += squares_at(i) + squares_at(i + 1);
+  squares = block_reduce(squares, Sum{});
+  if (threadIdx.x == 0) *means.row(blockIdx.x) = __fdividef(squares, whole_width);
+}
+
+struct FewCopies {
+  static constexpr int kMost = 32;
+  Copy of[kMost];
 };
 
-// The norms give each row one block, of this many threads.
-int threads_for(Rows x) { return lesser(round_up(x.width, kWarp), 1024); }
-
-__device__ float sum_of_squares(Rows x) {
-  const float* row = x.row(blockIdx.x);
-  float squares = 0;
-  for (int i = threadIdx.x; i < x.width; i += blockDim.x) squares += row[i] * row[i];
-  return block_reduce(squares, Sum{});
-}
-
-// The first half of an RMS norm whose rows are split over ranks: means[row] = sum(x[row]^2) / whole_width. The ranks
-// then add up their means, and Normalized does the rest.
-__global__ void mean_squares_kernel(Rows x, int whole_width, Rows means) {
+// Grid y runs over the copies.
+__global__ void copy_words_kernel(const __grid_constant__ FewCopies copies) {
   await_earlier_kernels();
-  const float squares = sum_of_squares(x);
-  if (threadIdx.x == 0) *means.row(blockIdx.x) = squares / whole_width;
-}
-
-// out[row] = x[row] / rms(x[row]) * weight, with a block for each row. `weight` is [width], and `out` may be `x`.
-__global__ void rms_norm_kernel(Rows x, const float* weight, float epsilon, Rows out) {
-  if (blockIdx.x == 0) prefetch(weight, x.width);
-  await_earlier_kernels();
-  const float* row = x.row(blockIdx.x);
-  const float factor = rsqrtf(sum_of_squares(x) / x.width + epsilon);
-  for (int i = threadIdx.x; i < x.width; i += blockDim.x) out.row(blockIdx.x)[i] = row[i] * factor * weight[i];
+  const Copy& copy = copies.of[blockIdx.y];
+  const size_t word = blockIdx.x * blockDim.x + threadIdx.x;
+  if (word < copy.bytes / sizeof(int))
+    static_cast<int*>(copy.destination)[word] = __ldcv(static_cast<const int*>(copy.source) + word);
 }
 
 }  // namespace
 
 void embed(Queue queue, const Step& step, const Matrix& table, int first_token, float scale, Rows out) {
-  map("embedding", queue, out, Embedded{step.tokens, table, first_token, scale});
+  map<1>("embedding", queue, out, Embedded{step.tokens, table, first_token, scale});
 }
 
-void rms_norm(Queue queue, Rows x, const float* weight, float epsilon, Rows out) {
-  launch("a norm", rms_norm_kernel, queue, x.count, threads_for(x), 0, x, weight, epsilon, out);
+void add_and_norm(Queue queue, Rows x, float scale, Rows residual, const float* weight, float epsilon, Rows out) {
+  require(vectorizable(x) && vectorizable(residual) && vectorizable(out) && out.width % 4 == 0,
+          "rows of a norm are aligned");
+  launch("a norm", add_and_norm_kernel, queue, out.count, RowNorm::threads_for(out.width), 0, x, scale, residual, weight,
+         epsilon, out);
 }
 
 void mean_squares(Queue queue, Rows x, int whole_width, Rows means) {
-  launch("a norm", mean_squares_kernel, queue, x.count, threads_for(x), 0, x, whole_width, means);
-}
-
-void normalize(Queue queue, Rows means, const float* weight, float epsilon, Rows x) {
-  map("a norm", queue, x, Normalized{x, means, weight, epsilon});
+  require(vectorizable(x) && x.width % 4 == 0, "rows of a norm are aligned");
+  launch("a norm", mean_squares_kernel, queue, x.count, RowNorm::threads_for(x.width), 0, x, whole_width, means);
 }
 
 void clear(Queue queue, Rows out) { map("clearing", queue, out, Zero{}); }
 
-void add_scaled(Queue queue, Rows x, float scale, Rows out) { map("adding", queue, out, ScaledSum{out, x, scale}); }
-
-void swiglu(Queue queue, Rows gate_up, float limit, Rows out) { map("SwiGLU", queue, out, Gated{gate_up, limit}); }
+void copy_words(Queue queue, const Copy* copies, int count) {
+  for (int first = 0; first < count; first += FewCopies::kMost) {
+    FewCopies few{};
+    size_t most_bytes = 1;
+    const int taken = lesser(count - first, FewCopies::kMost);
+    for (int i = 0; i < taken; ++i) most_bytes = greater(most_bytes, (few.of[i] = copies[first + i]).bytes);
+    launch("a copy", copy_words_kernel, queue, dim3(ceil_div(most_bytes, sizeof(int) * kThreads), taken), kThreads, 0,
+           few);
+  }
+}
 
 void sigmoid_gate(Queue queue, Rows gates, Rows x) { map("a gate", queue, x, SigmoidGated{gates, x}); }
 
 void causal_conv(Queue queue, const Step& step, const CausalConv& conv, Rows out) {
-  map("a causal convolution", queue, out, Filtered{step.tokens, conv});
+  map<1>("a causal convolution", queue, out, Filtered{step.tokens, conv});
 }
 
 void gather(Queue queue, Rows x, const int32_t* indices, Rows out) {

@@ -1,161 +1,210 @@
 // DeepSeek-V4's hyper-connections, in FP32. Each token has four residuals, side by side in one row.
 
-#include "backend/cuda/tensor_cores.cuh"
+#include "backend/cuda/row_norm.cuh"
 
 namespace tandem::cuda {
 namespace {
 
 constexpr int kWarps = 8;
 constexpr int kWarpOutputs = kHyperMixes / kWarps;
-constexpr int kLaneVectors = 4;
-constexpr int kChunkColumns = kLaneVectors * 4 * kWarp;
-constexpr int kTileTokens = 16;
+constexpr int kChunkChannels = 4 * kWarp;
+constexpr int kMostTileTokens = 16;
 constexpr int kSums = kHyperMixes + 1;  // the projections, then the sum of squares
 
-__device__ __forceinline__ float dot(float4 a, float4 b) { return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; }
-
-// The first half of hc_pre(): multiplies `residuals`, [tokens, kResiduals * hidden], by the small projection that
-// gives the mixing weights. Grid x runs over tiles of 16 tokens, and y over chunks of 512 columns, whose weights stay
-// in registers. `partials` is [token, kSums, chunk], and collapse_kernel adds up the chunks.
-__global__ void __launch_bounds__(kWarps* kWarp)
-    project_kernel(HyperConnection connection, Rows residuals, float* partials) {
-  __shared__ float4 tile[kTileTokens][kChunkColumns / 4];
-  const auto load = [&](const float* row, int i) {
-    const int column = blockIdx.y * kChunkColumns + (i * kWarp + lane_index()) * 4;
-    return column < residuals.width ? *reinterpret_cast<const float4*>(row + column) : float4{};
+// Each eight lanes get the warp's sum of one of the four.
+__device__ __forceinline__ float reduce_four(float a, float b, float c, float d) {
+  const auto fold = [](float low, float high, int distance) {
+    const bool upper = (lane_index() & distance) != 0;
+    return (upper ? high : low) + __shfl_xor_sync(kAllLanes, upper ? low : high, distance);
   };
-  float4 weights[kWarpOutputs][kLaneVectors];
+  return warp_reduce<8>(fold(fold(a, c, 16), fold(b, d, 16), 8), Sum{});
+}
+
+// Four channels of a token's residuals take in a block's output.
+__device__ __forceinline__ void expand(float4 (&quads)[kResiduals], const float* mixes, float4 output) {
+  const float4 old[] = {quads[0], quads[1], quads[2], quads[3]};
+#pragma unroll
+  for (int from = -1; from < kResiduals; ++from) {
+    const float4 to = quad_at(mixes, (2 + from) * kResiduals);
+    const float weights[] = {to.x, to.y, to.z, to.w};
+#pragma unroll
+    for (int i = 0; i < kResiduals; ++i)
+      quads[i] = from < 0 ? add_times({}, weights[i], output) : add_times(quads[i], weights[i], old[max(from, 0)]);
+  }
+}
+
+// The first half of mix_residuals(): updates the residuals, and multiplies them by the small projection that gives the
+// next mixes. The blocks of grid x take tiles of tokens in turn. Grid y runs over chunks of 128 channels, whose weights
+// stay in registers. `partials` is [token, kSums, chunk].
+__global__ void __launch_bounds__(kWarps* kWarp, 2)
+    project_kernel(Rows block_output, HyperConnection connection, Rows residuals, Rows mixes, int tile_tokens,
+                   float* partials) {
+  __shared__ float4 tile[kMostTileTokens][kResiduals][kWarp];
+  const int hidden = residuals.width / kResiduals;
+  const bool inside = blockIdx.y * kChunkChannels + 4 * lane_index() < hidden;
+  const int channel = min(blockIdx.y * kChunkChannels + 4 * lane_index(), hidden - 4);
+  float4 weights[kWarpOutputs][kResiduals];
 #pragma unroll
   for (int o = 0; o < kWarpOutputs; ++o) {
     const size_t output = min(warp_index() * kWarpOutputs + o, connection.outputs - 1);
 #pragma unroll
-    for (int i = 0; i < kLaneVectors; ++i) weights[o][i] = load(connection.projection + output * residuals.width, i);
+    for (int i = 0; i < kResiduals; ++i)
+      weights[o][i] = quad_at(connection.projection + output * residuals.width, i * hidden + channel);
   }
   await_earlier_kernels();
-  const int first = blockIdx.x * kTileTokens;
-  const int end = min(first + kTileTokens, residuals.count);
-  const int vector = threadIdx.x % (kChunkColumns / 4);
-  const int column = blockIdx.y * kChunkColumns + 4 * vector;
-  for (int token = first + threadIdx.x / (kChunkColumns / 4); token < end; token += 4 * blockDim.x / kChunkColumns) {
-    copy_async(&tile[token - first][vector], residuals.row(token) + min(column, residuals.width - 4),
-               column < residuals.width);
-  }
-  await_copies();
-  __syncthreads();
-#pragma unroll 2
-  for (int token = first; token < end; ++token) {
-    float sums[kWarpOutputs] = {};
-    float squares = 0;
+
+  for (int first = blockIdx.x * tile_tokens; first < residuals.count; first += gridDim.x * tile_tokens) {
+    const int end = min(first + tile_tokens, residuals.count);
+#pragma unroll 1
+    for (int token = first + warp_index(); token < end; token += kWarps) {
+      float4 quads[kResiduals];
 #pragma unroll
-    for (int i = 0; i < kLaneVectors; ++i) {
-      const float4 x = tile[token - first][i * kWarp + lane_index()];
-      squares += dot(x, x);
+      for (int i = 0; i < kResiduals; ++i) quads[i] = quad_at(residuals.row(token), i * hidden + channel);
+      if (block_output.data != nullptr) expand(quads, mixes.row(token), quad_at(block_output.row(token), channel));
+      __syncwarp();  // lanes beyond the row have read their neighbour's channels
 #pragma unroll
-      for (int o = 0; o < kWarpOutputs; ++o) sums[o] += dot(weights[o][i], x);
+      for (int i = 0; i < kResiduals; ++i) {
+        if (inside && block_output.data != nullptr) quad_at(residuals.row(token), i * hidden + channel) = quads[i];
+        tile[token - first][i][lane_index()] = inside ? quads[i] : float4{};
+      }
     }
-    const auto store = [&](int output, float part) {
-      const float sum = warp_reduce(part, Sum{});
-      if (lane_index() == 0) partials[(static_cast<size_t>(token) * kSums + output) * gridDim.y + blockIdx.y] = sum;
-    };
+    __syncthreads();
+#pragma unroll 1
+    for (int token = first; token < end; ++token) {
+      float sums[kWarpOutputs] = {};
+      float squares = 0;
 #pragma unroll
-    for (int o = 0; o < kWarpOutputs; ++o) store(warp_index() * kWarpOutputs + o, sums[o]);
-    if (warp_index() == 0) store(kHyperMixes, squares);
+      for (int i = 0; i < kResiduals; ++i) {
+        const float4 x = tile[token - first][i][lane_index()];
+        squares += dot(x, x);
+#pragma unroll
+        for (int o = 0; o < kWarpOutputs; ++o) sums[o] += dot(weights[o][i], x);
+      }
+      const float sum = reduce_four(sums[0], sums[1], sums[2], squares);
+      const int which = lane_index() / 8;
+      const int output = which < kWarpOutputs ? warp_index() * kWarpOutputs + which : kHyperMixes;
+      if (lane_index() % 8 == 0 && (which < kWarpOutputs || warp_index() == 0))
+        partials[(static_cast<size_t>(token) * kSums + output) * gridDim.y + blockIdx.y] = sum;
+    }
+    __syncthreads();
   }
 }
 
-// Makes a 4 x 4 matrix nearly doubly stochastic. Each lane brings the cell [lane / 4 % 4, lane % 4], and gets it back.
-__device__ float sinkhorn(float cell, int iterations, float epsilon) {
-  cell = expf(cell - warp_reduce<kResiduals>(cell, Max{}));
-  cell = cell / warp_reduce<kResiduals>(cell, Sum{}) + epsilon;
-  for (int iteration = 0; iteration < iterations; ++iteration) {
-    if (iteration > 0) cell = __fdividef(cell, warp_reduce<kResiduals>(cell, Sum{}) + epsilon);
-    float column = cell + __shfl_xor_sync(kAllLanes, cell, kResiduals);
-    column += __shfl_xor_sync(kAllLanes, column, 2 * kResiduals);
-    cell = __fdividef(cell, column + epsilon);
+// Makes a 4 x 4 matrix nearly doubly stochastic. Its cells stay as they are until the end, and the steps change only
+// what each row and each column is divided by.
+__device__ void sinkhorn(const float* logits, int iterations, float epsilon, float* out) {
+  float cells[kResiduals][kResiduals];
+#pragma unroll
+  for (int i = 0; i < kResiduals; ++i) {
+    const float4 row = quad_at(logits, i * kResiduals);
+    const float peak = fmaxf(fmaxf(row.x, row.y), fmaxf(row.z, row.w));
+    const float raised[] = {__expf(row.x - peak), __expf(row.y - peak), __expf(row.z - peak), __expf(row.w - peak)};
+    const float total = raised[0] + raised[1] + raised[2] + raised[3];
+#pragma unroll
+    for (int j = 0; j < kResiduals; ++j) cells[i][j] = __fdividef(raised[j], total) + epsilon;
   }
-  return cell;
+  float divisors[2][kResiduals] = {{1, 1, 1, 1}, {1, 1, 1, 1}};  // of the rows, and of the columns
+  float factors[2][kResiduals] = {{1, 1, 1, 1}, {1, 1, 1, 1}};
+  const auto normalize = [&](int side) {
+#pragma unroll
+    for (int i = 0; i < kResiduals; ++i) {
+      float& divisor = divisors[side][i];
+      divisor *= epsilon;
+#pragma unroll
+      for (int j = 0; j < kResiduals; ++j) divisor += (side == 0 ? cells[i][j] : cells[j][i]) * factors[1 - side][j];
+      asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(factors[side][i]) : "f"(divisor));
+    }
+  };
+  normalize(1);
+#pragma unroll 1
+  for (int iteration = 1; iteration < iterations; ++iteration) {
+    normalize(0);
+    normalize(1);
+  }
+#pragma unroll
+  for (int i = 0; i < kResiduals * kResiduals; ++i)
+    out[i] = cells[i / kResiduals][i % kResiduals] * factors[0][i / kResiduals] * factors[1][i % kResiduals];
 }
 
-// The second half, with a block for each token. It turns the partial sums into `mixes`, [tokens, kHyperMixes], and
-// writes the residuals' weighted sum, RMS-normalised, to `out`, [tokens, hidden]. Warp 0 runs the Sinkhorn steps while
-// the others sum, as only expand_kernel needs their result.
-__global__ void __launch_bounds__(1024) collapse_kernel(HyperConnection connection, Rows residuals,
-                                                        const float* partials, int chunks, Rows mixes, Rows out) {
+// The second half. Grid x runs over tokens. The first block of grid y writes the residuals' weighted sum, normalised,
+// to `out`. Any second one writes the mixes for the block's output, whose Sinkhorn steps take as long.
+__global__ void __launch_bounds__(RowNorm::kMostThreads) collapse_kernel(HyperConnection connection, Rows residuals,
+                                                                         const float* partials, int chunks, Rows mixes,
+                                                                         Rows out) {
   __shared__ float sums[kSums];
-  __shared__ float mix[kHyperMixes];
-  if (blockIdx.x == 0) {
-    prefetch(connection.base, connection.outputs);
-    prefetch(connection.scale, 1);
-    prefetch(connection.norm_weight, out.width);
-  }
+  __shared__ __align__(16) float mix[kHyperMixes];
+  const RowNorm norm(connection.norm_weight, out.width);
+  const int own = min(threadIdx.x, connection.outputs - 1);
+  const float base = connection.base[own];
+  const float scale = connection.scale[min(own / kResiduals, 2)];
   await_earlier_kernels();
-  for (int output = warp_index(); output < kSums; output += blockDim.x / kWarp) {
+  const float* row = residuals.row(blockIdx.x);
+  float4 loaded[RowNorm::kHeld][kResiduals];
+#pragma unroll
+  for (int i = 0; i < RowNorm::kHeld * kResiduals; ++i) {
+    const int column = norm.column(i / kResiduals);
+    loaded[i / kResiduals][i % kResiduals] =
+        blockIdx.y == 0 && column < out.width ? quad_at(row, i % kResiduals * out.width + column) : float4{};
+  }
+  // Eight lanes add up each sum's chunks.
+#pragma unroll 1
+  for (int first = warp_index() * 4; first < kSums; first += blockDim.x / 8) {
+    const int output = min(first + lane_index() / 8, kSums - 1);
+    const float* parts = partials + (static_cast<size_t>(blockIdx.x) * kSums + output) * chunks;
     float sum = 0;
-    for (int chunk = lane_index(); chunk < chunks; chunk += kWarp) {
-      sum += partials[(static_cast<size_t>(blockIdx.x) * kSums + output) * chunks + chunk];
+#pragma unroll 1
+    for (int start = lane_index() % 8; start < chunks; start += 64) {
+#pragma unroll
+      for (int i = 0; i < 64; i += 8) sum += start + i < chunks ? parts[start + i] : 0;
     }
-    sum = warp_reduce(sum, Sum{});
-    if (lane_index() == 0) sums[output] = sum;
+    sum = warp_reduce<8>(sum, Sum{});
+    if (lane_index() % 8 == 0 && first + lane_index() / 8 < kSums) sums[output] = sum;
   }
   __syncthreads();
   if (threadIdx.x < connection.outputs) {
-    const float factor = rsqrtf(sums[kHyperMixes] / residuals.width + connection.norm_epsilon);
-    mix[threadIdx.x] = connection.mix(threadIdx.x, sums[threadIdx.x] * factor);
-    if (threadIdx.x < 2 * kResiduals) mixes.row(blockIdx.x)[threadIdx.x] = mix[threadIdx.x];
+    const float factor = rsqrtf(__fdividef(sums[kHyperMixes], residuals.width) + connection.norm_epsilon);
+    const float logit = sums[own] * factor * scale + base;
+    mix[own] = own < kResiduals       ? fast_sigmoid(logit) + connection.mix_epsilon
+               : own < 2 * kResiduals ? 2 * fast_sigmoid(logit)
+                                      : logit;
+    if (blockIdx.y > 0 && own < 2 * kResiduals) mixes.row(blockIdx.x)[own] = mix[own];
   }
   __syncthreads();
 
-  float* row = out.row(blockIdx.x);
-  float squares = 0;
-  if (warp_index() > 0) {
-#pragma unroll 2
-    for (int i = (threadIdx.x - kWarp) * 4; i < out.width; i += (blockDim.x - kWarp) * 4) {
+  if (blockIdx.y == 0) {
+    float4 held[RowNorm::kHeld] = {};
+#pragma unroll
+    for (int i = 0; i < RowNorm::kHeld * kResiduals; ++i)
+      held[i / kResiduals] = add_times(held[i / kResiduals], mix[i % kResiduals], loaded[i / kResiduals][i % kResiduals]);
+    const auto sum_at = [&](int column) {
       float4 sum{};
 #pragma unroll
-      for (int s = 0; s < kResiduals; ++s) {
-        const float4 x = *reinterpret_cast<const float4*>(residuals.row(blockIdx.x) + s * out.width + i);
-        sum = {sum.x + mix[s] * x.x, sum.y + mix[s] * x.y, sum.z + mix[s] * x.z, sum.w + mix[s] * x.w};
-      }
-      *reinterpret_cast<float4*>(row + i) = sum;
-      squares += dot(sum, sum);
-    }
-  } else if (connection.outputs == kHyperMixes) {
-    const int cell = 2 * kResiduals + lane_index() % (kResiduals * kResiduals);
-    const float value = sinkhorn(mix[cell], connection.sinkhorn_iterations, connection.mix_epsilon);
-    if (lane_index() < kResiduals * kResiduals) mixes.row(blockIdx.x)[cell] = value;
+      for (int i = 0; i < kResiduals; ++i) sum = add_times(sum, mix[i], quad_at(row, i * out.width + column));
+      return sum;
+    };
+    norm.write(held, sum_at, connection.norm_epsilon, out.row(blockIdx.x));
+  } else if (threadIdx.x == 0) {
+    sinkhorn(mix + 2 * kResiduals, connection.sinkhorn_iterations, connection.mix_epsilon,
+             mixes.row(blockIdx.x) + 2 * kResiduals);
   }
-  const float factor = rsqrtf(block_reduce(squares, Sum{}) / out.width + connection.norm_epsilon);
-#pragma unroll 4
-  for (int i = threadIdx.x; i < out.width; i += blockDim.x) row[i] = row[i] * factor * connection.norm_weight[i];
-}
-
-// The residual update: mixes the residuals with each other and adds `block_output`, [tokens, hidden], in place. A
-// thread takes one channel of all four residuals of one token.
-__global__ void expand_kernel(Rows residuals, Rows mixes, Rows block_output) {
-  await_earlier_kernels();
-  const int channel = blockIdx.y * blockDim.x + threadIdx.x;
-  if (channel >= block_output.width) return;
-  float mix[kHyperMixes];
-#pragma unroll
-  for (int i = kResiduals; i < kHyperMixes; ++i) mix[i] = mixes.row(blockIdx.x)[i];
-  expand_channel(residuals.row(blockIdx.x) + channel, block_output.width, mix, block_output.row(blockIdx.x)[channel]);
 }
 
 }  // namespace
 
-void hc_pre(Queue queue, const HyperConnection& connection, Rows residuals, Rows mixes, Rows out) {
-  require(vectorizable(residuals) && vectorizable(out), "residuals are aligned");
-  const int chunks = ceil_div(residuals.width, kChunkColumns);
-  auto* partials = queue.take<float>(static_cast<size_t>(residuals.count) * kSums * chunks);
-  launch("projecting residuals", project_kernel, queue, dim3(ceil_div(residuals.count, kTileTokens), chunks),
-         kWarps * kWarp, 0, connection, residuals, partials);
-  launch("collapsing residuals", collapse_kernel, queue, residuals.count,
-         residuals.count < queue.multiprocessors ? 1024 : 256, 0, connection, residuals, partials, chunks, mixes, out);
-}
-
-void hc_post(Queue queue, Rows residuals, Rows mixes, Rows block_output) {
-  launch("expanding residuals", expand_kernel, queue, dim3(residuals.count, ceil_div(block_output.width, 256)), 256, 0,
-         residuals, mixes, block_output);
+void mix_residuals(Queue queue, Rows block_output, const HyperConnection& connection, Rows residuals, Rows mixes,
+                   Rows out) {
+  require(vectorizable(block_output) && vectorizable(residuals) && vectorizable(mixes) && vectorizable(out),
+          "residuals are aligned");
+  const int chunks = ceil_div(out.width, kChunkChannels);
+  auto* partials = queue.take<float>(static_cast<size_t>(out.count) * kSums * chunks);
+  const int blocks = lesser(out.count, ceil_div(4 * queue.multiprocessors, 2 * chunks));
+  const int tile_tokens = lesser(ceil_div(out.count, blocks), kMostTileTokens);
+  const int tiles = ceil_div(out.count, tile_tokens);
+  launch("projecting residuals", project_kernel, queue, dim3(lesser(tiles, 8 * blocks), chunks), kWarps * kWarp, 0,
+         block_output, connection, residuals, mixes, tile_tokens, partials);
+  launch("collapsing residuals", collapse_kernel, queue, dim3(out.count, connection.outputs == kHyperMixes ? 2 : 1),
+         out.count < queue.multiprocessors ? RowNorm::threads_for(out.width) : 256, 0, connection, residuals, partials,
+         chunks, mixes, out);
 }
 
 }  // namespace tandem::cuda

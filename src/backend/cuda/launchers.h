@@ -7,6 +7,7 @@
 #include "backend/cuda/check.h"
 #include "backend/gpu_kernels.h"
 #include "backend/gpu_scratch.h"
+#include "backend/ops/linear.h"
 #include "backend/ops/linear_attention.h"
 #include "backend/ops/sampling.h"
 
@@ -37,20 +38,19 @@ struct Queue {
 };
 
 void embed(Queue queue, const Step& step, const Matrix& table, int first_token, float scale, Rows out);
-void rms_norm(Queue queue, Rows x, const float* weight, float epsilon, Rows out);
+// Without x, it only normalises.
+void add_and_norm(Queue queue, Rows x, float scale, Rows residual, const float* weight, float epsilon, Rows out);
 void mean_squares(Queue queue, Rows x, int whole_width, Rows means);
-void normalize(Queue queue, Rows means, const float* weight, float epsilon, Rows x);
 void clear(Queue queue, Rows out);
-void add_scaled(Queue queue, Rows x, float scale, Rows out);
-void swiglu(Queue queue, Rows gate_up, float limit, Rows out);
+void copy_words(Queue queue, const Copy* copies, int count);
 void sigmoid_gate(Queue queue, Rows gates, Rows x);
 void gather(Queue queue, Rows x, const int32_t* indices, Rows out);
 // Transposes each run of `rows` rows of `stack`, exactly, into a matrix in the scratch memory.
 Matrix transpose_each(Queue& queue, const Matrix& stack, int rows);
 
-void linear(Queue queue, const Matrix& matrix, Rows x, Rows out);
+void linear(Queue queue, const Matrix& matrix, const LinearInput& input, Rows out);
 
-void transform_heads(Queue queue, const Step& step, const HeadTransform& transform, Rows x);
+void transform_heads(Queue queue, const Step& step, const TransformedHeads* parts, int count);
 void compress(Queue queue, const Step& step, const Compression& compression, Rows out);
 void remember(Queue queue, const Step& step, const RecentRows& rows);
 void indexer_top_k(Queue queue, const Step& step, const IndexerTopK& selection);
@@ -63,8 +63,7 @@ void attend_expanded(Queue queue, const Step& step, const Attention& attention, 
 void causal_conv(Queue queue, const Step& step, const CausalConv& conv, Rows out);
 void delta_rule(Queue queue, const Step& step, const DeltaRule& rule, Rows out);
 
-void hc_pre(Queue queue, const HyperConnection& connection, Rows residuals, Rows mixes, Rows out);
-void hc_post(Queue queue, Rows residuals, Rows mixes, Rows block_output);
+void mix_residuals(Queue queue, Rows block_output, const HyperConnection& connection, Rows residuals, Rows mixes, Rows out);
 
 void route(Queue queue, const Step& step, const Router& router, Rows logits, Pick* picks);
 void add_experts(Queue queue, const ExpertTable& table, Rows x, const Pick* picks, Rows out,

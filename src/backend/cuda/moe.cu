@@ -9,19 +9,18 @@ namespace {
 static_assert(sizeof(ExpertTile) == kExpertTileBytes);
 
 // The MoE router's top-k: from `logits`, [tokens, experts], to `picks`, [tokens, router.picks]. A block takes a token,
-// with a thread for each expert. An expert's place among the picks is the number of experts that beat it, which needs
-// no sort.
+// with a thread for each expert's score. One warp then finds the best, one after the other.
 __global__ void __launch_bounds__(kMaxExperts) route_kernel(Step step, Router router, Rows logits, Pick* picks) {
   __shared__ float scores[kMaxExperts];
   __shared__ SortKey keys[kMaxExperts];
-  __shared__ int chosen[kMaxPicks];
   const int expert = threadIdx.x;
   const bool real = expert < logits.width;
   const float bias = real && router.bias != nullptr ? router.bias[expert] : 0;
+  const bool has_pick = threadIdx.x < router.picks;
+  int chosen = 0;
+  if (router.picks_by_token != nullptr && has_pick)
+    chosen = router.picks_by_token[static_cast<size_t>(step.tokens[blockIdx.x].id) * router.picks + threadIdx.x];
   await_earlier_kernels();
-  if (router.picks_by_token != nullptr && expert < router.picks) {
-    chosen[expert] = router.picks_by_token[static_cast<size_t>(step.tokens[blockIdx.x].id) * router.picks + expert];
-  }
   const float* row = logits.row(blockIdx.x);
   const float logit = real ? row[expert] : 0;
   const bool softmax = router.score == RouterScore::kSoftmax;
@@ -42,18 +41,25 @@ __global__ void __launch_bounds__(kMaxExperts) route_kernel(Step step, Router ro
   scores[expert] = score;
   keys[expert] = key;
   __syncthreads();
-  if (router.picks_by_token == nullptr && real) {
-    int place = 0;
-#pragma unroll 16
-    for (int other = 0; other < blockDim.x; ++other) place += keys[other] > key;
-    if (place < router.picks) chosen[place] = expert;
-  }
-  __syncthreads();
   if (warp_index() > 0) return;
-  const bool has_pick = threadIdx.x < router.picks;
-  const float picked = has_pick ? scores[chosen[threadIdx.x]] : 0;
+  SortKey previous = ~SortKey{0};
+#pragma unroll 1
+  for (int place = 0; router.picks_by_token == nullptr && place < router.picks; ++place) {
+    SortKey best = 0;
+#pragma unroll 1
+    for (int first = threadIdx.x; first < blockDim.x; first += 8 * kWarp) {
+#pragma unroll
+      for (int other = first; other < first + 8 * kWarp; other += kWarp) {
+        const SortKey candidate = other < blockDim.x ? keys[other] : 0;
+        if (candidate < previous) best = max(best, candidate);
+      }
+    }
+    previous = highest_in_warp(best);
+    if (place == threadIdx.x) chosen = index_of(previous);
+  }
+  const float picked = has_pick ? scores[chosen] : 0;
   const float factor = router.weight_factor(total, warp_reduce(picked, Sum{}));
-  if (has_pick) picks[blockIdx.x * router.picks + threadIdx.x] = {chosen[threadIdx.x], picked * factor};
+  if (has_pick) picks[blockIdx.x * router.picks + threadIdx.x] = {chosen, picked * factor};
 }
 
 // Picks of experts that are here, sorted by expert. Their order within an expert varies from run to run, which no
@@ -67,6 +73,9 @@ struct Grouping {
   int* rows;        // of each pick; -1 if its expert is elsewhere
   int room;         // for sorted rows
   bool fills_room;  // with token 0, so that all of `tokens` can be read
+
+  // A single token's picks are not sorted, and each is its own row and tile.
+  [[nodiscard]] TANDEM_INLINE bool is_direct() const { return tiles == nullptr; }
 };
 
 // Sorts the picks by expert for the grouped GEMM, and cuts each expert's rows into tiles. Picks of experts that the
@@ -113,40 +122,54 @@ __global__ void __launch_bounds__(kMaxExperts)
 // Adds each token's expert outputs, times their routing weights, to `out`, [tokens, hidden]. `outputs` is [slices *
 // sorted rows, hidden]. Grid x runs over tokens, and a thread takes four columns at a time. It adds in order of pick
 // and uses no atomics, so results repeat exactly.
-__global__ void weighted_sum_kernel(const Pick* picks, int picks_per_token, const int* rows, Rows outputs, int slices,
-                                    Rows out) {
+__global__ void weighted_sum_kernel(ExpertTable table, const Pick* picks, Grouping grouping, Rows outputs, int slices,
+                                    Rows out, unsigned long long expert_bytes, unsigned long long* bytes_used) {
+  const int pick = blockIdx.x * table.picks + min(lane_index(), table.picks - 1);
+  const float my_weight = __ldcg(&picks[pick].weight);
+  int my_row = pick;
+  if (!grouping.is_direct()) {
+    my_row = __ldcg(grouping.rows + pick);
+  } else if (const ExpertSlice* slice = table.slices + __ldcg(&picks[pick].expert) * table.slice_count;
+             __ldcg(reinterpret_cast<const unsigned long long*>(&slice->gate.data)) == 0) {
+    my_row = -1;
+  }
+  if (lane_index() >= table.picks) my_row = -1;
+  const int present = __popc(__ballot_sync(kAllLanes, my_row >= 0));
   await_earlier_kernels();
-  const int first = blockIdx.x * picks_per_token;
-  const bool has_pick = lane_index() < picks_per_token;
-  const int my_row = has_pick ? rows[first + lane_index()] : -1;
-  const float my_weight = has_pick ? picks[first + lane_index()].weight : 0;
-  if (__all_sync(kAllLanes, my_row < 0)) return;
-  for (int start = blockIdx.y * blockDim.x; start < out.width / 4; start += gridDim.y * blockDim.x) {
-    const int vector = start + threadIdx.x;
-    const bool inside = vector < out.width / 4;
-    auto* target = reinterpret_cast<float4*>(out.row(blockIdx.x)) + vector;
-    float4 sum = inside ? *target : float4{};
+  if (present == 0) return;
+  if (grouping.is_direct() && blockIdx.y == 0 && threadIdx.x == 0) atomicAdd(bytes_used, present * expert_bytes);
+  constexpr int kAtOnce = 8;
+#pragma unroll 1
+  for (int start = 4 * blockIdx.y * blockDim.x; start < out.width; start += 4 * gridDim.y * blockDim.x) {
+    const int column = start + 4 * threadIdx.x;
+    const bool inside = column < out.width;
+    float4 sum = inside ? quad_at(out.row(blockIdx.x), column) : float4{};
+#pragma unroll 1
     for (int slice = 0; slice < slices; ++slice) {
-      const Rows own = outputs.rows(slice * (outputs.count / slices), outputs.count / slices);
-#pragma unroll 8
-      for (int i = 0; i < picks_per_token; ++i) {
-        const int row = __shfl_sync(kAllLanes, my_row, i);
-        const float weight = __shfl_sync(kAllLanes, my_weight, i);
-        const float4 x = inside && row >= 0 ? reinterpret_cast<const float4*>(own.row(row))[vector] : float4{};
-        sum = {sum.x + weight * x.x, sum.y + weight * x.y, sum.z + weight * x.z, sum.w + weight * x.w};
+#pragma unroll 1
+      for (int first = 0; first < table.picks; first += kAtOnce) {
+        float4 terms[kAtOnce];
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) {
+          const int row = __shfl_sync(kAllLanes, my_row, first + i);
+          terms[i] = inside && row >= 0 ? quad_at(outputs.row(slice * grouping.room + row), column) : float4{};
+        }
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) sum = add_times(sum, __shfl_sync(kAllLanes, my_weight, first + i), terms[i]);
       }
     }
-    if (inside) *target = sum;
+    if (inside) quad_at(out.row(blockIdx.x), column) = sum;
   }
 }
 
 // Consecutive slices of one shape, of all the experts that are here.
 struct SliceRun {
+  const ExpertTable& table;
+  const Pick* picks;
   const Grouping& grouping;
   const ExpertSlice& shape;
   int first;
   int count;
-  float swiglu_limit;
 
   [[nodiscard]] int rows() const { return count * grouping.room; }
   [[nodiscard]] int width() const { return shape.gate.rows; }
@@ -157,21 +180,28 @@ struct SliceRun {
             matrix.rows,
             grouping.room,
             grouping.tile_tokens,
-            {grouping.tiles, grouping.tile_count, input_rows, first, count, projection, projections}};
+            {grouping.tiles, grouping.tile_count, input_rows, first, count, projection, projections,
+ grouping.is_direct() ? picks : nullptr, table.slices, table.slice_count}};
   }
 };
 
 // These two return the experts' outputs, [run.rows(), hidden], in the scratch memory. Rows beyond the picks that are
 // here hold leftovers, which nothing reads afterwards.
-Rows run_for_few_tokens(Queue queue, const SliceRun& run, Rows x) {
+template <class Input>
+Rows run_for_few_tokens(Queue queue, const SliceRun& run, const Input& x) {
   const int* tokens = run.grouping.tokens;
   const Rows gate_up = queue.take_rows(run.rows(), 2 * run.width());
-  const Rows outputs = queue.take_rows(run.rows(), x.width);
+  const Rows outputs = queue.take_rows(run.rows(), run.shape.down.rows);
   gemv(queue, run.product(kGate, tokens, run.joins_gate_and_up() ? 2 : 1), x, gate_up);
   if (!run.joins_gate_and_up()) gemv(queue, run.product(kUp, tokens), x, gate_up.columns(run.width(), run.width()));
-  const Rows activations = gate_up.columns(0, run.width());
-  swiglu(queue, gate_up, run.swiglu_limit, activations);
-  gemv(queue, run.product(kDown, nullptr), activations, outputs);
+  const LinearInput activations = LinearInput::swiglu(gate_up, run.table.swiglu_limit);
+  if (run.grouping.tile_tokens == kPairTile) {
+    gemv(queue, run.product(kDown, nullptr), activations, outputs);
+  } else {
+    const RoundedRows rounded = RoundedRows::take(queue, run.rows(), run.width());
+    round_rows(queue, activations, nullptr, rounded);
+    gemv(queue, run.product(kDown, nullptr), rounded, outputs);
+  }
   return outputs;
 }
 
@@ -179,14 +209,13 @@ Rows run_for_many_tokens(Queue queue, const SliceRun& run, RoundedRows x, const 
   const RoundedRows activations = RoundedRows::take(queue, run.rows(), run.width());
   if (run.joins_gate_and_up()) {
     gemm(queue, run.product(kGate, input_rows), x,
-         {GemmOutput::kSwiglu, activations.data, activations.stride, run.swiglu_limit});
+         {GemmOutput::kSwiglu, activations.data, activations.stride, run.table.swiglu_limit});
   } else {
     const Rows gate_up = Queue(queue).take_rows(run.rows(), 2 * run.width());  // the outputs take its place
     const Rows gates = gate_up.columns(0, run.width());
     gemm(queue, run.product(kGate, input_rows), x, GemmOutput::floats(gates));
     gemm(queue, run.product(kUp, input_rows), x, GemmOutput::floats(gate_up.columns(run.width(), run.width())));
-    swiglu(queue, gate_up, run.swiglu_limit, gates);
-    round_rows(queue, gates, nullptr, activations);
+    round_rows(queue, LinearInput::swiglu(gate_up, run.table.swiglu_limit), nullptr, activations);
   }
   const Rows outputs = queue.take_rows(run.rows(), run.shape.down.rows);
   gemm(queue, run.product(kDown, nullptr), activations, GemmOutput::floats(outputs));
@@ -203,41 +232,52 @@ void add_experts(Queue queue, const ExpertTable& table, Rows x, const Pick* pick
                  unsigned long long* bytes_used) {
   require(vectorizable(out), "rows of experts' sums are aligned");
   const bool joins_slices = x.count <= kTokensToJoinSlices;
+  unsigned long long expert_bytes = 0;
+  bool by_pairs = true;
+  for (int slice = 0; slice < table.slice_count; ++slice) {
+    const ExpertSlice& shape = table.shapes[slice];
+    expert_bytes += shape.bytes();
+    by_pairs = by_pairs && x.count <= kPairTile && fits_pair_tile(shape.gate, kPairTile) &&
+               fits_pair_tile(shape.down, kPairTile);
+  }
   Grouping grouping{};
-  grouping.picks = x.count * table.picks;
-  grouping.room = lesser(grouping.picks, table.most_picks);
-  grouping.tile_tokens = x.count <= kPairTile                                    ? kPairTile
+  grouping.picks = grouping.room = grouping.tile_count = x.count * table.picks;
+  grouping.tile_tokens = by_pairs                                                ? kPairTile
                          : grouping.picks <= table.experts * kFewTokensPerExpert ? kNarrowTile
                          : grouping.picks <= table.experts * kShortTile          ? kShortTile
                                                                                  : kWideTile;
   const bool wide = grouping.tile_tokens > kNarrowTile;
-  // A few uploaded experts need only some of the tokens, and only those are rounded.
-  const bool gathers = grouping.fills_room = wide && !joins_slices && grouping.room < x.count;
-  grouping.tile_count =
-      lesser(grouping.room, grouping.room / grouping.tile_tokens + lesser(table.experts, table.most_experts));
-  grouping.tiles = queue.take<ExpertTile>(grouping.tile_count);
-  grouping.tokens = queue.take<int>(grouping.room);
-  grouping.rows = queue.take<int>(grouping.picks);
-  unsigned long long expert_bytes = 0;
-  for (int slice = 0; slice < table.slice_count; ++slice) expert_bytes += table.shapes[slice].bytes();
-  launch("grouping by expert", group_kernel, queue, 1, wide ? kMaxExperts : round_up(table.experts, kWarp), 0, table,
-         picks, grouping, expert_bytes, bytes_used);
+  if (!by_pairs || x.count > 1) {
+    grouping.room = lesser(grouping.picks, table.most_picks);
+    // A few uploaded experts need only some of the tokens, and only those are rounded.
+    grouping.fills_room = wide && !joins_slices && grouping.room < x.count;
+    grouping.tile_count =
+        lesser(grouping.room, grouping.room / grouping.tile_tokens + lesser(table.experts, table.most_experts));
+    grouping.tiles = queue.take<ExpertTile>(grouping.tile_count);
+    grouping.tokens = queue.take<int>(grouping.room);
+    grouping.rows = queue.take<int>(grouping.picks);
+    launch("grouping by expert", group_kernel, queue, 1, wide ? kMaxExperts : round_up(table.experts, kWarp), 0, table,
+           picks, grouping, expert_bytes, bytes_used);
+  }
+  const bool gathers = grouping.fills_room;
   RoundedRows rounded{};
-  if (wide) {
+  if (!by_pairs) {
     rounded = RoundedRows::take(queue, gathers ? grouping.room : x.count, x.width);
     round_rows(queue, x, gathers ? grouping.tokens : nullptr, rounded);
   }
 
   for (int slice = 0, slices = 0; slice < table.slice_count; slice += slices) {
     slices = joins_slices ? count_alike(table.shapes + slice, table.slice_count - slice) : 1;
-    const SliceRun run{grouping, table.shapes[slice], slice, slices, table.swiglu_limit};
+    const SliceRun run{table, picks, grouping, table.shapes[slice], slice, slices};
     if (run.width() == 0) continue;
-    const Rows outputs = wide ? run_for_many_tokens(queue, run, rounded, gathers ? nullptr : grouping.tokens)
-                              : run_for_few_tokens(queue, run, x);
+    const Rows outputs = by_pairs ? run_for_few_tokens(queue, run, LinearInput(x))
+                         : wide   ? run_for_many_tokens(queue, run, rounded, gathers ? nullptr : grouping.tokens)
+                                  : run_for_few_tokens(queue, run, rounded);
     // With many tokens there are enough blocks, and one finds out for a whole token that it has no expert here.
-    const dim3 grid(x.count, x.count > 4 * queue.multiprocessors ? 1 : ceil_div(out.width, 4 * 256));
-    launch("summing experts", weighted_sum_kernel, queue, grid, 256, 0, picks, table.picks, grouping.rows, outputs,
-           slices, out);
+    const bool many = x.count > 4 * queue.multiprocessors;
+    const int threads = many ? 256 : 64;
+    launch("summing experts", weighted_sum_kernel, queue, dim3(x.count, many ? 1 : ceil_div(out.width, 4 * threads)),
+           threads, 0, table, picks, grouping, outputs, slices, out, slices * run.shape.bytes(), bytes_used);
   }
 }
 

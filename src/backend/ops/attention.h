@@ -57,11 +57,21 @@ struct HeadTransform {
   Bf16* copy = nullptr;              // optional, [tokens, width of the rows]
   const float* bias = nullptr;       // optional, [width of the rows]
   const float* norm_bias = nullptr;  // optional, [head_dim]; makes the RMS norm a layer norm
+  // Optional, [tokens, 1]: see Backend::mean_squares(). The norm is then across the heads, and its weight is as wide
+  // as the rows.
+  Rows mean_squares;
 
   [[nodiscard]] TANDEM_INLINE bool starts_rounding_with_hadamard() const {
     return rounding == HeadRounding::kHadamardFp4 || rounding == HeadRounding::kHadamardFp8;
   }
 };
+
+struct TransformedHeads {
+  HeadTransform transform;
+  Rows x;
+};
+
+inline constexpr int kMostTransformsAtOnce = 4;
 
 // Softmax attention over a window of recent keys and over cached entries. A key row holds `kv_heads` heads, and its
 // values start `value_column` later: 0 where keys are their own values. The output may replace the queries.
@@ -119,6 +129,7 @@ class VisibleKeys {
   }
 
   [[nodiscard]] TANDEM_INLINE int count() const { return in_window_ + entries_; }
+  [[nodiscard]] TANDEM_INLINE bool are_selected() const { return selected_ != nullptr; }
   // Its row is then all BF16. Otherwise it is an entry.
   [[nodiscard]] TANDEM_INLINE bool in_window(int key) const { return key < in_window_; }
   [[nodiscard]] TANDEM_INLINE std::byte* row(int key) const {

@@ -103,17 +103,27 @@ inline int count_alike(const ExpertSlice* shapes, int count) {
   return alike;
 }
 
-// The last part of the width of each picked expert that is in RAM but not on the GPU.
+inline constexpr int kMaxGuesses = 64;  // of a layer, over all of a step's tokens
+
+// The last part of the width of each picked expert that is in RAM but not on the GPU. Each tail has a place of its own
+// in `staging`.
 struct TailFetch {
   ExpertTable on_gpu;
   const ExpertSlice* in_ram = nullptr;  // [experts, slices], in GPU memory; its addresses are in pinned RAM
   const ExpertSlice* tails = nullptr;   // [slices], in host memory: their shapes
+  // The first `guessed_tails` experts among the guesses that miss have the first places, in order. Without picks, those
+  // are what is fetched. With picks, an earlier fetch has brought them.
+  const Pick* guesses = nullptr;
+  int guess_count = 0;
+  int guessed_tails = 0;
   const Pick* picks = nullptr;
-  int pick_count = 0;              // at most kMaxFetchedPicks
-  std::byte* staging = nullptr;    // room for a tail of every expert that can be picked
-  ExpertSlice* fetched = nullptr;  // [experts, slices]: becomes the table of what is in `staging`
+  int pick_count = 0;
+  // If that range is empty, the places of the other misses follow by the index of their first pick. Otherwise only the
+  // experts in it are fetched, and placed by id.
+  int first_expert = 0;
+  int end_expert = 0;
+  std::byte* staging = nullptr;
+  ExpertSlice* fetched = nullptr;  // [experts, slices]: with picks, becomes the table of their tails
 };
-
-inline constexpr int kMaxFetchedPicks = 512;
 
 }  // namespace tandem

@@ -7,8 +7,6 @@
 namespace tandem {
 namespace {
 
-constexpr int kMaxReplayedRows = 32;  // each size of decode step up to this has its own graph
-
 int logits_stride(const StepLimits& limits) { return round_up(limits.vocabulary, 16); }
 
 size_t bytes_of(Rows rows) { return sizeof(float) * rows.count * rows.stride; }
@@ -20,11 +18,6 @@ size_t parked_bytes_of(const Workspace& workspace, const StepLimits& limits) {
 }
 
 }  // namespace
-
-bool is_decoding(const Batch& batch) {
-  return batch.segments.size() <= kMaxReplayedRows && batch.draws.size() == batch.segments.size() &&
-         std::ranges::all_of(batch.segments, [](const Segment& segment) { return segment.tokens.size() == 1; });
-}
 
 Stops::Stops(const Batch& batch, int ranks)
     : between_layers(
@@ -60,24 +53,38 @@ size_t Runner::device_bytes(const Workspace& workspace, const StepLimits& limits
          parked_bytes_of(workspace, limits) + kTables;
 }
 
-void Runner::record_anew() { first_recording_key_ += kMaxReplayedRows * ExpertDispatch::kVariants; }
+void Runner::record_anew() { ++generation_; }
 
-void Runner::prepare(const Batch& batch, int variant) {
+void Runner::prepare(const Batch& batch, SplitChoice choice) {
+  const StepShape shape(batch);
   Step& step = pass_.step = stage_tokens(batch);
   stage_draws(batch);
   prefixes_.begin_step(batch.moves, batch.segments, step);
-  const bool decoding = is_decoding(batch);
-  pass_.experts.begin_step(step.count, decoding, variant, batch.resumes ? next_expert_layer_ : 0);
-  if (!decoding) return;
+  pass_.experts.begin_step(shape.experts, choice, batch.resumes ? next_expert_layer_ : 0);
+  is_short_ = shape.experts.splits();
+  recording_key_.reset();
+  if (!shape.repeatable) return;
+  // With or without a graph, so that the results are the same.
+  segments_.assign(step.count, {.rows = 1});
+  step.segments = segments_.data();
+  step.segment_count = step.count;
   step.position_limit = context_length_;
-  recording_key_ = first_recording_key_ + step.count * ExpertDispatch::kVariants + variant;
-  backend_.prepare_repeatable(recording_key_, [&] { issue_whole_step(); });
+  if (!shape.is_common() && seen_shapes_.insert(shape.key()).second) return;
+  recording_key_ = generation_ << 32 | (shape.key() * SplitChoice::kCount + choice.index());
+  backend_.prepare_repeatable(*recording_key_, [&] { issue_whole_step(shape.draws); });
 }
 
 void Runner::run(const Batch& batch, Stops& stops) {
   paused_ = false;
-  if (is_decoding(batch)) {
-    backend_.run_repeatable(recording_key_, [&] { issue_whole_step(); });
+  const auto issue = [&] { issue_whole_step(static_cast<int>(batch.draws.size())); };
+  const auto update_cache = [&] { pass_.experts.update_cache(); };
+  if (recording_key_) {
+    backend_.run_repeatable(*recording_key_, issue, update_cache);
+  } else if (is_short_) {
+    backend_.run([&] {
+      issue();
+      update_cache();
+    });
   } else {
     run_layers(batch, stops);
   }
@@ -142,7 +149,7 @@ void Runner::stage_pages(const Segment& segment) {
   const size_t same = std::mismatch(segment.pages.begin(), segment.pages.end(), staged).second - staged;
   if (same == segment.pages.size()) return;
   std::ranges::copy(segment.pages.subspan(same), staged + same);
-  backend_.copy(page_table_.get() + row + same, staged + same, segment.pages.subspan(same).size_bytes());
+  copy_in(page_table_.get() + row + same, staged + same, segment.pages.subspan(same).size_bytes());
 }
 
 void Runner::stage_draws(const Batch& batch) {
@@ -170,6 +177,11 @@ void Runner::stage_draws(const Batch& batch) {
   }
 }
 
+void Runner::copy_in(void* destination, const void* staged, size_t bytes) {
+  const Copy copy{destination, staged, bytes};
+  backend_.copy_words({&copy, 1});
+}
+
 void Runner::copy_carried(bool parks) {
   std::byte* parked = parked_.get();
   for (const Rows rows : carried_) {
@@ -179,15 +191,15 @@ void Runner::copy_carried(bool parks) {
   }
 }
 
-void Runner::issue_whole_step() {
+void Runner::issue_whole_step(int draws) {
   issue_start(false);
   for (int layer = 0; layer < model_.layers(); ++layer) model_.run_layer(pass_, layer);
-  issue_end(pass_.step.count, nullptr);
+  issue_end(draws, nullptr);
 }
 
 void Runner::issue_start(bool resumes) {
   const Step& step = pass_.step;
-  backend_.copy(tokens_.get(), staged_tokens_.get(), sizeof(StepToken) * step.count);
+  copy_in(tokens_.get(), staged_tokens_.get(), sizeof(StepToken) * step.count);
   if (resumes) {
     copy_carried(/*parks=*/false);
   } else {
@@ -199,7 +211,7 @@ void Runner::issue_end(int draws, JointStop* stop) {
   const Step& step = pass_.step;
   const Rows states = model_.finish(pass_);
   const bool every_row = draws == step.count;
-  if (!every_row && draws > 0) backend_.copy(draw_rows_.get(), staged_draw_rows_.get(), sizeof(int32_t) * draws);
+  if (!every_row && draws > 0) copy_in(draw_rows_.get(), staged_draw_rows_.get(), sizeof(int32_t) * draws);
   for (int first = 0; first < draws && (stop == nullptr || !stop->stops(pass_.rank)); first += limits_.sampled_rows) {
     const int count = std::min(limits_.sampled_rows, draws - first);
     const Rows drawn =

@@ -1,18 +1,17 @@
 #pragma once
 
+#include <set>
 #include <span>
 #include <vector>
 
 #include "base/joint_stop.h"
 #include "engine/batch.h"
 #include "engine/memory_plan.h"
+#include "engine/runner/step_shape.h"
 #include "kv_cache/prefix_store.h"
 #include "models/model.h"
 
 namespace tandem {
-
-// Whether the batch is a pure decode step. Those are recorded as CUDA graphs and replayed.
-bool is_decoding(const Batch& batch);
 
 // Where the ranks stop a batch together.
 struct Stops {
@@ -35,11 +34,11 @@ class Runner {
     pass_.tap = &tap;
     record_anew();
   }
-  // Keeps the decode steps that were recorded so far from being replayed. Every rank must do so together.
+  // Keeps the steps that were recorded so far from being replayed. Every rank must do so together.
   void record_anew();
 
-  // Does the allocating and recording for a batch. The variant is ExpertDispatch's.
-  void prepare(const Batch& batch, int variant);
+  // Does the allocating and recording for a batch. Every rank must get the same choice.
+  void prepare(const Batch& batch, SplitChoice choice);
   void run(const Batch& batch, Stops& stops);
   // Whether the latest run() stopped between two layers.
   [[nodiscard]] bool paused() const { return paused_; }
@@ -63,13 +62,17 @@ class Runner {
   [[nodiscard]] Rows logits(int rows) const;
   void issue_start(bool resumes);
   void issue_end(int draws, JointStop* stop);
+  void copy_in(void* destination, const void* staged, size_t bytes);
   void copy_carried(bool parks);
-  void issue_whole_step();
+  void issue_whole_step(int draws);
   void run_layers(const Batch& batch, Stops& stops);
 
   Pass pass_;
-  int first_recording_key_ = 0;  // lower ones are out of date
-  int recording_key_ = 0;
+  int64_t generation_ = 0;  // of recordings; those of earlier ones are out of date
+  std::set<int> seen_shapes_;
+  // Of the current step.
+  bool is_short_ = false;
+  std::optional<int64_t> recording_key_;
   Backend& backend_;
   const Model& model_;
   StepLimits limits_;

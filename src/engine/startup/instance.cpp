@@ -142,7 +142,7 @@ void Instance::launch_every_kernel() {
   std::iota(pages.begin(), pages.end(), 0);
   // The first also takes a snapshot, if it is long enough.
   const std::vector<SnapshotOrder> snapshots(plan_.prefixes.snapshots > 0 ? 1 : 0, {kPageTokens, 0});
-  for (const int count : {static_cast<int>(tokens.size()), std::min<int>(tokens.size(), 2), 1}) {
+  for (const int count : {static_cast<int>(tokens.size()), std::min<int>(tokens.size(), 9), 1}) {
     run({{{std::span(tokens).first(count), 0, 0, pages,
            std::span(snapshots).first(count > kPageTokens ? snapshots.size() : 0)}},
          {{count - 1}}});
@@ -198,15 +198,14 @@ void Instance::on_ranks(const std::function<void(Rank& rank, int index)>& job) {
 }
 
 // What may wait for every GPU to be idle is done first, before any rank's kernels can be waiting for another's. All
-// take one variant, as NCCL wants its graphs captured by every rank together.
+// take one choice, as NCCL wants its graphs captured by every rank together.
 std::span<const Sample> Instance::run(const Batch& batch) {
   Stops stops(batch, info_.ranks);
-  const int variant =
-      is_decoding(batch) ? ranks_[leader_].dispatch().choose_variant(static_cast<int>(batch.segments.size())) : 0;
+  const SplitChoice choice = ranks_[leader_].dispatch().choose(StepShape(batch).experts);
   watchdog_.watch([&] {
     on_ranks([&](Rank& rank, int /*index*/) {
       if (rank.gpu() != nullptr && plan_.ram_expert_bytes > 0) rank.pool().wake();
-      rank.runner().prepare(batch, variant);
+      rank.runner().prepare(batch, choice);
     });
     on_ranks([&](Rank& rank, int /*index*/) { rank.runner().run(batch, stops); });
   });
@@ -225,13 +224,12 @@ ExpertTotals Instance::expert_totals() {
     const ExpertTraffic& traffic = rank.dispatch().traffic();
     const ExpertCache* cache = rank.dispatch().cache();
     const double admissions = cache != nullptr ? static_cast<double>(cache->admissions()) : 0;
-    totals.traffic.used_bytes += traffic.used_bytes;
-    totals.traffic.missed_bytes += traffic.missed_bytes;
-    totals.traffic.cpu_seconds += traffic.cpu_seconds / info_.ranks;
+    totals.traffic.add(traffic, 1);
     totals.cpu_bytes += static_cast<double>(rank.cpu().expert_bytes_used());
     totals.admissions += admissions;
     totals.admitted_bytes += admissions * static_cast<double>(rank.parts().experts.largest_expert_bytes());
   }
+  totals.traffic.cpu_seconds /= info_.ranks;
   return totals;
 }
 

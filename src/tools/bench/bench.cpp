@@ -36,7 +36,7 @@ class Bench {
     }
     report_ = {.dummy_weights = engine.dummy_weights,
                .routing = trace_
-                              ? "decoding replays " + options.trace->filename().string() + ", and prompts are uniform"
+                              ? fmt::format("decoding replays {}, with {:.0f}% of any guesses right, and prompts are uniform", options.trace->filename().string(), 100 * options.right_guess_share)
                               : "uniform (random tokens are fed)",
                .repeats = options.repeats,
                .ready_seconds = monotonic_seconds() - started_};
@@ -50,7 +50,7 @@ class Bench {
       for (const int prompt : options_.prompt_tokens) measure(prompt);
     }).get();
     report_.peak_ram_bytes = peak_ram();
-    report_.rates = measure_machine(instance_.hardware(), instance_.model().main_format(), Probe::kThorough);
+    if (!getenv("QUICK")) report_.rates = measure_machine(instance_.hardware(), instance_.model().main_format(), Probe::kThorough);
     (options_.json ? print_json : print_table)(instance_, report_);
   }
 
@@ -66,7 +66,11 @@ class Bench {
 
   [[nodiscard]] ForcedRouting routing() const {
     if (!trace_) return {};
-    return [this](int layer, int experts, int picks) { return trace_->table(layer, experts, picks); };
+    return [this](int layer, int experts, int picks) {
+      std::vector<int32_t> table = trace_->table(layer, experts, picks);
+      std::vector<int32_t> guesses = guesses_for(table, layer, experts, picks, options_.right_guess_share);
+      return ForcedTables{std::move(table), std::move(guesses)};
+    };
   }
 
   // With a trace, sequences that run together are at different places in it.

@@ -13,6 +13,7 @@ struct BenchOptions {
   int decode_tokens = 128;  // with a trace, any but 0 means its second half
   std::vector<int> batch_sizes{1};
   std::optional<std::filesystem::path> trace;
+  double right_guess_share = 0.75;  // under a trace
   int repeats = 3;
   bool json = false;
 };

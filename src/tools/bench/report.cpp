@@ -22,6 +22,7 @@ struct Figures {
   double hit_share;   // of expert bytes
   double pcie_share;  // of the missed ones
   double cpu_rate;    // bytes a second, while the CPU computes experts
+  std::optional<double> right_guesses;  // their share, if any were made
 
   Figures(Instance& instance, const MachineRates& rates, const Usage& usage) : speed(usage.tokens / usage.seconds) {
     const auto ratio = [](double part, double whole) { return whole > 0 ? part / whole : 0; };
@@ -32,6 +33,7 @@ struct Figures {
     hit_share = ratio(all - missed, all);
     pcie_share = ratio(missed - usage.cpu_expert_bytes, missed);
     cpu_rate = ratio(usage.cpu_expert_bytes, usage.traffic.cpu_seconds);
+    if (usage.traffic.guesses > 0) right_guesses = usage.traffic.right_guesses / usage.traffic.guesses;
   }
 };
 
@@ -71,6 +73,7 @@ void print_table(Instance& instance, const BenchReport& report) {
                  100 * usage.traffic.cpu_seconds / usage.seconds, figures.cpu_rate / 1e9,
                  100 * figures.cpu_rate / rates.cpu.memory_read);
     }
+    if (figures.right_guesses) fmt::print("; guesses {:.0f}% right", 100 * *figures.right_guesses);
     fmt::print("\n");
   }
 }
@@ -97,6 +100,7 @@ void print_json(Instance& instance, const BenchReport& report) {
                     {"floor_tokens_per_s", figures.floor_speed},
                     {"hit_share", figures.hit_share},
                     {"pcie_share", figures.pcie_share},
+                    {"right_guess_share", figures.right_guesses ? Json(*figures.right_guesses) : Json()},
                     {"cache_admissions", usage.admissions},
                     {"cpu_expert_seconds", usage.traffic.cpu_seconds},
                     {"cpu_expert_bytes_per_s", figures.cpu_rate}});

@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 #include <numeric>
 #include <random>
+#include <span>
 
 #include "base/error.h"
 
@@ -56,6 +57,22 @@ std::vector<int32_t> RoutingTrace::table(int layer, int experts, int picks) cons
   std::iota(all.begin(), all.end(), 0);
   for (int id = 0; id < kPromptIds; ++id) std::ranges::sample(all, std::back_inserter(table), picks, random);
   return table;
+}
+
+std::vector<int32_t> guesses_for(const std::vector<int32_t>& table, int layer, int experts, int picks, double right_share) {
+  std::mt19937 random(~layer);
+  std::vector<int32_t> guesses = table;
+  for (size_t first = 0; first < table.size(); first += picks) {
+    const std::span own = std::span(guesses).subspan(first, picks);
+    std::vector<int32_t> taken(own.begin(), own.end());
+    for (int32_t& guess : own) {
+      if (std::bernoulli_distribution(right_share)(random) || std::ssize(taken) >= experts) continue;
+      while (std::ranges::count(taken, guess) > 0) guess = std::uniform_int_distribution(0, experts - 1)(random);
+      taken.push_back(guess);
+    }
+    std::ranges::shuffle(own, random);
+  }
+  return guesses;
 }
 
 }  // namespace tandem

@@ -17,7 +17,7 @@ class RoutingTrace {
 
   [[nodiscard]] int tokens() const { return static_cast<int>(picks_.size()); }
 
-  // As ForcedRouting. If the trace picks more experts than the model, a seeded subset is kept. Layers beyond the
+  // As ForcedTables::picks. If the trace picks more experts than the model, a seeded subset is kept. Layers beyond the
   // trace's reuse its layers, with the ids shifted.
   [[nodiscard]] std::vector<int32_t> table(int layer, int experts, int picks) const;
 
@@ -25,5 +25,9 @@ class RoutingTrace {
   std::string file_;
   std::vector<std::vector<std::vector<int32_t>>> picks_;  // [token][layer]
 };
+
+// Guesses for a table of picks: those picks in a seeded order, each replaced by an expert that its token does not pick
+// unless it falls within the right share.
+std::vector<int32_t> guesses_for(const std::vector<int32_t>& table, int layer, int experts, int picks, double right_share);
 
 }  // namespace tandem

@@ -47,9 +47,7 @@ Usage Workload::measure(const std::vector<Batch>& batches) {
   Usage usage{.steps = static_cast<int>(batches.size())};
   const auto add_totals = [&](double sign) {
     const ExpertTotals totals = instance_.expert_totals();
-    usage.traffic.used_bytes += sign * totals.traffic.used_bytes;
-    usage.traffic.missed_bytes += sign * totals.traffic.missed_bytes;
-    usage.traffic.cpu_seconds += sign * totals.traffic.cpu_seconds;
+    usage.traffic.add(totals.traffic, sign);
     usage.cpu_expert_bytes += sign * totals.cpu_bytes;
     usage.admissions += sign * totals.admissions;
     for (Rank& rank : instance_.ranks()) {

@@ -134,7 +134,7 @@ Differences compare_with_reference(EngineOptions options, const TunedRun& tuned)
   Comparer comparer(tuned, whole.parts->experts, station.pool);
   Stops never(batch, 1);
   rank.runner().set_tap(comparer);
-  rank.runner().prepare(batch, 0);
+  rank.runner().prepare(batch, {});
   rank.runner().run(batch, never);
   return {comparer.differences(), largest_logprob_difference(tuned.samples, rank.runner().samples(batch)),
           limits_for(whole)};

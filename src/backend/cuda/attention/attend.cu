@@ -7,6 +7,7 @@ namespace tandem::cuda {
 namespace {
 
 constexpr int kMostWarps = 8;
+constexpr int kSplitsAtOnce = 8;
 constexpr int kRunColumns = 4 * kWarp;
 
 // Four columns of a weighted sum, with the softmax that weights it.
@@ -37,26 +38,33 @@ __global__ void __launch_bounds__(kMostWarps* kWarp) combine_kernel(Partials par
   const int warps = blockDim.x / kWarp;
   const int column = blockIdx.z * kRunColumns + 4 * lane_index();
   Weighted all{{}, kNoPeak, 0};
-#pragma unroll 4
-  for (int split = warp_index(); split < splits.count; split += warps) {
-    const size_t index = static_cast<size_t>(splits.first + split) * gridDim.y + blockIdx.y;
-    const float2 softmax = partials.peak_and_total[index];
-    all.add(
-        {*reinterpret_cast<const float4*>(partials.values + index * dim + min(column, dim - 4)), softmax.x, softmax.y});
+#pragma unroll 1
+  for (int first = warp_index(); first < splits.count; first += kSplitsAtOnce * warps) {
+    Weighted loaded[kSplitsAtOnce];
+#pragma unroll
+    for (int i = 0; i < kSplitsAtOnce; ++i) {
+      const int split = first + i * warps;
+      const size_t index = static_cast<size_t>(splits.first + min(split, splits.count - 1)) * gridDim.y + blockIdx.y;
+      const float2 softmax = partials.peak_and_total[index];
+      loaded[i] = {quad_at(partials.values + index * dim, min(column, dim - 4)),
+                   split < splits.count ? softmax.x : -INFINITY, softmax.y};
+    }
+#pragma unroll
+    for (const Weighted& split : loaded) all.add(split);
   }
   of_warp[warp_index()][lane_index()] = all;
   __syncthreads();
   if (warp_index() > 0 || column >= dim) return;
+#pragma unroll 1
   for (int warp = 1; warp < warps; ++warp) all.add(of_warp[warp][lane_index()]);
-  *reinterpret_cast<float4*>(out.row(blockIdx.x) + blockIdx.y * dim + column) = {
-      all.sum.x / all.total, all.sum.y / all.total, all.sum.z / all.total, all.sum.w / all.total};
+  quad_at(out.row(blockIdx.x), blockIdx.y * dim + column) = add_times({}, __fdividef(1, all.total), all.sum);
 }
 
 }  // namespace
 
 void combine(const Queue& queue, const Attention& attention, const Partials& partials, Rows out) {
   const dim3 grid(out.count, attention.heads, ceil_div(attention.head_dim, kRunColumns));
-  launch("combining attention", combine_kernel, queue, grid, lesser(ceil_div(partials.splits, 4), kMostWarps) * kWarp,
+  launch("combining attention", combine_kernel, queue, grid, lesser(ceil_div(partials.splits, kSplitsAtOnce), kMostWarps) * kWarp,
          0, partials, attention.head_dim, out);
 }
 

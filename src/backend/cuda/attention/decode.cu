@@ -74,7 +74,6 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   constexpr int kOctets = Dim / kWarps / 8;
   extern __shared__ uint4 shared[];
   __shared__ __align__(8) float scores[kHeadTile][kKeyTile + kRowPadding];
-  await_earlier_kernels();
   Bf16* query_tile = reinterpret_cast<Bf16*>(shared);
   Bf16* key_tile = query_tile + kHeadTile * kStride;
   Bf16* value_tile = attention.value_column != 0 ? key_tile + kKeyTile * kStride : key_tile;
@@ -93,9 +92,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
 
   const Assignment own = find_assignment(step, attention, gridDim.y - step.count);
   const int index = own.row;
-  if (index < 0) return;
-  if (partials.of_row != nullptr && own.split == 0 && blockIdx.x == 0 && threadIdx.x == 0)
-    partials.of_row[index] = own.splits;
+  if (index < 0) return await_earlier_kernels();
   const VisibleKeys visible(attention, step, index);
   const int split_keys = keys_per_split(visible.count(), own.splits.count);
   const int begin = own.split * split_keys;
@@ -109,15 +106,25 @@ __global__ void __launch_bounds__(kWarps* kWarp)
     if (Positional == 0 || column < Dim) return column < dim ? column : -1;
     return column - Dim < attention.positional_dim ? dim + column - Dim : -1;
   };
+  const auto load_queries = [&] {
+    constexpr int kOwn = kHeadTile * kPieces / (kWarps * kWarp);
+    static_assert(kHeadTile * kPieces % (kWarps * kWarp) == 0);
+    uint4 loaded[kOwn];
 #pragma unroll
-  for (int i = threadIdx.x; i < kHeadTile * kPieces; i += kWarps * kWarp) {
-    const int head = first_head + i / kPieces;
-    const int column = i % kPieces * 8;
-    const float* source = Positional == 0 || column < Dim ? queries.row(index) + head * dim + column
-                                                          : attention.positional_query(index, head) + column - Dim;
-    *reinterpret_cast<uint4*>(query_tile + i / kPieces * kStride + column) =
-        load_as_bf16(source, i / kPieces < heads && in_head(column) >= 0);
-  }
+    for (int n = 0; n < kOwn; ++n) {
+      const int i = n * kWarps * kWarp + threadIdx.x;
+      const int head = first_head + i / kPieces;
+      const int column = i % kPieces * 8;
+      const float* source = Positional == 0 || column < Dim ? queries.row(index) + head * dim + column
+                                                            : attention.positional_query(index, head) + column - Dim;
+      loaded[n] = load_as_bf16(source, i / kPieces < heads && in_head(column) >= 0);
+    }
+#pragma unroll
+    for (int n = 0; n < kOwn; ++n) {
+      const int i = n * kWarps * kWarp + threadIdx.x;
+      *reinterpret_cast<uint4*>(query_tile + i / kPieces * kStride + i % kPieces * 8) = loaded[n];
+    }
+  };
 
   // For heads g and g + 8. The sink is a key whose value is zero. Each of a head's four lanes has a part of its total.
   float peaks[2];
@@ -130,8 +137,18 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   }
   float mixed[kOctets][4] = {};
 
+  // Each tile's addresses are found a tile ahead. Only selected ones have to wait for the kernel before.
+  const auto find_row = [&](int first) {
+    return reinterpret_cast<uintptr_t>(visible.row(min(first + warp * 8 + lane % 8, end - 1)));
+  };
+  if (visible.are_selected()) await_earlier_kernels();
+  uintptr_t next_row = begin < end ? find_row(begin) : 0;
+  if (!visible.are_selected()) await_earlier_kernels();
+  if (partials.of_row != nullptr && own.split == 0 && blockIdx.x == 0 && threadIdx.x == 0)
+    partials.of_row[index] = own.splits;
+
   for (int first = begin; first < end; first += kKeyTile) {
-    const auto my_row = reinterpret_cast<uintptr_t>(visible.row(min(first + warp * 8 + lane % 8, end - 1)));
+    const uintptr_t my_row = next_row;
     // Calls copy(target, key, row, column, valid) for this lane's part of piece i of the warp's eight keys.
     const auto copy_piece = [&](int i, const auto& copy) {
       auto* row = reinterpret_cast<std::byte*>(__shfl_sync(kAllLanes, my_row, i / kPieces));
@@ -145,7 +162,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
     };
     __syncthreads();
     if (attention.entries.fp8_width == 0) {
-#pragma unroll
+#pragma unroll 2
       for (int i = lane; i < 8 * kPieces; i += kWarp) {
         copy_piece(i, [&](Bf16* target, int /*key*/, std::byte* row, int column, bool valid) {
           copy_async(target, row + column * sizeof(Bf16), valid);
@@ -160,11 +177,13 @@ __global__ void __launch_bounds__(kWarps* kWarp)
         });
       }
     }
+    if (first == begin) load_queries();
+    if (first + kKeyTile < end) next_row = find_row(first + kKeyTile);
     await_copies();
-    __syncwarp();
+    __syncthreads();
 
     float products[2][4] = {};
-#pragma unroll
+#pragma unroll 2
     for (int column = 0; column < kKeyDim; column += 32) {
       const uint4 keys = load_matrices(key_tile + (warp * 8 + lane % 8) * kStride + column + lane / 8 * 8);
       const Bf16* query = query_tile + lane % 16 * kStride + column + lane / 16 * 8;
@@ -221,7 +240,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
     const bool whole = own.splits.count == 1;
     if (!whole && warp == 0 && t == 0) partials.peak_and_total[partial_index(head)] = {peaks[r], total};
     float* target = whole ? out.row(index) + (first_head + head) * dim : partials.values + partial_index(head) * dim;
-    const float factor = whole ? 1 / total : 1;
+    const float factor = whole ? __fdividef(1, total) : 1;
 #pragma unroll
     for (int octet = 0; octet < kOctets; ++octet) {
       const int column = (warp * kOctets + octet) * 8 + 2 * t;

@@ -12,8 +12,6 @@ constexpr int kDeltaThreads = kDeltaLanes * kDeltaValues;
 constexpr int kKeyQuads = kDeltaHeadDim / 4;
 constexpr int kLaneQuads = kKeyQuads / kDeltaLanes;
 
-__device__ __forceinline__ float dot_quads(float4 a, float4 b) { return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; }
-
 // A head's state is [values, keys], and its values are independent. Grid x runs over rows from `first_row` on, and only
 // a sequence's first row has work: it takes all the sequence's rows. Grid y runs over heads, and z over runs of
 // values. A thread holds every eighth quad of one value's keys.
@@ -68,7 +66,7 @@ __global__ void __launch_bounds__(kDeltaThreads) delta_rule_kernel(Step step, in
 #pragma unroll
       for (int quad = 0; quad < kLaneQuads; ++quad) {
         key[quad] = keys[staged][quad * kDeltaLanes + lane];
-        recalled += dot_quads(state[quad], key[quad]);
+        recalled += dot(state[quad], key[quad]);
       }
       const float decay = gates[staged].decay;
       const float delta =
@@ -78,7 +76,7 @@ __global__ void __launch_bounds__(kDeltaThreads) delta_rule_kernel(Step step, in
       for (int quad = 0; quad < kLaneQuads; ++quad) {
         state[quad] = {decay * state[quad].x + delta * key[quad].x, decay * state[quad].y + delta * key[quad].y,
                        decay * state[quad].z + delta * key[quad].z, decay * state[quad].w + delta * key[quad].w};
-        sum += dot_quads(state[quad], queries[staged][quad * kDeltaLanes + lane]);
+        sum += dot(state[quad], queries[staged][quad * kDeltaLanes + lane]);
       }
       sum = warp_reduce<kDeltaLanes>(sum, Sum{});
       if (lane == 0) out.row(start + staged)[first_column + value] = rule.scale * sum;

@@ -21,9 +21,9 @@ __global__ void __launch_bounds__(kScoreWarps* kWarp)
     score_kernel(Step step, IndexerTopK selection, int first_token, Rows scores) {
   __shared__ uint4 queries[kMaxIndexHeads][kPieces + 4];  // padded against bank conflicts
   __shared__ float weights[kMaxIndexHeads];
-  await_earlier_kernels();
   const int index = first_token + blockIdx.x;
   const StepToken token = step.tokens[index];
+  await_earlier_kernels();
   const int entries = selection.keys.entries_at(token.position);
   if (entries <= selection.keep || blockIdx.y * kScoreWarps * kWarpEntries >= entries) return;
 
@@ -165,7 +165,8 @@ void score_and_select(Queue queue, const Step& step, const IndexerTopK& selectio
   const int most_entries = selection.keys.entries_at(step.position_limit - 1);
   if (most_entries <= selection.keep) return;
   const int width = round_up(most_entries, kPrefillEntries);
-  const int batch = lesser<size_t>(step.count, (queue.scratch_bytes - kScratchAlignment) / sizeof(float) / width);
+  const size_t for_teams = lesser(step.count, kShortStepRows) * kTeamBytes + 2 * kScratchAlignment;
+  const int batch = lesser<size_t>(step.count, (queue.scratch_bytes - for_teams) / sizeof(float) / width);
   const Rows room = queue.take_rows(greater(batch, 1), width);
   for (int first = 0; first < step.count; first += room.count) {
     const Rows scores = room.rows(0, lesser(room.count, step.count - first));

@@ -1,111 +1,156 @@
 // Prepares queries and keys for attention, and writes keys to the KV cache and the ring buffers.
 
-#include "backend/cuda/device.cuh"
+#include "backend/cuda/tensor_cores.cuh"
 
 namespace tandem::cuda {
 namespace {
 
-constexpr int kHeadsPerBlock = 4;
+constexpr int kTransformThreads = kMaxHeadDim / 4;
 
-// A warp quantises `values` to `type` and back, with one scale for each Run of them.
-template <int Run>
-__device__ void round_runs(float* values, int count, MiniFloat type) {
-  for (float* run = values + lane_index(); run < values + count; run += Run) {
-    float peak = 0;
-    for (int i = 0; i < Run; i += kWarp) peak = fmaxf(peak, fabsf(run[i]));
-    const float scale = type.scale_for(warp_reduce(peak, Max{}));
-    for (int i = 0; i < Run; i += kWarp) run[i] = type.round(run[i], scale);
-  }
+// Each part has a range of grid y.
+struct TransformLaunch {
+  TransformedHeads parts[kMostTransformsAtOnce];
+  int first_blocks[kMostTransformsAtOnce];
+  int head_shifts[kMostTransformsAtOnce];  // a head has 1 << shift threads
+};
+
+// The hardware's sine is exact enough only near zero, so whole turns are taken off first.
+__device__ __forceinline__ void sine_and_cosine(float angle, float& sine, float& cosine) {
+  const float turns = rintf(angle * 0.159154943F);
+  __sincosf(fmaf(turns, 1.74845553e-7F, fmaf(turns, -6.28318548F, angle)), &sine, &cosine);
 }
 
-// A warp's orthonormal Walsh-Hadamard transform, in place. `count` is a power of two.
-__device__ void hadamard(float* values, int count) {
-  for (int distance = 1; distance < count; distance *= 2) {
-    for (int pair = lane_index(); pair < count / 2; pair += kWarp) {
-      const int i = 2 * pair - (pair & (distance - 1));
-      const float other = values[i + distance];
-      values[i + distance] = values[i] - other;
-      values[i] += other;
-    }
-    __syncwarp();
-  }
-  const float scale = 1 / sqrtf(count);
-  for (int i = lane_index(); i < count; i += kWarp) values[i] *= scale;
+// Over each run of `lanes` lanes, which is a power of two.
+template <class Op>
+__device__ __forceinline__ float reduce_lanes(float value, int lanes, Op op) {
+#pragma unroll 1
+  for (int distance = 1; distance < lanes; distance *= 2)
+    value = op(value, __shfl_xor_sync(kAllLanes, value, distance));
+  return value;
 }
 
-// A warp writes `count` values to a KV cache entry from column `first` on: as scaled FP8 up to the cache's `fp8_width`,
-// and as BF16 beyond it.
-__device__ void store_entry(const PagedCache& cache, std::byte* entry, int first, const float* values, int count) {
-  static_assert(kCacheScaleRun == 2 * kWarp);
-  int i = lane_index();
-  for (; i < count && first + i < cache.fp8_width; i += kCacheScaleRun) {
-    const float scale = e4m3().scale_for(warp_reduce(fmaxf(fabsf(values[i]), fabsf(values[i + kWarp])), Max{}));
-    if (lane_index() == 0) *cache.scale_at(entry, first + i) = bits_of(scale) >> 23;
-    *cache.code_at(entry, first + i) = to_e4m3(values[i], scale);
-    *cache.code_at(entry, first + i + kWarp) = to_e4m3(values[i + kWarp], scale);
-  }
-  for (; i < count; i += kWarp) *cache.bf16_at(entry, first + i) = to_bf16(values[i]);
+__device__ __forceinline__ float sum_over_head(float value, int threads) {
+  __shared__ float of_warp[kTransformThreads / kWarp];
+  value = reduce_lanes(value, min(threads, kWarp), Sum{});
+  if (threads <= kWarp) return value;
+  __syncthreads();
+  if (lane_index() == 0) of_warp[warp_index()] = value;
+  __syncthreads();
+  const float pair = of_warp[warp_index() & 2] + of_warp[warp_index() | 1];
+  return threads == 2 * kWarp ? pair : pair + (of_warp[~warp_index() & 2] + of_warp[(~warp_index() & 2) + 1]);
 }
 
-// Bias, norm, RoPE, rounding and the write to the KV cache in one launch; see HeadTransform. x is [tokens, heads *
-// head_dim], and is changed in place. Grid x runs over tokens. A warp takes one head, and holds it in shared memory
-// between the stages.
-__global__ void transform_kernel(Step step, HeadTransform transform, Rows x) {
-  __shared__ float heads[kHeadsPerBlock][kMaxHeadDim];
-  if (blockIdx.x == 0) {
-    prefetch(transform.norm_weight, transform.head_dim);
-    prefetch(transform.rope.frequencies, transform.rope.pairs);
+// The scale that `type` gives this thread's run of values.
+__device__ __forceinline__ float scale_of_run(const float (&values)[4], int run, MiniFloat type) {
+  const float peak = fmaxf(fmaxf(fabsf(values[0]), fabsf(values[1])), fmaxf(fabsf(values[2]), fabsf(values[3])));
+  return type.scale_for(reduce_lanes(peak, run / 4, Max{}));
+}
+
+// The orthonormal Walsh-Hadamard transform of a head of up to 128.
+__device__ __forceinline__ void hadamard(float (&v)[4], int dim) {
+  const float pairs[] = {v[0] + v[1], v[0] - v[1], v[2] + v[3], v[2] - v[3]};
+#pragma unroll
+  for (int i = 0; i < 4; ++i) v[i] = i < 2 ? pairs[i] + pairs[i + 2] : pairs[i - 2] - pairs[i];
+#pragma unroll 1
+  for (int distance = 1; distance < dim / 4; distance *= 2) {
+    const float sign = (lane_index() & distance) != 0 ? -1 : 1;
+#pragma unroll
+    for (float& value : v) value = __shfl_xor_sync(kAllLanes, value, distance) + sign * value;
+  }
+  const float scale = 1 / sqrtf(dim);
+#pragma unroll
+  for (float& value : v) value *= scale;
+}
+
+// Bias, norm, RoPE, rounding and the write to the KV cache in one launch; see HeadTransform. Grid x runs over tokens,
+// and a thread holds four neighbouring values. All that does not depend on those is ready before they are.
+__global__ void __launch_bounds__(kTransformThreads)
+    transform_kernel(const __grid_constant__ Step step, const __grid_constant__ TransformLaunch all) {
+  __shared__ __align__(16) float exchange[kMaxHeadDim];
+  int part = 0;
+#pragma unroll
+  for (int i = 1; i < kMostTransformsAtOnce; ++i) part += blockIdx.y >= all.first_blocks[i];
+  const HeadTransform& transform = all.parts[part].transform;
+  const Rows x = all.parts[part].x;
+  const int dim = transform.head_dim;
+  const int shift = all.head_shifts[part];
+  const int in_head = 4 * (threadIdx.x & ((1 << shift) - 1));
+  const int column = (((blockIdx.y - all.first_blocks[part]) * kTransformThreads + threadIdx.x) >> shift) * dim + in_head;
+  const bool inside = in_head < dim && column < x.width;
+  const StepToken token = step.tokens[blockIdx.x];
+  const PagedCache& cache = transform.cache;
+  const int ratio = max(cache.ratio, 1);
+  if ((token.position + 1) % ratio != 0) return await_earlier_kernels();
+
+  const auto constants = [&](const float* values, int first, float otherwise) {
+    return inside && values != nullptr ? float4{values[first], values[first + 1], values[first + 2], values[first + 3]}
+                                       : float4{otherwise, otherwise, otherwise, otherwise};
+  };
+  const bool across_heads = transform.mean_squares.data != nullptr;
+  const float4 bias = constants(transform.bias, column, 0);
+  const float4 weight = constants(transform.norm_weight, across_heads ? column : in_head, 1);
+  const float4 norm_bias = constants(transform.norm_bias, in_head, 0);
+  std::byte* entry = cache.ratio > 0 ? cache.entry(step, token.slot, token.position / ratio) : nullptr;
+  const Rope& rope = transform.rope;
+  float cosines[4];
+  float sines[4];
+  int partners[4];  // negative for a value that is not rotated
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const int place = in_head + i - rope.first;
+    const bool rotates = place >= 0 && place < 2 * rope.pairs;
+    const bool second = rope.adjacent ? place % 2 != 0 : place >= rope.pairs;
+    const int distance = rope.adjacent ? 1 : rope.pairs;
+    const int pair = rope.adjacent ? place / 2 : place - (second ? distance : 0);
+    sine_and_cosine(rotates ? rope.angle(token.position + 1 - ratio, pair) : 0, sines[i], cosines[i]);
+    if (!second) sines[i] = -sines[i];
+    partners[i] = rotates ? 4 * static_cast<int>(threadIdx.x) + i + (second ? -distance : distance) : -1;
   }
   await_earlier_kernels();
-  const int dim = transform.head_dim;
-  const int column = (blockIdx.y * kHeadsPerBlock + warp_index()) * dim;
-  const StepToken token = step.tokens[blockIdx.x];
-  const int ratio = max(transform.cache.ratio, 1);
-  if (column >= x.width || (token.position + 1) % ratio != 0) return;
-  const int lane = lane_index();
-  float* source = x.row(blockIdx.x) + column;
-  float* head = heads[warp_index()];
 
-  float sum = 0;
-#pragma unroll 16
-  for (int i = lane; i < dim; i += kWarp) {
-    head[i] = source[i] + (transform.bias != nullptr ? transform.bias[column + i] : 0);
-    sum += head[i];
-  }
+  float4 quad = add_times(bias, 1, inside ? quad_at(x.row(blockIdx.x), column) : float4{});
   if (transform.normalize) {
-    const float mean = transform.norm_bias != nullptr ? warp_reduce(sum, Sum{}) / dim : 0;
-    float squares = 0;
-#pragma unroll 16
-    for (int i = lane; i < dim; i += kWarp) squares += (head[i] - mean) * (head[i] - mean);
-    const float factor = rsqrtf(warp_reduce(squares, Sum{}) / dim + transform.epsilon);
-#pragma unroll 16
-    for (int i = lane; i < dim; i += kWarp) {
-      head[i] = (head[i] - mean) * factor * (transform.norm_weight != nullptr ? transform.norm_weight[i] : 1) +
-                (transform.norm_bias != nullptr ? transform.norm_bias[i] : 0);
+    if (transform.norm_bias != nullptr) {
+      const float mean = __fdividef(sum_over_head(quad.x + quad.y + quad.z + quad.w, 1 << shift), dim);
+      if (inside) quad = add_times(quad, -mean, {1, 1, 1, 1});
+    }
+    const float mean_square = across_heads ? *transform.mean_squares.row(blockIdx.x)
+                                           : __fdividef(sum_over_head(dot(quad, quad), 1 << shift), dim);
+    const float factor = rsqrtf(mean_square + transform.epsilon);
+    quad = add_times(norm_bias, factor, {quad.x * weight.x, quad.y * weight.y, quad.z * weight.z, quad.w * weight.w});
+  }
+  float v[] = {quad.x, quad.y, quad.z, quad.w};
+  quad_at(exchange, 4 * threadIdx.x) = quad;
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    if (partners[i] >= 0) v[i] = (v[i] * cosines[i] + exchange[partners[i]] * sines[i]) * rope.magnitude;
+  }
+
+  if (transform.rounding != HeadRounding::kNone) {
+    const bool spreads = transform.starts_rounding_with_hadamard();
+    if (spreads) hadamard(v, dim);
+    const bool to_fp4 = transform.rounding == HeadRounding::kHadamardFp4;
+    const MiniFloat type = to_fp4 ? e2m1() : e4m3();
+    const float scale = scale_of_run(v, to_fp4 ? 32 : spreads ? 128 : 64, type);
+#pragma unroll
+    for (float& value : v) value = spreads || in_head < rope.first ? type.round(value, scale) : value;
+  }
+  const uint2 as_bf16{pack_bf16(v[0], v[1]), pack_bf16(v[2], v[3])};
+  const int cached = transform.cache_column + column;
+  if (cache.fp8_width > 0) {
+    const float scale = scale_of_run(v, kCacheScaleRun, e4m3());
+    if (inside && cached < cache.fp8_width) {
+      if (cached % kCacheScaleRun == 0) *cache.scale_at(entry, cached) = bits_of(scale) >> 23;
+      *reinterpret_cast<uchar4*>(cache.code_at(entry, cached)) = {to_e4m3(v[0], scale), to_e4m3(v[1], scale),
+                                                                  to_e4m3(v[2], scale), to_e4m3(v[3], scale)};
     }
   }
-  __syncwarp();
-  for (int pair = lane; pair < transform.rope.pairs; pair += kWarp) {
-    float sine;
-    float cosine;
-    sincosf(transform.rope.angle(token.position + 1 - ratio, pair), &sine, &cosine);
-    transform.rope.rotate(head, pair, cosine, sine);
-  }
-  __syncwarp();
-  if (transform.rounding == HeadRounding::kFp8BeforeRope) round_runs<64>(head, transform.rope.first, e4m3());
-  if (transform.starts_rounding_with_hadamard()) hadamard(head, dim);
-  if (transform.rounding == HeadRounding::kHadamardFp4) round_runs<32>(head, dim, e2m1());
-  if (transform.rounding == HeadRounding::kHadamardFp8) round_runs<128>(head, dim, e4m3());
-
-  if (transform.cache.ratio > 0) {
-    store_entry(transform.cache, transform.cache.entry(step, token.slot, token.position / ratio),
-                transform.cache_column + column, head, dim);
-  }
-  for (int i = lane; i < dim; i += kWarp) {
-    source[i] = head[i];
-    if (transform.copy != nullptr)
-      transform.copy[static_cast<size_t>(blockIdx.x) * x.width + column + i] = to_bf16(head[i]);
-  }
+  if (!inside) return;
+  if (entry != nullptr && cached >= cache.fp8_width) *reinterpret_cast<uint2*>(cache.bf16_at(entry, cached)) = as_bf16;
+  quad_at(x.row(blockIdx.x), column) = {v[0], v[1], v[2], v[3]};
+  if (transform.copy != nullptr)
+    *reinterpret_cast<uint2*>(transform.copy + static_cast<size_t>(blockIdx.x) * x.width + column) = as_bf16;
 }
 
 // RoPE alone, in place, with a block for each token. Its heads share the angles, and the other columns are not touched.
@@ -115,7 +160,7 @@ __global__ void rotate_kernel(Step step, Rope rope, int dim, Rows x) {
   await_earlier_kernels();
   const int position = step.tokens[blockIdx.x].position;
   for (int pair = threadIdx.x; pair < rope.pairs; pair += blockDim.x)
-    sincosf(rope.angle(position, pair), &turns[pair].y, &turns[pair].x);
+    sine_and_cosine(rope.angle(position, pair), turns[pair].y, turns[pair].x);
   __syncthreads();
   for (int i = threadIdx.x; i < x.width / dim * rope.pairs; i += blockDim.x) {
     const int pair = i % rope.pairs;
@@ -134,14 +179,15 @@ __global__ void compress_kernel(Step step, Compression compression, Rows out) {
 }
 
 __device__ void copy_row(std::byte* target, const uint4* source, int bytes) {
+#pragma unroll 1
   for (int i = threadIdx.x; i < bytes / 16; i += blockDim.x) reinterpret_cast<uint4*>(target)[i] = source[i];
 }
 
 // Copies this step's rows into their sequences' ring buffers, with a block for each token. A row that a later one of
 // the same step would overwrite is skipped, so no two blocks write the same place.
 __global__ void remember_kernel(Step step, RecentRows rows) {
-  await_earlier_kernels();
   const StepToken token = step.tokens[blockIdx.x];
+  await_earlier_kernels();
   if (token.rows_after >= rows.capacity) return;
   copy_row(rows.in_ring(token, token.position), rows.row<const uint4>(token, blockIdx.x, 0), rows.row_bytes);
 }
@@ -161,13 +207,31 @@ __global__ void snapshot_kernel(Step step, RecentRows rows) {
 
 }  // namespace
 
-void transform_heads(Queue queue, const Step& step, const HeadTransform& transform, Rows x) {
-  const bool only_rotates = !transform.normalize && transform.rounding == HeadRounding::kNone &&
-                            transform.cache.ratio == 0 && transform.copy == nullptr && transform.bias == nullptr;
-  if (only_rotates && x.count >= queue.multiprocessors)
-    return launch("RoPE", rotate_kernel, queue, x.count, 512, 0, step, transform.rope, transform.head_dim, x);
-  const dim3 grid(x.count, ceil_div(x.width / transform.head_dim, kHeadsPerBlock));
-  launch("transforming heads", transform_kernel, queue, grid, kHeadsPerBlock * kWarp, 0, step, transform, x);
+void transform_heads(Queue queue, const Step& step, const TransformedHeads* parts, int count) {
+  require(count <= kMostTransformsAtOnce, "a launch has room for its transforms");
+  TransformLaunch all{};
+  int taken = 0;
+  int blocks = 0;
+  for (int i = 0; i < count; ++i) {
+    const auto& [transform, x] = parts[i];
+    const bool only_rotates = !transform.normalize && transform.rounding == HeadRounding::kNone &&
+                              transform.cache.ratio == 0 && transform.copy == nullptr && transform.bias == nullptr;
+    if (only_rotates && x.count >= queue.multiprocessors) {
+      launch("RoPE", rotate_kernel, queue, x.count, 512, 0, step, transform.rope, transform.head_dim, x);
+      continue;
+    }
+    require(vectorizable(x) && transform.head_dim % 4 == 0, "heads are aligned");
+    require(!transform.starts_rounding_with_hadamard() || transform.head_dim <= 4 * kWarp, "a warp spreads a head");
+    int shift = 0;
+    while (4 << shift < transform.head_dim) ++shift;
+    all.parts[taken] = parts[i];
+    all.first_blocks[taken] = blocks;
+    all.head_shifts[taken++] = shift;
+    blocks += ceil_div(x.width / transform.head_dim, kTransformThreads >> shift);
+  }
+  for (int i = taken; i < kMostTransformsAtOnce; ++i) all.first_blocks[i] = blocks;
+  if (taken > 0)
+    launch("transforming heads", transform_kernel, queue, dim3(parts[0].x.count, blocks), kTransformThreads, 0, step, all);
 }
 
 void compress(Queue queue, const Step& step, const Compression& compression, Rows out) {
@@ -179,7 +243,7 @@ void remember(Queue queue, const Step& step, const RecentRows& rows) {
   if (step.snapshot_count > 0 && rows.snapshot_offset >= 0) {
     launch("taking snapshots", snapshot_kernel, queue, dim3(rows.capacity, step.snapshot_count), 64, 0, step, rows);
   }
-  launch("updating a ring", remember_kernel, queue, step.count, 256, 0, step, rows);
+  launch("updating a ring", remember_kernel, queue, step.count, lesser(round_up(rows.row_bytes / 16, kWarp), 1024), 0, step, rows);
 }
 
 }  // namespace tandem::cuda

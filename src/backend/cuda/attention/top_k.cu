@@ -49,21 +49,44 @@ __device__ uint32_t compact(const float* values, int count, Cut cut, const Keep&
   return all_above + min(all_tied, cut.needed);
 }
 
-// A block takes a token, and writes the indices of its `keep` best scores in ascending order. Of those that tie with
+// A team's blocks find the cut together. Each then learns how many of the others' scores come before its own.
+__device__ void keep_best_as_team(Team team, const float* row, int entries, int keep, int32_t* selected) {
+  const int begin = team.start_of(team.rank(), entries);
+  const int count = team.start_of(team.rank() + 1, entries) - begin;
+  const Cut cut = find_cut(team, row + begin, count, keep, One{});
+  unsigned long long own = 0;  // those above the cut, and those at it in the high half
+  for (int i = threadIdx.x; i < count; i += blockDim.x) {
+    const uint32_t key = order_key(row[begin + i]);
+    own += key > cut.key ? 1 : key == cut.key ? 1ULL << 32 : 0;
+  }
+  const unsigned long long of_block = team.gather(block_reduce(own, Sum{}));
+  const unsigned long long before = warp_reduce(lane_index() < team.rank() ? of_block : 0, Sum{});
+  const uint32_t tied = min(static_cast<uint32_t>(before >> 32), cut.needed);
+  selected += static_cast<uint32_t>(before) + tied;
+  compact<4>(row + begin, count, {cut.key, cut.needed - tied},
+             [&](uint32_t place, int i, float /*score*/) { selected[place] = begin + i; });
+}
+
+// Grid y runs over tokens. A team, or a block alone, writes the indices of its `keep` best scores in ascending order. Of those that tie with
 // the lowest, the earliest stay.
 //
-// A radix search reads its values four times, so a long row is first cut down to a shortlist. The row is dealt out to
+// A radix search reads its values four times, so a lone block first cuts a long row down to a shortlist. The row is dealt out to
 // 4,096 groups, and the `keep`-th highest of their maxima cannot be above the lowest score that stays. Few more than
 // `keep` scores reach it. If too many do, as when most are equal, the whole row is searched after all.
 __global__ void __launch_bounds__(kMostThreads)
-    keep_best_kernel(Step step, IndexerTopK selection, int first_token, Rows scores) {
+    keep_best_kernel(Step step, IndexerTopK selection, int first_token, Rows scores, Teams teams) {
   __shared__ __align__(16) float listed[kShortlist];
   __shared__ int32_t listed_entries[kShortlist];
-  await_earlier_kernels();
-  const int index = first_token + blockIdx.x;
+  const int index = first_token + blockIdx.y;
   const int entries = selection.keys.entries_at(step.tokens[index].position);
+  await_earlier_kernels();
   if (entries <= selection.keep) return;
-  const float* row = scores.row(blockIdx.x);
+  const float* row = scores.row(blockIdx.y);
+  int32_t* selected = selection.selected + static_cast<size_t>(index) * selection.keep;
+  if (teams.size > 1 && entries > 2 * kShortlist)
+    return keep_best_as_team(Team(teams), row, entries, selection.keep, selected);
+  if (blockIdx.x > 0) return;
+  Team alone;
 
   int shortlisted = 0;
   if (blockDim.x == kMostThreads && entries > 2 * kShortlist && selection.keep <= kShortlist / 2) {
@@ -74,7 +97,7 @@ __global__ void __launch_bounds__(kMostThreads)
       best = {fmaxf(best.x, x.x), fmaxf(best.y, x.y), fmaxf(best.z, x.z), fmaxf(best.w, x.w)};
     }
     reinterpret_cast<float4*>(listed)[threadIdx.x] = best;
-    const Cut bound{find_cut(listed, kShortlist, selection.keep, One{}).key, UINT32_MAX};
+    const Cut bound{find_cut(alone, listed, kShortlist, selection.keep, One{}).key, UINT32_MAX};
     shortlisted = compact<16>(row, entries, bound, [&](uint32_t place, int entry, float score) {
       if (place >= kShortlist) return;
       listed[place] = score;
@@ -84,17 +107,17 @@ __global__ void __launch_bounds__(kMostThreads)
   const bool has_list = shortlisted >= selection.keep && shortlisted <= kShortlist;
   const float* candidates = has_list ? listed : row;
   const int count = has_list ? shortlisted : entries;
-  int32_t* selected = selection.selected + static_cast<size_t>(index) * selection.keep;
-  compact<4>(candidates, count, find_cut(candidates, count, selection.keep, One{}),
+  compact<4>(candidates, count, find_cut(alone, candidates, count, selection.keep, One{}),
              [&](uint32_t place, int i, float /*score*/) { selected[place] = has_list ? listed_entries[i] : i; });
 }
 
 }  // namespace
 
-void keep_best(const Queue& queue, const Step& step, const IndexerTopK& selection, int first_token, Rows scores) {
+void keep_best(Queue queue, const Step& step, const IndexerTopK& selection, int first_token, Rows scores) {
+  const Teams teams = Teams::take(queue, scores.count, scores.width);
   const bool many_short_rows = scores.count >= queue.multiprocessors && scores.width <= 2 * kShortlist;
-  launch("selecting entries", keep_best_kernel, queue, scores.count, many_short_rows ? 256 : kMostThreads, 0, step,
-         selection, first_token, scores);
+  launch("selecting entries", keep_best_kernel, queue, dim3(teams.size, scores.count), many_short_rows ? 256 : kMostThreads, 0, step,
+selection, first_token, scores, teams);
 }
 
 }  // namespace tandem::cuda

@@ -166,11 +166,11 @@ class Chunk<F> {
   __device__ __forceinline__ void load_trailing(const ChunkPlace& at, int i) {
     const std::byte* scales = at.panel + static_cast<uint32_t>(F::trailing_scale_offset(at.shape, at.block(i)));
     if constexpr (F::kTrailer == Trailer::kRowScales) {
-      const uint2 both = load_pair(scales + 4 * first_row());
+      const uint2 both = __ldcg(reinterpret_cast<const uint2*>(scales + 4 * first_row()));
       trailing_[0][i] = __uint_as_float(both.x);
       trailing_[1][i] = __uint_as_float(both.y);
     } else {
-      trailing_[0][i] = trailing_[1][i] = __ldg(reinterpret_cast<const float*>(scales));
+      trailing_[0][i] = trailing_[1][i] = __ldcg(reinterpret_cast<const float*>(scales));
     }
   }
 
@@ -223,7 +223,16 @@ class Chunk<F> {
   __device__ static const std::byte* span(const ChunkPlace& at) {
     return at.panel + (static_cast<uint32_t>(F::span_offset(kChunkBlocks)) * at.index + 4 * first_row());
   }
-  __device__ static uint2 load_pair(const std::byte* address) { return __ldg(reinterpret_cast<const uint2*>(address)); }
+  // Weights are read once, and should leave the caches to the inputs and to the kernels' code.
+  __device__ __forceinline__ static uint2 load_pair(const std::byte* address) {
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    uint2 pair;
+    asm("ld.global.nc.L1::no_allocate.L2::cache_hint.v2.u32 {%0, %1}, [%2], %3;"
+        : "=r"(pair.x), "=r"(pair.y)
+        : "l"(address), "l"(policy));
+    return pair;
+  }
 
   template <class Read>
   __device__ __forceinline__ void read_leads(const std::byte* span, const Read& read) {
@@ -428,14 +437,6 @@ __device__ __forceinline__ void load(AnyChunk& chunk, const ChunkPlace& at) {
   chunk.load_scales(at);
 #pragma unroll
   for (int i = 0; i < kChunkBlocks; ++i) chunk.load_block(at, i);
-}
-
-// A lane's two quads of the block of inputs at `x`, with zeros from `columns_left` on.
-__device__ __forceinline__ uint4 load_quads(const float* x, int columns_left) {
-  const auto* quads = reinterpret_cast<const float4*>(x) + lane_index() % 4;
-  const float4 a = columns_left > 0 ? quads[0] : float4{};
-  const float4 b = columns_left > 16 ? quads[4] : float4{};
-  return {pack_bf16(a.x, a.y), pack_bf16(a.z, a.w), pack_bf16(b.x, b.y), pack_bf16(b.z, b.w)};
 }
 
 }  // namespace tandem::cuda

@@ -128,14 +128,14 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, Tile == kShortTile ? 2 : 1)
 
   const int first_panel = work.first_panel + warp_index() * own_panels;
   const std::byte* panels[kWarpPanels];
-  panels[0] = work.matrix.panel(min(first_panel, work.end_panel - 1));
-  panels[1] = gated ? work.slice->up.panel(min(first_panel, work.end_panel - 1))
-                    : work.matrix.panel(min(first_panel + 1, work.end_panel - 1));
+  panels[0] = work.panel(product, first_panel, work.weights);
+  panels[1] =
+      gated ? work.panel(product, first_panel, work.slice->up.data) : work.panel(product, first_panel + 1, work.weights);
   GemmChunk<F> weights[kWarpPanels];
 #pragma unroll
-  for (int p = 0; p < kWarpPanels; ++p) load(weights[p], {work.matrix, panels[p], 0});
+  for (int p = 0; p < kWarpPanels; ++p) load(weights[p], {product.matrix, panels[p], 0});
 
-  const int columns = round_up(work.matrix.columns, kBlockColumns);
+  const int columns = round_up(product.matrix.columns, kBlockColumns);
   const auto inputs_of = [&](int chunk) { return ChunkInputs{shared + chunk % 2 * product.tile_tokens * kPieces}; };
   const auto fetch_inputs = [&](int chunk) {
     const int piece = threadIdx.x % kPieces;
@@ -155,7 +155,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, Tile == kShortTile ? 2 : 1)
     __syncthreads();
     if (chunk + 1 < chunks) fetch_inputs(chunk + 1);
     input_sums.make(inputs_of(chunk), tokens);
-    const auto place = [&](int p, int ahead) { return ChunkPlace{work.matrix, panels[p], chunk + ahead}; };
+    const auto place = [&](int p, int ahead) { return ChunkPlace{product.matrix, panels[p], chunk + ahead}; };
     add_chunk<F>(weights, place, inputs_of(chunk), input_sums, tokens, sums);
   }
 
@@ -164,17 +164,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, Tile == kShortTile ? 2 : 1)
     for (int i = 0; i < kWarpPanels * kOctets * 4; ++i)
       sums[i / 4 / kOctets][i / 4 % kOctets][i % 4] *= weights[i / 4 / kOctets].row_scale(i % 4 / 2);
   }
-  write_sums(sums, work, first_panel, out);
-}
-
-// A block for each row of `out`.
-__global__ void round_kernel(Rows x, const int* rows, RoundedRows out) {
-  await_earlier_kernels();
-  const float* source = x.row(rows != nullptr ? rows[blockIdx.x] : blockIdx.x);
-  for (int i = threadIdx.x * 8; i < out.stride; i += blockDim.x * 8) {
-    const int block_start = i / kBlockColumns * kBlockColumns;
-    *reinterpret_cast<uint4*>(out.row(blockIdx.x) + i) = load_quads(source + block_start, x.width - block_start);
-  }
+  write_sums(sums, work, product.matrix.rows, first_panel, out);
 }
 
 template <int Tile>
@@ -186,11 +176,6 @@ struct KernelOf {
 };
 
 }  // namespace
-
-void round_rows(const Queue& queue, Rows x, const int* rows, RoundedRows out) {
-  require(vectorizable(x), "rows of a product are aligned");
-  launch("rounding a product's input", round_kernel, queue, out.count, 256, 0, x, rows, out);
-}
 
 void gemm(const Queue& queue, Product product, RoundedRows x, const GemmOutput& out) {
   static const auto kForShortTiles = AllFormats::table(KernelOf<kShortTile>{});
@@ -205,24 +190,14 @@ void gemm(const Queue& queue, Product product, RoundedRows x, const GemmOutput& 
   };
   // A small product is cut finer, until it fills the GPU.
   const auto leaves_idle = [&] { return 5 * grid().x * grid().y * grid().z < 4 * queue.multiprocessors; };
+  const bool stages = warps == kMostWarps && product.tile_tokens == kWideTile && suits_staging(matrix);
+  if (stages && !(product.is_dense() && leaves_idle())) return staged_gemm(queue, grid(), product, x, out);
   if (leaves_idle()) warps = kMostWarps / 2;
-  while (product.experts.tiles == nullptr && product.tile_tokens > kRunTokens && leaves_idle())
+  while (product.is_dense() && product.tile_tokens > kRunTokens && leaves_idle())
     product.tile_tokens /= 2;
-  if (warps == kMostWarps && product.tile_tokens == kWideTile && suits_staging(matrix))
-    return staged_gemm(queue, grid(), product, x, out);
   const auto& kernels = product.tile_tokens <= kShortTile ? kForShortTiles : kForWideTiles;
   launch("a GEMM", kernels[static_cast<size_t>(matrix.format)], queue, grid(), warps * kWarp,
          2 * product.tile_tokens * kChunkColumns * sizeof(Bf16), product, x, out);
-}
-
-void linear(Queue queue, const Matrix& matrix, Rows x, Rows out) {
-  const int tile_tokens = x.count <= kPairTile ? kPairTile : x.count <= 3 * kNarrowTile ? kNarrowTile : kWideTile;
-  const Product product{matrix, matrix.rows / (x.width / matrix.columns), x.count, tile_tokens};
-  if (tile_tokens != kWideTile) return gemv(queue, product, x, out);
-  require(vectorizable(out), "rows of a product are aligned");
-  const RoundedRows rounded = RoundedRows::take(queue, x.count, x.width);
-  round_rows(queue, x, nullptr, rounded);
-  gemm(queue, product, rounded, GemmOutput::floats(out));
 }
 
 }  // namespace tandem::cuda

@@ -6,7 +6,7 @@
 
 namespace tandem::cuda {
 
-// The most tokens in a tile of each kernel. The first two are gemv()'s, and the others gemm()'s.
+// The most tokens in a tile of each kernel. gemv() has the first three, and gemm() the last two.
 inline constexpr int kPairTile = 2;
 inline constexpr int kNarrowTile = 8;
 inline constexpr int kShortTile = 32;
@@ -24,13 +24,17 @@ enum Projection : uint8_t { kGate, kUp, kDown };
 // Makes a product a grouped GEMM, in which each tile of tokens uses its own expert's weights. The pointers are into the
 // scratch memory, where group_kernel has filled them.
 struct ExpertProduct {
-  const ExpertTile* tiles = nullptr;  // null for a dense product
-  int tile_count = 0;
+  const ExpertTile* tiles = nullptr;
+  int tile_count = 0;  // 0 for a dense product
   const int* input_rows = nullptr;  // the row of x for each row of the output; optional
   int slice = 0;
   int slices = 1;  // consecutive ones of one shape. Each has as many rows of the output, and of x without `input_rows`.
   Projection first = kGate;
   int projections = 1;  // consecutive ones of one shape and format, side by side in the output
+  // In place of tiles, for a single token: each of its picks is a tile, and a row of the output.
+  const Pick* picks = nullptr;
+  const ExpertSlice* table = nullptr;  // [experts, table_slices]
+  int table_slices = 0;
 };
 
 // out = x * matrix^T, where x is [tokens, columns] and `out` is [tokens, rows].
@@ -41,8 +45,9 @@ struct Product {
   int tile_tokens;
   ExpertProduct experts;
 
+  [[nodiscard]] TANDEM_INLINE bool is_dense() const { return experts.tile_count == 0; }
   [[nodiscard]] int tiles() const {
-    return experts.tiles != nullptr ? experts.tile_count : ceil_div(tokens, tile_tokens);
+    return is_dense() ? ceil_div(tokens, tile_tokens) : experts.tile_count;
   }
   // That cover the matrix, if each takes this many panels.
   [[nodiscard]] int blocks(int panels) const {
@@ -50,10 +55,7 @@ struct Product {
   }
 };
 
-// For a few tokens, which are bound by reading the weights. `tile_tokens` is kPairTile or kNarrowTile.
-void gemv(const Queue& queue, const Product& product, Rows x, Rows out);
-
-// gemm()'s input: BF16, padded with zeros to blocks of 32 columns, and reordered so that a lane gets its operand for a
+// A product's input: BF16, padded with zeros to blocks of 32 columns, and reordered so that a lane gets its operand for a
 // block in one 16-byte load.
 struct RoundedRows {
   Bf16* data;
@@ -72,7 +74,13 @@ struct RoundedRows {
 };
 
 // Row i of `out` comes from row `rows[i]` of x, or without `rows` from row i.
-void round_rows(const Queue& queue, Rows x, const int* rows, RoundedRows out);
+void round_rows(const Queue& queue, const LinearInput& input, const int* rows, RoundedRows out);
+
+// For a few tokens, which are bound by reading the weights. The first rounds its input itself, which spares a kernel,
+// and is for tiles of kPairTile that fit its shared memory.
+bool fits_pair_tile(const Matrix& matrix, int tokens);
+void gemv(const Queue& queue, const Product& product, const LinearInput& input, Rows out);
+void gemv(const Queue& queue, const Product& product, RoundedRows x, Rows out);
 
 // What gemm() makes of its sums.
 struct GemmOutput {

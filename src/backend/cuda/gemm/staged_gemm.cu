@@ -132,10 +132,9 @@ __global__ void __launch_bounds__(kThreads, 1)
   const Work work(product, own_panels * kMostWarps, place_of_block(product));
   if (work.count == 0) return;
   const int first_panel = work.first_panel + warp_index() * own_panels;
-  const int last_panel = work.end_panel - 1;
-  Stager<F> stager{{work.matrix.panel(min(first_panel, last_panel)),
-                    gated ? work.slice->up.panel(min(first_panel, last_panel))
-                          : work.matrix.panel(min(first_panel + 1, last_panel))},
+  Stager<F> stager{{work.panel(product, first_panel, work.weights),
+                    gated ? work.panel(product, first_panel, work.slice->up.data)
+                          : work.panel(product, first_panel + 1, work.weights)},
                    reinterpret_cast<const uint4*>(x.data),
                    {},
                    shared,
@@ -170,7 +169,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 #pragma unroll
   for (int i = 0; i < kWarpPanels * kWideTile / 2; ++i)
     sums[i % 2][i / 8][i / 2 % 4] *= weights[i % 2].unit(i / 2 % 4 / 2);
-  write_sums(sums, work, first_panel, out);
+  write_sums(sums, work, product.matrix.rows, first_panel, out);
 }
 
 template <class F>

@@ -17,7 +17,7 @@ using Accumulators = float[kWarpPanels][Octets][4];
 // so that they share the weights in L2.
 __device__ __forceinline__ uint3 place_of_block(const Product& product) {
   constexpr unsigned kTilesTogether = 8;
-  if (product.experts.tiles != nullptr) return blockIdx;
+  if (!product.is_dense()) return blockIdx;
   const unsigned first = blockIdx.y / kTilesTogether * kTilesTogether;
   const unsigned tiles = min(kTilesTogether, gridDim.y - first);
   const unsigned index = (blockIdx.y - first) * gridDim.x + blockIdx.x;
@@ -48,10 +48,10 @@ __device__ __forceinline__ void for_each_token(const Accumulators<Octets>& sums,
 }
 
 template <int Octets>
-__device__ __forceinline__ void write_sums(const Accumulators<Octets>& sums, const Work& work, int first_panel,
+__device__ __forceinline__ void write_sums(const Accumulators<Octets>& sums, const Work& work, int matrix_rows, int first_panel,
                                            const GemmOutput& out) {
   const int row = first_panel * kPanelRows + first_row();
-  const int rows = min(work.end_panel * kPanelRows, work.matrix.rows);
+  const int rows = min(work.end_panel * kPanelRows, matrix_rows);
   const size_t start = static_cast<size_t>(work.first) * out.stride + work.out_column;
   if (out.kind == GemmOutput::kFloat) {
     float* corner = static_cast<float*>(out.data) + start + row;

@@ -7,7 +7,7 @@ namespace tandem::cuda {
 
 // What a block works on: grid x runs over panels, y over tiles of tokens, z over slices and projections.
 struct Work {
-  Matrix matrix;
+  const std::byte* weights;  // with the shape of Product::matrix
   const ExpertSlice* slice = nullptr;
   int first;           // row of the output
   int first_pick = 0;  // the same, counted within its slice
@@ -17,22 +17,28 @@ struct Work {
   int x_column;
   int out_column = 0;
 
-  __device__ Work(const Product& product, int block_panels, uint3 block) : matrix(product.matrix) {
-    if (product.experts.tiles == nullptr) {
+  __device__ __forceinline__ Work(const Product& product, int block_panels, uint3 block) : weights(product.matrix.data) {
+    const ExpertProduct& experts = product.experts;
+    if (product.is_dense()) {
       first = block.y * product.tile_tokens;
       count = min(product.tile_tokens, product.tokens - first);
     } else {
-      const ExpertTile tile = product.experts.tiles[block.y];
-      const int nth_slice = block.z / product.experts.projections;
-      const int nth_projection = block.z % product.experts.projections;
+      const int nth_slice = experts.projections == 2 ? block.z / 2 : block.z;
+      const int nth_projection = experts.projections == 2 ? block.z % 2 : 0;
+      ExpertTile tile{experts.table, static_cast<int>(block.y), 1};
+      if (experts.picks != nullptr) {
+        tile.slices += __ldcg(&experts.picks[block.y].expert) * experts.table_slices;
+      } else {
+        tile = load_early<uint4>(experts.tiles + block.y);
+      }
       first_pick = tile.first;
       first = nth_slice * product.tokens + tile.first;
-      out_column = nth_projection * matrix.rows;
+      out_column = nth_projection * product.matrix.rows;
       count = tile.count;
       if (count > 0) {
-        slice = tile.slices + product.experts.slice + nth_slice;
-        const int projection = product.experts.first + nth_projection;
-        matrix = projection == kGate ? slice->gate : projection == kUp ? slice->up : slice->down;
+        slice = tile.slices + experts.slice + nth_slice;
+        weights = load_early<unsigned long long>(&(&slice->gate + experts.first + nth_projection)->data);
+        if (load_early<unsigned long long>(&slice->gate.data) == nullptr) count = 0;
       }
     }
     const int group_panels = ceil_div(product.group_rows, kPanelRows);
@@ -40,18 +46,59 @@ struct Work {
     const int group = block.x / group_blocks;
     first_panel = group * group_panels + block.x % group_blocks * block_panels;
     end_panel = (group + 1) * group_panels;
-    x_column = group * matrix.columns;
+    x_column = group * product.matrix.columns;
   }
 
-  __device__ int input_row(const Product& product, int token) const {
-    return product.experts.input_rows != nullptr ? product.experts.input_rows[first_pick + token] : first + token;
+  // Beyond the last panel it gives that one.
+  __device__ __forceinline__ const std::byte* panel(const Product& product, int index, const std::byte* matrix) const {
+    return matrix + static_cast<size_t>(min(index, end_panel - 1)) * product.matrix.panel_bytes;
+  }
+
+  __device__ __forceinline__ int input_row(const Product& product, int token) const {
+    const ExpertProduct& experts = product.experts;
+    if (experts.picks != nullptr && experts.first != kDown) return 0;
+    return experts.input_rows != nullptr ? experts.input_rows[first_pick + token] : first + token;
+  }
+
+ private:
+  template <class Word, class T>
+  __device__ __forceinline__ static T load_early(const T* address) {
+    const Word word = __ldcg(reinterpret_cast<const Word*>(address));
+    return load_as<T>(&word);
   }
 };
 
 // For results that are rounded to BF16 next.
 __device__ __forceinline__ float fast_swiglu(float gate, float up, float limit) {
   gate = gate > limit ? limit : gate;
-  return __fdividef(gate, 1 + __expf(-gate)) * lesser(greater(up, -limit), limit);
+  return gate * fast_sigmoid(gate) * lesser(greater(up, -limit), limit);
+}
+
+// Four values of a LinearInput, as they are loaded.
+struct InputQuad {
+  float4 x{};
+  float4 operands{};
+
+  InputQuad() = default;
+  __device__ __forceinline__ InputQuad(const LinearInput& input, bool has_operands, int row, int column, bool valid) {
+    if (valid) x = quad_at(input.x.row(row), column);
+    if (valid && has_operands) operands = quad_at(input.operand_row(row), column);
+  }
+
+  // A norm's factor is left to the caller.
+  __device__ __forceinline__ float4 after(Prologue prologue, float limit) const {
+    const auto each = [&](const auto& f) {
+      return float4{f(x.x, operands.x), f(x.y, operands.y), f(x.z, operands.z), f(x.w, operands.w)};
+    };
+    if (prologue == Prologue::kNone) return x;
+    if (prologue == Prologue::kRmsNorm) return each([](float value, float weight) { return value * weight; });
+    if (prologue == Prologue::kSwiglu) return each([&](float up, float gate) { return fast_swiglu(gate, up, limit); });
+    return each([](float value, float gate) { return value * fast_sigmoid(gate); });
+  }
+};
+
+inline bool vectorizable(const LinearInput& input) {
+  return vectorizable(input.x) && reinterpret_cast<uintptr_t>(input.operands) % 16 == 0 && input.operand_stride % 4 == 0;
 }
 
 // The type that a format's kernels are instantiated for.

@@ -10,7 +10,7 @@
 
 namespace tandem::cuda {
 
-FlagLink::FlagLink(Backend& memory, Queue queue, const StepLimits& limits, double wait_seconds)
+FlagLink::FlagLink(Backend& memory, const Queue& queue, const StepLimits& limits, double wait_seconds)
     : queue_(queue), wait_seconds_(wait_seconds), counter_(memory.allocate(sizeof(ExchangeCounter))) {
   const size_t row_bytes = sizeof(float) * limits.hidden;
   Layout layout;
@@ -26,12 +26,16 @@ FlagLink::FlagLink(Backend& memory, Queue queue, const StepLimits& limits, doubl
               .result = reinterpret_cast<float*>(pinned_.get() + result)};
 }
 
+void FlagLink::send_guesses(const Pick* guesses, int count) {
+  post_guesses(queue_, mailbox_, guesses, sent_guesses_ = count);
+}
+
 void FlagLink::send(Rows x, const Pick* picks, int picks_per_token) {
   post_request(queue_, mailbox_, x, picks, x.count * picks_per_token);
 }
 
-void FlagLink::receive(Work work, Rows out) {
-  Exchange exchange{std::move(work), out.count, out.width};
+void FlagLink::receive(Work work, Rows out, Anticipation anticipate) {
+  Exchange exchange{std::move(work), out.count, out.width, std::move(anticipate), std::exchange(sent_guesses_, 0)};
   if (recording_ != nullptr) {
     recording_->push_back(std::move(exchange));
   } else {
@@ -40,12 +44,11 @@ void FlagLink::receive(Work work, Rows out) {
   add_answer(queue_, mailbox_, wait_seconds_, out);
 }
 
-void FlagLink::answer(const Exchange& exchange, bool watch_stream) {
+template <class Condition>
+void FlagLink::await(const Condition& holds, bool watch_stream) const {
   constexpr int kSpinsPerCheck = 1 << 16;
-  ++exchange_;
   const double deadline = monotonic_seconds() + wait_seconds_;
-  const std::atomic_ref requested(mailbox_.doorbell->requested);
-  for (unsigned spins = 1; requested.load(std::memory_order_acquire) < exchange_; ++spins) {
+  for (unsigned spins = 1; !holds(); ++spins) {
     _mm_pause();
     if (spins % kSpinsPerCheck != 0) continue;
     if (const cudaError_t status = watch_stream ? cudaStreamQuery(queue_.stream) : cudaSuccess;
@@ -56,6 +59,21 @@ void FlagLink::answer(const Exchange& exchange, bool watch_stream) {
       fail("the GPU sent the CPU no work for {} s; check `nvidia-smi`, or raise --watchdog-timeout", wait_seconds_);
     }
   }
+}
+
+void FlagLink::answer(const Exchange& exchange, bool watch_stream) {
+  ++exchange_;
+  const auto is_requested = [this] {
+    return std::atomic_ref(mailbox_.doorbell->requested).load(std::memory_order_acquire) >= exchange_;
+  };
+  int guesses[kMaxGuesses];
+  for (int i = 0; i < exchange.guesses; ++i) {
+    const std::atomic_ref posted(mailbox_.doorbell->guesses[i]);
+    await([&] { return posted / kMaxExperts >= exchange_; }, watch_stream);
+    guesses[i] = static_cast<int>(posted % kMaxExperts);
+  }
+  if (exchange.guesses > 0) exchange.anticipate(std::span(guesses, exchange.guesses), is_requested);
+  await(is_requested, watch_stream);
   exchange.work({mailbox_.x, exchange.rows, exchange.width, exchange.width}, mailbox_.picks,
                 {mailbox_.result, exchange.rows, exchange.width, exchange.width});
   std::atomic_ref(mailbox_.doorbell->answered).store(exchange_, std::memory_order_release);

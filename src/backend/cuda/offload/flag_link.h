@@ -16,12 +16,16 @@ class FlagLink final : public HostLink {
     Work work;
     int rows;
     int width;
+    Anticipation anticipate;
+    int guesses;
   };
 
-  FlagLink(Backend& memory, Queue queue, const StepLimits& limits, double wait_seconds);
+  // `queue` is the back end's, which changes within a branch.
+  FlagLink(Backend& memory, const Queue& queue, const StepLimits& limits, double wait_seconds);
 
+  void send_guesses(const Pick* guesses, int count) override;
   void send(Rows x, const Pick* picks, int picks_per_token) override;
-  void receive(Work work, Rows out) override;
+  void receive(Work work, Rows out, Anticipation anticipate) override;
 
   // While `recording` is set, receive() appends to it rather than doing the work: a graph is being captured.
   void record_into(std::vector<Exchange>* recording) { recording_ = recording; }
@@ -36,12 +40,16 @@ class FlagLink final : public HostLink {
   void check_answered() const;
 
  private:
-  Queue queue_;
+  template <class Condition>
+  void await(const Condition& holds, bool watch_stream) const;
+
+  const Queue& queue_;
   double wait_seconds_;
   Buffer pinned_;
   Buffer counter_;
   Mailbox mailbox_{};
   uint64_t exchange_ = 0;
+  int sent_guesses_ = 0;
   std::vector<Exchange>* recording_ = nullptr;
 };
 

@@ -31,7 +31,7 @@ void wait_for(const Owned<cudaEvent_t>& event, cudaStream_t stream) {
 // the link's real speed.
 class PcieH2dLink final : public H2dLink {
  public:
-  PcieH2dLink(Backend& memory, Queue queue) : memory_(memory), queue_(queue) {}
+  PcieH2dLink(Backend& memory, const Queue& queue) : memory_(memory), queue_(queue) {}
 
   Buffer pin(std::byte* memory, size_t bytes) override {
     use_device(queue_.device);
@@ -61,7 +61,7 @@ class PcieH2dLink final : public H2dLink {
     record(timer.start, copy_stream_.get());
     for (const Copy& copy : copies) {
       if (copy.pinned) {
-        check(cudaMemcpyAsync(copy.destination, copy.source, copy.bytes, cudaMemcpyHostToDevice, copy_stream_.get()),
+        check(cudaMemcpyAsync(copy.destination, copy.source, copy.bytes, cudaMemcpyDefault, copy_stream_.get()),
               kUploading);
       } else {
         require(stager_.has_value(), "staging is enabled before RAM that is not pinned is uploaded");
@@ -110,7 +110,7 @@ class PcieH2dLink final : public H2dLink {
   };
 
   Backend& memory_;
-  Queue queue_;
+  const Queue& queue_;  // the back end's, which changes within a branch
   Owned<cudaStream_t> copy_stream_ = make_stream(queue_.device);
   Owned<cudaStream_t> fetch_stream_ = make_stream(queue_.device);
   Owned<cudaEvent_t> fork_ = make_event();
@@ -123,7 +123,7 @@ class PcieH2dLink final : public H2dLink {
 
 }  // namespace
 
-std::unique_ptr<H2dLink> make_uplink(Backend& memory, Queue queue) {
+std::unique_ptr<H2dLink> make_uplink(Backend& memory, const Queue& queue) {
   return std::make_unique<PcieH2dLink>(memory, queue);
 }
 

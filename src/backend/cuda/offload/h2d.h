@@ -9,6 +9,6 @@
 namespace tandem::cuda {
 
 // It runs beside the operations of `queue`, and takes its staging buffers from `memory`.
-std::unique_ptr<H2dLink> make_uplink(Backend& memory, Queue queue);
+std::unique_ptr<H2dLink> make_uplink(Backend& memory, const Queue& queue);
 
 }  // namespace tandem::cuda

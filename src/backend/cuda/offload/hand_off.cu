@@ -14,8 +14,9 @@ int blocks_for(Rows rows) {
 
 template <class Body>
 __device__ void for_each_vector(Rows rows, Body body) {
-  const size_t per_row = rows.width / 4;
-  for (size_t i = blockIdx.x * kThreads + threadIdx.x; i < rows.count * per_row; i += gridDim.x * kThreads) {
+  const unsigned per_row = rows.width / 4;
+#pragma unroll 1
+  for (unsigned i = blockIdx.x * kThreads + threadIdx.x; i < rows.count * per_row; i += gridDim.x * kThreads) {
     body(i, reinterpret_cast<float4*>(rows.row(i / per_row))[i % per_row]);
   }
 }
@@ -26,13 +27,23 @@ __device__ uint64_t nanoseconds() {
   return time;
 }
 
+__global__ void guess_kernel(Mailbox mailbox, const Pick* guesses) {
+  await_earlier_kernels();
+  static_cast<volatile uint64_t*>(mailbox.doorbell->guesses)[threadIdx.x] =
+      (mailbox.counter->exchange + 1) * kMaxExperts + guesses[threadIdx.x].expert;
+}
+
 // Hands a layer's work to the CPU: copies x, [tokens, hidden], and its picks to the mailbox in pinned RAM, and then
 // raises the doorbell's `requested`. The system-wide fence makes the data visible before the flag.
 __global__ void __launch_bounds__(kThreads) request_kernel(Mailbox mailbox, Rows x, const Pick* picks, int pick_count) {
   await_earlier_kernels();
+  // The loads all start before the first store.
+  const int own = blockIdx.x * kThreads + threadIdx.x;
+  const Pick own_pick = own < pick_count ? picks[own] : Pick{};
+  const uint64_t exchange = mailbox.counter->exchange + 1;
   for_each_vector(x, [&](size_t i, const float4& value) { reinterpret_cast<float4*>(mailbox.x)[i] = value; });
-  for (int i = blockIdx.x * kThreads + threadIdx.x; i < pick_count; i += gridDim.x * kThreads)
-    mailbox.picks[i] = picks[i];
+#pragma unroll 1
+  for (int i = own; i < pick_count; i += gridDim.x * kThreads) mailbox.picks[i] = i == own ? own_pick : picks[i];
   __syncthreads();
   if (threadIdx.x != 0) return;
   __threadfence_system();
@@ -41,7 +52,7 @@ __global__ void __launch_bounds__(kThreads) request_kernel(Mailbox mailbox, Rows
     if (atomicInc(&mailbox.counter->blocks_done, gridDim.x - 1) != gridDim.x - 1) return;
     __threadfence_system();
   }
-  *static_cast<volatile uint64_t*>(&mailbox.doorbell->requested) = ++mailbox.counter->exchange;
+  *static_cast<volatile uint64_t*>(&mailbox.doorbell->requested) = mailbox.counter->exchange = exchange;
 }
 
 // Spins until the CPU has answered the latest request, and adds its result to `out`, [tokens, hidden]. After `patience`
@@ -69,6 +80,11 @@ __global__ void __launch_bounds__(kThreads) answer_kernel(Mailbox mailbox, uint6
 }
 
 }  // namespace
+
+void post_guesses(Queue queue, const Mailbox& mailbox, const Pick* guesses, int count) {
+  require(count <= kMaxGuesses, "the mailbox has room for the guesses");
+  launch("handing guesses to the CPU", guess_kernel, queue, 1, count, 0, mailbox, guesses);
+}
 
 void post_request(Queue queue, const Mailbox& mailbox, Rows x, const Pick* picks, int pick_count) {
   require(vectorizable(x), "rows for the CPU are aligned");

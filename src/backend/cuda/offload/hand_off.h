@@ -11,6 +11,8 @@ struct Doorbell {
   alignas(128) uint64_t requested;  // by the GPU
   uint64_t timed_out;
   alignas(128) uint64_t answered;  // by the host; kAborted ends every wait
+  // By the GPU. Each is its exchange's number, times kMaxExperts, plus an expert. So they need no fence and no flag.
+  alignas(128) uint64_t guesses[kMaxGuesses];
 };
 
 // In GPU memory, so that a replayed graph goes on counting.
@@ -20,7 +22,7 @@ struct ExchangeCounter {
   unsigned given_up;
 };
 
-// The addresses that the two hand-off kernels use. FlagLink owns the memory.
+// The addresses that the hand-off kernels use. FlagLink owns the memory.
 struct Mailbox {
   Doorbell* doorbell;
   ExchangeCounter* counter;
@@ -28,6 +30,9 @@ struct Mailbox {
   Pick* picks;
   float* result;
 };
+
+// For the next exchange.
+void post_guesses(Queue queue, const Mailbox& mailbox, const Pick* guesses, int count);
 
 // Copies x and its picks to the mailbox, then rings.
 void post_request(Queue queue, const Mailbox& mailbox, Rows x, const Pick* picks, int pick_count);

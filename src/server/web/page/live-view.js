@@ -75,6 +75,11 @@ function hitsOf(reading) {
   ];
 }
 
+function guessesOf() {
+  const { guesses, right_guesses: right } = recent.work("decode");
+  return guesses > 0 ? [note(`Of the picks guessed before attention, ${percent(right / guesses)} were right.`)] : [];
+}
+
 function showMemory(reading) {
   const columns = reading.gpu ? ["GPU", "RAM"] : ["RAM"];
   const parts = reading.memory
@@ -100,6 +105,7 @@ export function showLive(reading) {
   showTime(reading);
   showMemory(reading);
   byId("hits").replaceChildren(...hitsOf(reading));
+  byId("guesses").replaceChildren(...guessesOf());
   byId("gpu-scale").hidden = !reading.gpu;
   heatMap.show(reading.layers, recent.heat);
   const devices = [reading.gpu, reading.cpu].filter(Boolean).join(" and ");

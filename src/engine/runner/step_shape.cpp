@@ -1,0 +1,34 @@
+#include "engine/runner/step_shape.h"
+
+#include <algorithm>
+
+namespace tandem {
+namespace {
+
+// A segment of up to this many rows is taken to continue a reply, as a token with its drafts does.
+constexpr int kMostDecodingRows = 8;
+// Decoding kernels read a prompt's keys again for each of its rows. Beyond this many, that costs more than a graph saves.
+constexpr int64_t kMostRereadKeys = 1 << 16;
+constexpr int kMostCommonRows = 32;
+
+}  // namespace
+
+StepShape::StepShape(const Batch& batch) : draws(static_cast<int>(batch.draws.size())) {
+  int64_t reread_keys = 0;
+  bool snapshots_midway = false;
+  for (const Segment& segment : batch.segments) {
+    const int rows = static_cast<int>(segment.tokens.size());
+    const int end = segment.position + rows;
+    for (int row = experts.tokens; rows <= kMostDecodingRows && row < std::min(experts.tokens + rows, kShortStepRows); ++row)
+      experts.decoding.set(row);
+    experts.tokens += rows;
+    if (rows > kMostDecodingRows) reread_keys += int64_t{rows} * end;
+    snapshots_midway |= std::ranges::any_of(segment.snapshots, [&](const auto& order) { return order.tokens != end; });
+  }
+  if (experts.tokens > kShortStepRows) experts.decoding.reset();
+  repeatable = experts.splits() && reread_keys <= kMostRereadKeys && !snapshots_midway;
+}
+
+bool StepShape::is_common() const { return draws == experts.tokens && draws <= kMostCommonRows; }
+
+}  // namespace tandem
