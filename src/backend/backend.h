@@ -90,9 +90,12 @@ class Backend {
   // Does that recording, if it is due, and runs nothing. Recording may wait for every GPU to be idle.
   virtual void prepare_repeatable(int64_t key, const std::function<void()>& issue) = 0;
 
-  // The operations that `issue` makes follow those so far, but may run beside later ones until join(). Each branch must
-  // be joined before the run ends, by the main chain or by another branch. Only for short steps, and not for attention,
-  // experts or sums over ranks.
+  // A branch runs beside the main chain of operations. It follows those before its mark(), and may overlap any others
+  // until its join(), by the main chain or by another branch. Only for short steps, and not for attention, experts or
+  // sums over ranks.
+  //
+  // Issue it as late as possible. A CUDA graph overlaps kernels' launches only along the chain that was issued first.
+  virtual void mark(Branch /*branch*/) {}
   virtual void fork(Branch /*branch*/, const std::function<void()>& issue) { issue(); }
   // Does nothing if the branch is not open.
   virtual void join(Branch /*branch*/) {}
@@ -142,7 +145,12 @@ class Backend {
   // `picks` is [tokens, router.picks].
   virtual void route(const Step& step, const Router& router, Rows logits, Pick* picks) = 0;
   // Adds the weighted outputs of the picked experts that are present in the table.
-  virtual void add_experts(const ExpertTable& table, Rows x, const Pick* picks, Rows out) = 0;
+  void add_experts(const ExpertTable& table, Rows x, const Pick* picks, Rows out) {
+    add_experts_to(table, x, picks, [out] { return out; });
+  }
+  // The same, but it calls `get_out` once, as late as it can. That may issue a branch which writes those rows.
+  virtual void add_experts_to(const ExpertTable& table, Rows x, const Pick* picks,
+                              const std::function<Rows()>& get_out) = 0;
   // Has each worker read its own part of these experts into its cache, in order, until `stop` holds. Only on the CPU.
   virtual void warm_experts(const ExpertTable& /*table*/, std::span<const int> /*experts*/,
                             const std::function<bool()>& /*stop*/) {}

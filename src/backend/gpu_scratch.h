@@ -56,7 +56,7 @@ inline size_t scratch_bytes(const StepLimits& limits, int multiprocessors = 256)
       sizeof(float) * multiprocessors * kPartialHeadsPerMultiprocessor * (kMaxHeadDim + 3) + 3 * kScratchAlignment,
       expert_scratch_bytes(limits), sizeof(Bf16) * rows * round_up(limits.widest_input, kBlockColumns),
       limits.sampled_rows *
-          (sizeof(float) * limits.vocabulary + kTeamBytes + sizeof(uint64_t) * kMostTeamBlocks * kMaxTopLogprobs),
+          (sizeof(float) * limits.vocabulary + sizeof(SampleSpec) + kTeamBytes + sizeof(uint64_t) * kMostTeamBlocks * kMaxTopLogprobs),
       sizeof(float) * kTokensSelectedAtOnce * round_up(limits.index_entries, 64) + kShortStepRows * kTeamBytes};
   size_t most = 0;
   for (const size_t bytes : of_each_operation) most = greater(most, bytes);

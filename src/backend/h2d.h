@@ -38,8 +38,9 @@ class H2dLink {
   [[nodiscard]] virtual bool has_arrived(int lane) const = 0;
   virtual UploadProgress progress() = 0;
 
-  // By a kernel, which needs no help from the host and so can be replayed. Fetches run in order of call, and
-  // operations after join_fetch() wait for them all.
+  // By a kernel, which needs no help from the host and so can be replayed. Fetches are a branch, as in
+  // Backend::mark(). They run in order of call, and operations after join_fetch() wait for them all.
+  virtual void mark_fetch() = 0;
   virtual void start_fetch(const TailFetch& fetch) = 0;
   virtual void join_fetch() = 0;
 };

@@ -68,6 +68,8 @@ struct Step {
   int snapshot_count = 0;
   const StepSegment* segments = nullptr;  // in host memory and in order; attention chooses its kernels by them
   int segment_count = 0;
+  // The step may be replayed with other segments of as many rows in all, so no kernel may be chosen by their lengths.
+  bool repeatable = false;
 
   // The first snapshot that is taken after this row or a later one. If there is none, its row is past the step.
   [[nodiscard]] TANDEM_INLINE SnapshotTarget snapshot_from(int row) const {
@@ -81,16 +83,17 @@ struct Step {
   // segments between those. A part is a step of only those rows.
   template <class IsLong, class Take, class TakeRest>
   void split(const IsLong& is_long, const Take& take, const TakeRest& take_rest) const {
+    const auto stands_alone = [&](const StepSegment& segment) { return !repeatable && is_long(segment); };
     for (int next = 0, first_row = 0; next < segment_count;) {
       Step part = *this;
       part.tokens += first_row;
       part.segments += next;
       part.count = part.segment_count = 0;
-      const bool alone = is_long(segments[next]);
+      const bool alone = stands_alone(segments[next]);
       do {
         part.count += segments[next++].rows;
         ++part.segment_count;
-      } while (!alone && next < segment_count && !is_long(segments[next]));
+      } while (!alone && next < segment_count && !stands_alone(segments[next]));
       if (alone) part.position_limit = part.segments->end();
       alone ? take(part, first_row) : take_rest(part, first_row);
       first_row += part.count;

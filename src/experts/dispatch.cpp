@@ -101,8 +101,9 @@ void ExpertDispatch::guess(int layer, const Pick* guesses) {
   const int count = step_.tokens * store_.layer(layer).picks;
   if (HostLink* link = device_.host_link()) {
     guesses_ = guesses;
-    split_->fetch_guessed(job_of(layer));
+    device_.h2d()->mark_fetch();
     link->send_guesses(guesses, count);
+    split_->fetch_guessed(job_of(layer));
   } else {
     for (const Pick& guess : std::span(guesses, count)) guessed_.push_back(guess.expert);
   }
@@ -120,20 +121,29 @@ void ExpertDispatch::anticipate(const TailSplit::Job& job, std::span<const int> 
 
 void ExpertDispatch::start(int layer, Rows x, const Pick* picks) {
   if (!split_ || !store_.any_in_ram(layer)) return;
-  split_->start_fetch(job_of(layer), picks);
+  device_.h2d()->mark_fetch();
   device_.host_link()->send(x, picks, store_.layer(layer).picks);
+  split_->start_fetch(job_of(layer), picks);
 }
 
-void ExpertDispatch::finish(int layer, Rows x, const Pick* picks, Rows out) {
+void ExpertDispatch::finish(int layer, Rows x, const Pick* picks, Rows out, const std::function<void()>& write_out) {
   const size_t pick_count = static_cast<size_t>(x.count) * store_.layer(layer).picks;
   next_layer_ = layer + 1;
   HostLink* link = device_.host_link();
   if (link == nullptr) {
+    write_out();
     count_picks(layer, {picks, pick_count});
     run_on_cpu(store_.miss_table(layer), x, picks, out);
     return;
   }
-  if (cache_ || store_.any_on_gpu(layer)) device_.add_experts(store_.gpu_table(layer), x, picks, out);
+  if (cache_ || store_.any_on_gpu(layer)) {
+    device_.add_experts_to(store_.gpu_table(layer), x, picks, [&] {
+      write_out();
+      return out;
+    });
+  } else {
+    write_out();
+  }
   if (!store_.any_in_ram(layer)) return;
 
   const TailSplit::Job job = job_of(layer);

@@ -73,8 +73,8 @@ class ExpertDispatch {
   void guess(int layer, const Pick* guesses);
   // Gets the CPU and the link going. Whatever is issued before finish() overlaps with their work.
   void start(int layer, Rows x, const Pick* picks);
-  // Adds the experts' weighted outputs to `out`.
-  void finish(int layer, Rows x, const Pick* picks, Rows out);
+  // Adds the experts' weighted outputs to `out`. Before that it calls `write_out`, as Backend::add_experts_to() does.
+  void finish(int layer, Rows x, const Pick* picks, Rows out, const std::function<void()>& write_out = [] {});
   // After a whole step that splits, best while the GPU is still at its LM head. RAM and the link are idle then.
   void update_cache();
   void end_step();

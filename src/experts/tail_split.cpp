@@ -88,6 +88,7 @@ void TailSplit::add_tails(const Job& job, Rows x, const Pick* picks, Rows out) {
     if (round_experts == 0 || fetch.end_expert >= table.experts) return;
     fetch.first_expert += round_experts;
     fetch.end_expert += round_experts;
+    gpu_.h2d()->mark_fetch();
     gpu_.h2d()->start_fetch(fetch);
   }
 }

@@ -34,6 +34,7 @@ class TailSplit {
   // `staging` is GPU memory that is free during short steps, for at least one expert.
   TailSplit(const ExpertStore& store, Backend& gpu, std::span<std::byte> staging);
 
+  // These two follow H2dLink::mark_fetch().
   void fetch_guessed(const Job& job);
   void start_fetch(const Job& job, const Pick* picks);
   void add_tails(const Job& job, Rows x, const Pick* picks, Rows out);

@@ -146,27 +146,23 @@ void CompressedAttention::forward(const Pass& pass, Rows x, Rows out) const {
   if (own_.idle) return backend.clear(out);
   const Step& step = pass.step;
   const int dim = spec_.head_dim;
-  Rope rope = rotation_.of_head(dim);
+  const Rope rope = rotation_.of_head(dim);
   Attention attention{.heads = own_.heads.count,
                       .kv_heads = 1,
                       .head_dim = dim,
                       .scale = 1 / std::sqrt(static_cast<float>(dim)),
                       .sinks = sinks_.get(),
-                      .window = window_.with_fresh(fresh_keys_.as<Bf16>(), dim)};
-  if (compressor_) {
-    attention.entries = compressor_->cache();
-    pass.fork(Branch::kFirst, [&, &compressor = *compressor_] { compress(pass, compressor, x); });
-  }
+                      .window = window_.with_fresh(fresh_keys_.as<Bf16>(), dim),
+                      .output_rope = rope};
+  // The values are the rotated keys. Rotating the output back by the query's position leaves relative positions.
+  attention.output_rope.direction = -1;
 
   const Rows latents = latents_(step);
   const auto query_latent = LinearInput::normalized(latents.columns(0, spec_.q_lora_rank), query_norm_.get(), spec_.epsilon);
   const Rows queries = queries_(step);
+  pass.mark(Branch::kFirst);
   down_(backend, x, latents);
-  if (indexer_ && attention.entries.entries_at(step.position_limit - 1) > spec_.index_keep) {
-    attention.selected = indexer_->selected.as<int32_t>();
-    attention.max_selected = spec_.index_keep;
-    pass.fork(Branch::kSecond, [&, &indexer = *indexer_] { select(pass, indexer, query_latent); });
-  }
+  pass.mark(Branch::kSecond);
   backend.linear(*query_up_, query_latent, queries);
   backend.transform_heads(step, {{{.head_dim = dim, .normalize = true, .epsilon = spec_.epsilon, .rope = rope}, queries},
                                  {{.head_dim = dim,
@@ -177,18 +173,23 @@ void CompressedAttention::forward(const Pass& pass, Rows x, Rows out) const {
                                    .rounding = HeadRounding::kFp8BeforeRope,
                                    .copy = fresh_keys_.as<Bf16>()},
                                   latents.columns(spec_.q_lora_rank, dim)}});
+  if (compressor_) {
+    attention.entries = compressor_->cache();
+    pass.fork(Branch::kFirst, [&, &compressor = *compressor_] { compress(pass, compressor, x); });
+  }
+  if (indexer_ && attention.entries.entries_at(step.position_limit - 1) > spec_.index_keep) {
+    attention.selected = indexer_->selected.as<int32_t>();
+    attention.max_selected = spec_.index_keep;
+    pass.fork_and_join(Branch::kSecond, [&, &indexer = *indexer_] { select(pass, indexer, query_latent); });
+  }
   backend.join(Branch::kFirst);
-  backend.join(Branch::kSecond);
 
   const Rows attended = attended_(step);
   backend.attend(step, attention, queries, attended);
-  pass.fork(Branch::kFirst, [&] { remember(pass, attention.window); });
-  // The values are the rotated keys. Rotating the output back by the query's position leaves relative positions.
-  rope.direction = -1;
-  backend.transform_heads(step, {{{.head_dim = dim, .rope = rope}, attended}});
+  pass.mark(Branch::kFirst);
   backend.linear(*output_down_, attended, output_latent_(step));
   backend.linear(*output_up_, output_latent_(step), out);
-  backend.join(Branch::kFirst);
+  pass.fork_and_join(Branch::kFirst, [&] { remember(pass, attention.window); });
 }
 
 }  // namespace tandem

@@ -135,10 +135,7 @@ void Mla::forward(const Pass& pass, Rows x, Rows out) const {
   const Rows plain_queries = queries.columns(0, heads * spec_.plain_dim);
   const Rows rotated_queries = queries.columns(plain_queries.width, heads * rotated);
   down_(backend, x, latents);
-  if (indexer_) {
-    const int first = spec_.q_lora_rank + cache_.width;
-    pass.fork(Branch::kFirst, [&, &indexer = *indexer_] { select(pass, indexer, query_latent, latents.columns(first, latents.width - first)); });
-  }
+  pass.mark(Branch::kFirst);
   backend.linear(*query_up_, query_latent, queries);
   backend.transform_heads(
       step, {{{.head_dim = rotated, .rope = rotation_.at_start()}, rotated_queries},
@@ -154,7 +151,11 @@ void Mla::forward(const Pass& pass, Rows x, Rows out) const {
                       .entries = cache_,
                       .positional_dim = rotated,
                       .positional_queries = rotated_queries};
-  backend.join(Branch::kFirst);
+  if (indexer_) {
+    const int first = spec_.q_lora_rank + cache_.width;
+    const Rows inputs = latents.columns(first, latents.width - first);
+    pass.fork_and_join(Branch::kFirst, [&, &indexer = *indexer_] { select(pass, indexer, query_latent, inputs); });
+  }
   if (is_sparse(step)) {
     attention.selected = selected_.as<int32_t>();
     attention.max_selected = spec_.index_keep;

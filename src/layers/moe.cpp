@@ -43,18 +43,20 @@ void Moe::guess(const Pass& pass, Rows x) const {
   pass.experts.guess(layer_.value(), guesses_.as<Pick>());
 }
 
-// The shared expert runs beside the router in a short step, and in a long one while the misses are on their way.
+// In a short step the shared expert runs beside the router and the routed experts, and fills the gaps between their
+// kernels.
 void Moe::forward(const Pass& pass, Rows x, Rows out) const {
   const auto run_shared = [&] { shared_ ? shared_->forward(pass, x, out) : pass.backend.clear(out); };
   if (!layer_) return run_shared();
   auto* picks = picks_.as<Pick>();
-  if (pass.is_short()) pass.fork(Branch::kFirst, run_shared);
+  pass.mark(Branch::kFirst);
   route(pass, x, router_.picks_by_token.get(), logits_(pass.step), picks);
   if (pass.tap != nullptr) pass.tap->on_picks(pass, *layer_, picks, router_.rule.picks);
   pass.experts.start(*layer_, x, picks);
   if (!pass.is_short()) run_shared();
-  pass.backend.join(Branch::kFirst);
-  pass.experts.finish(*layer_, x, picks, out);
+  pass.experts.finish(*layer_, x, picks, out, [&] {
+    if (pass.is_short()) pass.fork_and_join(Branch::kFirst, run_shared);
+  });
 }
 
 }  // namespace tandem

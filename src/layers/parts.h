@@ -62,9 +62,16 @@ struct Pass {
   BlockTap* tap = nullptr;
 
   [[nodiscard]] bool is_short() const { return step.count <= kShortStepRows; }
-  // Backend::fork() in a short step. A long one keeps the GPU busy as it is.
+  // The back end's branches, in a short step. A long one keeps the GPU busy as it is.
+  void mark(Branch branch) const {
+    if (is_short()) backend.mark(branch);
+  }
   void fork(Branch branch, const std::function<void()>& issue) const {
     is_short() ? backend.fork(branch, issue) : issue();
+  }
+  void fork_and_join(Branch branch, const std::function<void()>& issue) const {
+    fork(branch, issue);
+    backend.join(branch);
   }
   // All-reduces rows of which each rank has computed one term. They have the same stride on every rank.
   void sum_over_ranks(Rows rows) const {

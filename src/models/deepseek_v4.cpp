@@ -207,15 +207,15 @@ class DeepseekV4 final : public Model {
     const Rows residuals = residuals_(pass.step);
     const Rows x = block_input_(pass.step);
     const Rows y = block_output_(pass.step);
+    pass.mark(Branch::kGuess);
+    layer.attention.forward(pass, x, y);
+    pass.finish_block(y);
     if (layer.moe.wants_to_guess(pass)) {
-      pass.fork(Branch::kGuess, [&] {
+      pass.fork_and_join(Branch::kGuess, [&] {
         layer.around_moe.preview(pass, residuals, guess_input_(pass.step));
         layer.moe.guess(pass, guess_input_(pass.step));
       });
     }
-    layer.attention.forward(pass, x, y);
-    pass.finish_block(y);
-    pass.backend.join(Branch::kGuess);
     layer.around_moe.advance(pass, y, residuals, x);
     layer.moe.forward(pass, x, y);
     pass.finish_block(y);

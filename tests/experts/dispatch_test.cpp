@@ -88,6 +88,7 @@ class Rig {
     const auto issue = [&] {
       for (int layer = 0; layer < kLayers; ++layer) {
         const Rows out{out_.get() + layer * values, tokens, kHidden, kHidden};
+        gpu_->mark(Branch::kGuess);
         if (dispatch->wants_guesses(layer)) gpu_->fork(Branch::kGuess, [&] { dispatch->guess(layer, guesses_.get()); });
         gpu_->clear(out);
         gpu_->join(Branch::kGuess);

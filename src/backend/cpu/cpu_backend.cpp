@@ -188,6 +188,8 @@ class CpuBackend final : public Backend {
 
   void attend(const Step& step, const Attention& attention, Rows queries, Rows out) override {
     cpu::attend(context_, step, attention, queries, out);
+    if (attention.output_rope.pairs > 0)
+      cpu::transform_heads(context_, step, {.head_dim = attention.head_dim, .rope = attention.output_rope}, out);
   }
 
   void causal_conv(const Step& step, const CausalConv& conv, Rows out) override {
@@ -231,8 +233,8 @@ class CpuBackend final : public Backend {
     });
   }
 
-  void add_experts(const ExpertTable& table, Rows x, const Pick* picks, Rows out) override {
-    experts_.add_experts(table, x, picks, out);
+  void add_experts_to(const ExpertTable& table, Rows x, const Pick* picks, const std::function<Rows()>& get_out) override {
+    experts_.add_experts(table, x, picks, get_out());
   }
   void warm_experts(const ExpertTable& table, std::span<const int> experts, const std::function<bool()>& stop) override {
     experts_.warm(table, experts, stop);

@@ -33,7 +33,7 @@ struct Recording {
 
 // A stream beside the main one, with its part of the scratch memory.
 struct SideStream {
-  explicit SideStream(int device) : stream(cuda::make_stream(device)) {}
+  explicit SideStream(int device) : stream(cuda::make_stream(device, /*urgent=*/true)) {}
 
   Owned<cudaStream_t> stream;
   Owned<cudaEvent_t> forked = cuda::make_event();
@@ -218,9 +218,12 @@ class CudaBackend final : public cuda::QueuedBackend {
     });
   }
 
+  void mark(Branch branch) override {
+    check(cudaEventRecord(sides_[static_cast<int>(branch)].forked.get(), queue_.stream), "a branch");
+  }
+
   void fork(Branch branch, const std::function<void()>& issue) override {
     SideStream& side = sides_[static_cast<int>(branch)];
-    check(cudaEventRecord(side.forked.get(), queue_.stream), "a branch");
     check(cudaStreamWaitEvent(side.stream.get(), side.forked.get()), "a branch");
     const cuda::Queue outer = std::exchange(queue_, side.queue);
     try {
@@ -294,7 +297,8 @@ class CudaBackend final : public cuda::QueuedBackend {
   void route(const Step& step, const Router& router, Rows logits, Pick* picks) override {
     cuda::route(queue_, step, router, logits, picks);
   }
-  void add_experts(const ExpertTable& table, Rows x, const Pick* picks, Rows out) override {
+  void add_experts_to(const ExpertTable& table, Rows x, const Pick* picks, const std::function<Rows()>& get_out) override {
+    const cuda::LateRows out{[](const void* get) { return (*static_cast<const std::function<Rows()>*>(get))(); }, &get_out};
     cuda::add_experts(queue_, table, x, picks, out, reinterpret_cast<unsigned long long*>(expert_bytes_.get()));
   }
   uint64_t expert_bytes_used() override {
@@ -317,7 +321,7 @@ class CudaBackend final : public cuda::QueuedBackend {
     check(cudaStreamEndCapture(queue_.stream, &graph), "capturing a graph");
     const Owned<cudaGraph_t> owner(graph, cudaGraphDestroy);
     cudaGraphExec_t executable = nullptr;
-    check(cudaGraphInstantiate(&executable, graph, 0), "preparing a graph");
+    check(cudaGraphInstantiate(&executable, graph, getenv("K3") ? 0 : cudaGraphInstantiateFlagUseNodePriority), "preparing a graph");
     recording.graph.reset(executable);
     check(cudaGraphUpload(executable, queue_.stream), "preparing a graph");
     return recording;

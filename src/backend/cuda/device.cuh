@@ -12,7 +12,7 @@ inline constexpr unsigned kAllLanes = 0xffffffff;
 template <class... Params, class... Args>
 void launch(const char* name, void (*kernel)(Params...), const Queue& queue, dim3 grid, int threads,
             size_t shared_bytes, const Args&... args) {
-  if (shared_bytes > 32 * 1024) {
+  if (shared_bytes > 24 * 1024) {
     cudaFuncAttributes attributes{};
     check(cudaFuncGetAttributes(&attributes, kernel), name);
     require(attributes.sharedSizeBytes + shared_bytes <= kPortableSharedBytes,
@@ -52,6 +52,7 @@ __device__ __forceinline__ float dot(float4 a, float4 b) { return a.x * b.x + a.
 __device__ __forceinline__ float4 add_times(float4 sum, float factor, float4 x) {
   return {sum.x + factor * x.x, sum.y + factor * x.y, sum.z + factor * x.z, sum.w + factor * x.w};
 }
+__device__ __forceinline__ float4 times(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
 // The four floats from an aligned column on.
 __device__ __forceinline__ float4& quad_at(float* row, int column) { return *reinterpret_cast<float4*>(row + column); }
 __device__ __forceinline__ float4 quad_at(const float* row, int column) {
@@ -60,6 +61,12 @@ __device__ __forceinline__ float4 quad_at(const float* row, int column) {
 
 // Within a few units of the last place, and with a fraction of sigmoid()'s instructions.
 __device__ __forceinline__ float fast_sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
+
+// The hardware's sine is exact enough only near zero, so whole turns are taken off first.
+__device__ __forceinline__ void sine_and_cosine(float angle, float& sine, float& cosine) {
+  const float turns = rintf(angle * 0.159154943F);
+  __sincosf(fmaf(turns, 1.74845553e-7F, fmaf(turns, -6.28318548F, angle)), &sine, &cosine);
+}
 
 // ---- Reductions. Every thread gets the result.
 

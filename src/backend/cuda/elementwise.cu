@@ -133,7 +133,7 @@ __global__ void copy_words_kernel(const __grid_constant__ FewCopies copies) {
   const Copy& copy = copies.of[blockIdx.y];
   const size_t word = blockIdx.x * blockDim.x + threadIdx.x;
   if (word < copy.bytes / sizeof(int))
-    static_cast<int*>(copy.destination)[word] = __ldcv(static_cast<const int*>(copy.source) + word);
+    static_cast<int*>(copy.destination)[word] = static_cast<const int*>(copy.source)[word];
 }
 
 }  // namespace

@@ -13,10 +13,11 @@ using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, cudaError_t (*)(Han
 // What a thread allocates, creates or launches goes to the GPU that it last chose.
 inline void use_device(int device) { check(cudaSetDevice(device), "choosing it"); }
 
-inline Owned<cudaStream_t> make_stream(int device) {
+// The blocks of an urgent stream's kernels get the next room that comes free.
+inline Owned<cudaStream_t> make_stream(int device, bool urgent = false) {
   use_device(device);
   cudaStream_t stream = nullptr;
-  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "making a stream");
+  check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, urgent ? -1 : 0), "making a stream");
   return {stream, cudaStreamDestroy};
 }
 

@@ -37,6 +37,12 @@ struct Queue {
   }
 };
 
+// A std::function<Rows()>, without its header.
+struct LateRows {
+  Rows (*get)(const void* context);
+  const void* context;
+};
+
 void embed(Queue queue, const Step& step, const Matrix& table, int first_token, float scale, Rows out);
 // Without x, it only normalises.
 void add_and_norm(Queue queue, Rows x, float scale, Rows residual, const float* weight, float epsilon, Rows out);
@@ -66,7 +72,7 @@ void delta_rule(Queue queue, const Step& step, const DeltaRule& rule, Rows out);
 void mix_residuals(Queue queue, Rows block_output, const HyperConnection& connection, Rows residuals, Rows mixes, Rows out);
 
 void route(Queue queue, const Step& step, const Router& router, Rows logits, Pick* picks);
-void add_experts(Queue queue, const ExpertTable& table, Rows x, const Pick* picks, Rows out,
+void add_experts(Queue queue, const ExpertTable& table, Rows x, const Pick* picks, LateRows out,
                  unsigned long long* bytes_used);
 void fetch_tails(Queue queue, const TailFetch& fetch);
 

@@ -174,13 +174,13 @@ struct SliceRun {
   [[nodiscard]] int rows() const { return count * grouping.room; }
   [[nodiscard]] int width() const { return shape.gate.rows; }
   [[nodiscard]] bool joins_gate_and_up() const { return shape.gate.has_panels_like(shape.up); }
-  [[nodiscard]] Product product(Projection projection, const int* input_rows, int projections = 1) const {
+  [[nodiscard]] Product product(Projection projection, const int* input_rows) const {
     const Matrix& matrix = projection == kGate ? shape.gate : projection == kUp ? shape.up : shape.down;
     return {matrix,
             matrix.rows,
             grouping.room,
             grouping.tile_tokens,
-            {grouping.tiles, grouping.tile_count, input_rows, first, count, projection, projections,
+            {grouping.tiles, grouping.tile_count, input_rows, first, count, projection,
  grouping.is_direct() ? picks : nullptr, table.slices, table.slice_count}};
   }
 };
@@ -191,16 +191,24 @@ template <class Input>
 Rows run_for_few_tokens(Queue queue, const SliceRun& run, const Input& x) {
   const int* tokens = run.grouping.tokens;
   const Rows gate_up = queue.take_rows(run.rows(), 2 * run.width());
+  const Rows gates = gate_up.columns(0, run.width());
   const Rows outputs = queue.take_rows(run.rows(), run.shape.down.rows);
-  gemv(queue, run.product(kGate, tokens, run.joins_gate_and_up() ? 2 : 1), x, gate_up);
-  if (!run.joins_gate_and_up()) gemv(queue, run.product(kUp, tokens), x, gate_up.columns(run.width(), run.width()));
-  const LinearInput activations = LinearInput::swiglu(gate_up, run.table.swiglu_limit);
-  if (run.grouping.tile_tokens == kPairTile) {
-    gemv(queue, run.product(kDown, nullptr), activations, outputs);
+  LinearInput activations = gates;
+  if (run.joins_gate_and_up()) {
+    gemv(queue, run.product(kGate, tokens), x, {GemmOutput::kSwiglu, gates.data, gates.stride, run.table.swiglu_limit});
+  } else {
+    gemv(queue, run.product(kGate, tokens), x, GemmOutput::floats(gates));
+    gemv(queue, run.product(kUp, tokens), x, GemmOutput::floats(gate_up.columns(run.width(), run.width())));
+    activations = LinearInput::swiglu(gate_up, run.table.swiglu_limit);
+  }
+  Product down = run.product(kDown, nullptr);
+  if (down.tile_tokens == kPairTile && run.joins_gate_and_up()) {
+    gemv(queue, down, activations, GemmOutput::floats(outputs));
   } else {
     const RoundedRows rounded = RoundedRows::take(queue, run.rows(), run.width());
     round_rows(queue, activations, nullptr, rounded);
-    gemv(queue, run.product(kDown, nullptr), rounded, outputs);
+    down.tile_tokens = kNarrowTile;
+    gemv(queue, down, rounded, GemmOutput::floats(outputs));
   }
   return outputs;
 }
@@ -228,18 +236,13 @@ void route(Queue queue, const Step& step, const Router& router, Rows logits, Pic
   launch("routing", route_kernel, queue, logits.count, round_up(logits.width, kWarp), 0, step, router, logits, picks);
 }
 
-void add_experts(Queue queue, const ExpertTable& table, Rows x, const Pick* picks, Rows out,
+void add_experts(Queue queue, const ExpertTable& table, Rows x, const Pick* picks, LateRows late_out,
                  unsigned long long* bytes_used) {
-  require(vectorizable(out), "rows of experts' sums are aligned");
+  Rows out;
   const bool joins_slices = x.count <= kTokensToJoinSlices;
   unsigned long long expert_bytes = 0;
-  bool by_pairs = true;
-  for (int slice = 0; slice < table.slice_count; ++slice) {
-    const ExpertSlice& shape = table.shapes[slice];
-    expert_bytes += shape.bytes();
-    by_pairs = by_pairs && x.count <= kPairTile && fits_pair_tile(shape.gate, kPairTile) &&
-               fits_pair_tile(shape.down, kPairTile);
-  }
+  for (int slice = 0; slice < table.slice_count; ++slice) expert_bytes += table.shapes[slice].bytes();
+  const bool by_pairs = x.count <= kPairTile;
   Grouping grouping{};
   grouping.picks = grouping.room = grouping.tile_count = x.count * table.picks;
   grouping.tile_tokens = by_pairs                                                ? kPairTile
@@ -247,7 +250,7 @@ void add_experts(Queue queue, const ExpertTable& table, Rows x, const Pick* pick
                          : grouping.picks <= table.experts * kShortTile          ? kShortTile
                                                                                  : kWideTile;
   const bool wide = grouping.tile_tokens > kNarrowTile;
-  if (!by_pairs || x.count > 1) {
+  if (x.count > 1) {
     grouping.room = lesser(grouping.picks, table.most_picks);
     // A few uploaded experts need only some of the tokens, and only those are rounded.
     grouping.fills_room = wide && !joins_slices && grouping.room < x.count;
@@ -273,12 +276,15 @@ void add_experts(Queue queue, const ExpertTable& table, Rows x, const Pick* pick
     const Rows outputs = by_pairs ? run_for_few_tokens(queue, run, LinearInput(x))
                          : wide   ? run_for_many_tokens(queue, run, rounded, gathers ? nullptr : grouping.tokens)
                                   : run_for_few_tokens(queue, run, rounded);
+    if (out.data == nullptr) out = late_out.get(late_out.context);
+    require(vectorizable(out), "rows of experts' sums are aligned");
     // With many tokens there are enough blocks, and one finds out for a whole token that it has no expert here.
     const bool many = x.count > 4 * queue.multiprocessors;
     const int threads = many ? 256 : 64;
     launch("summing experts", weighted_sum_kernel, queue, dim3(x.count, many ? 1 : ceil_div(out.width, 4 * threads)),
            threads, 0, table, picks, grouping, outputs, slices, out, slices * run.shape.bytes(), bytes_used);
   }
+  if (out.data == nullptr) late_out.get(late_out.context);
 }
 
 }  // namespace tandem::cuda

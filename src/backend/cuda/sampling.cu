@@ -85,14 +85,12 @@ __device__ __forceinline__ void for_highest(int wanted, int begin, int end, cons
 }
 
 // Samples one token and its log-probabilities for each row of `all_logits`, [rows, vocabulary], with a team for each.
-// `specs` and `samples` are in pinned RAM, so a replayed graph sees each step's settings, and the host needs no copy of
+// `samples` is in pinned RAM, so the host needs no copy of
 // the result. `lists` has room for each block's likeliest tokens.
 __global__ void __launch_bounds__(kThreads)
     sample_kernel(Rows all_logits, const SampleSpec* specs, Teams teams, Rows scratch, SortKey* lists, Sample* samples) {
-  __shared__ uint32_t spec_words[sizeof(SampleSpec) / 4];  // read from the host once
-  if (threadIdx.x < sizeof(SampleSpec) / 4)
-    spec_words[threadIdx.x] = __ldcv(reinterpret_cast<const uint32_t*>(specs + blockIdx.y) + threadIdx.x);
   await_earlier_kernels();
+  const SampleSpec spec = specs[blockIdx.y];
   const float* logits = all_logits.row(blockIdx.y);
   const int count = all_logits.width;
   const Team whole(teams);
@@ -108,7 +106,6 @@ __global__ void __launch_bounds__(kThreads)
     if (reports) result.chosen = {-1, 0};
     return;
   }
-  const auto spec = load_as<SampleSpec>(spec_words);
   SortKey* own_lists = lists + blockIdx.y * teams.size * kMaxTopLogprobs;
   for_highest(
       spec.top_count, share.begin, share.end, [&](int i) { return sort_key(logits[i], i); },
@@ -128,6 +125,9 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 void sample(Queue queue, Rows logits, const SampleSpec* specs, Sample* samples) {
+  const Copy from_host{queue.take<SampleSpec>(logits.count), specs, sizeof(SampleSpec) * logits.count};
+  copy_words(queue, &from_host, 1);
+  specs = static_cast<SampleSpec*>(from_host.destination);
   const Teams teams = Teams::take(queue, logits.count, logits.width);
   const Rows scratch = queue.take_rows(logits.count, logits.width);
   auto* lists = queue.take<SortKey>(static_cast<size_t>(logits.count) * teams.size * kMaxTopLogprobs);

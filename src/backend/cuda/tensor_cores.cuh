@@ -74,6 +74,15 @@ __device__ __forceinline__ void copy_async(void* destination, const void* source
                : "memory");
 }
 
+// The same if `wanted`, without a branch. Unless `valid`, the source need not exist.
+__device__ __forceinline__ void copy_async_if(bool wanted, void* destination, const void* source, bool valid) {
+  asm volatile(
+      "{.reg .pred wanted, zeros; setp.ne.b32 wanted, %3, 0; setp.eq.b32 zeros, %2, 0;\n"
+      "@wanted cp.async.cg.shared.global [%0], [%1], 16, zeros;}" ::"r"(shared_address(destination)),
+      "l"(source), "r"(static_cast<int>(valid)), "r"(static_cast<int>(wanted))
+      : "memory");
+}
+
 template <int Bytes>
 __device__ __forceinline__ void copy_few_async(void* destination, const void* source, bool valid) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(shared_address(destination)), "l"(source),
@@ -81,6 +90,12 @@ __device__ __forceinline__ void copy_few_async(void* destination, const void* so
                : "memory");
 }
 
+__device__ __forceinline__ void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+// Until only the latest few groups are under way.
+template <int Left>
+__device__ __forceinline__ void await_copy_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Left) : "memory");
+}
 __device__ __forceinline__ void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 }  // namespace tandem::cuda

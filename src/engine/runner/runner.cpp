@@ -65,9 +65,7 @@ void Runner::prepare(const Batch& batch, SplitChoice choice) {
   recording_key_.reset();
   if (!shape.repeatable) return;
   // With or without a graph, so that the results are the same.
-  segments_.assign(step.count, {.rows = 1});
-  step.segments = segments_.data();
-  step.segment_count = step.count;
+  step.repeatable = true;
   step.position_limit = context_length_;
   if (!shape.is_common() && seen_shapes_.insert(shape.key()).second) return;
   recording_key_ = generation_ << 32 | (shape.key() * SplitChoice::kCount + choice.index());

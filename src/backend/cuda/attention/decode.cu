@@ -283,7 +283,7 @@ void attend_decode(Queue queue, const Step& step, const Attention& attention, Ro
   const size_t rows = kHeadTile + (attention.value_column != 0 ? 2 : 1) * kKeyTile;
   launch("decode attention", kernel, queue, dim3(head_tiles, places + step.count), kWarps * kWarp,
          rows * (padded + kRowPadding) * sizeof(Bf16), step, attention, queries, out, partials);
-  if (places > 0) combine(queue, attention, partials, out);
+  places > 0 ? combine(queue, step, attention, partials, out) : rotate_output(queue, step, attention, out);
 }
 
 }  // namespace tandem::cuda

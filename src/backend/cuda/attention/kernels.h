@@ -40,7 +40,9 @@ void attend_prefill(Queue queue, const Step& step, const Attention& attention, R
 bool suits_latent(const Queue& queue, const Attention& attention, const StepSegment& segment);
 void attend_latent(Queue queue, const Step& step, const Attention& attention, Rows queries, Rows out);
 
+// Applies Attention::output_rope, which combine() does too.
+void rotate_output(const Queue& queue, const Step& step, const Attention& attention, Rows out);
 // Writes the rows of `out` that have more than one split.
-void combine(const Queue& queue, const Attention& attention, const Partials& partials, Rows out);
+void combine(const Queue& queue, const Step& step, const Attention& attention, const Partials& partials, Rows out);
 
 }  // namespace tandem::cuda

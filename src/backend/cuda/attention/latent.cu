@@ -165,6 +165,7 @@ void attend_latent(Queue queue, const Step& step, const Attention& attention, Ro
          dim3(ceil_div(attention.heads, kHeads), step.count), kThreads,
          sizeof(Bf16) * 2 * kKeys * (positional ? kStride<kMaxPositionalDim> : kStride<0>), step, attention, queries,
          out);
+  rotate_output(queue, step, attention, out);
 }
 
 }  // namespace tandem::cuda

@@ -224,7 +224,7 @@ void launch_prefill(Queue queue, Prefill job) {
   grid.z = job.partials.splits = ceil_div(job.segment.end(), job.split_keys);
   if (grid.z > 1) job.partials.take(queue, attention, static_cast<size_t>(job.segment.rows) * grid.z);
   launch("prefill attention", prefill_kernel<Dim, Positional>, queue, grid, kThreads, T::kSharedBytes, job);
-  if (grid.z > 1) combine(queue, attention, job.partials, job.out);
+  if (grid.z > 1) combine(queue, {}, attention, job.partials, job.out);
 }
 
 }  // namespace

@@ -14,12 +14,6 @@ struct TransformLaunch {
   int head_shifts[kMostTransformsAtOnce];  // a head has 1 << shift threads
 };
 
-// The hardware's sine is exact enough only near zero, so whole turns are taken off first.
-__device__ __forceinline__ void sine_and_cosine(float angle, float& sine, float& cosine) {
-  const float turns = rintf(angle * 0.159154943F);
-  __sincosf(fmaf(turns, 1.74845553e-7F, fmaf(turns, -6.28318548F, angle)), &sine, &cosine);
-}
-
 // Over each run of `lanes` lanes, which is a power of two.
 template <class Op>
 __device__ __forceinline__ float reduce_lanes(float value, int lanes, Op op) {
@@ -117,7 +111,7 @@ __global__ void __launch_bounds__(kTransformThreads)
     const float mean_square = across_heads ? *transform.mean_squares.row(blockIdx.x)
                                            : __fdividef(sum_over_head(dot(quad, quad), 1 << shift), dim);
     const float factor = rsqrtf(mean_square + transform.epsilon);
-    quad = add_times(norm_bias, factor, {quad.x * weight.x, quad.y * weight.y, quad.z * weight.z, quad.w * weight.w});
+    quad = add_times(norm_bias, factor, times(quad, weight));
   }
   float v[] = {quad.x, quad.y, quad.z, quad.w};
   quad_at(exchange, 4 * threadIdx.x) = quad;

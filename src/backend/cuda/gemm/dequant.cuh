@@ -24,6 +24,9 @@ template <class F>
 concept HeldFormat = OneOf<F, Bf16Format, Fp8Format, Fp8RowsFormat, Mxfp4Format, Nvfp4Format, Int4Format,
                            Int4RowsFormat, Int8RowsFormat, Q80Format>;
 
+template <HeldFormat F>
+inline constexpr int kChunkBytes = F::kSpanWords * (4 / F::kSpanBlocks) * kLineBytes;
+
 template <class F>
 concept HasOwnKernels = HeldFormat<F> || OneOf<F, F16Format, F32Format, Q4KFormat, Q6KFormat>;
 
@@ -155,6 +158,18 @@ class Chunk<F> {
     if (kTrailingScales == 1) load_trailing(at, 0);
   }
 
+  // What read_copy() leaves out.
+  __device__ __forceinline__ void load_all_trailing(const ChunkPlace& at) {
+#pragma unroll
+    for (int i = 0; i < kTrailingScales; ++i) {
+      if (i == 0 || at.has_block(i)) load_trailing(at, i);
+    }
+  }
+  __device__ __forceinline__ void take_trailing(const Chunk& other) {
+#pragma unroll
+    for (int i = 0; i < 2 * kTrailingScales; ++i) trailing_[i % 2][i / 2] = other.trailing_[i % 2][i / 2];
+  }
+
   // Takes all but the trailing scales from a copy of the chunk in shared memory.
   __device__ __forceinline__ void read_copy(const std::byte* copy) {
     const auto read = [](const std::byte* address) { return *reinterpret_cast<const uint2*>(address); };
@@ -223,16 +238,7 @@ class Chunk<F> {
   __device__ static const std::byte* span(const ChunkPlace& at) {
     return at.panel + (static_cast<uint32_t>(F::span_offset(kChunkBlocks)) * at.index + 4 * first_row());
   }
-  // Weights are read once, and should leave the caches to the inputs and to the kernels' code.
-  __device__ __forceinline__ static uint2 load_pair(const std::byte* address) {
-    uint64_t policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    uint2 pair;
-    asm("ld.global.nc.L1::no_allocate.L2::cache_hint.v2.u32 {%0, %1}, [%2], %3;"
-        : "=r"(pair.x), "=r"(pair.y)
-        : "l"(address), "l"(policy));
-    return pair;
-  }
+  __device__ static uint2 load_pair(const std::byte* address) { return __ldg(reinterpret_cast<const uint2*>(address)); }
 
   template <class Read>
   __device__ __forceinline__ void read_leads(const std::byte* span, const Read& read) {

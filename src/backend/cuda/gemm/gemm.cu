@@ -130,7 +130,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, Tile == kShortTile ? 2 : 1)
   const std::byte* panels[kWarpPanels];
   panels[0] = work.panel(product, first_panel, work.weights);
   panels[1] =
-      gated ? work.panel(product, first_panel, work.slice->up.data) : work.panel(product, first_panel + 1, work.weights);
+      gated ? work.panel(product, first_panel, work.up_weights) : work.panel(product, first_panel + 1, work.weights);
   GemmChunk<F> weights[kWarpPanels];
 #pragma unroll
   for (int p = 0; p < kWarpPanels; ++p) load(weights[p], {product.matrix, panels[p], 0});
@@ -186,7 +186,7 @@ void gemm(const Queue& queue, Product product, RoundedRows x, const GemmOutput& 
   int warps = product.group_rows > kMostWarps / 2 * own_panels * kPanelRows ? kMostWarps : kMostWarps / 2;
   const auto grid = [&] {
     return dim3(product.blocks(warps * own_panels), product.tiles(),
-                product.experts.slices * product.experts.projections);
+                product.experts.slices);
   };
   // A small product is cut finer, until it fills the GPU.
   const auto leaves_idle = [&] { return 5 * grid().x * grid().y * grid().z < 4 * queue.multiprocessors; };

@@ -29,8 +29,7 @@ struct ExpertProduct {
   const int* input_rows = nullptr;  // the row of x for each row of the output; optional
   int slice = 0;
   int slices = 1;  // consecutive ones of one shape. Each has as many rows of the output, and of x without `input_rows`.
-  Projection first = kGate;
-  int projections = 1;  // consecutive ones of one shape and format, side by side in the output
+  Projection projection = kGate;
   // In place of tiles, for a single token: each of its picks is a tile, and a row of the output.
   const Pick* picks = nullptr;
   const ExpertSlice* table = nullptr;  // [experts, table_slices]
@@ -76,18 +75,12 @@ struct RoundedRows {
 // Row i of `out` comes from row `rows[i]` of x, or without `rows` from row i.
 void round_rows(const Queue& queue, const LinearInput& input, const int* rows, RoundedRows out);
 
-// For a few tokens, which are bound by reading the weights. The first rounds its input itself, which spares a kernel,
-// and is for tiles of kPairTile that fit its shared memory.
-bool fits_pair_tile(const Matrix& matrix, int tokens);
-void gemv(const Queue& queue, const Product& product, const LinearInput& input, Rows out);
-void gemv(const Queue& queue, const Product& product, RoundedRows x, Rows out);
-
-// What gemm() makes of its sums.
+// What a product makes of its sums.
 struct GemmOutput {
   enum Kind : uint8_t {
     kFloat,
     kBf16,
-    kSwiglu,  // of an expert's gate and up projections, which have panels alike, as RoundedRows
+    kSwiglu,  // of an expert's gate and up projections, which have panels alike; from gemm() as RoundedRows
   };
 
   Kind kind;
@@ -97,6 +90,11 @@ struct GemmOutput {
 
   static GemmOutput floats(Rows out) { return {kFloat, out.data, out.stride}; }
 };
+
+// For a few tokens, which are bound by reading the weights. They write floats. The first is for tiles of kPairTile, and
+// itself rounds its input, which spares a kernel. That has no prologue but a norm.
+void gemv(const Queue& queue, const Product& product, const LinearInput& input, const GemmOutput& out);
+void gemv(const Queue& queue, const Product& product, RoundedRows x, const GemmOutput& out);
 
 // For many tokens, which are bound by arithmetic. `tile_tokens` is at most kWideTile, and a dense product may lower it.
 void gemm(const Queue& queue, Product product, RoundedRows x, const GemmOutput& out);

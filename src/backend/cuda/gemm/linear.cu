@@ -8,13 +8,34 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kRunColumns = 8 * kThreads;
 
+// Four values of a LinearInput, as they are loaded.
+struct InputQuad {
+  float4 x{};
+  float4 operands{};
+
+  __device__ __forceinline__ InputQuad(const LinearInput& input, int row, int column, bool valid) {
+    if (valid) x = quad_at(input.x.row(row), column);
+    if (valid && input.prologue != Prologue::kNone) operands = quad_at(input.operand_row(row), column);
+  }
+
+  // A norm's factor is left to the caller.
+  __device__ __forceinline__ float4 after(Prologue prologue, float limit) const {
+    const auto each = [&](const auto& f) {
+      return float4{f(x.x, operands.x), f(x.y, operands.y), f(x.z, operands.z), f(x.w, operands.w)};
+    };
+    if (prologue == Prologue::kNone) return x;
+    if (prologue == Prologue::kRmsNorm) return times(x, operands);
+    if (prologue == Prologue::kSwiglu) return each([&](float up, float gate) { return fast_swiglu(gate, up, limit); });
+    return each([](float value, float gate) { return value * fast_sigmoid(gate); });
+  }
+};
+
 // Grid x runs over the rows of `out`, and the blocks of grid y take its columns in turn. With a norm there is just one.
 __global__ void __launch_bounds__(kThreads)
     round_kernel(const __grid_constant__ LinearInput input, const int* rows, RoundedRows out) {
   await_earlier_kernels();
   const int row = rows != nullptr ? rows[blockIdx.x] : blockIdx.x;
   const int width = input.x.width;
-  const bool has_operands = input.prologue != Prologue::kNone;
   float factor = 1;
   if (input.prologue == Prologue::kRmsNorm) {
     float squares = 0;
@@ -26,8 +47,8 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll 1
   for (int place = blockIdx.y * kRunColumns + 8 * threadIdx.x; place < out.stride; place += gridDim.y * kRunColumns) {
     const int column = place / kBlockColumns * kBlockColumns + threadIdx.x % 4 * 4;
-    const InputQuad first(input, has_operands, row, column, column < width);
-    const InputQuad second(input, has_operands, row, column + 16, column + 16 < width);
+    const InputQuad first(input, row, column, column < width);
+    const InputQuad second(input, row, column + 16, column + 16 < width);
     const float4 a = add_times({}, factor, first.after(input.prologue, input.constant));
     const float4 b = add_times({}, factor, second.after(input.prologue, input.constant));
     *reinterpret_cast<uint4*>(out.row(blockIdx.x) + place) = {pack_bf16(a.x, a.y), pack_bf16(a.z, a.w),
@@ -55,11 +76,12 @@ void linear(Queue queue, const Matrix& matrix, const LinearInput& input, Rows ou
   const auto product = [&](int tile_tokens) {
     return Product{matrix, matrix.rows / (x.width / matrix.columns), x.count, tile_tokens};
   };
-  if (fits_pair_tile(matrix, x.count)) return gemv(queue, product(kPairTile), input, out);
+  if (x.count <= kPairTile && (input.prologue == Prologue::kNone || input.prologue == Prologue::kRmsNorm))
+    return gemv(queue, product(kPairTile), input, GemmOutput::floats(out));
   const RoundedRows rounded = RoundedRows::take(queue, x.count, x.width);
   round_rows(queue, input, nullptr, rounded);
   if (!suits_gemm(queue, matrix, x.count))
-    return gemv(queue, product(x.count <= kNarrowTile ? kNarrowTile : kShortTile), rounded, out);
+    return gemv(queue, product(x.count <= kNarrowTile ? kNarrowTile : x.count <= 2 * kNarrowTile ? 2 * kNarrowTile : kShortTile), rounded, GemmOutput::floats(out));
   require(vectorizable(out), "rows of a product are aligned");
   gemm(queue, product(kWideTile), rounded, GemmOutput::floats(out));
 }

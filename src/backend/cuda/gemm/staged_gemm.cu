@@ -11,9 +11,6 @@ constexpr int kPassTokens = kThreads / 8;  // that the block copies at once
 constexpr int kPasses = kWideTile / kPassTokens;
 constexpr int kStagePieces = kWideTile * kPieces;
 
-template <class F>
-constexpr int kChunkBytes = F::kSpanWords * (kChunkBlocks / F::kSpanBlocks) * kLineBytes;
-
 // FP4 codes times their scales are exact in BF16.
 template <class F>
 struct FoldedChunk : Chunk<F> {
@@ -133,7 +130,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (work.count == 0) return;
   const int first_panel = work.first_panel + warp_index() * own_panels;
   Stager<F> stager{{work.panel(product, first_panel, work.weights),
-                    gated ? work.panel(product, first_panel, work.slice->up.data)
+                    gated ? work.panel(product, first_panel, work.up_weights)
                           : work.panel(product, first_panel + 1, work.weights)},
                    reinterpret_cast<const uint4*>(x.data),
                    {},

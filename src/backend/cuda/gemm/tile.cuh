@@ -52,7 +52,7 @@ __device__ __forceinline__ void write_sums(const Accumulators<Octets>& sums, con
                                            const GemmOutput& out) {
   const int row = first_panel * kPanelRows + first_row();
   const int rows = min(work.end_panel * kPanelRows, matrix_rows);
-  const size_t start = static_cast<size_t>(work.first) * out.stride + work.out_column;
+  const size_t start = static_cast<size_t>(work.first) * out.stride;
   if (out.kind == GemmOutput::kFloat) {
     float* corner = static_cast<float*>(out.data) + start + row;
     for_each_token(sums, work.count, [&](int token, const auto& cell) {

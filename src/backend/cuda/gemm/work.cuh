@@ -5,17 +5,16 @@
 
 namespace tandem::cuda {
 
-// What a block works on: grid x runs over panels, y over tiles of tokens, z over slices and projections.
+// What a block works on: grid x runs over panels, y over tiles of tokens, z over slices.
 struct Work {
   const std::byte* weights;  // with the shape of Product::matrix
-  const ExpertSlice* slice = nullptr;
+  const std::byte* up_weights = nullptr;
   int first;           // row of the output
   int first_pick = 0;  // the same, counted within its slice
   int count;
   int first_panel;
   int end_panel;
   int x_column;
-  int out_column = 0;
 
   __device__ __forceinline__ Work(const Product& product, int block_panels, uint3 block) : weights(product.matrix.data) {
     const ExpertProduct& experts = product.experts;
@@ -23,8 +22,6 @@ struct Work {
       first = block.y * product.tile_tokens;
       count = min(product.tile_tokens, product.tokens - first);
     } else {
-      const int nth_slice = experts.projections == 2 ? block.z / 2 : block.z;
-      const int nth_projection = experts.projections == 2 ? block.z % 2 : 0;
       ExpertTile tile{experts.table, static_cast<int>(block.y), 1};
       if (experts.picks != nullptr) {
         tile.slices += __ldcg(&experts.picks[block.y].expert) * experts.table_slices;
@@ -32,12 +29,12 @@ struct Work {
         tile = load_early<uint4>(experts.tiles + block.y);
       }
       first_pick = tile.first;
-      first = nth_slice * product.tokens + tile.first;
-      out_column = nth_projection * product.matrix.rows;
+      first = block.z * product.tokens + tile.first;
       count = tile.count;
       if (count > 0) {
-        slice = tile.slices + experts.slice + nth_slice;
-        weights = load_early<unsigned long long>(&(&slice->gate + experts.first + nth_projection)->data);
+        const ExpertSlice* slice = tile.slices + experts.slice + block.z;
+        up_weights = load_early<unsigned long long>(&slice->up.data);
+        weights = load_early<unsigned long long>(&(&slice->gate + experts.projection)->data);
         if (load_early<unsigned long long>(&slice->gate.data) == nullptr) count = 0;
       }
     }
@@ -56,8 +53,8 @@ struct Work {
 
   __device__ __forceinline__ int input_row(const Product& product, int token) const {
     const ExpertProduct& experts = product.experts;
-    if (experts.picks != nullptr && experts.first != kDown) return 0;
-    return experts.input_rows != nullptr ? experts.input_rows[first_pick + token] : first + token;
+    if (experts.picks != nullptr && experts.projection != kDown) return 0;
+    return experts.input_rows != nullptr ? __ldcg(experts.input_rows + first_pick + token) : first + token;
   }
 
  private:
@@ -73,29 +70,6 @@ __device__ __forceinline__ float fast_swiglu(float gate, float up, float limit) 
   gate = gate > limit ? limit : gate;
   return gate * fast_sigmoid(gate) * lesser(greater(up, -limit), limit);
 }
-
-// Four values of a LinearInput, as they are loaded.
-struct InputQuad {
-  float4 x{};
-  float4 operands{};
-
-  InputQuad() = default;
-  __device__ __forceinline__ InputQuad(const LinearInput& input, bool has_operands, int row, int column, bool valid) {
-    if (valid) x = quad_at(input.x.row(row), column);
-    if (valid && has_operands) operands = quad_at(input.operand_row(row), column);
-  }
-
-  // A norm's factor is left to the caller.
-  __device__ __forceinline__ float4 after(Prologue prologue, float limit) const {
-    const auto each = [&](const auto& f) {
-      return float4{f(x.x, operands.x), f(x.y, operands.y), f(x.z, operands.z), f(x.w, operands.w)};
-    };
-    if (prologue == Prologue::kNone) return x;
-    if (prologue == Prologue::kRmsNorm) return each([](float value, float weight) { return value * weight; });
-    if (prologue == Prologue::kSwiglu) return each([&](float up, float gate) { return fast_swiglu(gate, up, limit); });
-    return each([](float value, float gate) { return value * fast_sigmoid(gate); });
-  }
-};
 
 inline bool vectorizable(const LinearInput& input) {
   return vectorizable(input.x) && reinterpret_cast<uintptr_t>(input.operands) % 16 == 0 && input.operand_stride % 4 == 0;

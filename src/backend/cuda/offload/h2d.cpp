@@ -90,8 +90,8 @@ class PcieH2dLink final : public H2dLink {
     return progress;
   }
 
+  void mark_fetch() override { record(fork_, queue_.stream); }
   void start_fetch(const TailFetch& fetch) override {
-    record(fork_, queue_.stream);
     wait_for(fork_, fetch_stream_.get());
     fetch_tails({.stream = fetch_stream_.get()}, fetch);
     record(join_, fetch_stream_.get());
@@ -112,7 +112,7 @@ class PcieH2dLink final : public H2dLink {
   Backend& memory_;
   const Queue& queue_;  // the back end's, which changes within a branch
   Owned<cudaStream_t> copy_stream_ = make_stream(queue_.device);
-  Owned<cudaStream_t> fetch_stream_ = make_stream(queue_.device);
+  Owned<cudaStream_t> fetch_stream_ = make_stream(queue_.device, /*urgent=*/true);
   Owned<cudaEvent_t> fork_ = make_event();
   Owned<cudaEvent_t> join_ = make_event();
   std::array<Lane, kLanes> lanes_;
