@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+import decode_rows
 import long_prompt_rows
 from results import add_results_arguments
 from speed_runs import CUT_LAYERS, DECODE, DEEPSEEK_CUT, PEER_QUARTER, PREFILL, QUARTER, Runs, fastest
@@ -167,6 +168,7 @@ GPU_ROWS: list[Callable[[Runs], None]] = [
     glm,
     minimax,
     minimax_q4_k,
+    *decode_rows.ROWS,
     *long_prompt_rows.ROWS,
 ]
 ROWS = {row.__name__: row for row in [*GPU_ROWS, cpu_only, cpu_long_prompt]}

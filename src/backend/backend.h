@@ -27,7 +27,7 @@ class HostLink {
   using Anticipation = std::function<void(std::span<const int> guesses, const std::function<bool()>& picks_are_there)>;
 
   virtual ~HostLink() = default;
-  // For the next exchange, whose receive() must then have an Anticipation. At most kMaxGuesses.
+  // For the next receive() that is issued, which must then have an Anticipation. At most kMaxGuesses.
   virtual void send_guesses(const Pick* guesses, int count) = 0;
   virtual void send(Rows x, const Pick* picks, int picks_per_token) = 0;
   // Adds the result of `work` to `out`. What was queued since send() runs on the GPU meanwhile.

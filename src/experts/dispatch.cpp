@@ -101,12 +101,17 @@ void ExpertDispatch::guess(int layer, const Pick* guesses) {
   const int count = step_.tokens * store_.layer(layer).picks;
   if (HostLink* link = device_.host_link()) {
     guesses_ = guesses;
-    device_.h2d()->mark_fetch();
+    guessed_layer_ = layer;
     link->send_guesses(guesses, count);
-    split_->fetch_guessed(job_of(layer));
   } else {
     for (const Pick& guess : std::span(guesses, count)) guessed_.push_back(guess.expert);
   }
+}
+
+void ExpertDispatch::fetch_guessed() {
+  if (guesses_ == nullptr) return;
+  device_.h2d()->mark_fetch();
+  split_->fetch_guessed(job_of(guessed_layer_));
 }
 
 void ExpertDispatch::anticipate(const TailSplit::Job& job, std::span<const int> guesses,
@@ -120,7 +125,7 @@ void ExpertDispatch::anticipate(const TailSplit::Job& job, std::span<const int> 
 }
 
 void ExpertDispatch::start(int layer, Rows x, const Pick* picks) {
-  if (!split_ || !store_.any_in_ram(layer)) return;
+  if (!offloads(layer)) return;
   device_.h2d()->mark_fetch();
   device_.host_link()->send(x, picks, store_.layer(layer).picks);
   split_->start_fetch(job_of(layer), picks);

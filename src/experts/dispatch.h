@@ -67,10 +67,13 @@ class ExpertDispatch {
   SplitChoice choose(const ExpertStep& step);
   // The choice may be another rank's. A step that had paused goes on from the next_layer() of that time.
   void begin_step(const ExpertStep& step, SplitChoice choice, int first_layer = 0);
-  // If a layer wants guesses, it must get them, from before its attention. They look like its picks, the likeliest
-  // first, and stay until finish(). They change no result.
+  // A layer that wants guesses may get them after the finish() of the layer before, on a branch that starts earlier.
+  // They look like its picks, the likeliest first, and must stay until its own finish(). They change no result.
   [[nodiscard]] bool wants_guesses(int layer) const;
   void guess(int layer, const Pick* guesses);
+  // After that branch has joined, when the CPU has stopped reading RAM.
+  void fetch_guessed();
+  [[nodiscard]] bool offloads(int layer) const { return split_ && store_.any_in_ram(layer); }
   // Gets the CPU and the link going. Whatever is issued before finish() overlaps with their work.
   void start(int layer, Rows x, const Pick* picks);
   // Adds the experts' weighted outputs to `out`. Before that it calls `write_out`, as Backend::add_experts_to() does.
@@ -116,6 +119,7 @@ class ExpertDispatch {
   ExpertStep step_;
   SplitChoice choice_;
   const Pick* guesses_ = nullptr;
+  int guessed_layer_ = 0;
   int next_layer_ = 0;
   SplitTuner* tuner_ = nullptr;
   double started_ = 0;

@@ -15,8 +15,8 @@ class Block {
   // a block keeps between steps lives in the KvCache.
   virtual void forward(const Pass& pass, Rows x, Rows out) const = 0;
 
-  // Whether, in this step, it can use an early look at its input: the residual before the layer's attention, normalised
-  // as for forward(). If so, the model calls guess() with that, on Branch::kGuess.
+  // Whether, in this step, it can use an early look at its input: the residual as the feed-forward block before
+  // it finds it, normalised as for its own forward(). If so, the model calls guess() with that, in Pass::guess().
   [[nodiscard]] virtual bool wants_to_guess(const Pass& /*pass*/) const { return false; }
   virtual void guess(const Pass& /*pass*/, Rows /*x*/) const {}
 };

@@ -12,7 +12,7 @@ Moe::Moe(ModelParts& parts, RouterSpec router, ExpertLayer experts, std::optiona
       logits_(parts.workspace.declare("router logits", router_weights_.rows)),
       picks_(parts.workspace.declare("picks", router_.rule.picks * sizeof(Pick) / sizeof(float))),
       guess_logits_(parts.workspace.declare_short("guess logits", router_weights_.rows)),
-      guesses_(parts.workspace.declare_short("guesses", router_.rule.picks * sizeof(Pick) / sizeof(float))),
+      guesses_(parts.workspace.declare_short(parts.routed_layers % 2 == 0 ? "even guesses" : "odd guesses", router_.rule.picks * sizeof(Pick) / sizeof(float))),
       guesses_by_token_(router_.picks_by_token) {
   experts.picks = router_.rule.picks;
   const int routed_layer = parts.routed_layers++;
@@ -53,6 +53,10 @@ void Moe::forward(const Pass& pass, Rows x, Rows out) const {
   route(pass, x, router_.picks_by_token.get(), logits_(pass.step), picks);
   if (pass.tap != nullptr) pass.tap->on_picks(pass, *layer_, picks, router_.rule.picks);
   pass.experts.start(*layer_, x, picks);
+  if (pass.experts.offloads(*layer_)) {  // the CPU takes longest, so nothing may delay its start
+    pass.mark(Branch::kFirst);
+    pass.mark(Branch::kGuess);
+  }
   if (!pass.is_short()) run_shared();
   pass.experts.finish(*layer_, x, picks, out, [&] {
     if (pass.is_short()) pass.fork_and_join(Branch::kFirst, run_shared);

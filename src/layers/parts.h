@@ -73,6 +73,12 @@ struct Pass {
     fork(branch, issue);
     backend.join(branch);
   }
+  // After a feed-forward block that started at Branch::kGuess's mark, for the next one. The GPU guesses while it waits
+  // for the CPU.
+  void guess(const std::function<void()>& issue) const {
+    fork_and_join(Branch::kGuess, issue);
+    experts.fetch_guessed();
+  }
   // All-reduces rows of which each rank has computed one term. They have the same stride on every rank.
   void sum_over_ranks(Rows rows) const {
     if (collectives != nullptr) collectives->all_reduce(rank, rows.data, static_cast<size_t>(rows.count) * rows.stride);

@@ -52,20 +52,20 @@ class Decoder final : public Model {
     const Rows x = block_input_(pass.step);
     const Rows y = block_output_(pass.step);
     const Layer& layer = layers_[index];
-    pass.mark(Branch::kGuess);
     layer.attention->forward(pass, x, y);
     pass.finish_block(y);
-    if (layer.feed_forward->wants_to_guess(pass)) {
-      pass.fork_and_join(Branch::kGuess, [&] {
-        backend.rms_norm(state, layer.feed_forward_norm.get(), epsilon_, guess_input_(pass.step));
-        layer.feed_forward->guess(pass, guess_input_(pass.step));
+    backend.add_and_norm(y, residual_factor_, state, layer.feed_forward_norm.get(), epsilon_, x);
+    pass.mark(Branch::kGuess);
+    layer.feed_forward->forward(pass, x, y);
+    const Layer* next = index + 1 < layers() ? &layers_[index + 1] : nullptr;
+    if (next != nullptr && next->feed_forward->wants_to_guess(pass)) {
+      pass.guess([&] {
+        backend.rms_norm(state, next->feed_forward_norm.get(), epsilon_, guess_input_(pass.step));
+        next->feed_forward->guess(pass, guess_input_(pass.step));
       });
     }
-    backend.add_and_norm(y, residual_factor_, state, layer.feed_forward_norm.get(), epsilon_, x);
-    layer.feed_forward->forward(pass, x, y);
     pass.finish_block(y);
-    const auto& next_norm = index + 1 < layers() ? layers_[index + 1].attention_norm : final_norm_;
-    backend.add_and_norm(y, residual_factor_, state, next_norm.get(), epsilon_, x);
+    backend.add_and_norm(y, residual_factor_, state, (next != nullptr ? next->attention_norm : final_norm_).get(), epsilon_, x);
   }
 
   [[nodiscard]] Rows finish(const Pass& pass) const override { return block_input_(pass.step); }

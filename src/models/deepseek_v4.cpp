@@ -207,19 +207,20 @@ class DeepseekV4 final : public Model {
     const Rows residuals = residuals_(pass.step);
     const Rows x = block_input_(pass.step);
     const Rows y = block_output_(pass.step);
-    pass.mark(Branch::kGuess);
     layer.attention.forward(pass, x, y);
     pass.finish_block(y);
-    if (layer.moe.wants_to_guess(pass)) {
-      pass.fork_and_join(Branch::kGuess, [&] {
-        layer.around_moe.preview(pass, residuals, guess_input_(pass.step));
-        layer.moe.guess(pass, guess_input_(pass.step));
+    layer.around_moe.advance(pass, y, residuals, x);
+    pass.mark(Branch::kGuess);
+    layer.moe.forward(pass, x, y);
+    const Layer* next = index + 1 < layers() ? &layers_[index + 1] : nullptr;
+    if (next != nullptr && next->moe.wants_to_guess(pass)) {
+      pass.guess([&] {
+        next->around_moe.preview(pass, residuals, guess_input_(pass.step));
+        next->moe.guess(pass, guess_input_(pass.step));
       });
     }
-    layer.around_moe.advance(pass, y, residuals, x);
-    layer.moe.forward(pass, x, y);
     pass.finish_block(y);
-    (index + 1 < layers() ? layers_[index + 1].around_attention : end_).advance(pass, y, residuals, x);
+    (next != nullptr ? next->around_attention : end_).advance(pass, y, residuals, x);
   }
 
   [[nodiscard]] Rows finish(const Pass& pass) const override { return block_input_(pass.step); }

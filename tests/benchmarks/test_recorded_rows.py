@@ -6,8 +6,10 @@ import sys
 
 import pytest
 
+import decode_rows
 import expert_kernels
 import format_kernels
+import guess_accuracy
 import long_prompt_rows
 import plan_accuracy
 import schema_speed
@@ -27,9 +29,10 @@ REPORT = {
     "peak_ram_bytes": 2e9,
     "planned_ram_bytes": 3e9,
     "rows": [
-        {"work": work, "prompt_tokens": 8 << doublings, **SPEEDS, **CPU_EXPERTS}
+        {"work": work, "prompt_tokens": 8 << doublings, "batch": batch, **SPEEDS, **CPU_EXPERTS}
         for work in ("prefill", "decode")
         for doublings in range(15)
+        for batch in (1, *decode_rows.STREAMS)
     ],
 }
 CONFIG = {"num_hidden_layers": 43, "num_attention_heads": 48, "head_dim": 128}
@@ -54,6 +57,10 @@ def run(monkeypatch, tmp_path):
         monkeypatch.setattr(script, "read_config", lambda _: CONFIG)
     monkeypatch.setattr(long_prompt_rows, "flash_seconds", lambda *_: {"flash": 0.2, "cudnn": 0.1})
     monkeypatch.setattr(long_prompt_rows, "measure_sharing", lambda *_: SHARING)
+    speeds = dict(zip(decode_rows.SAMPLINGS, (200, 198, 190), strict=True))
+    monkeypatch.setattr(decode_rows, "measure_sampling", lambda *_: [speeds])
+    monkeypatch.setattr(guess_accuracy, "serve", lambda *_: contextlib.nullcontext(("", 0)))
+    monkeypatch.setattr(guess_accuracy, "measure", lambda *_: {"guesses": 8, "right_share": 0.5})
     for script in (speed_runs, format_kernels):
         monkeypatch.setattr(script, "write_minimax", lambda *_: None)
     monkeypatch.setattr(expert_kernels, "time_peer_at_its_best", lambda *_: [1e-3] * 3)
@@ -77,6 +84,7 @@ def test_the_scripts_can_measure_every_kept_row_again(run):
     run(speed_table, "--rows", "cpu_only")
     for kind in ("BF16", "Q4_K_M"):
         run(speed_table, "--rows", "cpu_long_prompt", "--gguf", f"granite-3.1-1b-a400m-{kind}.gguf")
+    run(guess_accuracy, "folder", "granite-3.1-1b-a400m")
     rows = run(schema_speed, "tokenizer")
 
     kept = {(row.table, row.name): row for row in read_rows(RESULTS)}
@@ -88,6 +96,7 @@ def test_the_scripts_can_measure_every_kept_row_again(run):
         assert (row.routing, row.commit, row.ceilings) == (kept[key].routing, "abcdef0", {"ram": 100, "gpu": 3000})
         assert any(column.cell(row) for column in TABLES[row.table] if column.key.startswith("figures")), key
     assert rows["schemas", "All on the GPU, free strings"].figures["cost"] == pytest.approx(0.1)
+    assert rows["sampling", "Top-k 40 and top-p 0.95"].figures["cost"] == pytest.approx(0.01)
     assert rows["plan_memory", "DeepSeek-V4-Flash, RAM"].figures["gb_error"] == pytest.approx(0.1)
     assert rows["kernels_in_decode", "DeepSeek-V4-Flash, MXFP4"].figures == {"gb_per_s": 90, "of_ram": 0.9}
 

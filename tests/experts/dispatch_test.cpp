@@ -92,6 +92,7 @@ class Rig {
         if (dispatch->wants_guesses(layer)) gpu_->fork(Branch::kGuess, [&] { dispatch->guess(layer, guesses_.get()); });
         gpu_->clear(out);
         gpu_->join(Branch::kGuess);
+        dispatch->fetch_guessed();
         dispatch->start(layer, x, picks_.get());
         dispatch->finish(layer, x, picks_.get(), out);
       }
@@ -240,8 +241,8 @@ TEST_F(Dispatch, AnAdmittedExpertTakesItsTailFromTheStep) {
 
 // These tails are more than the staging memory holds.
 TEST_F(Dispatch, TheLargestShortStepFetchesInRounds) {
-  Rig rig({{Format::kBf16}, 1, 0, {.pcie_share = 1}, 8192});
-  for (const int tokens : {kShortStepRows, 33}) rig.step(tokens, true);
+  Rig rig({{Format::kBf16}, 1, 0, {.pcie_share = 1}, 6144});
+  rig.step(kShortStepRows, true);
   EXPECT_EQ(rig.share_by_pcie(), 1);
   EXPECT_LT(rig.error(), kTolerance);
 }

@@ -35,11 +35,12 @@ class ReplayedRouting(Oracle):
 
         return super().predict_with(tokens, replay, *changes)
 
-    def transcribe(self, folder: Path, flags: tuple[object, ...], prompt_tokens: int) -> Transcript:
-        """What Tandem says under this routing."""
+    def transcribe(self, folder: Path, flags: tuple[object, ...], prompt_tokens: int, guesses=None) -> Transcript:
+        """What Tandem says under this routing. `guesses` has, for each layer, a flat table of [token id, picks]."""
         picks = [torch.stack([experts, weights], -1).tolist() for experts, weights, _ in self.by_layer]
         request = {"tokens": self.tokens, "picks": picks, "prompt_tokens": prompt_tokens, "top_count": TOP_LOGPROBS}
         command = [BINARY.with_name("replay_routing"), "--model", folder, *map(str, flags)]
-        output = subprocess.check_output(command, input=json.dumps(request), text=True, timeout=PATIENCE_SECONDS)
-        ids, logprobs = torch.tensor(json.loads(output)).unbind(-1)
+        output = subprocess.check_output(command, input=json.dumps(request | {"guesses": guesses}), text=True, timeout=PATIENCE_SECONDS)
+        self.counts = json.loads(output)
+        ids, logprobs = torch.tensor(self.counts.pop("rows")).unbind(-1)
         return Transcript(self.tokens, ids.long(), logprobs)

@@ -321,7 +321,7 @@ class CudaBackend final : public cuda::QueuedBackend {
     check(cudaStreamEndCapture(queue_.stream, &graph), "capturing a graph");
     const Owned<cudaGraph_t> owner(graph, cudaGraphDestroy);
     cudaGraphExec_t executable = nullptr;
-    check(cudaGraphInstantiate(&executable, graph, getenv("K3") ? 0 : cudaGraphInstantiateFlagUseNodePriority), "preparing a graph");
+    check(cudaGraphInstantiate(&executable, graph, cudaGraphInstantiateFlagUseNodePriority), "preparing a graph");
     recording.graph.reset(executable);
     check(cudaGraphUpload(executable, queue_.stream), "preparing a graph");
     return recording;

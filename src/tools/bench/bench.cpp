@@ -50,6 +50,9 @@ class Bench {
       for (const int prompt : options_.prompt_tokens) measure(prompt);
     }).get();
     report_.peak_ram_bytes = peak_ram();
+    for (Rank& rank : instance_.ranks()) {
+      if (const Backend* gpu = rank.gpu()) report_.used_gpu_bytes += gpu->total_bytes() - gpu->free_bytes();
+    }
     if (!getenv("QUICK")) report_.rates = measure_machine(instance_.hardware(), instance_.model().main_format(), Probe::kThorough);
     (options_.json ? print_json : print_table)(instance_, report_);
   }

@@ -88,6 +88,8 @@ void print_json(Instance& instance, const BenchReport& report) {
                      {"pcie_bytes_per_s", rates.gpu->upload},
                      {"both_pipes_bytes_per_s", rates.both_pipes}});
   }
+  size_t planned_gpu_bytes = 0;
+  for (const MemoryItem& item : instance.memory()) planned_gpu_bytes += item.gpu;
   Json rows = Json::array();
   for (const auto& [prompt, batch, usage] : report.rows) {
     const Figures figures(instance, rates, usage);
@@ -116,6 +118,8 @@ void print_json(Instance& instance, const BenchReport& report) {
                   {"ram_expert_bytes", instance.plan().ram_expert_bytes},
                   {"planned_ram_bytes", instance.plan().ram_bytes},
                   {"peak_ram_bytes", report.peak_ram_bytes},
+                  {"planned_gpu_bytes", planned_gpu_bytes},
+                  {"used_gpu_bytes", report.used_gpu_bytes},
                   {"ready_seconds", report.ready_seconds},
                   {"ceilings", ceilings},
                   {"rows", rows}};

@@ -20,6 +20,7 @@ struct BenchReport {
   int repeats = 0;
   double ready_seconds = 0;
   size_t peak_ram_bytes = 0;  // before the ceilings' probes took theirs
+  size_t used_gpu_bytes = 0;  // at that time too; nothing is freed before
   double decode_difference = 0;
   std::optional<double> cpu_expert_error;
   MachineRates rates;

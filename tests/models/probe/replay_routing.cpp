@@ -55,6 +55,7 @@ json replay(Instance& instance, const json& input) {
   const int top_count = input["top_count"];
   std::vector<int32_t> pages(ceil_div<size_t>(tokens.size(), kPageTokens));
   std::iota(pages.begin(), pages.end(), 0);
+  const ExpertTraffic at_start = instance.expert_totals().traffic;
   json rows;
   for (int done = 0, count = input["prompt_tokens"]; done + 1 < std::ssize(tokens); done += std::exchange(count, 1)) {
     Batch batch{{{std::span(tokens).subspan(done, count), done, 0, pages}}};
@@ -67,7 +68,9 @@ json replay(Instance& instance, const json& input) {
       for (const TokenLogprob& top : std::span(sample.top, top_count)) row.push_back({top.token, top.logprob});
     }
   }
-  return rows;
+  ExpertTraffic traffic = instance.expert_totals().traffic;
+  traffic.add(at_start, -1);
+  return {{"rows", rows}, {"guesses", traffic.guesses}, {"right_guesses", traffic.right_guesses}};
 }
 
 }  // namespace
@@ -77,8 +80,11 @@ int main(int argc, char** argv) try {
   using namespace tandem;
   const Settings settings = parse_settings(Command::kServe, std::vector<std::string>(argv + 1, argv + argc));
   const EngineOptions options = engine_options(settings, find_model(settings));
-  Instance instance(options, open_model(options));
   const json input = json::parse(std::cin);
+  const auto guesses = [&](int layer, int /*experts*/, int /*picks*/) {
+    return input["guesses"].is_null() ? ForcedTables{} : ForcedTables{.guesses = input["guesses"][layer]};
+  };
+  Instance instance(options, open_model(options), exit_on_fault, guesses);
   std::cout << std::async(std::launch::async, [&] { return replay(instance, input); }).get();
   return 0;
 } catch (const std::exception& error) {

@@ -12,6 +12,7 @@ struct TransformLaunch {
   TransformedHeads parts[kMostTransformsAtOnce];
   int first_blocks[kMostTransformsAtOnce];
   int head_shifts[kMostTransformsAtOnce];  // a head has 1 << shift threads
+  int turns;  // in which a block takes further heads, with the same angles
 };
 
 // Over each run of `lanes` lanes, which is a power of two.
@@ -69,21 +70,11 @@ __global__ void __launch_bounds__(kTransformThreads)
   const int dim = transform.head_dim;
   const int shift = all.head_shifts[part];
   const int in_head = 4 * (threadIdx.x & ((1 << shift) - 1));
-  const int column = (((blockIdx.y - all.first_blocks[part]) * kTransformThreads + threadIdx.x) >> shift) * dim + in_head;
-  const bool inside = in_head < dim && column < x.width;
   const StepToken token = step.tokens[blockIdx.x];
   const PagedCache& cache = transform.cache;
   const int ratio = max(cache.ratio, 1);
   if ((token.position + 1) % ratio != 0) return await_earlier_kernels();
 
-  const auto constants = [&](const float* values, int first, float otherwise) {
-    return inside && values != nullptr ? float4{values[first], values[first + 1], values[first + 2], values[first + 3]}
-                                       : float4{otherwise, otherwise, otherwise, otherwise};
-  };
-  const bool across_heads = transform.mean_squares.data != nullptr;
-  const float4 bias = constants(transform.bias, column, 0);
-  const float4 weight = constants(transform.norm_weight, across_heads ? column : in_head, 1);
-  const float4 norm_bias = constants(transform.norm_bias, in_head, 0);
   std::byte* entry = cache.ratio > 0 ? cache.entry(step, token.slot, token.position / ratio) : nullptr;
   const Rope& rope = transform.rope;
   float cosines[4];
@@ -100,7 +91,23 @@ __global__ void __launch_bounds__(kTransformThreads)
     if (!second) sines[i] = -sines[i];
     partners[i] = rotates ? 4 * static_cast<int>(threadIdx.x) + i + (second ? -distance : distance) : -1;
   }
-  await_earlier_kernels();
+
+#pragma unroll 1
+  for (int turn = 0; turn < all.turns; ++turn) {
+  const int heads_before = ((blockIdx.y - all.first_blocks[part]) * all.turns + turn) * kTransformThreads >> shift;
+  if (heads_before * dim >= x.width) break;
+  const int column = (heads_before + (threadIdx.x >> shift)) * dim + in_head;
+  const bool inside = in_head < dim && column < x.width;
+  const auto constants = [&](const float* values, int first, float otherwise) {
+    return inside && values != nullptr ? float4{values[first], values[first + 1], values[first + 2], values[first + 3]}
+                                       : float4{otherwise, otherwise, otherwise, otherwise};
+  };
+  const bool across_heads = transform.mean_squares.data != nullptr;
+  const float4 bias = constants(transform.bias, column, 0);
+  const float4 weight = constants(transform.norm_weight, across_heads ? column : in_head, 1);
+  const float4 norm_bias = constants(transform.norm_bias, in_head, 0);
+  if (turn == 0) await_earlier_kernels();
+  __syncthreads();
 
   float4 quad = add_times(bias, 1, inside ? quad_at(x.row(blockIdx.x), column) : float4{});
   if (transform.normalize) {
@@ -140,11 +147,12 @@ __global__ void __launch_bounds__(kTransformThreads)
                                                                   to_e4m3(v[2], scale), to_e4m3(v[3], scale)};
     }
   }
-  if (!inside) return;
+  if (!inside) continue;
   if (entry != nullptr && cached >= cache.fp8_width) *reinterpret_cast<uint2*>(cache.bf16_at(entry, cached)) = as_bf16;
   quad_at(x.row(blockIdx.x), column) = {v[0], v[1], v[2], v[3]};
   if (transform.copy != nullptr)
     *reinterpret_cast<uint2*>(transform.copy + static_cast<size_t>(blockIdx.x) * x.width + column) = as_bf16;
+}
 }
 
 // RoPE alone, in place, with a block for each token. Its heads share the angles, and the other columns are not touched.
@@ -203,7 +211,7 @@ __global__ void snapshot_kernel(Step step, RecentRows rows) {
 
 void transform_heads(Queue queue, const Step& step, const TransformedHeads* parts, int count) {
   require(count <= kMostTransformsAtOnce, "a launch has room for its transforms");
-  TransformLaunch all{};
+  TransformLaunch all{.turns = parts[0].x.count > kShortStepRows ? 16 : 1};
   int taken = 0;
   int blocks = 0;
   for (int i = 0; i < count; ++i) {
@@ -221,7 +229,7 @@ void transform_heads(Queue queue, const Step& step, const TransformedHeads* part
     all.parts[taken] = parts[i];
     all.first_blocks[taken] = blocks;
     all.head_shifts[taken++] = shift;
-    blocks += ceil_div(x.width / transform.head_dim, kTransformThreads >> shift);
+    blocks += ceil_div(x.width / transform.head_dim, all.turns * kTransformThreads >> shift);
   }
   for (int i = taken; i < kMostTransformsAtOnce; ++i) all.first_blocks[i] = blocks;
   if (taken > 0)

@@ -225,7 +225,7 @@ void start(const Queue& queue, const Product& product, const Input& input, const
   const int most_splits = lesser(chunks, (panels <= queue.multiprocessors ? kMostWarps : kMostWarps / 2) / matrices);
   int shift = panels > resident && chunks >= 16 ? 1 : 0;
   while (2 << shift <= most_splits && panels << (shift + 1) <= resident) ++shift;
-  const int warps = greater(matrices << shift, panels > resident ? 4 : getenv("K2") ? 4 : 8);
+  const int warps = greater(matrices << shift, panels > resident ? 4 : 8);
   const WarpLayout layout{shift, warps / matrices >> shift};
   launch("a GEMV", kernel, queue, dim3(product.blocks(layout.panels), product.tiles(), product.experts.slices),
          warps * kWarp, warps * greater<int>(ring_bytes, sizeof(float) * Tile * (kPanelRows + 4)), product, input, layout,

@@ -67,9 +67,10 @@ void FlagLink::answer(const Exchange& exchange, bool watch_stream) {
     return std::atomic_ref(mailbox_.doorbell->requested).load(std::memory_order_acquire) >= exchange_;
   };
   int guesses[kMaxGuesses];
+  if (exchange.guesses > 0) ++guess_lists_;
   for (int i = 0; i < exchange.guesses; ++i) {
-    const std::atomic_ref posted(mailbox_.doorbell->guesses[i]);
-    await([&] { return posted / kMaxExperts >= exchange_; }, watch_stream);
+    const std::atomic_ref posted(mailbox_.doorbell->guesses[guess_lists_ % 2][i]);
+    await([&] { return posted / kMaxExperts == guess_lists_; }, watch_stream);
     guesses[i] = static_cast<int>(posted % kMaxExperts);
   }
   if (exchange.guesses > 0) exchange.anticipate(std::span(guesses, exchange.guesses), is_requested);

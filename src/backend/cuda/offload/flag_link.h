@@ -49,6 +49,7 @@ class FlagLink final : public HostLink {
   Buffer counter_;
   Mailbox mailbox_{};
   uint64_t exchange_ = 0;
+  uint64_t guess_lists_ = 0;
   int sent_guesses_ = 0;
   std::vector<Exchange>* recording_ = nullptr;
 };

@@ -27,10 +27,19 @@ __device__ uint64_t nanoseconds() {
   return time;
 }
 
+__device__ uint64_t load_acquire(const uint64_t* word) {
+  uint64_t value;
+  asm volatile("ld.acquire.sys.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+  return value;
+}
+
 __global__ void guess_kernel(Mailbox mailbox, const Pick* guesses) {
   await_earlier_kernels();
-  static_cast<volatile uint64_t*>(mailbox.doorbell->guesses)[threadIdx.x] =
-      (mailbox.counter->exchange + 1) * kMaxExperts + guesses[threadIdx.x].expert;
+  const uint64_t list = mailbox.counter->guess_lists + 1;
+  static_cast<volatile uint64_t*>(mailbox.doorbell->guesses[list % 2])[threadIdx.x] =
+      list * kMaxExperts + guesses[threadIdx.x].expert;
+  __syncthreads();
+  if (threadIdx.x == 0) mailbox.counter->guess_lists = list;
 }
 
 // Hands a layer's work to the CPU: copies x, [tokens, hidden], and its picks to the mailbox in pinned RAM, and then
@@ -63,14 +72,13 @@ __global__ void __launch_bounds__(kThreads) answer_kernel(Mailbox mailbox, uint6
     const uint64_t exchange = mailbox.counter->exchange;
     const uint64_t start = nanoseconds();
     volatile Doorbell& doorbell = *mailbox.doorbell;
-    while (doorbell.answered < exchange) {
+    while (load_acquire(&mailbox.doorbell->answered) < exchange) {
       if (static_cast<int64_t>(nanoseconds() - start) > static_cast<int64_t>(patience)) {
         mailbox.counter->given_up = 1;
         doorbell.timed_out = 1;
         break;
       }
     }
-    __threadfence_system();
   }
   __syncthreads();
   for_each_vector(out, [&](size_t i, float4& value) {

@@ -11,13 +11,15 @@ struct Doorbell {
   alignas(128) uint64_t requested;  // by the GPU
   uint64_t timed_out;
   alignas(128) uint64_t answered;  // by the host; kAborted ends every wait
-  // By the GPU. Each is its exchange's number, times kMaxExperts, plus an expert. So they need no fence and no flag.
-  alignas(128) uint64_t guesses[kMaxGuesses];
+  // By the GPU, in the two lists in turn. Each is its list's number, times kMaxExperts, plus an expert. So they need no
+  // fence and no flag.
+  alignas(128) uint64_t guesses[2][kMaxGuesses];
 };
 
 // In GPU memory, so that a replayed graph goes on counting.
 struct ExchangeCounter {
   uint64_t exchange;
+  uint64_t guess_lists;
   unsigned blocks_done;
   unsigned given_up;
 };
@@ -31,7 +33,6 @@ struct Mailbox {
   float* result;
 };
 
-// For the next exchange.
 void post_guesses(Queue queue, const Mailbox& mailbox, const Pick* guesses, int count);
 
 // Copies x and its picks to the mailbox, then rings.
