@@ -10,7 +10,7 @@
 namespace tandem {
 namespace {
 
-constexpr SplitChoice kFirstChoice{.level = 2, .depth = 2};
+constexpr SplitChoice kFirstChoice{.level = 2, .depth = 1};
 
 }  // namespace
 

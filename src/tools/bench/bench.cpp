@@ -53,7 +53,7 @@ class Bench {
     for (Rank& rank : instance_.ranks()) {
       if (const Backend* gpu = rank.gpu()) report_.used_gpu_bytes += gpu->total_bytes() - gpu->free_bytes();
     }
-    if (!getenv("QUICK")) report_.rates = measure_machine(instance_.hardware(), instance_.model().main_format(), Probe::kThorough);
+    report_.rates = measure_machine(instance_.hardware(), instance_.model().main_format(), Probe::kThorough);
     (options_.json ? print_json : print_table)(instance_, report_);
   }
 

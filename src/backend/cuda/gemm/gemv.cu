@@ -26,10 +26,10 @@ template <int Octets>
 struct OctetInputs {
   uint4 of[kChunkBlocks][Octets];
 
-  __device__ __forceinline__ OctetInputs(const uint4* const (&x)[Octets], const ChunkPlace& at) {
+  __device__ __forceinline__ OctetInputs(const uint4* const (&x)[Octets], int tokens, const ChunkPlace& at) {
 #pragma unroll
     for (int i = 0; i < kChunkBlocks * Octets; ++i)
-      of[i / Octets][i % Octets] = at.has_block(i / Octets) ? x[i % Octets][4 * at.block(i / Octets)] : uint4{};
+      of[i / Octets][i % Octets] = at.has_block(i / Octets) && (i % Octets == 0 || i % Octets * 8 < tokens) ? x[i % Octets][4 * at.block(i / Octets)] : uint4{};
   }
 };
 
@@ -154,7 +154,7 @@ __global__ void __launch_bounds__(kResidentWarps<F, Tile>* kWarp, 1)
       const int row = work.input_row(product, min(8 * octet + g, work.count - 1));
       x[octet] = reinterpret_cast<const uint4*>(input.row(row) + work.x_column) + t;
     }
-    const auto load = [&](const ChunkPlace& at) { return OctetInputs<kOctets>(x, at); };
+    const auto load = [&](const ChunkPlace& at) { return OctetInputs<kOctets>(x, work.count, at); };
     const auto add = [&](const Chunk<F>& weights, const ChunkPlace& at, const OctetInputs<kOctets>& inputs) {
       add_chunk<F>(weights, at, inputs, sums);
     };
