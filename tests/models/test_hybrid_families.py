@@ -36,6 +36,8 @@ def test_steps_that_are_shorter_than_the_convolution(subjects):
 @pytest.mark.parametrize("setup", [s.param() for s in (AVX2, AVX2.in_ranks(3), AMX, GPU, gpu_with(5).in_ranks(3))])
 @pytest.mark.parametrize("name", ["qwen35-dense", "qwen35-nvfp4", "qwen35-gguf", "qwen3-next-fp8"])
 def test_variant(subjects, name, setup):
+    if name == "qwen35-dense" and setup == gpu_with(5).in_ranks(3):  # it has no experts to place
+        setup = GPU.in_ranks(3)
     assert_serves_as(subjects(name), subjects(name).folder, setup=setup)
 
 
