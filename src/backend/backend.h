@@ -29,6 +29,7 @@ class HostLink {
   virtual ~HostLink() = default;
   // For the next receive() that is issued, which must then have an Anticipation. At most kMaxGuesses.
   virtual void send_guesses(const Pick* guesses, int count) = 0;
+  // `x`, and then receive()'s `out`, may have no columns.
   virtual void send(Rows x, const Pick* picks, int picks_per_token) = 0;
   // Adds the result of `work` to `out`. What was queued since send() runs on the GPU meanwhile.
   virtual void receive(Work work, Rows out, Anticipation anticipate) = 0;

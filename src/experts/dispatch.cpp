@@ -124,10 +124,15 @@ void ExpertDispatch::anticipate(const TailSplit::Job& job, std::span<const int> 
   if (!guessed_misses_.empty() && !stop()) cpu_.warm_experts(split_->fronts(job), guessed_misses_, stop);
 }
 
+// Where the CPU has no share, it gets only the picks, to choose the uploads by.
+Rows ExpertDispatch::exchanged(int layer, Rows rows) {
+  return step_.splits() || uploader_->cpu_helps(layer) ? rows : rows.columns(0, 0);
+}
+
 void ExpertDispatch::start(int layer, Rows x, const Pick* picks) {
   if (!offloads(layer)) return;
   device_.h2d()->mark_fetch();
-  device_.host_link()->send(x, picks, store_.layer(layer).picks);
+  device_.host_link()->send(exchanged(layer, x), picks, store_.layer(layer).picks);
   split_->start_fetch(job_of(layer), picks);
 }
 
@@ -162,12 +167,13 @@ void ExpertDispatch::finish(int layer, Rows x, const Pick* picks, Rows out, cons
         const bool uploads = !step_.splits();
         double start = monotonic_seconds();
         const ExpertTable table = uploads ? uploader_->share_out(layer, counts_, x, picks, out) : split_->fronts(job);
+        if (host_x.width == 0) return;
         if (!store_.is_pinned(layer)) start = monotonic_seconds();  // waiting for the staging buffer is the link's time
         cpu_.clear(host_out);
         run_on_cpu(table, host_x, host_picks, host_out);
         if (uploads) uploader_->note_cpu_seconds(monotonic_seconds() - start);
       },
-      out,
+      exchanged(layer, out),
       [=, this](std::span<const int> guesses, const std::function<bool()>& stop) { anticipate(job, guesses, stop); });
 }
 

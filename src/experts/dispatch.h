@@ -94,6 +94,7 @@ class ExpertDispatch {
   [[nodiscard]] TailSplit::Job job_of(int layer) const;
   void anticipate(const TailSplit::Job& job, std::span<const int> guesses, const std::function<bool()>& stop);
   void count_picks(int layer, std::span<const Pick> picks);
+  Rows exchanged(int layer, Rows rows);
   void teach_cache(const TailSplit::Job& job, std::span<const Pick> picks);
   void run_on_cpu(const ExpertTable& table, Rows x, const Pick* picks, Rows out);
 

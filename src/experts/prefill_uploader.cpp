@@ -13,7 +13,9 @@ constexpr int kTokensToShipAhead = 4;
 constexpr double kFirstStagedCost = 1 / 6e9;  // about one core's memcpy
 constexpr double kLearningRate = 0.4;
 constexpr double kHopeForIdlePipe = 0.98;  // lowers the estimate of an unused pipe, so that it is tried again
-
+constexpr double kHopeForUnsentRows = 0.998;  // slower, as a try then costs the CPU's time for many experts
+constexpr size_t kLeastExpertsToSave = 4;
+                                           
 void learn(double& cost, double seconds, double bytes) {
   cost = bytes > 0 ? cost + kLearningRate * (seconds / bytes - cost) : cost * kHopeForIdlePipe;
 }
@@ -94,6 +96,14 @@ int PrefillUploader::choose_count(int layer, const std::vector<int>& experts, co
                                  : count_worth_staging(tokens, experience_->costs);
 }
 
+// The rows and their sums cross the link too, and the GPU waits for both. In a step of many thousands of tokens, they
+// are larger than the few experts that the CPU has time for.
+bool PrefillUploader::outweighs_rows(int layer, size_t cpu_experts, Rows x) const {
+  if (!options_.learn || options_.share || !store_.is_pinned(layer)) return true;
+  const size_t rows_as_experts = 2 * sizeof(float) * x.count * x.width / store_.expert_bytes(layer);
+  return rows_as_experts < cpu_experts + kLeastExpertsToSave;
+}
+
 ExpertTable PrefillUploader::share_out(int layer, const std::vector<int>& counts, Rows x, const Pick* picks, Rows out) {
   latest_counts_[layer] = counts;
   std::vector<int> experts = misses_by_count(layer, counts);
@@ -102,6 +112,10 @@ ExpertTable PrefillUploader::share_out(int layer, const std::vector<int>& counts
     std::erase_if(experts, [&](int expert) { return std::ranges::count(shipment.experts, expert) > 0; });
   }
   std::span<const int> to_ship = std::span(experts).first(choose_count(layer, experts, counts));
+  if (!std::exchange(experience_->cpu_helps, outweighs_rows(layer, experts.size() - to_ship.size(), x))) {
+    to_ship = experts;
+    experience_->costs.cpu *= kHopeForUnsentRows;
+  }
   const std::span<const int> for_cpu = std::span(experts).subspan(to_ship.size());
   experience_->uploaded = static_cast<int>(missed - for_cpu.size());
 

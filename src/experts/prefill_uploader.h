@@ -48,6 +48,8 @@ class PrefillUploader {
   // A step that stops early may leave uploads under way, which later operations must then wait for.
   void end_step();
 
+  // Whether the layer's rows are worth sending to the CPU. If not, share_out() uploads all of its misses.
+  [[nodiscard]] bool cpu_helps(int layer) { return experience_of(layer).cpu_helps; }
   // Issues the GPU's share of a layer's misses, and returns the table of the CPU's. `counts` is tokens by expert.
   ExpertTable share_out(int layer, const std::vector<int>& counts, Rows x, const Pick* picks, Rows out);
   // How long the CPU took over that table.
@@ -62,12 +64,14 @@ class PrefillUploader {
   // What earlier steps have measured. There is one for each power of two of the batch's size.
   struct Experience {
     PipeCosts costs;
-    int uploaded = 0;  // in the latest layer
+    int uploaded = 0;       // in the latest layer
+    bool cpu_helps = true;  // as judged there
   };
 
   Experience& experience_of(int layer);
   [[nodiscard]] std::vector<int> misses_by_count(int layer, const std::vector<int>& counts) const;
   int choose_count(int layer, const std::vector<int>& experts, const std::vector<int>& counts);
+  [[nodiscard]] bool outweighs_rows(int layer, size_t cpu_experts, Rows x) const;
   Shipment ship(int layer, std::span<const int> experts);
   void compute(int layer, const Shipment& shipment, const std::vector<int>& counts, Rows x, const Pick* picks,
                Rows out);

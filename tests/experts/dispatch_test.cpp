@@ -200,6 +200,19 @@ TEST_F(Dispatch, LargeBatchesReuseLanesAndShipAhead) {
   }
 }
 
+// The rows of a step are as large as 11 of these experts.
+TEST_F(Dispatch, RowsThatOutweighTheCpusShareStayOnTheGpu) {
+  Rig rig({.width = 64});
+  rig.step(kMostTokens, false, 0, 3);
+  const double cpu_seconds = rig.dispatch->traffic().cpu_seconds;
+  for (const int first : {0, 40}) rig.step(kMostTokens, false, first, 3);
+  EXPECT_EQ(rig.dispatch->traffic().cpu_seconds, cpu_seconds);
+  rig.step(kMostTokens, false);
+  rig.step(1, true);
+  EXPECT_GT(rig.dispatch->traffic().cpu_seconds, cpu_seconds);
+  EXPECT_LT(rig.error(), kTolerance);
+}
+
 TEST_F(Dispatch, AThrashingCacheNeverServesAWrongSlot) {
   Rig rig({.gpu_only = 3, .options = {.cache_slots = 3}});
   for (int step = 0; step < 1500; ++step) {

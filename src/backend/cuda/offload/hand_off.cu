@@ -1,5 +1,7 @@
 #include "backend/cuda/offload/hand_off.h"
 
+#include <algorithm>
+
 #include "backend/cuda/device.cuh"
 
 namespace tandem::cuda {
@@ -9,7 +11,7 @@ constexpr int kThreads = 1024;
 constexpr int kMaxBlocks = 32;  // plenty to fill the PCIe link
 
 int blocks_for(Rows rows) {
-  return lesser<size_t>(kMaxBlocks, ceil_div<size_t>(size_t{1} * rows.count * rows.width, 4 * kThreads));
+  return std::clamp<size_t>(ceil_div<size_t>(size_t{1} * rows.count * rows.width, 4 * kThreads), 1, kMaxBlocks);
 }
 
 template <class Body>
