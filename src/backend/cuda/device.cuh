@@ -17,8 +17,9 @@ void launch(const char* name, void (*kernel)(Params...), const Queue& queue, dim
     check(cudaFuncGetAttributes(&attributes, kernel), name);
     require(attributes.sharedSizeBytes + shared_bytes <= kPortableSharedBytes,
             "a kernel fits every GPU's shared memory");
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(shared_bytes)),
-          name);
+    // The limit is the same for every launch, as a rank that shares this GPU may be about to make a larger one.
+    const auto limit = static_cast<int>(kPortableSharedBytes - attributes.sharedSizeBytes);
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit), name);
   }
   cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
   overlap.val.programmaticStreamSerializationAllowed = 1;
