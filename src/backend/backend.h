@@ -111,8 +111,8 @@ class Backend {
   virtual void rms_norm(Rows x, const float* weight, float epsilon, Rows out) = 0;
   // Adds scale * x to `residual`, and then writes that norm of it to `out`.
   virtual void add_and_norm(Rows x, float scale, Rows residual, const float* weight, float epsilon, Rows out) = 0;
-  // Writes each row's sum of squares over `whole_width` to the one column of `means`. Where a row lies on several ranks,
-  // their means add up.
+  // Writes each row's sum of squares over `whole_width` to the one column of `means`. Where a row lies on several
+  // ranks, their means add up.
   virtual void mean_squares(Rows x, int whole_width, Rows means) = 0;
   virtual void clear(Rows out) = 0;
   // Multiplies each row of x by the sigmoid of its gate. `gates` has one column.

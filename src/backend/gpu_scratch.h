@@ -30,8 +30,7 @@ inline size_t expert_scratch_bytes(const StepLimits& limits) {
       rounded(limits.hidden) * limits.tokens + rows * (rounded(limits.expert_width) + greater(gate_up, output));
   const size_t by_gemv =
       rounded(limits.hidden) * limits.tokens + gemv_rows * (gate_up + rounded(limits.expert_width) + output);
-  return rows * (kExpertTileBytes + 2 * sizeof(int)) + greater(by_gemm, by_gemv) +
-         8 * kScratchAlignment;
+  return rows * (kExpertTileBytes + 2 * sizeof(int)) + greater(by_gemm, by_gemv) + 8 * kScratchAlignment;
 }
 
 // For the blocks that share a row in sampling or in the indexer's top-k.
@@ -55,8 +54,8 @@ inline size_t scratch_bytes(const StepLimits& limits, int multiprocessors = 256)
   const size_t of_each_operation[] = {
       sizeof(float) * multiprocessors * kPartialHeadsPerMultiprocessor * (kMaxHeadDim + 3) + 3 * kScratchAlignment,
       expert_scratch_bytes(limits), sizeof(Bf16) * rows * round_up(limits.widest_input, kBlockColumns),
-      limits.sampled_rows *
-          (sizeof(float) * limits.vocabulary + sizeof(SampleSpec) + kTeamBytes + sizeof(uint64_t) * kMostTeamBlocks * kMaxTopLogprobs),
+      limits.sampled_rows * (sizeof(float) * limits.vocabulary + sizeof(SampleSpec) + kTeamBytes +
+                             sizeof(uint64_t) * kMostTeamBlocks * kMaxTopLogprobs),
       sizeof(float) * kTokensSelectedAtOnce * round_up(limits.index_entries, 64) + kShortStepRows * kTeamBytes};
   size_t most = 0;
   for (const size_t bytes : of_each_operation) most = greater(most, bytes);

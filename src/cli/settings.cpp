@@ -7,8 +7,8 @@
 #include "cli/config_file.h"
 #include "cli/other_servers_flags.h"
 #include "cli/sglang_flags.h"
-#include "experts/split_tuner.h"
 #include "cli/tool_flags.h"
+#include "experts/split_tuner.h"
 #include "hub/cache.h"
 
 namespace tandem {
@@ -176,7 +176,8 @@ FlagGroup gpu_flags(Settings& s) {
                "Of the experts that the GPU lacks, the share that it fetches (default: by live timings)",
                [&](Value v) { s.engine.pcie_share = v.number(0, 1); }},
               {"--guess-depth DEPTH",
-               "How far to fetch experts whose picks are only guessed, from 0 for not at all to 4 (default: by live timings)",
+               "How far to fetch experts whose picks are only guessed, from 0 for not at all to 4 (default: by live "
+               "timings)",
                [&](Value v) { s.engine.guess_depth = v.integer(0, SplitChoice::kMostDepth); }},
               {"--disable-cuda-graph, --disable-decode-cuda-graph", "Launch decode kernels one by one",
                [&](Value) { s.engine.cuda_graphs = false; }},

@@ -23,9 +23,9 @@ struct StepTotals {
   double cpu_expert_seconds = 0;  // of those
   double between_seconds = 0;     // before each step: scheduling, grammars and handing tokens over
   double expert_bytes = 0;
-  double missed_bytes = 0;              // of those, which were not on a GPU
-  double cpu_bytes = 0;                 // of the missed; the rest crossed PCIe
-  double guesses = 0;  // of picks
+  double missed_bytes = 0;  // of those, which were not on a GPU
+  double cpu_bytes = 0;     // of the missed; the rest crossed PCIe
+  double guesses = 0;       // of picks
   double right_guesses = 0;
   std::optional<double> floor_seconds;  // once the machine has been measured
 };

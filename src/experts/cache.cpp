@@ -69,7 +69,8 @@ void ExpertCache::add_copies(int number, std::byte* slot, std::vector<Copy>& upl
       const size_t bytes = (whole->*matrix).bytes();
       const size_t there = (tail->*matrix).panel_bytes == (whole->*matrix).panel_bytes ? (tail->*matrix).bytes() : 0;
       std::byte* target = static_cast<std::byte*>(slice.destination) + offset;
-      if (there < bytes) uploads.push_back({target, static_cast<const std::byte*>(slice.source) + offset, bytes - there});
+      if (there < bytes)
+        uploads.push_back({target, static_cast<const std::byte*>(slice.source) + offset, bytes - there});
       if (there > 0) from_tails.push_back({target + bytes - there, staged, there});
       spared_bytes_ += there;
       staged += (tail->*matrix).bytes();

@@ -18,7 +18,8 @@ constexpr int kMissesPerAdmission = 3;  // leaves most of the link and of RAM's 
 
 }  // namespace
 
-CachePolicy::CachePolicy(int experts, int slots) : scores_(experts), last_picked_(experts), slot_of_(experts, -1), expert_in_(slots, -1) {
+CachePolicy::CachePolicy(int experts, int slots)
+    : scores_(experts), last_picked_(experts), slot_of_(experts, -1), expert_in_(slots, -1) {
   clear();
 }
 

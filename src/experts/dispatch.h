@@ -13,7 +13,7 @@ namespace tandem {
 struct DispatchOptions {
   int cache_slots = 0;
   std::optional<double> pcie_share;  // of the misses; by default live timings decide
-  std::optional<int> guess_depth;  // the same, for SplitChoice::depth
+  std::optional<int> guess_depth;    // the same, for SplitChoice::depth
   bool deterministic = false;        // nothing depends on timings or on earlier steps
 };
 
@@ -45,8 +45,8 @@ struct ExpertStep {
 };
 
 // Runs the routed experts of each MoE layer. The GPU computes those that it holds. The rest, the misses, are shared
-// between the CPU and the PCIe link, which work at the same time: by TailSplit in short steps, and by PrefillUploader in
-// others. x and `out` are [tokens, hidden], and `picks` is [tokens, picks per token], all on the device.
+// between the CPU and the PCIe link, which work at the same time: by TailSplit in short steps, and by PrefillUploader
+// in others. x and `out` are [tokens, hidden], and `picks` is [tokens, picks per token], all on the device.
 //
 // It owns the expert cache, and one staging area on the GPU that the split and the uploader use in turn. It borrows the
 // store and the back ends.
@@ -113,7 +113,7 @@ class ExpertDispatch {
 
   ExpertTraffic traffic_;
   std::vector<std::vector<uint32_t>> pick_totals_;
-  std::vector<int> counts_;  // tokens by expert, in the current layer
+  std::vector<int> counts_;   // tokens by expert, in the current layer
   std::vector<int> guessed_;  // the host's copy of that layer's guesses
   std::vector<int> guessed_misses_;
   // Of the current step.

@@ -12,10 +12,10 @@ namespace {
 constexpr int kTokensToShipAhead = 4;
 constexpr double kFirstStagedCost = 1 / 6e9;  // about one core's memcpy
 constexpr double kLearningRate = 0.4;
-constexpr double kHopeForIdlePipe = 0.98;  // lowers the estimate of an unused pipe, so that it is tried again
+constexpr double kHopeForIdlePipe = 0.98;     // lowers the estimate of an unused pipe, so that it is tried again
 constexpr double kHopeForUnsentRows = 0.998;  // slower, as a try then costs the CPU's time for many experts
 constexpr size_t kLeastExpertsToSave = 4;
-                                           
+
 void learn(double& cost, double seconds, double bytes) {
   cost = bytes > 0 ? cost + kLearningRate * (seconds / bytes - cost) : cost * kHopeForIdlePipe;
 }

@@ -38,7 +38,8 @@ SplitChoice SplitTuner::neighbour(int direction) const {
 
 void SplitTuner::count_loss() {
   direction_ = (direction_ + 1) % kDirectionCount;
-  if (++losses_ % kDirectionCount == 0) resting_ = kFirstRest << std::min(losses_ / kDirectionCount - 1, kMostDoublings);
+  if (++losses_ % kDirectionCount == 0)
+    resting_ = kFirstRest << std::min(losses_ / kDirectionCount - 1, kMostDoublings);
 }
 
 void SplitTuner::start_trial() {

@@ -21,8 +21,8 @@ struct SplitChoice {
 };
 
 // Finds the SplitChoice at which live steps are fastest. The CPU and PCIe draw on the same RAM, so timing each alone
-// would mislead. Instead it alternates the current choice with a neighbour for some steps, and moves if the neighbour is
-// faster. When no neighbour is, it rests for ever longer. There is one for each size of step.
+// would mislead. Instead it alternates the current choice with a neighbour for some steps, and moves if the neighbour
+// is faster. When no neighbour is, it rests for ever longer. There is one for each size of step.
 class SplitTuner {
  public:
   // It stays between `lowest` and `highest`, in level and in depth.

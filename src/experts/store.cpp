@@ -309,7 +309,8 @@ void ExpertStore::set_cached(ExpertId id, const std::byte* address) {
     layer.misses[i] = address != nullptr ? ExpertSlice{} : layer.in_ram[i];
   }
   const size_t entry = layer.first_entry + first;
-  changes_.push_back({gpu_table_.get() + entry, staged_gpu_table_.get() + entry, layer.shapes.size() * sizeof(ExpertSlice)});
+  changes_.push_back(
+      {gpu_table_.get() + entry, staged_gpu_table_.get() + entry, layer.shapes.size() * sizeof(ExpertSlice)});
 }
 
 void ExpertStore::publish() {

@@ -10,7 +10,7 @@ namespace tandem {
 
 // A missed expert's tail that a step has left in GPU memory.
 struct StagedTail {
-  const std::byte* address = nullptr;  // null for none
+  const std::byte* address = nullptr;   // null for none
   const ExpertSlice* shapes = nullptr;  // by slice, one after the other
 };
 

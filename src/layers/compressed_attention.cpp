@@ -113,8 +113,8 @@ void CompressedAttention::compress(const Pass& pass, const Compressor& compresso
   const TransformedHeads entries = compressor.pool(pass, rotation_, inputs);
   if (!indexer_) return pass.backend.transform_heads(pass.step, {entries});
   const Compressor& keys = indexer_->compressor;
-  pass.backend.transform_heads(pass.step,
-                               {entries, keys.pool(pass, rotation_, inputs.columns(index_column_, keys.input_width()))});
+  pass.backend.transform_heads(
+      pass.step, {entries, keys.pool(pass, rotation_, inputs.columns(index_column_, keys.input_width()))});
 }
 
 void CompressedAttention::select(const Pass& pass, const Indexer& indexer, const LinearInput& query_latent) const {
@@ -158,21 +158,23 @@ void CompressedAttention::forward(const Pass& pass, Rows x, Rows out) const {
   attention.output_rope.direction = -1;
 
   const Rows latents = latents_(step);
-  const auto query_latent = LinearInput::normalized(latents.columns(0, spec_.q_lora_rank), query_norm_.get(), spec_.epsilon);
+  const auto query_latent =
+      LinearInput::normalized(latents.columns(0, spec_.q_lora_rank), query_norm_.get(), spec_.epsilon);
   const Rows queries = queries_(step);
   pass.mark(Branch::kFirst);
   down_(backend, x, latents);
   pass.mark(Branch::kSecond);
   backend.linear(*query_up_, query_latent, queries);
-  backend.transform_heads(step, {{{.head_dim = dim, .normalize = true, .epsilon = spec_.epsilon, .rope = rope}, queries},
-                                 {{.head_dim = dim,
-                                   .normalize = true,
-                                   .norm_weight = key_norm_.get(),
-                                   .epsilon = spec_.epsilon,
-                                   .rope = rope,
-                                   .rounding = HeadRounding::kFp8BeforeRope,
-                                   .copy = fresh_keys_.as<Bf16>()},
-                                  latents.columns(spec_.q_lora_rank, dim)}});
+  backend.transform_heads(step,
+                          {{{.head_dim = dim, .normalize = true, .epsilon = spec_.epsilon, .rope = rope}, queries},
+                           {{.head_dim = dim,
+                             .normalize = true,
+                             .norm_weight = key_norm_.get(),
+                             .epsilon = spec_.epsilon,
+                             .rope = rope,
+                             .rounding = HeadRounding::kFp8BeforeRope,
+                             .copy = fresh_keys_.as<Bf16>()},
+                            latents.columns(spec_.q_lora_rank, dim)}});
   if (compressor_) {
     attention.entries = compressor_->cache();
     pass.fork(Branch::kFirst, [&, &compressor = *compressor_] { compress(pass, compressor, x); });

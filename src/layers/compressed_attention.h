@@ -93,7 +93,7 @@ class CompressedAttention final : public Block {
   std::optional<Compressor> compressor_;
   std::optional<Indexer> indexer_;
   Linear entry_projections_;  // for the compressor, the indexer's, and the indexer's head weights
-  int index_column_ = 0;  // where the indexer's start
+  int index_column_ = 0;      // where the indexer's start
   Activation latents_;
   Activation queries_;
   Activation fresh_keys_;  // this step's keys in BF16, until they enter the window

@@ -138,7 +138,8 @@ void GatedDeltaNet::forward(const Pass& pass, Rows x, Rows out) const {
   backend.remember(pass.step, recent);
   const auto normalize_heads = [&](const DeviceArray<const float>& weight, float epsilon, Rows heads) {
     backend.transform_heads(
-        pass.step, {{{.head_dim = kDeltaHeadDim, .normalize = true, .norm_weight = weight.get(), .epsilon = epsilon}, heads}});
+        pass.step,
+        {{{.head_dim = kDeltaHeadDim, .normalize = true, .norm_weight = weight.get(), .epsilon = epsilon}, heads}});
   };
   normalize_heads(unit_length_, kL2NormEpsilon / kDeltaHeadDim, filtered.columns(value_width_, 2 * key_width_));
 

@@ -22,7 +22,8 @@ HyperMixer::HyperMixer(ModelParts& parts, const std::string& prefix, const std::
       unused_mixes_(parts.workspace.declare_short("unused mixes", kHyperMixes)) {}
 
 HyperConnection HyperMixer::connection(int outputs) const {
-  return {projection_.get(), base_.get(), scale_.get(), outputs, spec_.sinkhorn_iterations, spec_.mix_epsilon, spec_.norm_epsilon, norm_.get()};
+  return {projection_.get(),         base_.get(),       scale_.get(),       outputs,
+          spec_.sinkhorn_iterations, spec_.mix_epsilon, spec_.norm_epsilon, norm_.get()};
 }
 
 void HyperMixer::advance(const Pass& pass, Rows block_output, Rows residuals, Rows block_input) const {

@@ -104,18 +104,19 @@ void Mla::select(const Pass& pass, const Indexer& indexer, const LinearInput& qu
   Rope rope = rotation_.at_start();
   rope.adjacent = spec_.index_adjacent_pairs;
   const TransformedHeads keys{{.head_dim = kIndexHeadDim,
-                           .normalize = true,
-                           .norm_weight = indexer.key_norm.get(),
-                           .epsilon = kIndexNormEpsilon,
-                           .rope = rope,
-                           .rounding = indexer.rounding,
-                           .cache = indexer.keys,
-                           .norm_bias = indexer.key_bias.get()},
-                          inputs.columns(0, kIndexHeadDim)};
+                               .normalize = true,
+                               .norm_weight = indexer.key_norm.get(),
+                               .epsilon = kIndexNormEpsilon,
+                               .rope = rope,
+                               .rounding = indexer.rounding,
+                               .cache = indexer.keys,
+                               .norm_bias = indexer.key_bias.get()},
+                              inputs.columns(0, kIndexHeadDim)};
   if (!is_sparse(pass.step)) return backend.transform_heads(pass.step, {keys});
   const Rows queries = indexer.queries(pass.step);
   backend.linear(indexer.query_up, query_latent, queries);
-  backend.transform_heads(pass.step, {keys, {{.head_dim = kIndexHeadDim, .rope = rope, .rounding = indexer.rounding}, queries}});
+  backend.transform_heads(pass.step,
+                          {keys, {{.head_dim = kIndexHeadDim, .rope = rope, .rounding = indexer.rounding}, queries}});
   // The published scores have a further positive factor, which cannot change their order.
   auto* selected = selected_.as<int32_t>();
   backend.indexer_top_k(
@@ -130,19 +131,24 @@ void Mla::forward(const Pass& pass, Rows x, Rows out) const {
   const int rank = spec_.kv_lora_rank;
   const int rotated = rotation_.dimensions();
   const Rows latents = latents_(step);
-  const auto query_latent = LinearInput::normalized(latents.columns(0, spec_.q_lora_rank), query_norm_.get(), spec_.epsilon);
+  const auto query_latent =
+      LinearInput::normalized(latents.columns(0, spec_.q_lora_rank), query_norm_.get(), spec_.epsilon);
   const Rows queries = queries_(step);
   const Rows plain_queries = queries.columns(0, heads * spec_.plain_dim);
   const Rows rotated_queries = queries.columns(plain_queries.width, heads * rotated);
   down_(backend, x, latents);
   pass.mark(Branch::kFirst);
   backend.linear(*query_up_, query_latent, queries);
-  backend.transform_heads(
-      step, {{{.head_dim = rotated, .rope = rotation_.at_start()}, rotated_queries},
-             {{.head_dim = rank, .normalize = true, .norm_weight = latent_norm_.get(), .epsilon = spec_.epsilon, .cache = cache_},
-              latents.columns(spec_.q_lora_rank, rank)},
-             {{.head_dim = rotated, .rope = rotation_.at_start(), .cache = cache_, .cache_column = rank},
-              latents.columns(spec_.q_lora_rank + rank, rotated)}});
+  backend.transform_heads(step,
+                          {{{.head_dim = rotated, .rope = rotation_.at_start()}, rotated_queries},
+                           {{.head_dim = rank,
+                             .normalize = true,
+                             .norm_weight = latent_norm_.get(),
+                             .epsilon = spec_.epsilon,
+                             .cache = cache_},
+                            latents.columns(spec_.q_lora_rank, rank)},
+                           {{.head_dim = rotated, .rope = rotation_.at_start(), .cache = cache_, .cache_column = rank},
+                            latents.columns(spec_.q_lora_rank + rank, rotated)}});
 
   Attention attention{.heads = heads,
                       .kv_heads = 1,

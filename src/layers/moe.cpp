@@ -12,7 +12,8 @@ Moe::Moe(ModelParts& parts, RouterSpec router, ExpertLayer experts, std::optiona
       logits_(parts.workspace.declare("router logits", router_weights_.rows)),
       picks_(parts.workspace.declare("picks", router_.rule.picks * sizeof(Pick) / sizeof(float))),
       guess_logits_(parts.workspace.declare_short("guess logits", router_weights_.rows)),
-      guesses_(parts.workspace.declare_short(parts.routed_layers % 2 == 0 ? "even guesses" : "odd guesses", router_.rule.picks * sizeof(Pick) / sizeof(float))),
+      guesses_(parts.workspace.declare_short(parts.routed_layers % 2 == 0 ? "even guesses" : "odd guesses",
+                                             router_.rule.picks * sizeof(Pick) / sizeof(float))),
       guesses_by_token_(router_.picks_by_token) {
   experts.picks = router_.rule.picks;
   const int routed_layer = parts.routed_layers++;

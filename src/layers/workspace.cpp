@@ -36,7 +36,8 @@ int Workspace::widest() const {
 
 size_t Workspace::bytes(int tokens) const {
   size_t floats = 0;
-  for (const auto& [name, region] : regions_) floats += static_cast<size_t>(region.stride) * std::min(tokens, region.most_rows);
+  for (const auto& [name, region] : regions_)
+    floats += static_cast<size_t>(region.stride) * std::min(tokens, region.most_rows);
   return floats * sizeof(float);
 }
 

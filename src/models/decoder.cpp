@@ -65,7 +65,8 @@ class Decoder final : public Model {
       });
     }
     pass.finish_block(y);
-    backend.add_and_norm(y, residual_factor_, state, (next != nullptr ? next->attention_norm : final_norm_).get(), epsilon_, x);
+    backend.add_and_norm(y, residual_factor_, state, (next != nullptr ? next->attention_norm : final_norm_).get(),
+                         epsilon_, x);
   }
 
   [[nodiscard]] Rows finish(const Pass& pass) const override { return block_input_(pass.step); }

@@ -77,11 +77,11 @@ class AttentionOps : public BackendTest {
       const Step step = make_step({{slot, 0, count}});
       const Rows rows = upload_rows(entries[slot], width);
       backend->run([&] {
-        backend->transform_heads(step, {{{.head_dim = std::gcd(fp8_width, 512), .cache = cache},
-                                 rows.columns(0, fp8_width)}});
+        backend->transform_heads(
+            step, {{{.head_dim = std::gcd(fp8_width, 512), .cache = cache}, rows.columns(0, fp8_width)}});
         if (width == fp8_width) return;
         backend->transform_heads(step, {{{.head_dim = width - fp8_width, .cache = cache, .cache_column = fp8_width},
-                                 rows.columns(fp8_width, width - fp8_width)}});
+                                         rows.columns(fp8_width, width - fp8_width)}});
       });
     }
     return cache;
@@ -410,8 +410,10 @@ TEST_P(AttentionOps, SelectionKeepsTheBestEntriesAndTheEarlierOfEquals) {
   };
   // One head leaves most scores zero, which is too many ties for the GPU's shortlist.
   for (const int heads : {1, 3, 64}) {
-    for (const auto& chunks :
-         {std::vector<Chunk>{{1, 20'000, 1}}, {{0, 140, 150}, {1, 4200, 2}}, {{1, 50, 1}, {0, 17'000, 19}}, {{1, 19'000, 1}, {0, 300, 1}}}) {
+    for (const auto& chunks : {std::vector<Chunk>{{1, 20'000, 1}},
+                               {{0, 140, 150}, {1, 4200, 2}},
+                               {{1, 50, 1}, {0, 17'000, 19}},
+                               {{1, 19'000, 1}, {0, 300, 1}}}) {
       const Step step = make_step(chunks);
       const int ratio = step.position_limit > 10'000 ? 2 : 4;
       const size_t values = static_cast<size_t>(step.position_limit / ratio) * kIndexHeadDim;

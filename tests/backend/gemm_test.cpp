@@ -50,7 +50,8 @@ TEST_P(Products, MatchTheFormulaAtRaggedShapes) {
   for (const Format format : all_formats()) {
     for (const auto& [rows, columns] : {std::pair{3, 16}, {147, 144}, {144, 384}, {16, 4192}}) {
       const TestMatrix matrix = TestMatrix::random(format, rows, width_for(format, columns), random);
-      for (const int tokens : is_tuned(format) ? std::vector{1, 2, 3, 4, 5, 8, 9, 25, 70, 129} : std::vector{1, 6, 25, 129}) {
+      for (const int tokens :
+           is_tuned(format) ? std::vector{1, 2, 3, 4, 5, 8, 9, 25, 70, 129} : std::vector{1, 6, 25, 129}) {
         EXPECT_LT(linear_error(matrix, tokens, 1), kTolerance)
             << name_of(format) << " " << rows << " x " << matrix.columns << ", " << tokens << " tokens";
       }
@@ -117,7 +118,8 @@ TEST_P(Products, ProloguesMatchTheirFormulas) {
         const double mean = std::inner_product(values.begin(), values.end(), values.begin(), 0.0) / columns;
         for (int i = 0; i < columns; ++i) {
           const float gate = std::min(gates[i], kConstant);
-          values[i] = input.prologue == Prologue::kRmsNorm ? values[i] * norm[i] / std::sqrt(static_cast<float>(mean) + kConstant)
+          values[i] = input.prologue == Prologue::kRmsNorm
+                          ? values[i] * norm[i] / std::sqrt(static_cast<float>(mean) + kConstant)
                       : input.prologue == Prologue::kSwiglu
                           ? gate / (1 + std::exp(-gate)) * std::clamp(values[i], -kConstant, kConstant)
                           : values[i] / (1 + std::exp(-gates[i]));

@@ -29,13 +29,16 @@ class HandOff : public testing::Test {
   // Each exchange adds what `work` makes of the rows to them.
   void step(const HostLink::Work& work) {
     const Rows rows{reinterpret_cast<float*>(memory.get()), kRows, kWidth, kWidth};
-    gpu->run_repeatable(0, [&] {
-      ++times_issued;
-      for (int i = 0; i < kExchanges; ++i) {
-        gpu->host_link()->send(rows, nullptr, 0);
-        gpu->host_link()->receive(work, rows, nullptr);
-      }
-    }, [] {});
+    gpu->run_repeatable(
+        0,
+        [&] {
+          ++times_issued;
+          for (int i = 0; i < kExchanges; ++i) {
+            gpu->host_link()->send(rows, nullptr, 0);
+            gpu->host_link()->receive(work, rows, nullptr);
+          }
+        },
+        [] {});
   }
 
   std::unique_ptr<Backend> gpu;

@@ -71,7 +71,8 @@ TEST_P(RealSlices, ExpertActivationAndFp4Product) {
   for (const float up : read<float>("v4_routed_expert_real/up-clamped.f32.bin")) gate_up.push_back(up);
   Floats hidden(2048);
   // A GPU rounds the activations within its next product, where they cannot be seen.
-  cpu::choose_kernels(on_gpu() ? "reference" : GetParam()).swiglu(gate_up.data(), &gate_up[2048], 10, 2048, hidden.data());
+  cpu::choose_kernels(on_gpu() ? "reference" : GetParam())
+      .swiglu(gate_up.data(), &gate_up[2048], 10, 2048, hidden.data());
   const float routing_weight = read<float>("v3_router_real/learned-weights.f32.bin")[0];
   for (float& value : hidden) value *= routing_weight;
   const Floats expected_hidden = read_bf16("v4_routed_expert_real/hidden-after-route.bf16.bin");
@@ -121,9 +122,7 @@ TEST_P(RealSlices, HyperConnectionMixesCollapsesAndExpands) {
   const Rows branch = upload_rows(read_bf16("v3_mhc_real/branch.bf16.bin"), 4096);
   const Rows mixes = poisoned_rows(1, kHyperMixes);
   const Rows collapsed = poisoned_rows(1, 4096);
-  backend->run([&] {
-    backend->mix_residuals({}, connection, residuals, mixes, collapsed);
-  });
+  backend->run([&] { backend->mix_residuals({}, connection, residuals, mixes, collapsed); });
   const Floats diagnostics = read<float>("v3_mhc_real/expected-diagnostics.f32.bin");
   EXPECT_LT(relative_error(download_rows(mixes), part(diagnostics, kHyperMixes, kHyperMixes)), 2e-6);
   const Rows next = poisoned_rows(1, 4096);

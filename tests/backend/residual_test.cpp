@@ -15,7 +15,8 @@ using Doubles = std::vector<double>;
 constexpr float kEpsilon = 0.125F;
 
 double inverse_rms(const Doubles& x) {
-  return 1 / std::sqrt(std::inner_product(x.begin(), x.end(), x.begin(), 0.0) / static_cast<double>(x.size()) + kEpsilon);
+  return 1 /
+         std::sqrt(std::inner_product(x.begin(), x.end(), x.begin(), 0.0) / static_cast<double>(x.size()) + kEpsilon);
 }
 
 void append_normalized(const Doubles& x, const Floats& weight, Doubles& out) {

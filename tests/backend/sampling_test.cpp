@@ -103,7 +103,8 @@ TEST_P(Sampling, AWholeVocabularyHasTheSameCutsAndScores) {
   std::fill_n(mask.get(), ceil_div(kTokenCount, 32), 0x5a5a5a5a);
   const std::vector<LogitEdit> edits{{order[0], 4, 0}, {order[3], 1, -INFINITY}, {kTokenCount - 2, 1, 14}};
 
-  for (SampleSpec spec : {SampleSpec{.top_k = 40, .top_p = 0.95F}, {.top_p = 0.3F}, {.top_k = 7, .allowed = mask.get()}}) {
+  for (SampleSpec spec :
+       {SampleSpec{.top_k = 40, .top_p = 0.95F}, {.top_p = 0.3F}, {.top_k = 7, .allowed = mask.get()}}) {
     spec.temperature = 1.25F;
     spec.top_count = 20;
     std::vector<std::pair<double, int>> edited;
@@ -116,7 +117,8 @@ TEST_P(Sampling, AWholeVocabularyHasTheSameCutsAndScores) {
     double left = 0;
     for (const auto& [value, token] : edited) left += spec.top_p * std::exp(value);
     size_t kept = 0;
-    while (left > 0 && (spec.top_k == 0 || kept < static_cast<size_t>(spec.top_k))) left -= std::exp(edited[kept++].first);
+    while (left > 0 && (spec.top_k == 0 || kept < static_cast<size_t>(spec.top_k)))
+      left -= std::exp(edited[kept++].first);
     for (const int rows : {1, 3, 1, 3}) {
       const std::vector<Sample> samples = draw(logits, spec, rows, edits);
       for (int row = 0; row < rows; ++row) {

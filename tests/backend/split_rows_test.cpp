@@ -34,7 +34,8 @@ TEST_P(SplitRows, ANormInPartsIsTheWholeNorm) {
   for (size_t i = 0; i < parts.size(); i += 2) parts[i + 1] += parts[i];
   const Rows totals = upload_rows(parts, 2).columns(1, 1);
   const Step step{upload(std::vector<StepToken>(kRows)), kRows};
-  const HeadTransform norm{.head_dim = 80, .normalize = true, .norm_weight = weight, .epsilon = kEpsilon, .mean_squares = totals};
+  const HeadTransform norm{
+      .head_dim = 80, .normalize = true, .norm_weight = weight, .epsilon = kEpsilon, .mean_squares = totals};
   backend->run([&] { backend->transform_heads(step, {{norm, x}}); });
   EXPECT_LT(worst_row_error(download_rows(x), expected, kWidth), 1e-5);
 }

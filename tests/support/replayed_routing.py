@@ -40,7 +40,9 @@ class ReplayedRouting(Oracle):
         picks = [torch.stack([experts, weights], -1).tolist() for experts, weights, _ in self.by_layer]
         request = {"tokens": self.tokens, "picks": picks, "prompt_tokens": prompt_tokens, "top_count": TOP_LOGPROBS}
         command = [BINARY.with_name("replay_routing"), "--model", folder, *map(str, flags)]
-        output = subprocess.check_output(command, input=json.dumps(request | {"guesses": guesses}), text=True, timeout=PATIENCE_SECONDS)
+        output = subprocess.check_output(
+            command, input=json.dumps(request | {"guesses": guesses}), text=True, timeout=PATIENCE_SECONDS
+        )
         self.counts = json.loads(output)
         ids, logprobs = torch.tensor(self.counts.pop("rows")).unbind(-1)
         return Transcript(self.tokens, ids.long(), logprobs)

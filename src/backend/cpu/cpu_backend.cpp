@@ -100,7 +100,8 @@ class CpuBackend final : public Backend {
   void copy(void* destination, const void* source, size_t bytes) override { std::memcpy(destination, source, bytes); }
 
   void run(const std::function<void()>& issue) override { issue(); }
-  void run_repeatable(int64_t /*key*/, const std::function<void()>& issue, const std::function<void()>& meanwhile) override {
+  void run_repeatable(int64_t /*key*/, const std::function<void()>& issue,
+                      const std::function<void()>& meanwhile) override {
     issue();
     meanwhile();
   }
@@ -120,7 +121,9 @@ class CpuBackend final : public Backend {
     });
   }
 
-  void linear(const Matrix& matrix, const LinearInput& input, Rows out) override { cpu::linear(context_, encoded_, matrix, input, out); }
+  void linear(const Matrix& matrix, const LinearInput& input, Rows out) override {
+    cpu::linear(context_, encoded_, matrix, input, out);
+  }
 
   void rms_norm(Rows x, const float* weight, float epsilon, Rows out) override {
     context_.for_each(x.count, x.width,
@@ -200,7 +203,8 @@ class CpuBackend final : public Backend {
     cpu::delta_rule(context_, step, rule, out);
   }
 
-  void mix_residuals(Rows block_output, const HyperConnection& connection, Rows residuals, Rows mixes, Rows out) override {
+  void mix_residuals(Rows block_output, const HyperConnection& connection, Rows residuals, Rows mixes,
+                     Rows out) override {
     const cpu::Kernels& kernels = context_.kernels;
     context_.for_each(block_output.count, residuals.width, [&](int index) {
       for (int i = 0; i < block_output.width; ++i)
@@ -233,10 +237,12 @@ class CpuBackend final : public Backend {
     });
   }
 
-  void add_experts_to(const ExpertTable& table, Rows x, const Pick* picks, const std::function<Rows()>& get_out) override {
+  void add_experts_to(const ExpertTable& table, Rows x, const Pick* picks,
+                      const std::function<Rows()>& get_out) override {
     experts_.add_experts(table, x, picks, get_out());
   }
-  void warm_experts(const ExpertTable& table, std::span<const int> experts, const std::function<bool()>& stop) override {
+  void warm_experts(const ExpertTable& table, std::span<const int> experts,
+                    const std::function<bool()>& stop) override {
     experts_.warm(table, experts, stop);
   }
   uint64_t expert_bytes_used() override { return experts_.bytes_used(); }

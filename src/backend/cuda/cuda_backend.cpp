@@ -191,7 +191,8 @@ class CudaBackend final : public cuda::QueuedBackend {
     recordings_.emplace(key, record(*link_, issue));
   }
 
-  void run_repeatable(int64_t key, const std::function<void()>& issue, const std::function<void()>& meanwhile) override {
+  void run_repeatable(int64_t key, const std::function<void()>& issue,
+                      const std::function<void()>& meanwhile) override {
     if (!options_.graphs) {
       return run([&] {
         issue();
@@ -297,8 +298,10 @@ class CudaBackend final : public cuda::QueuedBackend {
   void route(const Step& step, const Router& router, Rows logits, Pick* picks) override {
     cuda::route(queue_, step, router, logits, picks);
   }
-  void add_experts_to(const ExpertTable& table, Rows x, const Pick* picks, const std::function<Rows()>& get_out) override {
-    const cuda::LateRows out{[](const void* get) { return (*static_cast<const std::function<Rows()>*>(get))(); }, &get_out};
+  void add_experts_to(const ExpertTable& table, Rows x, const Pick* picks,
+                      const std::function<Rows()>& get_out) override {
+    const cuda::LateRows out{[](const void* get) { return (*static_cast<const std::function<Rows()>*>(get))(); },
+                             &get_out};
     cuda::add_experts(queue_, table, x, picks, out, reinterpret_cast<unsigned long long*>(expert_bytes_.get()));
   }
   uint64_t expert_bytes_used() override {

@@ -72,9 +72,7 @@ struct Zero {
 struct SigmoidGated {
   Rows gates;
   Rows x;
-  __device__ float operator()(int row, int column) const {
-    return x.row(row)[column] * sigmoid(*gates.row(row));
-  }
+  __device__ float operator()(int row, int column) const { return x.row(row)[column] * sigmoid(*gates.row(row)); }
 };
 
 struct Filtered {
@@ -145,8 +143,8 @@ void embed(Queue queue, const Step& step, const Matrix& table, int first_token, 
 void add_and_norm(Queue queue, Rows x, float scale, Rows residual, const float* weight, float epsilon, Rows out) {
   require(vectorizable(x) && vectorizable(residual) && vectorizable(out) && out.width % 4 == 0,
           "rows of a norm are aligned");
-  launch("a norm", add_and_norm_kernel, queue, out.count, RowNorm::threads_for(out.width), 0, x, scale, residual, weight,
-         epsilon, out);
+  launch("a norm", add_and_norm_kernel, queue, out.count, RowNorm::threads_for(out.width), 0, x, scale, residual,
+         weight, epsilon, out);
 }
 
 void mean_squares(Queue queue, Rows x, int whole_width, Rows means) {

@@ -128,9 +128,9 @@ __device__ void sinkhorn(const float* logits, int iterations, float epsilon, flo
 
 // The second half. Grid x runs over tokens. The first block of grid y writes the residuals' weighted sum, normalised,
 // to `out`. Any second one writes the mixes for the block's output, whose Sinkhorn steps take as long.
-__global__ void __launch_bounds__(RowNorm::kMostThreads) collapse_kernel(HyperConnection connection, Rows residuals,
-                                                                         const float* partials, int chunks, Rows mixes,
-                                                                         Rows out) {
+__global__ void __launch_bounds__(RowNorm::kMostThreads)
+    collapse_kernel(HyperConnection connection, Rows residuals, const float* partials, int chunks, Rows mixes,
+                    Rows out) {
   __shared__ float sums[kSums];
   __shared__ __align__(16) float mix[kHyperMixes];
   const RowNorm norm(connection.norm_weight, out.width);
@@ -175,7 +175,8 @@ __global__ void __launch_bounds__(RowNorm::kMostThreads) collapse_kernel(HyperCo
     float4 held[RowNorm::kHeld] = {};
 #pragma unroll
     for (int i = 0; i < RowNorm::kHeld * kResiduals; ++i)
-      held[i / kResiduals] = add_times(held[i / kResiduals], mix[i % kResiduals], loaded[i / kResiduals][i % kResiduals]);
+      held[i / kResiduals] =
+          add_times(held[i / kResiduals], mix[i % kResiduals], loaded[i / kResiduals][i % kResiduals]);
     const auto sum_at = [&](int column) {
       float4 sum{};
 #pragma unroll

@@ -69,7 +69,8 @@ void attend_expanded(Queue queue, const Step& step, const Attention& attention, 
 void causal_conv(Queue queue, const Step& step, const CausalConv& conv, Rows out);
 void delta_rule(Queue queue, const Step& step, const DeltaRule& rule, Rows out);
 
-void mix_residuals(Queue queue, Rows block_output, const HyperConnection& connection, Rows residuals, Rows mixes, Rows out);
+void mix_residuals(Queue queue, Rows block_output, const HyperConnection& connection, Rows residuals, Rows mixes,
+                   Rows out);
 
 void route(Queue queue, const Step& step, const Router& router, Rows logits, Pick* picks);
 void add_experts(Queue queue, const ExpertTable& table, Rows x, const Pick* picks, LateRows out,

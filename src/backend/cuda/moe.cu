@@ -181,7 +181,7 @@ struct SliceRun {
             grouping.room,
             grouping.tile_tokens,
             {grouping.tiles, grouping.tile_count, input_rows, first, count, projection,
- grouping.is_direct() ? picks : nullptr, table.slices, table.slice_count}};
+             grouping.is_direct() ? picks : nullptr, table.slices, table.slice_count}};
   }
 };
 

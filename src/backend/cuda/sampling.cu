@@ -87,8 +87,8 @@ __device__ __forceinline__ void for_highest(int wanted, int begin, int end, cons
 // Samples one token and its log-probabilities for each row of `all_logits`, [rows, vocabulary], with a team for each.
 // `samples` is in pinned RAM, so the host needs no copy of
 // the result. `lists` has room for each block's likeliest tokens.
-__global__ void __launch_bounds__(kThreads)
-    sample_kernel(Rows all_logits, const SampleSpec* specs, Teams teams, Rows scratch, SortKey* lists, Sample* samples) {
+__global__ void __launch_bounds__(kThreads) sample_kernel(Rows all_logits, const SampleSpec* specs, Teams teams,
+                                                          Rows scratch, SortKey* lists, Sample* samples) {
   await_earlier_kernels();
   const SampleSpec spec = specs[blockIdx.y];
   const float* logits = all_logits.row(blockIdx.y);

@@ -39,7 +39,8 @@ class Team {
  public:
   // A block on its own.
   Team() = default;
-  __device__ explicit Team(const Teams& teams) : board_(teams.boards + blockIdx.y), size_(teams.size), rank_(blockIdx.x) {}
+  __device__ explicit Team(const Teams& teams)
+      : board_(teams.boards + blockIdx.y), size_(teams.size), rank_(blockIdx.x) {}
 
   [[nodiscard]] __device__ int size() const { return size_; }
   [[nodiscard]] __device__ int rank() const { return rank_; }

@@ -90,7 +90,7 @@ struct Attention {
   // Dimensions at the end of an entry, which all heads share and which count in the scores alone.
   int positional_dim = 0;
   Rows positional_queries;  // [tokens, heads * positional_dim]
-  Rope output_rope;  // optional, of adjacent pairs: rotates each head of the output by its token's position
+  Rope output_rope;         // optional, of adjacent pairs: rotates each head of the output by its token's position
 
   [[nodiscard]] TANDEM_INLINE const float* positional_query(int index, int head) const {
     return positional_queries.row(index) + head * positional_dim;

@@ -7,7 +7,8 @@ namespace {
 
 // A segment of up to this many rows is taken to continue a reply, as a token with its drafts does.
 constexpr int kMostDecodingRows = 8;
-// Decoding kernels read a prompt's keys again for each of its rows. Beyond this many, that costs more than a graph saves.
+// Decoding kernels read a prompt's keys again for each of its rows. Beyond this many, that costs more than a graph
+// saves.
 constexpr int64_t kMostRereadKeys = 1 << 16;
 constexpr int kMostCommonRows = 32;
 
@@ -19,7 +20,8 @@ StepShape::StepShape(const Batch& batch) : draws(static_cast<int>(batch.draws.si
   for (const Segment& segment : batch.segments) {
     const int rows = static_cast<int>(segment.tokens.size());
     const int end = segment.position + rows;
-    for (int row = experts.tokens; rows <= kMostDecodingRows && row < std::min(experts.tokens + rows, kShortStepRows); ++row)
+    for (int row = experts.tokens; rows <= kMostDecodingRows && row < std::min(experts.tokens + rows, kShortStepRows);
+         ++row)
       experts.decoding.set(row);
     experts.tokens += rows;
     if (rows > kMostDecodingRows) reread_keys += int64_t{rows} * end;

@@ -12,7 +12,8 @@ Rank::Rank(Station& station, const RankModel& local, const StepLimits& limits, c
   parts.state.allocate(device(), plan.pages, plan.slots);
   parts.experts.place(gpu(), plan.gpu_only_experts);
   dispatch_ = std::make_unique<ExpertDispatch>(
-      parts.experts, device(), cpu(), DispatchOptions{plan.cache_slots, options.pcie_share, options.guess_depth, options.deterministic});
+      parts.experts, device(), cpu(),
+      DispatchOptions{plan.cache_slots, options.pcie_share, options.guess_depth, options.deterministic});
   const Pass every_pass{
       .backend = device(), .experts = *dispatch_, .rank = parts.shard.index, .collectives = collectives};
   runner_ = std::make_unique<Runner>(every_pass, model(), parts, limits, plan);

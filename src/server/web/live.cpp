@@ -16,8 +16,8 @@ Json describe(const StepTotals& totals) {
             {"expert_bytes", totals.expert_bytes},
             {"missed_bytes", totals.missed_bytes},
             {"cpu_bytes", totals.cpu_bytes},
- {"guesses", totals.guesses},
- {"right_guesses", totals.right_guesses}};
+            {"guesses", totals.guesses},
+            {"right_guesses", totals.right_guesses}};
   if (totals.floor_seconds) json["floor_seconds"] = *totals.floor_seconds;
   return json;
 }

@@ -34,12 +34,14 @@ class Bench {
     if (trace_ && trace_->tokens() >= instance_.info().vocab_size) {
       fail("the trace has more tokens than the model's vocabulary; give a shorter one");
     }
-    report_ = {.dummy_weights = engine.dummy_weights,
-               .routing = trace_
-                              ? fmt::format("decoding replays {}, with {:.0f}% of any guesses right, and prompts are uniform", options.trace->filename().string(), 100 * options.right_guess_share)
-                              : "uniform (random tokens are fed)",
-               .repeats = options.repeats,
-               .ready_seconds = monotonic_seconds() - started_};
+    report_ = {
+        .dummy_weights = engine.dummy_weights,
+        .routing = trace_
+                       ? fmt::format("decoding replays {}, with {:.0f}% of any guesses right, and prompts are uniform",
+                                     options.trace->filename().string(), 100 * options.right_guess_share)
+                       : "uniform (random tokens are fed)",
+        .repeats = options.repeats,
+        .ready_seconds = monotonic_seconds() - started_};
   }
 
   void run() {

@@ -19,9 +19,9 @@ std::string describe(Instance& instance, bool gpu) {
 struct Figures {
   double speed;  // tokens a second
   double floor_speed;
-  double hit_share;   // of expert bytes
-  double pcie_share;  // of the missed ones
-  double cpu_rate;    // bytes a second, while the CPU computes experts
+  double hit_share;                     // of expert bytes
+  double pcie_share;                    // of the missed ones
+  double cpu_rate;                      // bytes a second, while the CPU computes experts
   std::optional<double> right_guesses;  // their share, if any were made
 
   Figures(Instance& instance, const MachineRates& rates, const Usage& usage) : speed(usage.tokens / usage.seconds) {

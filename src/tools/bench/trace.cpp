@@ -59,7 +59,8 @@ std::vector<int32_t> RoutingTrace::table(int layer, int experts, int picks) cons
   return table;
 }
 
-std::vector<int32_t> guesses_for(const std::vector<int32_t>& table, int layer, int experts, int picks, double right_share) {
+std::vector<int32_t> guesses_for(const std::vector<int32_t>& table, int layer, int experts, int picks,
+                                 double right_share) {
   std::mt19937 random(~layer);
   std::vector<int32_t> guesses = table;
   for (size_t first = 0; first < table.size(); first += picks) {

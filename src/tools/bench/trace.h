@@ -28,6 +28,7 @@ class RoutingTrace {
 
 // Guesses for a table of picks: those picks in a seeded order, each replaced by an expert that its token does not pick
 // unless it falls within the right share.
-std::vector<int32_t> guesses_for(const std::vector<int32_t>& table, int layer, int experts, int picks, double right_share);
+std::vector<int32_t> guesses_for(const std::vector<int32_t>& table, int layer, int experts, int picks,
+                                 double right_share);
 
 }  // namespace tandem

@@ -28,7 +28,8 @@ struct Weighted {
 };
 
 // Grid x runs over rows, y over heads and z over runs of 128 columns. The warps take a row's splits in turn.
-__global__ void __launch_bounds__(kMostWarps* kWarp) combine_kernel(Partials partials, int dim, const StepToken* tokens, Rope rope, Rows out) {
+__global__ void __launch_bounds__(kMostWarps* kWarp)
+    combine_kernel(Partials partials, int dim, const StepToken* tokens, Rope rope, Rows out) {
   __shared__ Weighted of_warp[kMostWarps][kWarp];
   const int column = blockIdx.z * kRunColumns + 4 * lane_index();
   const bool rotates = column >= rope.first && column < rope.first + 2 * rope.pairs;
@@ -85,8 +86,9 @@ void rotate_output(const Queue& queue, const Step& step, const Attention& attent
 
 void combine(const Queue& queue, const Step& step, const Attention& attention, const Partials& partials, Rows out) {
   const dim3 grid(out.count, attention.heads, ceil_div(attention.head_dim, kRunColumns));
-  launch("combining attention", combine_kernel, queue, grid, lesser(ceil_div(partials.splits, kSplitsAtOnce), kMostWarps) * kWarp,
-         0, partials, attention.head_dim, step.tokens, attention.output_rope, out);
+  launch("combining attention", combine_kernel, queue, grid,
+         lesser(ceil_div(partials.splits, kSplitsAtOnce), kMostWarps) * kWarp, 0, partials, attention.head_dim,
+         step.tokens, attention.output_rope, out);
 }
 
 void attend(Queue queue, const Step& step, const Attention& attention, Rows queries, Rows out) {

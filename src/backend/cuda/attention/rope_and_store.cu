@@ -12,7 +12,7 @@ struct TransformLaunch {
   TransformedHeads parts[kMostTransformsAtOnce];
   int first_blocks[kMostTransformsAtOnce];
   int head_shifts[kMostTransformsAtOnce];  // a head has 1 << shift threads
-  int turns;  // in which a block takes further heads, with the same angles
+  int turns;                               // in which a block takes further heads, with the same angles
 };
 
 // Over each run of `lanes` lanes, which is a power of two.
@@ -94,65 +94,67 @@ __global__ void __launch_bounds__(kTransformThreads)
 
 #pragma unroll 1
   for (int turn = 0; turn < all.turns; ++turn) {
-  const int heads_before = ((blockIdx.y - all.first_blocks[part]) * all.turns + turn) * kTransformThreads >> shift;
-  if (heads_before * dim >= x.width) break;
-  const int column = (heads_before + (threadIdx.x >> shift)) * dim + in_head;
-  const bool inside = in_head < dim && column < x.width;
-  const auto constants = [&](const float* values, int first, float otherwise) {
-    return inside && values != nullptr ? float4{values[first], values[first + 1], values[first + 2], values[first + 3]}
-                                       : float4{otherwise, otherwise, otherwise, otherwise};
-  };
-  const bool across_heads = transform.mean_squares.data != nullptr;
-  const float4 bias = constants(transform.bias, column, 0);
-  const float4 weight = constants(transform.norm_weight, across_heads ? column : in_head, 1);
-  const float4 norm_bias = constants(transform.norm_bias, in_head, 0);
-  if (turn == 0) await_earlier_kernels();
-  __syncthreads();
+    const int heads_before = ((blockIdx.y - all.first_blocks[part]) * all.turns + turn) * kTransformThreads >> shift;
+    if (heads_before * dim >= x.width) break;
+    const int column = (heads_before + (threadIdx.x >> shift)) * dim + in_head;
+    const bool inside = in_head < dim && column < x.width;
+    const auto constants = [&](const float* values, int first, float otherwise) {
+      return inside && values != nullptr
+                 ? float4{values[first], values[first + 1], values[first + 2], values[first + 3]}
+                 : float4{otherwise, otherwise, otherwise, otherwise};
+    };
+    const bool across_heads = transform.mean_squares.data != nullptr;
+    const float4 bias = constants(transform.bias, column, 0);
+    const float4 weight = constants(transform.norm_weight, across_heads ? column : in_head, 1);
+    const float4 norm_bias = constants(transform.norm_bias, in_head, 0);
+    if (turn == 0) await_earlier_kernels();
+    __syncthreads();
 
-  float4 quad = add_times(bias, 1, inside ? quad_at(x.row(blockIdx.x), column) : float4{});
-  if (transform.normalize) {
-    if (transform.norm_bias != nullptr) {
-      const float mean = __fdividef(sum_over_head(quad.x + quad.y + quad.z + quad.w, 1 << shift), dim);
-      if (inside) quad = add_times(quad, -mean, {1, 1, 1, 1});
+    float4 quad = add_times(bias, 1, inside ? quad_at(x.row(blockIdx.x), column) : float4{});
+    if (transform.normalize) {
+      if (transform.norm_bias != nullptr) {
+        const float mean = __fdividef(sum_over_head(quad.x + quad.y + quad.z + quad.w, 1 << shift), dim);
+        if (inside) quad = add_times(quad, -mean, {1, 1, 1, 1});
+      }
+      const float mean_square = across_heads ? *transform.mean_squares.row(blockIdx.x)
+                                             : __fdividef(sum_over_head(dot(quad, quad), 1 << shift), dim);
+      const float factor = rsqrtf(mean_square + transform.epsilon);
+      quad = add_times(norm_bias, factor, times(quad, weight));
     }
-    const float mean_square = across_heads ? *transform.mean_squares.row(blockIdx.x)
-                                           : __fdividef(sum_over_head(dot(quad, quad), 1 << shift), dim);
-    const float factor = rsqrtf(mean_square + transform.epsilon);
-    quad = add_times(norm_bias, factor, times(quad, weight));
-  }
-  float v[] = {quad.x, quad.y, quad.z, quad.w};
-  quad_at(exchange, 4 * threadIdx.x) = quad;
-  __syncthreads();
+    float v[] = {quad.x, quad.y, quad.z, quad.w};
+    quad_at(exchange, 4 * threadIdx.x) = quad;
+    __syncthreads();
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    if (partners[i] >= 0) v[i] = (v[i] * cosines[i] + exchange[partners[i]] * sines[i]) * rope.magnitude;
-  }
+    for (int i = 0; i < 4; ++i) {
+      if (partners[i] >= 0) v[i] = (v[i] * cosines[i] + exchange[partners[i]] * sines[i]) * rope.magnitude;
+    }
 
-  if (transform.rounding != HeadRounding::kNone) {
-    const bool spreads = transform.starts_rounding_with_hadamard();
-    if (spreads) hadamard(v, dim);
-    const bool to_fp4 = transform.rounding == HeadRounding::kHadamardFp4;
-    const MiniFloat type = to_fp4 ? e2m1() : e4m3();
-    const float scale = scale_of_run(v, to_fp4 ? 32 : spreads ? 128 : 64, type);
+    if (transform.rounding != HeadRounding::kNone) {
+      const bool spreads = transform.starts_rounding_with_hadamard();
+      if (spreads) hadamard(v, dim);
+      const bool to_fp4 = transform.rounding == HeadRounding::kHadamardFp4;
+      const MiniFloat type = to_fp4 ? e2m1() : e4m3();
+      const float scale = scale_of_run(v, to_fp4 ? 32 : spreads ? 128 : 64, type);
 #pragma unroll
-    for (float& value : v) value = spreads || in_head < rope.first ? type.round(value, scale) : value;
-  }
-  const uint2 as_bf16{pack_bf16(v[0], v[1]), pack_bf16(v[2], v[3])};
-  const int cached = transform.cache_column + column;
-  if (cache.fp8_width > 0) {
-    const float scale = scale_of_run(v, kCacheScaleRun, e4m3());
-    if (inside && cached < cache.fp8_width) {
-      if (cached % kCacheScaleRun == 0) *cache.scale_at(entry, cached) = bits_of(scale) >> 23;
-      *reinterpret_cast<uchar4*>(cache.code_at(entry, cached)) = {to_e4m3(v[0], scale), to_e4m3(v[1], scale),
-                                                                  to_e4m3(v[2], scale), to_e4m3(v[3], scale)};
+      for (float& value : v) value = spreads || in_head < rope.first ? type.round(value, scale) : value;
     }
+    const uint2 as_bf16{pack_bf16(v[0], v[1]), pack_bf16(v[2], v[3])};
+    const int cached = transform.cache_column + column;
+    if (cache.fp8_width > 0) {
+      const float scale = scale_of_run(v, kCacheScaleRun, e4m3());
+      if (inside && cached < cache.fp8_width) {
+        if (cached % kCacheScaleRun == 0) *cache.scale_at(entry, cached) = bits_of(scale) >> 23;
+        *reinterpret_cast<uchar4*>(cache.code_at(entry, cached)) = {to_e4m3(v[0], scale), to_e4m3(v[1], scale),
+                                                                    to_e4m3(v[2], scale), to_e4m3(v[3], scale)};
+      }
+    }
+    if (!inside) continue;
+    if (entry != nullptr && cached >= cache.fp8_width)
+      *reinterpret_cast<uint2*>(cache.bf16_at(entry, cached)) = as_bf16;
+    quad_at(x.row(blockIdx.x), column) = {v[0], v[1], v[2], v[3]};
+    if (transform.copy != nullptr)
+      *reinterpret_cast<uint2*>(transform.copy + static_cast<size_t>(blockIdx.x) * x.width + column) = as_bf16;
   }
-  if (!inside) continue;
-  if (entry != nullptr && cached >= cache.fp8_width) *reinterpret_cast<uint2*>(cache.bf16_at(entry, cached)) = as_bf16;
-  quad_at(x.row(blockIdx.x), column) = {v[0], v[1], v[2], v[3]};
-  if (transform.copy != nullptr)
-    *reinterpret_cast<uint2*>(transform.copy + static_cast<size_t>(blockIdx.x) * x.width + column) = as_bf16;
-}
 }
 
 // RoPE alone, in place, with a block for each token. Its heads share the angles, and the other columns are not touched.
@@ -233,7 +235,8 @@ void transform_heads(Queue queue, const Step& step, const TransformedHeads* part
   }
   for (int i = taken; i < kMostTransformsAtOnce; ++i) all.first_blocks[i] = blocks;
   if (taken > 0)
-    launch("transforming heads", transform_kernel, queue, dim3(parts[0].x.count, blocks), kTransformThreads, 0, step, all);
+    launch("transforming heads", transform_kernel, queue, dim3(parts[0].x.count, blocks), kTransformThreads, 0, step,
+           all);
 }
 
 void compress(Queue queue, const Step& step, const Compression& compression, Rows out) {
@@ -245,7 +248,8 @@ void remember(Queue queue, const Step& step, const RecentRows& rows) {
   if (step.snapshot_count > 0 && rows.snapshot_offset >= 0) {
     launch("taking snapshots", snapshot_kernel, queue, dim3(rows.capacity, step.snapshot_count), 64, 0, step, rows);
   }
-  launch("updating a ring", remember_kernel, queue, step.count, lesser(round_up(rows.row_bytes / 16, kWarp), 1024), 0, step, rows);
+  launch("updating a ring", remember_kernel, queue, step.count, lesser(round_up(rows.row_bytes / 16, kWarp), 1024), 0,
+         step, rows);
 }
 
 }  // namespace tandem::cuda

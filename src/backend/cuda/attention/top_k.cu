@@ -67,12 +67,12 @@ __device__ void keep_best_as_team(Team team, const float* row, int entries, int 
              [&](uint32_t place, int i, float /*score*/) { selected[place] = begin + i; });
 }
 
-// Grid y runs over tokens. A team, or a block alone, writes the indices of its `keep` best scores in ascending order. Of those that tie with
-// the lowest, the earliest stay.
+// Grid y runs over tokens. A team, or a block alone, writes the indices of its `keep` best scores in ascending order.
+// Of those that tie with the lowest, the earliest stay.
 //
-// A radix search reads its values four times, so a lone block first cuts a long row down to a shortlist. The row is dealt out to
-// 4,096 groups, and the `keep`-th highest of their maxima cannot be above the lowest score that stays. Few more than
-// `keep` scores reach it. If too many do, as when most are equal, the whole row is searched after all.
+// A radix search reads its values four times, so a lone block first cuts a long row down to a shortlist. The row is
+// dealt out to 4,096 groups, and the `keep`-th highest of their maxima cannot be above the lowest score that stays. Few
+// more than `keep` scores reach it. If too many do, as when most are equal, the whole row is searched after all.
 __global__ void __launch_bounds__(kMostThreads)
     keep_best_kernel(Step step, IndexerTopK selection, int first_token, Rows scores, Teams teams) {
   __shared__ __align__(16) float listed[kShortlist];
@@ -116,8 +116,8 @@ __global__ void __launch_bounds__(kMostThreads)
 void keep_best(Queue queue, const Step& step, const IndexerTopK& selection, int first_token, Rows scores) {
   const Teams teams = Teams::take(queue, scores.count, scores.width);
   const bool many_short_rows = scores.count >= queue.multiprocessors && scores.width <= 2 * kShortlist;
-  launch("selecting entries", keep_best_kernel, queue, dim3(teams.size, scores.count), many_short_rows ? 256 : kMostThreads, 0, step,
-selection, first_token, scores, teams);
+  launch("selecting entries", keep_best_kernel, queue, dim3(teams.size, scores.count),
+         many_short_rows ? 256 : kMostThreads, 0, step, selection, first_token, scores, teams);
 }
 
 }  // namespace tandem::cuda

@@ -13,7 +13,8 @@ class RegisterFeed {
  public:
   static constexpr int kSharedBytes = 0;  // of a warp
 
-  __device__ __forceinline__ RegisterFeed(const ChunkPlace& first, int hop, std::byte* /*shared*/) : at_(first), hop_(hop) {
+  __device__ __forceinline__ RegisterFeed(const ChunkPlace& first, int hop, std::byte* /*shared*/)
+      : at_(first), hop_(hop) {
     load(even_, ahead(0));
     load(odd_, ahead(1));
   }
@@ -31,7 +32,9 @@ class RegisterFeed {
   }
 
  private:
-  __device__ __forceinline__ ChunkPlace ahead(int hops) const { return {at_.shape, at_.panel, at_.index + hops * hop_}; }
+  __device__ __forceinline__ ChunkPlace ahead(int hops) const {
+    return {at_.shape, at_.panel, at_.index + hops * hop_};
+  }
 
   ChunkPlace at_;
   int hop_;

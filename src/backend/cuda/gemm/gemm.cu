@@ -184,17 +184,13 @@ void gemm(const Queue& queue, Product product, RoundedRows x, const GemmOutput& 
   require(matrix.format != Format::kNvfp4 || matrix.scale_shift == kWholeRowShift, "NVFP4 has one global scale a row");
   const int own_panels = out.kind == GemmOutput::kSwiglu ? 1 : kWarpPanels;
   int warps = product.group_rows > kMostWarps / 2 * own_panels * kPanelRows ? kMostWarps : kMostWarps / 2;
-  const auto grid = [&] {
-    return dim3(product.blocks(warps * own_panels), product.tiles(),
-                product.experts.slices);
-  };
+  const auto grid = [&] { return dim3(product.blocks(warps * own_panels), product.tiles(), product.experts.slices); };
   // A small product is cut finer, until it fills the GPU.
   const auto leaves_idle = [&] { return 5 * grid().x * grid().y * grid().z < 4 * queue.multiprocessors; };
   const bool stages = warps == kMostWarps && product.tile_tokens == kWideTile && suits_staging(matrix);
   if (stages && !(product.is_dense() && leaves_idle())) return staged_gemm(queue, grid(), product, x, out);
   if (leaves_idle()) warps = kMostWarps / 2;
-  while (product.is_dense() && product.tile_tokens > kRunTokens && leaves_idle())
-    product.tile_tokens /= 2;
+  while (product.is_dense() && product.tile_tokens > kRunTokens && leaves_idle()) product.tile_tokens /= 2;
   const auto& kernels = product.tile_tokens <= kShortTile ? kForShortTiles : kForWideTiles;
   launch("a GEMM", kernels[static_cast<size_t>(matrix.format)], queue, grid(), warps * kWarp,
          2 * product.tile_tokens * kChunkColumns * sizeof(Bf16), product, x, out);

@@ -25,7 +25,7 @@ enum Projection : uint8_t { kGate, kUp, kDown };
 // scratch memory, where group_kernel has filled them.
 struct ExpertProduct {
   const ExpertTile* tiles = nullptr;
-  int tile_count = 0;  // 0 for a dense product
+  int tile_count = 0;               // 0 for a dense product
   const int* input_rows = nullptr;  // the row of x for each row of the output; optional
   int slice = 0;
   int slices = 1;  // consecutive ones of one shape. Each has as many rows of the output, and of x without `input_rows`.
@@ -45,17 +45,15 @@ struct Product {
   ExpertProduct experts;
 
   [[nodiscard]] TANDEM_INLINE bool is_dense() const { return experts.tile_count == 0; }
-  [[nodiscard]] int tiles() const {
-    return is_dense() ? ceil_div(tokens, tile_tokens) : experts.tile_count;
-  }
+  [[nodiscard]] int tiles() const { return is_dense() ? ceil_div(tokens, tile_tokens) : experts.tile_count; }
   // That cover the matrix, if each takes this many panels.
   [[nodiscard]] int blocks(int panels) const {
     return matrix.rows / group_rows * ceil_div(ceil_div(group_rows, kPanelRows), panels);
   }
 };
 
-// A product's input: BF16, padded with zeros to blocks of 32 columns, and reordered so that a lane gets its operand for a
-// block in one 16-byte load.
+// A product's input: BF16, padded with zeros to blocks of 32 columns, and reordered so that a lane gets its operand for
+// a block in one 16-byte load.
 struct RoundedRows {
   Bf16* data;
   int count;

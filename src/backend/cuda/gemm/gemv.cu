@@ -18,8 +18,10 @@ using ChunkFeed = std::conditional_t<uses_ring<F, Tile>(), RingFeed<F>, Register
 
 // That a multiprocessor has registers for.
 template <class F, int Tile>
-constexpr int kResidentWarps =
-    Tile > kNarrowTile || std::same_as<F, F32Format> || (HeldFormat<F> && !uses_ring<F, Tile>()) ? kMostWarps : 24;
+constexpr int kResidentWarps = Tile > kNarrowTile || std::same_as<F, F32Format> ||
+                                       (HeldFormat<F> && !uses_ring<F, Tile>())
+                                   ? kMostWarps
+                                   : 24;
 
 // A lane's inputs of one chunk, for a token of each octet.
 template <int Octets>
@@ -29,7 +31,9 @@ struct OctetInputs {
   __device__ __forceinline__ OctetInputs(const uint4* const (&x)[Octets], int tokens, const ChunkPlace& at) {
 #pragma unroll
     for (int i = 0; i < kChunkBlocks * Octets; ++i)
-      of[i / Octets][i % Octets] = at.has_block(i / Octets) && (i % Octets == 0 || i % Octets * 8 < tokens) ? x[i % Octets][4 * at.block(i / Octets)] : uint4{};
+      of[i / Octets][i % Octets] = at.has_block(i / Octets) && (i % Octets == 0 || i % Octets * 8 < tokens)
+                                       ? x[i % Octets][4 * at.block(i / Octets)]
+                                       : uint4{};
   }
 };
 
@@ -93,8 +97,8 @@ struct WarpLayout {
   int panels;       // of each matrix; a power of two
 };
 
-// GEMV, and GEMM for tiles of up to 32 tokens, which are bound by reading the weights. The warps of a panel add up their
-// sums in shared memory. For SwiGLU, the second half of the warps takes the up projection.
+// GEMV, and GEMM for tiles of up to 32 tokens, which are bound by reading the weights. The warps of a panel add up
+// their sums in shared memory. For SwiGLU, the second half of the warps takes the up projection.
 //
 // The first loads start before the previous kernel has ended, except where that kernel says which experts are picked.
 // What comes after is kept short, as fetching instructions takes long while the memory is busy.
@@ -108,7 +112,9 @@ __global__ void __launch_bounds__(kResidentWarps<F, Tile>* kWarp, 1)
   extern __shared__ uint4 shared[];
   const auto memory_of = [&](int warp) { return reinterpret_cast<std::byte*>(shared) + warp * kWarpBytes; };
   // Each token's sums, and then its squares.
-  const auto sums_of = [&](int warp, int token) { return reinterpret_cast<float*>(memory_of(warp)) + token * (kPanelRows + 4); };
+  const auto sums_of = [&](int warp, int token) {
+    return reinterpret_cast<float*>(memory_of(warp)) + token * (kPanelRows + 4);
+  };
   const bool starts_early = product.is_dense() || product.experts.projection == kDown;
   if (!starts_early) await_earlier_kernels();
   const Work work(product, layout.panels, blockIdx);
@@ -209,7 +215,8 @@ struct KernelOf {
 
   template <class F>
   Entry operator()(F) const {
-    return {gemv_kernel<KernelFormat<F>, Tile, Input>, ChunkFeed<KernelFormat<F>, Tile>::kSharedBytes, kResidentWarps<KernelFormat<F>, Tile>};
+    return {gemv_kernel<KernelFormat<F>, Tile, Input>, ChunkFeed<KernelFormat<F>, Tile>::kSharedBytes,
+            kResidentWarps<KernelFormat<F>, Tile>};
   }
 };
 
@@ -228,8 +235,8 @@ void start(const Queue& queue, const Product& product, const Input& input, const
   const int warps = greater(matrices << shift, panels > resident ? 4 : 8);
   const WarpLayout layout{shift, warps / matrices >> shift};
   launch("a GEMV", kernel, queue, dim3(product.blocks(layout.panels), product.tiles(), product.experts.slices),
-         warps * kWarp, warps * greater<int>(ring_bytes, sizeof(float) * Tile * (kPanelRows + 4)), product, input, layout,
-         out);
+         warps * kWarp, warps * greater<int>(ring_bytes, sizeof(float) * Tile * (kPanelRows + 4)), product, input,
+         layout, out);
 }
 
 }  // namespace

@@ -81,7 +81,11 @@ void linear(Queue queue, const Matrix& matrix, const LinearInput& input, Rows ou
   const RoundedRows rounded = RoundedRows::take(queue, x.count, x.width);
   round_rows(queue, input, nullptr, rounded);
   if (!suits_gemm(queue, matrix, x.count))
-    return gemv(queue, product(x.count <= kNarrowTile ? kNarrowTile : x.count <= 2 * kNarrowTile ? 2 * kNarrowTile : kShortTile), rounded, GemmOutput::floats(out));
+    return gemv(queue,
+                product(x.count <= kNarrowTile       ? kNarrowTile
+                        : x.count <= 2 * kNarrowTile ? 2 * kNarrowTile
+                                                     : kShortTile),
+                rounded, GemmOutput::floats(out));
   require(vectorizable(out), "rows of a product are aligned");
   gemm(queue, product(kWideTile), rounded, GemmOutput::floats(out));
 }

@@ -24,8 +24,8 @@ struct FoldedChunk : Chunk<F> {
   }
 };
 
-// An FP8 chunk's scale is a power of two, which goes into its codes exactly, times a rest. The sums are kept in units of
-// the latest rest. Where the scales are powers of two, as DeepSeek's are, that unit never changes.
+// An FP8 chunk's scale is a power of two, which goes into its codes exactly, times a rest. The sums are kept in units
+// of the latest rest. Where the scales are powers of two, as DeepSeek's are, that unit never changes.
 template <>
 struct FoldedChunk<Fp8Format> : Chunk<Fp8Format> {
   uint32_t factor = 0;
@@ -129,13 +129,13 @@ __global__ void __launch_bounds__(kThreads, 1)
   const Work work(product, own_panels * kMostWarps, place_of_block(product));
   if (work.count == 0) return;
   const int first_panel = work.first_panel + warp_index() * own_panels;
-  Stager<F> stager{{work.panel(product, first_panel, work.weights),
-                    gated ? work.panel(product, first_panel, work.up_weights)
-                          : work.panel(product, first_panel + 1, work.weights)},
-                   reinterpret_cast<const uint4*>(x.data),
-                   {},
-                   shared,
-                   reinterpret_cast<std::byte*>(shared + 2 * kStagePieces) + warp_index() * kWarpPanels * kChunkBytes<F>};
+  Stager<F> stager{
+      {work.panel(product, first_panel, work.weights),
+       gated ? work.panel(product, first_panel, work.up_weights) : work.panel(product, first_panel + 1, work.weights)},
+      reinterpret_cast<const uint4*>(x.data),
+      {},
+      shared,
+      reinterpret_cast<std::byte*>(shared + 2 * kStagePieces) + warp_index() * kWarpPanels * kChunkBytes<F>};
   FoldedChunk<F> weights[kWarpPanels];
 #pragma unroll
   for (int p = 0; p < kWarpPanels; ++p) {

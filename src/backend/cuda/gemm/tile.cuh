@@ -48,8 +48,8 @@ __device__ __forceinline__ void for_each_token(const Accumulators<Octets>& sums,
 }
 
 template <int Octets>
-__device__ __forceinline__ void write_sums(const Accumulators<Octets>& sums, const Work& work, int matrix_rows, int first_panel,
-                                           const GemmOutput& out) {
+__device__ __forceinline__ void write_sums(const Accumulators<Octets>& sums, const Work& work, int matrix_rows,
+                                           int first_panel, const GemmOutput& out) {
   const int row = first_panel * kPanelRows + first_row();
   const int rows = min(work.end_panel * kPanelRows, matrix_rows);
   const size_t start = static_cast<size_t>(work.first) * out.stride;

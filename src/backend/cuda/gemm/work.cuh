@@ -16,7 +16,8 @@ struct Work {
   int end_panel;
   int x_column;
 
-  __device__ __forceinline__ Work(const Product& product, int block_panels, uint3 block) : weights(product.matrix.data) {
+  __device__ __forceinline__ Work(const Product& product, int block_panels, uint3 block)
+      : weights(product.matrix.data) {
     const ExpertProduct& experts = product.experts;
     if (product.is_dense()) {
       first = block.y * product.tile_tokens;
@@ -72,7 +73,8 @@ __device__ __forceinline__ float fast_swiglu(float gate, float up, float limit) 
 }
 
 inline bool vectorizable(const LinearInput& input) {
-  return vectorizable(input.x) && reinterpret_cast<uintptr_t>(input.operands) % 16 == 0 && input.operand_stride % 4 == 0;
+  return vectorizable(input.x) && reinterpret_cast<uintptr_t>(input.operands) % 16 == 0 &&
+         input.operand_stride % 4 == 0;
 }
 
 // The type that a format's kernels are instantiated for.
