@@ -15,7 +15,7 @@ if(SKBUILD)
       file(COPY_FILE "${library}" "${destination}/${name}")
     endforeach()
   ]])
-  foreach(package libfmt-dev libhwloc-dev libpcre2-dev libutf8proc-dev libyaml-cpp-dev nlohmann-json3-dev
+  foreach(package libfmt-dev libhwloc-dev libpcre2-dev libutf8proc-dev libxxhash-dev libyaml-cpp-dev nlohmann-json3-dev
       libboost1.81-dev libboost-dev)
     file(REAL_PATH "/usr/share/doc/${package}/copyright" licence)
     install(FILES "${licence}" DESTINATION "${root}/share/doc/tandem/licences" RENAME "${package}" OPTIONAL)

@@ -16,7 +16,7 @@ for kind in "$@"; do
   left_out=()
   [[ $kind == thread ]] || left_out=(-k 'not (limit_on_open_files and hard)')
   .deps/venv/bin/python -m pytest -q -r f "${left_out[@]}" tests/cli tests/tools/test_gsm8k.py tests/server/test_protocols.py \
-    tests/models/test_{bad_checkpoints,preemption,prefix_cache,ranks}.py
+    tests/models/test_{bad_checkpoints,preemption,prefix_cache,prefixes_on_disk,ranks}.py
   .deps/venv/bin/python -m pytest -q -r f tests/server/test_grammars.py -k 'mask_made or test_schema'
   .deps/venv/bin/python tests/soak.py --minutes 0.5 --ignore-memory
 done

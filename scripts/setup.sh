@@ -42,7 +42,7 @@ add_browser() {
 
 # "a|b" is satisfied by either, and installs the first.
 packages=(g++ cmake ninja-build patch pkg-config python3-venv ca-certificates "$(boost_package)" nlohmann-json3-dev
-  libfmt-dev libhwloc-dev libpcre2-dev libutf8proc-dev libssl-dev libyaml-cpp-dev
+  libfmt-dev libhwloc-dev libpcre2-dev libutf8proc-dev libssl-dev libxxhash-dev libyaml-cpp-dev
   'libcurl4-openssl-dev|libcurl4-gnutls-dev')
 python_sets=()
 with_cuda=false

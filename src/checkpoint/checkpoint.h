@@ -6,6 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "base/file.h"
+
 namespace tandem {
 
 struct TensorInfo {
@@ -64,6 +66,8 @@ class Checkpoint {
   // Throws if a file has been written to, replaced or removed since its header was read. read() checks the file that
   // it reads from, and this checks all of them, for the end of loading.
   virtual void require_unchanged() const {}
+  // Of the files, as they were when their headers were read.
+  [[nodiscard]] virtual std::vector<FileVersion> file_versions() const { return {}; }
 
   // The folder or file, for messages.
   [[nodiscard]] virtual std::string location() const = 0;

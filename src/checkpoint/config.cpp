@@ -166,6 +166,8 @@ std::vector<std::string> Config::keys() const {
   return keys;
 }
 
+std::string Config::dump() const { return node_->object->dump(-1, ' ', false, Json::error_handler_t::replace); }
+
 Config Config::with(const std::string& key, Json value) const {
   Json object = *node_->object;
   object[key] = std::move(value);

@@ -36,6 +36,8 @@ class Config {
   [[nodiscard]] Config under(std::string_view prefix) const;
   // Includes those whose value is null.
   [[nodiscard]] std::vector<std::string> keys() const;
+  // As JSON with sorted keys.
+  [[nodiscard]] std::string dump() const;
 
   // Changed copies. Messages about them name this config's file and section.
   [[nodiscard]] Config with(const std::string& key, nlohmann::json value) const;

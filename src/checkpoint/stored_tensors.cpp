@@ -34,6 +34,13 @@ void StoredTensors::require_unchanged() const {
   for (const File& file : files_) require_version(file.name(), file.version());
 }
 
+std::vector<FileVersion> StoredTensors::file_versions() const {
+  std::vector<FileVersion> versions;
+  versions.reserve(files_.size());
+  for (const File& file : files_) versions.push_back(file.version());
+  return versions;
+}
+
 std::vector<std::string> StoredTensors::names() const {
   std::vector<std::string> names;
   names.reserve(entries_.size());

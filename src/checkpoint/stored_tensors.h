@@ -19,6 +19,7 @@ class StoredTensors : public Checkpoint {
   [[nodiscard]] std::vector<std::string> unused() const override;
   void read(const TensorInfo& tensor, uint64_t offset, std::span<std::byte> destination) const override;
   void require_unchanged() const override;
+  [[nodiscard]] std::vector<FileVersion> file_versions() const override;
   [[nodiscard]] std::string location() const override { return location_.string(); }
 
   // Like find(), but the tensor does not count as used.

@@ -55,6 +55,12 @@ class UnmergedExperts final : public Checkpoint {
   void require_unchanged() const override {
     for (const auto& [name, entry] : tensors_) require_version(entry.info.file, entry.version);
   }
+  [[nodiscard]] std::vector<FileVersion> file_versions() const override {
+    std::vector<FileVersion> versions;
+    versions.reserve(tensors_.size());
+    for (const auto& [name, entry] : tensors_) versions.push_back(entry.version);
+    return versions;
+  }
   [[nodiscard]] std::string location() const override { return folder_.string(); }
   [[nodiscard]] Container container() const override { return Container::kConverted; }
 

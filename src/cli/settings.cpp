@@ -205,6 +205,10 @@ FlagGroup limit_flags(Settings& s) {
            [&](Value v) { s.engine.prefix_ram_bytes = static_cast<size_t>(1e9 * v.number(0, 1e6)); }},
           {"--hicache-ratio RATIO", "The same as a multiple of the attention state; the size overrides it",
            [&](Value v) { s.engine.prefix_ram_ratio = v.number(0, 1e6); }},
+          {"--prefix-cache-dir DIR", "Also keep prefixes in this folder, so that they outlive a restart",
+           [&](Value v) { s.engine.prefix_dir = v.path(); }},
+          {"--prefix-cache-disk-size GB", "The most that they take there (default 50)",
+           [&](Value v) { s.engine.prefix_disk_bytes = static_cast<uint64_t>(1e9 * v.number(0, 1e6)); }},
           {"--watchdog-timeout SECONDS", "Exit if one step takes longer (default 300)",
            [&](Value v) { s.engine.watchdog_seconds = v.number(0.001, 1e9); }},
       }};

@@ -1,6 +1,7 @@
 #include "engine/engine.h"
 
 #include <condition_variable>
+#include <deque>
 #include <mutex>
 #include <thread>
 #include <utility>
@@ -10,18 +11,32 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "engine/activity_meter.h"
+#include "engine/archive/prefix_archive.h"
 #include "engine/scheduler/scheduler.h"
 
 namespace tandem {
 namespace {
 
 constexpr double kActivitySeconds = 0.25;  // from one reading to the next
+// How long a request's prefix may be brought from disk between two steps: a share of the step's time, and a minimum.
+constexpr double kRestoringPerStep = 0.4;
+constexpr double kLeastRestoringSeconds = 0.005;
+
+std::optional<PrefixFolder> open_prefix_folder(const EngineOptions& options) {
+  if (!options.prefix_dir) return std::nullopt;
+  if (!options.prefix_cache || options.deterministic) {
+    fail("--prefix-cache-dir has nothing to keep with {}; drop one of them",
+         options.prefix_cache ? "--enable-deterministic-inference" : "--disable-radix-cache");
+  }
+  return PrefixFolder(*options.prefix_dir, options.prefix_disk_bytes);
+}
 
 class Engine final : public Generator {
  public:
   Engine(const EngineOptions& options, FatalHandler on_fatal)
       : on_fatal_(std::move(on_fatal)),
         slice_seconds_(options.prefill_slice_seconds),
+        prefix_folder_(open_prefix_folder(options)),
         instance_(options, open_model(options), [this](const std::string& reason) { report(reason); }),
         scheduler_(instance_.plan(), instance_.info().step_tokens),
         thread_([this](const std::stop_token& stop) { serve(stop); }) {}
@@ -68,12 +83,27 @@ class Engine final : public Generator {
     CancelFlag cancel;
   };
 
+  std::unique_ptr<PrefixArchive> open_archive() {
+    if (!prefix_folder_) return nullptr;
+    if (!instance_.plan().prefixes.enabled) {
+      log::warning("--prefix-cache-dir has no effect, as no prefix is reused");
+      return nullptr;
+    }
+    scheduler_.set_on_end([this](const Sequence& sequence) {
+      archive_->save(sequence.lease.salt(), sequence.tokens().first(sequence.computed), sequence.prompt_tokens());
+    });
+    return std::make_unique<PrefixArchive>(*prefix_folder_, instance_, scheduler_, [this] {
+      const std::lock_guard lock(mutex_);
+      arrived_.notify_one();
+    });
+  }
+
   // Sleeps while there is nothing to do.
   void take_arrivals(const std::stop_token& stop) {
     std::unique_lock lock(mutex_);
     if (scheduler_.idle()) {
-      arrived_.wait(lock, stop, [&] { return !arrivals_.empty() || flush_wanted_ || floor_ == FloorState::kWanted; });
-      if (arrivals_.empty() && floor_ == FloorState::kWanted) {
+      arrived_.wait(lock, stop, [&] { return !arrivals_.empty() || flush_wanted_ || floor_ == FloorState::kWanted || (archive_ && archive_->has_errands()); });
+      if (arrivals_.empty() && restoring_.empty() && floor_ == FloorState::kWanted) {
         floor_ = FloorState::kTried;
         lock.unlock();
         measure_floor();
@@ -81,12 +111,40 @@ class Engine final : public Generator {
       }
       free_since_ = monotonic_seconds();
     }
-    if (std::exchange(flush_wanted_, false)) scheduler_.flush_cache();
+    if (std::exchange(flush_wanted_, false)) {
+      scheduler_.flush_cache();
+      if (archive_) archive_->flush();
+    }
     std::vector<Arrival> arrivals = std::exchange(arrivals_, {});
     lock.unlock();
     for (Arrival& arrival : arrivals) {
-      scheduler_.add(std::move(arrival.request), std::move(arrival.sink), std::move(arrival.cancel));
+      if (archive_ && archive_->restore(arrival.request, arrival.cancel)) {
+        restoring_.push_back(std::move(arrival));
+      } else {
+        schedule(arrival);
+      }
     }
+  }
+
+  void schedule(Arrival& arrival) {
+    scheduler_.add(std::move(arrival.request), std::move(arrival.sink), std::move(arrival.cancel));
+  }
+
+  void schedule_restored(size_t count) {
+    for (; count > 0; --count, restoring_.pop_front()) schedule(restoring_.front());
+  }
+
+  void serve_archive() {
+    archive_->run_errands(std::max(kRestoringPerStep * std::exchange(step_seconds_, 0), kLeastRestoringSeconds));
+    schedule_restored(archive_->take_restored());
+  }
+
+  void fail_all(const std::string& reason) {
+    for (const Arrival& arrival : std::exchange(restoring_, {})) {
+      if (!*arrival.cancel) arrival.sink({.finish = Finish::kFailed, .error = reason});
+      *arrival.cancel = true;  // which stops the reading
+    }
+    scheduler_.fail_all(reason);
   }
 
   void step() {
@@ -98,7 +156,7 @@ class Engine final : public Generator {
     }
     const double start = monotonic_seconds();
     if (batch.unwanted) {
-      batch.should_pause = [this, start, others_wait = scheduler_.others_wait()] {
+      batch.should_pause = [this, start, others_wait = scheduler_.others_wait() || !restoring_.empty()] {
         const std::lock_guard lock(mutex_);
         return monotonic_seconds() - start >= slice_seconds_ && (others_wait || !arrivals_.empty());
       };
@@ -110,6 +168,7 @@ class Engine final : public Generator {
       samples = instance_.draw(batch);
     }
     const double end = monotonic_seconds();
+    step_seconds_ = end - start;
     meter_.count_step(batch, paused, end - start, start - std::exchange(free_since_, end));
     if (paused) {
       scheduler_.pause(std::move(batch), end - start);
@@ -142,7 +201,7 @@ class Engine final : public Generator {
     const PrefixCache& prefixes = scheduler_.cache();
     const std::lock_guard lock(mutex_);
     stats_ = {.running = scheduler_.running(),
-              .waiting = scheduler_.waiting(),
+              .waiting = scheduler_.waiting() + static_cast<int>(restoring_.size()),
               .used_tokens = info().pool_tokens - prefixes.available_pages() * kPageTokens,
               .idle_prefix_tokens = prefixes.idle_pages() * kPageTokens,
               .ram_prefix_tokens = prefixes.pages_in_ram() * kPageTokens,
@@ -161,19 +220,23 @@ class Engine final : public Generator {
     for (bool last = false; !last;) {
       last = stop.stop_requested();
       take_arrivals(stop);
-      if (failure || last) {
-        scheduler_.fail_all(failure.value_or("the server is stopping"));
-        continue;
-      }
       try {
+        if (failure || last) {
+          fail_all(failure.value_or("the server is stopping"));
+          if (archive_ && !failure) archive_->finish_saving();
+          continue;
+        }
+        if (archive_) serve_archive();
         step();
         update_activity();
       } catch (const std::exception& error) {
         failure = error.what();
-        scheduler_.fail_all(*failure);
+        if (archive_) archive_->close();
+        fail_all(*failure);
         report(*failure);
       }
     }
+    if (archive_) archive_->close();
   }
 
   void report(const std::string& reason) {
@@ -183,8 +246,11 @@ class Engine final : public Generator {
   FatalHandler on_fatal_;
   double slice_seconds_;
   std::atomic<bool> reported_{false};
+  std::optional<PrefixFolder> prefix_folder_;
   Instance instance_;
   Scheduler scheduler_;
+  std::deque<Arrival> restoring_;  // whose prefixes the archive is looking for
+  double step_seconds_ = 0;
   ActivityMeter meter_{instance_};
   double pauses_ = 0;
   double free_since_ = 0;  // the end of the last step, or of sleep
@@ -196,6 +262,7 @@ class Engine final : public Generator {
   FloorState floor_ = FloorState::kUnwanted;
   EngineStats stats_;
   Activity activity_ = meter_.read();
+  std::unique_ptr<PrefixArchive> archive_ = open_archive();  // its threads use mutex_ and arrived_
   std::jthread thread_;
 };
 

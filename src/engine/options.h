@@ -49,6 +49,8 @@ struct EngineOptions {
   bool prefix_cache = true;
   std::optional<size_t> prefix_ram_bytes;  // --hicache-size
   std::optional<double> prefix_ram_ratio;  // --hicache-ratio, to the attention state; the size overrides it
+  std::optional<std::filesystem::path> prefix_dir;
+  uint64_t prefix_disk_bytes = 50'000'000'000;
   double watchdog_seconds = 300;
 };
 

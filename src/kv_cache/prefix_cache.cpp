@@ -68,9 +68,18 @@ int PrefixCache::known(const Lease& lease, std::span<const int32_t> tokens) {
   return in_pages > 0 ? in_pages - in_pages % stride() : 0;
 }
 
-bool PrefixCache::acquire(Lease& lease, std::span<const int32_t> reused, int length, int slot,
-                          std::vector<StateMove>& moves) {
-  std::vector<Node*> path = find_path(lease.salt_, reused);
+std::vector<PrefixCache::Whereabouts> PrefixCache::locate(const std::string& salt, std::span<const int32_t> tokens) {
+  std::vector<Whereabouts> pages;
+  for (const Node* node : find_pages(salt, tokens)) {
+    const StatePlace place =
+        node->page >= 0 ? StatePlace{StatePlace::kPage, node->page} : StatePlace{StatePlace::kRamPage, node->ram_page};
+    pages.push_back({place, node->snapshot, node->is_tip});
+  }
+  return pages;
+}
+
+// Leaves room for the lease to grow to `length`.
+bool PrefixCache::take_path(Lease& lease, std::vector<Node*> path, int length, std::vector<StateMove>& moves) {
   const auto in_use = std::ranges::count_if(path, [](const Node* node) { return node->users > 0; });
   if (ceil_div(length, kPageTokens) - in_use > available_pages()) return false;
 
@@ -84,12 +93,24 @@ bool PrefixCache::acquire(Lease& lease, std::span<const int32_t> reused, int len
     if (node->snapshot >= 0 && !node->is_tip) renew_snapshot(*node, /*is_tip=*/false);
     lease.pages_.push_back(node->page);
   }
-  if (!path.empty() && plan_.snapshots > 0) {
-    renew_snapshot(*path.back(), /*is_tip=*/true);
-    moves.push_back({StateMove::kSnapshotToSlot, path.back()->snapshot, slot});
-  }
   lease.nodes_ = std::move(path);
+  return true;
+}
+
+bool PrefixCache::acquire(Lease& lease, std::span<const int32_t> reused, int length, int slot,
+                          std::vector<StateMove>& moves) {
+  if (!take_path(lease, find_path(lease.salt_, reused), length, moves)) return false;
+  if (!lease.nodes_.empty() && plan_.snapshots > 0) {
+    renew_snapshot(*lease.nodes_.back(), /*is_tip=*/true);
+    moves.push_back({StateMove::kSnapshotToSlot, lease.nodes_.back()->snapshot, slot});
+  }
   return grow(lease, length, moves);
+}
+
+bool PrefixCache::hold(Lease& lease, std::span<const int32_t> cached, int length, std::vector<StateMove>& moves) {
+  std::vector<Node*> path = find_pages(lease.salt_, cached);
+  if (path.size() * kPageTokens < cached.size()) return false;
+  return take_path(lease, std::move(path), length, moves) && grow(lease, length, moves);
 }
 
 bool PrefixCache::grow(Lease& lease, int length, std::vector<StateMove>& moves) {

@@ -43,6 +43,12 @@ class PrefixCache {
     Node* newest_snapshot_ = nullptr;  // of those that are not at a branch
   };
 
+  struct Whereabouts {
+    StatePlace page;
+    int snapshot;  // at the page's end, or -1
+    bool is_tip;
+  };
+
   PrefixCache(int pages, const PrefixPlan& plan);
 
   // What can be reused comes in multiples of this many tokens; 0 if nothing can.
@@ -51,10 +57,14 @@ class PrefixCache {
   int reusable(const Lease& lease, std::span<const int32_t> tokens);
   // How many would be, if there were a snapshot at every stride.
   int known(const Lease& lease, std::span<const int32_t> tokens);
+  // Of the cached pages that start these tokens.
+  std::vector<Whereabouts> locate(const std::string& salt, std::span<const int32_t> tokens);
 
   // Fills an empty lease with pages for `length` tokens, starting with `reused`, which is all reusable. Without
   // enough pages it changes nothing, and returns false.
   bool acquire(Lease& lease, std::span<const int32_t> reused, int length, int slot, std::vector<StateMove>& moves);
+  // The same for a lease that only adds to the tree, and so needs no snapshot. It also fails unless all of `cached` is.
+  bool hold(Lease& lease, std::span<const int32_t> cached, int length, std::vector<StateMove>& moves);
   bool grow(Lease& lease, int length, std::vector<StateMove>& moves);
   // Offers the full pages of what a sequence has computed. Where the tree has them already, the lease takes those.
   void publish(Lease& lease, std::span<const int32_t> computed);
@@ -99,6 +109,7 @@ class PrefixCache {
   static Key key_after(const std::string& salt, std::span<Node* const> path, std::span<const int32_t> tokens);
   std::vector<Node*> find_pages(const std::string& salt, std::span<const int32_t> tokens);
   std::vector<Node*> find_path(const std::string& salt, std::span<const int32_t> tokens);
+  bool take_path(Lease& lease, std::vector<Node*> path, int length, std::vector<StateMove>& moves);
   void use(Node& node);
   int take_page(std::vector<StateMove>& moves);
   void set_page(Node& node, int page);

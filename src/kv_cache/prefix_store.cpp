@@ -74,8 +74,17 @@ void PrefixStore::issue(const StateMove& move) {
   }
 }
 
-void PrefixStore::begin_step(std::span<const StateMove> moves, std::span<const Segment> segments, Step& step) {
+void PrefixStore::issue(std::span<const StateMove> moves) {
   for (const StateMove& move : moves) issue(move);
+}
+
+std::span<std::byte> PrefixStore::at(StatePlace place) const {
+  if (place.kind == StatePlace::kSnapshot) return {snapshot(place.index), state_.snapshot_bytes()};
+  return {place.kind == StatePlace::kPage ? state_.page(place.index) : page(place.index), state_.page_bytes()};
+}
+
+void PrefixStore::begin_step(std::span<const StateMove> moves, std::span<const Segment> segments, Step& step) {
+  issue(moves);
   step.snapshots = targets_.get();
   int first_row = 0;
   for (const Segment& segment : segments) {

@@ -26,6 +26,10 @@ class PrefixStore {
   // Copies the snapshots at the ends of segments straight from the slots, so a decode graph never has to take one.
   void end_step(std::span<const Segment> segments);
 
+  // For copies between steps.
+  void issue(std::span<const StateMove> moves);
+  [[nodiscard]] std::span<std::byte> at(StatePlace place) const;
+
  private:
   struct Piece {
     Buffer memory;  // the pages, then the snapshots

@@ -22,6 +22,13 @@ struct StateMove {
   int to;
 };
 
+// A page on the device, or a page or snapshot in the prefix cache's RAM.
+struct StatePlace {
+  enum Kind : uint8_t { kPage, kRamPage, kSnapshot };
+  Kind kind;
+  int index;
+};
+
 // The new tokens of one sequence.
 struct Segment {
   std::span<const int32_t> tokens;

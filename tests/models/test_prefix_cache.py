@@ -2,11 +2,9 @@
 
 import pytest
 
-from support.agreement import TOP_LOGPROBS, Transcript, assert_agrees
-from support.oracle import Prediction
+from support.prefix_scores import ask
 from support.setups import CPU, GPU, gpu_with
 from support.subject import random_tokens
-from support.workloads import SEED_DECIDES
 
 # Those with steps of 128 take snapshots at the ends of steps, and the others inside them too.
 PLACES = [
@@ -21,20 +19,6 @@ PLACES = [
     gpu_with(256).chunked(37).param("v4"),
     GPU.param("llama"),
 ]
-
-
-def ask(server, subject, setup, prompts, start, new_tokens=40):
-    """Checks every score from `start` on. Returns the whole sequences, and how much of each prompt was cached."""
-    sampling = {"max_new_tokens": new_tokens, "sampling_seed": 1, **SEED_DECIDES}
-    scoring = {"return_logprob": True, "logprob_start_len": start, "top_logprobs_num": TOP_LOGPROBS}
-    replies = server.post("/generate", {"input_ids": prompts, "sampling_params": sampling, **scoring})
-    sequences = [prompt + reply["output_ids"] for prompt, reply in zip(prompts, replies, strict=True)]
-    for prompt, reply, tokens in zip(prompts, replies, sequences, strict=True):
-        whole = subject.oracle.predict(tokens)
-        expected = Prediction(whole.logits[start:], whole.steady[start:])
-        tolerance = subject.case.tolerances[setup.rounding]
-        assert_agrees(Transcript.of_reply(prompt[start:], reply), expected, tolerance, subject.name)
-    return sequences, [reply["meta_info"]["cached_tokens"] for reply in replies]
 
 
 @pytest.mark.parametrize(("name", "setup"), PLACES)

@@ -74,6 +74,7 @@ void Scheduler::drop_finished() {
     paused_.reset();
   for (auto& sequence : running_) {
     if (!sequence->is_over() || (paused_ && sequence->paused)) continue;
+    if (on_end_ && !sequence->is_spoilt) on_end_(*sequence);
     release(*sequence);
     sequence.reset();
   }
@@ -272,6 +273,7 @@ void Scheduler::complete(std::span<const Sample> samples, double seconds) {
     if (sequence->lacks_mask) {
       preempt(std::move(sequence));
     } else if (std::ranges::any_of(own, [](const Sample& sample) { return sample.chosen.token < 0; })) {
+      sequence->is_spoilt = true;
       sequence->fail("the model's logits were not finite, or left no token to draw");
     } else {
       publish(*sequence);

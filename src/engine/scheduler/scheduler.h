@@ -23,6 +23,9 @@ class Scheduler {
   // The plan's pages must hold any one request.
   Scheduler(const MemoryPlan& plan, int step_tokens);
 
+  // Hears of each sequence that has run and is over, unless its state is in doubt.
+  void set_on_end(std::function<void(const Sequence&)> on_end) { on_end_ = std::move(on_end); }
+
   void add(Request request, EventSink sink, CancelFlag cancel);
   [[nodiscard]] bool idle() const { return running_.empty() && waiting_.empty(); }
 
@@ -43,6 +46,9 @@ class Scheduler {
   [[nodiscard]] int running() const { return static_cast<int>(running_.size()); }
   [[nodiscard]] int waiting() const { return static_cast<int>(waiting_.size()); }
   [[nodiscard]] const PrefixCache& cache() const { return cache_; }
+  // Between steps, others may use the cache too. The next batch makes whatever moves they leave pending.
+  PrefixCache& cache() { return cache_; }
+  std::vector<StateMove>& pending_moves() { return postponed_moves_; }
 
  private:
   void release(Sequence& sequence);
@@ -57,6 +63,7 @@ class Scheduler {
   void order_snapshots(Sequence& sequence);
   void publish(Sequence& sequence);
 
+  std::function<void(const Sequence&)> on_end_;
   int step_tokens_;
   bool resumes_cheaply_;  // after pre-emption
   bool saves_sparsely_;   // only at a sequence's SnapshotPoints

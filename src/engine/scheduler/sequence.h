@@ -18,6 +18,7 @@ class Sequence {
   // The prompt, and what has been generated.
   [[nodiscard]] std::span<const int32_t> tokens() const { return request_.prompt; }
   [[nodiscard]] int length() const { return static_cast<int>(request_.prompt.size()); }
+  [[nodiscard]] int prompt_tokens() const { return prompt_tokens_; }
   // The leading tokens whose logits it does not need. Only these may come from the prefix cache.
   [[nodiscard]] std::span<const int32_t> skippable_tokens() const;
   [[nodiscard]] int tokens_left() const { return length() - computed - in_step; }
@@ -47,6 +48,7 @@ class Sequence {
   bool sits_out = false;                 // it missed the latest step, waiting for its constraint
   bool has_slow_masks = false;           // its masks take longer than a step, so it waits for them first
   bool lacks_mask = false;               // its mask for the current step has not arrived yet
+  bool is_spoilt = false;  // its logits were not finite
   std::vector<SnapshotOrder> snapshots;  // those that the current step saves
   SnapshotPoints snapshot_points;
 

@@ -1,5 +1,7 @@
 #include "engine/startup/declared_model.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 
 #include "backend/cpu/cpu_backend.h"
@@ -109,6 +111,19 @@ void DeclaredModel::check(const EngineOptions& options) const {
 void DeclaredModel::require_unchanged_files() const {
   sources_.weights->require_unchanged();
   if (sources_.experts) sources_.experts->require_unchanged();
+}
+
+std::string DeclaredModel::identity() const {
+  std::string text = fmt::format("config {}\nformats {}\n", config_.dump(), names_of(by_rank_.front().parts->experts.formats()));
+  for (const Checkpoint* source : {sources_.weights.get(), sources_.experts.get()}) {
+    if (source == nullptr) continue;
+    std::vector<FileVersion> versions = source->file_versions();
+    ensure(!versions.empty() || source->container() == Container::kDummy, "real weights name their files");
+    std::ranges::sort(versions);
+    text += "weights\n";
+    for (const FileVersion& version : versions) text += fmt::format("file {}\n", fmt::join(version, " "));
+  }
+  return text;
 }
 
 Demand DeclaredModel::demand(const EngineOptions& options, std::span<const MemoryOnHand> on_hand) const {

@@ -44,6 +44,8 @@ class DeclaredModel {
   void check(const EngineOptions& options) const;
   // Called when loading ends. Throws Error if a file of weights has changed since its header was read.
   void require_unchanged_files() const;
+  // A text that differs for other weights, even under the same path, and for another config.
+  [[nodiscard]] std::string identity() const;
   [[nodiscard]] Demand demand(const EngineOptions& options, std::span<const MemoryOnHand> on_hand) const;
 
   // Rank 0 has a part of every layer, so questions about the whole model go to the first entry.
