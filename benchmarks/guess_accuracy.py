@@ -50,6 +50,7 @@ def main() -> None:
     add_tandem_arguments(parser)
     add_results_arguments(parser)
     options = parser.parse_args()
+    options.repeats = 1  # the replies are greedy
 
     flags = ("--device", "cpu", "--guess-depth", 1)
     # A server does not report its machine, so a brief benchmark does.
