@@ -102,7 +102,10 @@ class Engine final : public Generator {
   void take_arrivals(const std::stop_token& stop) {
     std::unique_lock lock(mutex_);
     if (scheduler_.idle()) {
-      arrived_.wait(lock, stop, [&] { return !arrivals_.empty() || flush_wanted_ || floor_ == FloorState::kWanted || (archive_ && archive_->has_errands()); });
+      arrived_.wait(lock, stop, [&] {
+        return !arrivals_.empty() || flush_wanted_ || floor_ == FloorState::kWanted ||
+               (archive_ && archive_->has_errands());
+      });
       if (arrivals_.empty() && restoring_.empty() && floor_ == FloorState::kWanted) {
         floor_ = FloorState::kTried;
         lock.unlock();

@@ -88,7 +88,8 @@ def test_the_files_are_as_documented(subjects, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "pattern", "index", "left"), [("llama", "*.page", 1, 128), ("v4", "*.page", 1, 0), ("v4", "*.snapshot", 0, 0)]
+    ("name", "pattern", "index", "left"),
+    [("llama", "*.page", 1, 128), ("v4", "*.page", 1, 0), ("v4", "*.snapshot", 0, 0)],
 )
 def test_a_damaged_file_is_computed_and_written_again(subjects, tmp_path, name, pattern, index, left):
     subject = subjects(name)
@@ -104,7 +105,11 @@ def test_a_damaged_file_is_computed_and_written_again(subjects, tmp_path, name, 
 def test_only_the_same_weights_config_layout_and_salt_share_files(subjects, tmp_path):
     model = shutil.copytree(subjects("llama").folder, tmp_path / "model")
     save_document(model, tmp_path)
-    for flags in (["--json-model-override-args", '{"rms_norm_eps": 0.01}'], ["--kv-cache-dtype", "fp8_e4m3"], ["--tp", 2]):
+    for flags in (
+        ["--json-model-override-args", '{"rms_norm_eps": 0.01}'],
+        ["--kv-cache-dtype", "fp8_e4m3"],
+        ["--tp", 2],
+    ):
         save_document(model, tmp_path, *flags)
     with CPU.serve(model, "--prefix-cache-dir", tmp_path) as server:
         assert compute(server, DOCUMENT, cache_salt="secret") == 0
@@ -152,7 +157,11 @@ def test_two_servers_on_one_folder(subjects, tmp_path):
     subject = subjects("v4")
     flags = ("--prefix-cache-dir", tmp_path, "--kt-cpuinfer", 1)
     prompts = [random_tokens(270, seed) for seed in range(40, 44)]
-    with CPU.serve(subject.folder, *flags) as one, CPU.serve(subject.folder, *flags) as other, ThreadPoolExecutor() as pool:
+    with (
+        CPU.serve(subject.folder, *flags) as one,
+        CPU.serve(subject.folder, *flags) as other,
+        ThreadPoolExecutor() as pool,
+    ):
         list(pool.map(lambda server: [compute(server, prompt) for prompt in prompts], (one, other)))
     with CPU.serve(subject.folder, *flags) as server:
         assert ask(server, subject, CPU, prompts, 256, new_tokens=20)[1] == [256] * 4
@@ -165,10 +174,10 @@ def test_kills_at_random_moments_while_it_writes(subjects, tmp_path):
     flags = ("--model", subject.folder, *CPU.flags, "--kt-cpuinfer", 1, "--prefix-cache-dir", tmp_path)
     for prompt in prompts:
         with serve(*flags, status=-signal.SIGKILL) as server:
-            before = set(os.listdir(tmp_path / FOLDER))
+            before = set((tmp_path / FOLDER).iterdir())
 
             def kill(server=server, before=before):
-                while set(os.listdir(tmp_path / FOLDER)) <= before and server.process.poll() is None:
+                while set((tmp_path / FOLDER).iterdir()) <= before and server.process.poll() is None:
                     pass
                 time.sleep(moments.uniform(0, 0.001))
                 server.process.kill()

@@ -34,7 +34,10 @@ class Warmer {
     constexpr long kBytesPerCheck = 2048;
     for (int panel = panels.first; panel < std::min(panels.end(), matrix.panels()); ++panel) {
       for (size_t offset = 0; offset < bytes; offset += kLineBytes) {
-        if (offset % kBytesPerCheck == 0 && ((room_ -= kBytesPerCheck) < 0 || stop_())) return false;
+        if (offset % kBytesPerCheck == 0) {
+          room_ -= kBytesPerCheck;
+          if (room_ < 0 || stop_()) return false;
+        }
         __builtin_prefetch(matrix.panel(panel) + offset, 0, 2);
       }
     }

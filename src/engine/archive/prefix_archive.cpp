@@ -39,7 +39,9 @@ class PrefixArchive::Files {
       : archive_(archive), prefix_(prefix), names_(archive.names_.of_pages(prefix.salt, prefix.tokens)) {}
 
   [[nodiscard]] size_t pages() const { return names_.size(); }
-  [[nodiscard]] bool touch(Kind kind, size_t page) const { return archive_.folder_.touch(name(kind, page), used(page)); }
+  [[nodiscard]] bool touch(Kind kind, size_t page) const {
+    return archive_.folder_.touch(name(kind, page), used(page));
+  }
 
   bool bring_back(Kind kind, size_t page) {
     buffer_.resize(archive_.port_.bytes(kind));
@@ -171,7 +173,8 @@ void PrefixArchive::flush() {
 void PrefixArchive::run_errands(double seconds) {
   const double deadline = monotonic_seconds() + seconds;
   errands_.run(0);
-  while (restoring_ > 0 && restored_ == 0 && monotonic_seconds() < deadline) errands_.run(deadline - monotonic_seconds());
+  while (restoring_ > 0 && restored_ == 0 && monotonic_seconds() < deadline)
+    errands_.run(deadline - monotonic_seconds());
 }
 
 void PrefixArchive::finish_saving() {

@@ -56,7 +56,7 @@ class PrefixArchive {
   int restoring_ = 0;
   int restored_ = 0;
   std::atomic<int> flushes_ = 0;
-  std::mutex writing_;        // held for each change to the folder
+  std::mutex writing_;       // held for each change to the folder
   bool is_failing_ = false;  // on the writer's thread: the latest write failed, and the log has said so
   JobThread writer_;
   JobThread reader_;

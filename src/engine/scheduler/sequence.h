@@ -48,7 +48,7 @@ class Sequence {
   bool sits_out = false;                 // it missed the latest step, waiting for its constraint
   bool has_slow_masks = false;           // its masks take longer than a step, so it waits for them first
   bool lacks_mask = false;               // its mask for the current step has not arrived yet
-  bool is_spoilt = false;  // its logits were not finite
+  bool is_spoilt = false;                // its logits were not finite
   std::vector<SnapshotOrder> snapshots;  // those that the current step saves
   SnapshotPoints snapshot_points;
 

@@ -114,7 +114,8 @@ void DeclaredModel::require_unchanged_files() const {
 }
 
 std::string DeclaredModel::identity() const {
-  std::string text = fmt::format("config {}\nformats {}\n", config_.dump(), names_of(by_rank_.front().parts->experts.formats()));
+  std::string text =
+      fmt::format("config {}\nformats {}\n", config_.dump(), names_of(by_rank_.front().parts->experts.formats()));
   for (const Checkpoint* source : {sources_.weights.get(), sources_.experts.get()}) {
     if (source == nullptr) continue;
     std::vector<FileVersion> versions = source->file_versions();
