@@ -27,12 +27,18 @@ class HostLink {
   using Anticipation = std::function<void(std::span<const int> guesses, const std::function<bool()>& picks_are_there)>;
 
   virtual ~HostLink() = default;
-  // For the next receive() that is issued, which must then have an Anticipation. At most kMaxGuesses.
+  // For the next receive() that is issued with an Anticipation. At most kMaxGuesses.
   virtual void send_guesses(const Pick* guesses, int count) = 0;
   // `x`, and then receive()'s `out`, may have no columns.
   virtual void send(Rows x, const Pick* picks, int picks_per_token) = 0;
   // Adds the result of `work` to `out`. What was queued since send() runs on the GPU meanwhile.
   virtual void receive(Work work, Rows out, Anticipation anticipate) = 0;
+
+  // Holds up the GPU's later operations until `wait` has returned on the host.
+  void await_host(std::function<void()> wait) {
+    send({}, nullptr, 0);
+    receive([wait = std::move(wait)](Rows /*x*/, const Pick* /*picks*/, Rows /*out*/) { wait(); }, {}, nullptr);
+  }
 };
 
 // A device's measured peak rates, in bytes or operations a second.
@@ -140,8 +146,16 @@ class Backend {
 
   // Goes from one block to the next. If there is a `block_output`, the residuals first take it in by `mixes`, [tokens,
   // kHyperMixes]. Then they are mixed into one normalised row, `out`, and `mixes` becomes the connection's own.
+  // Without `out` it stops after the first of these steps.
   virtual void mix_residuals(Rows block_output, const HyperConnection& connection, Rows residuals, Rows mixes,
                              Rows out) = 0;
+  // If there is a `block_output`, each residual takes it in, times twice the sigmoid of its column of `gates`. Then
+  // each is normalised by itself. `weight` is as wide as all of them, like `out`, which may be `residuals`.
+  virtual void add_and_norm_each(Rows block_output, Rows gates, Rows residuals, const float* weight, float epsilon,
+                                 Rows out) = 0;
+  // The sum over the residuals, of which each value is multiplied by the sigmoid of its gate.
+  virtual void gate_and_sum(Rows gates, Rows residuals, Rows out) = 0;
+  virtual void recall(const Recall& recall, Rows residuals) = 0;
 
   // `picks` is [tokens, router.picks].
   virtual void route(const Step& step, const Router& router, Rows logits, Pick* picks) = 0;

@@ -40,6 +40,7 @@ struct TensorSpec {
   std::vector<int64_t> shape;
   Fill fill = Fill::kCentred;
   float magnitude = 1;
+  bool stays_in_file = false;  // it is never loaded, and a few rows are read for each token
 };
 
 // Named tensors. Looking one up touches headers only.

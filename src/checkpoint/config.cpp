@@ -118,6 +118,15 @@ std::vector<int> Config::integers(std::string_view key) const {
   return list.get<std::vector<int>>();
 }
 
+std::vector<uint64_t> Config::large_integers(std::string_view key) const {
+  const Json list = node_->list(key);
+  for (const Json& item : list) {
+    if (!item.is_number_integer() || item.get<double>() < 0)
+      refuse(key, fmt::format("must hold 64-bit integers from 0 on, but holds {}", json_excerpt(item)));
+  }
+  return list.get<std::vector<uint64_t>>();
+}
+
 std::vector<double> Config::numbers(std::string_view key) const {
   const Json list = node_->list(key);
   for (const Json& item : list) {

@@ -26,6 +26,7 @@ class Config {
   [[nodiscard]] std::string text(std::string_view key, std::optional<std::string> fallback = {}) const;
   // A single value counts as a list of one, and an absent key as an empty list.
   [[nodiscard]] std::vector<int> integers(std::string_view key) const;
+  [[nodiscard]] std::vector<uint64_t> large_integers(std::string_view key) const;  // none is negative
   [[nodiscard]] std::vector<double> numbers(std::string_view key) const;
   [[nodiscard]] std::vector<bool> flags(std::string_view key) const;
   [[nodiscard]] std::vector<std::string> texts(std::string_view key) const;

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstring>
 #include <mutex>
+#include <shared_mutex>
 #include <unordered_map>
 #include <variant>
 
@@ -190,11 +191,11 @@ class DummyCheckpoint final : public Checkpoint {
 
  private:
   const DummyTensor& named(const std::string& name) const {
-    const std::scoped_lock lock(mutex_);
+    const std::shared_lock lock(mutex_);
     return tensors_.at(name);
   }
 
-  mutable std::mutex mutex_;
+  mutable std::shared_mutex mutex_;
   std::unordered_map<std::string, DummyTensor> tensors_;
 };
 

@@ -4,6 +4,7 @@
 #include <sys/resource.h>
 
 #include "base/topology.h"
+#include "checkpoint/model_files.h"
 #include "engine/engine.h"
 
 namespace tandem {
@@ -56,6 +57,7 @@ ResolvedModel find_tokenizer(const Settings& settings, const ResolvedModel& mode
 EngineOptions engine_options(const Settings& settings, const ResolvedModel& model) {
   EngineOptions options = settings.engine;
   options.model_path = model.path;
+  if (settings.tokenizer && !has_tokenizer(model.path)) options.tokenizer_path = find_tokenizer(settings, model).path;
   if (settings.expert_weights && !options.dummy_weights) {
     const std::string& source = *settings.expert_weights;
     options.expert_path = resolve_model(source, ModelFiles::kAll, other_hub(settings, source)).path;

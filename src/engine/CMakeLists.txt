@@ -1,1 +1,1 @@
-tandem_library(engine DEPENDS tandem_models)
+tandem_library(engine DEPENDS tandem_models tandem_tokenizer)

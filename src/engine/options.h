@@ -15,6 +15,7 @@ enum class DeviceChoice : uint8_t { kAuto, kCpu, kCuda };
 // What the user asked for. An empty value leaves the choice to the planner.
 struct EngineOptions {
   std::filesystem::path model_path;                  // a folder, or a GGUF file
+  std::optional<std::filesystem::path> tokenizer_path;  // only for a model that has no tokenizer of its own
   std::optional<std::filesystem::path> expert_path;  // --kt-weight-path
   std::optional<std::string> expert_method;          // --kt-method, checked against the files
   std::optional<std::string> quantization;           // checked against the files

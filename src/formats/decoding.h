@@ -70,6 +70,7 @@ struct Packed {
   static constexpr int kSpanBlocks = kGeometry.span_blocks();
   static constexpr int kLeadWords = kGeometry.lead_words();
   static constexpr int kSpanWords = kGeometry.span_words();
+  static constexpr int kBlockWords = (kSpanWords - kLeadWords) / kSpanBlocks;  // where units are single blocks
 
   static constexpr bool kIsFloat = false;
   static constexpr int kZero = 0;
@@ -80,6 +81,9 @@ struct Packed {
 
   TANDEM_INLINE static size_t span_offset(unsigned block) {
     return static_cast<size_t>(block / kSpanBlocks) * kSpanWords * kLineBytes;
+  }
+  TANDEM_INLINE static size_t codes_offset(unsigned block) {
+    return span_offset(block) + size_t{kLineBytes} * (kLeadWords + block % kSpanBlocks * kBlockWords);
   }
   TANDEM_INLINE static size_t trailer_offset(unsigned blocks) { return span_offset(blocks + kSpanBlocks - 1); }
   TANDEM_INLINE static size_t trailing_scale_offset(const Matrix& shape, unsigned block) {

@@ -86,7 +86,7 @@ template <class F>
 void pack_panels(const PublishedRows& source, int first_column, const Matrix& target, std::byte* destination) {
   const size_t row_bytes = F::trailer_offset(target.blocks()) / kPanelRows;
   // Most floats are in order as they are.
-  const bool in_order = F::kIsFloat && target.columns % kBlockColumns == 0;
+  const bool in_order = F::kIsFloat && F::kLeadWords == 0 && target.columns % kBlockColumns == 0;
   std::vector<std::byte> arranged(row_bytes * (in_order ? 1 : kPanelRows + 1));
   const std::byte* zeros = &arranged[arranged.size() - row_bytes];
   for (int first_row = 0; first_row < target.rows; first_row += kPanelRows, destination += target.panel_bytes) {
@@ -136,6 +136,8 @@ bool has_non_finite_codes_or_leads(const PublishedRows& source) {
     case Format::kFp8:
     case Format::kFp8Rows:
       return any_has_all<uint8_t>(source.codes, values, 0x7f);
+    case Format::kMxfp8:
+      return any_has_all<uint8_t>(source.codes, values, 0x7f) || any_has_all<uint8_t>(first, units, 0xff, stride);
     case Format::kMxfp4:
       return any_has_all<uint8_t>(first, units, 0xff, stride);
     case Format::kNvfp4:

@@ -30,6 +30,7 @@ enum class Format : uint8_t {
   kF32,
   kFp8,
   kFp8Rows,
+  kMxfp8,
   kMxfp4,
   kNvfp4,
   kInt4,

@@ -48,6 +48,20 @@ struct E4m3Format : Packed<32, 0, 32, Scales>, E4m3Codes {
 using Fp8Format = E4m3Format<Trailer::kPanelScales>;
 using Fp8RowsFormat = E4m3Format<Trailer::kRowScales>;
 
+// An E8M0 scale for each block of each row.
+struct Mxfp8Format : Packed<32, 1, 32>, E4m3Codes {
+  static constexpr const char* kName = "FP8";
+  static constexpr bool kIsFloat = true;
+  template <class Row>
+  TANDEM_INLINE static float value(const Row& row, int column) {
+    return decode_e4m3(field<8>(row, kLeadWords + kBlockWords * row.block, column));
+  }
+  template <class Row>
+  TANDEM_INLINE static auto scale(const Row& row, int /*half*/) {
+    return Row::from_e8m0(field<8>(row, 0, row.block));
+  }
+};
+
 // Twice an E2M1 value is an integer.
 template <int LeadBytes, Trailer Scales>
 struct E2m1Format : Packed<32, LeadBytes, 16, Scales> {

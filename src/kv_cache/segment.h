@@ -36,6 +36,13 @@ struct Segment {
   int slot = 0;
   std::span<const int32_t> pages;  // all of the sequence's, from its start
   std::span<const SnapshotOrder> snapshots;
+  std::span<const int32_t> earlier_tokens;  // all `position` of them
+
+  // `count` of a sequence's tokens from `position` on.
+  static Segment of(std::span<const int32_t> sequence, int position, int count, int slot,
+                    std::span<const int32_t> pages, std::span<const SnapshotOrder> snapshots = {}) {
+    return {sequence.subspan(position, count), position, slot, pages, snapshots, sequence.first(position)};
+  }
 };
 
 }  // namespace tandem

@@ -4,46 +4,8 @@
 
 namespace tandem {
 
-using Fill = TensorSpec::Fill;
-
-Compressor::Compressor(ModelParts& parts, const std::string& prefix, const CompressedAttentionSpec& spec, int width,
-                       HeadRounding rounding, int rounded_width)
-    : prefix_(prefix),
-      shape_{.ratio = spec.ratio, .width = width, .overlap = spec.ratio == kIndexedRatio},
-      rounding_(rounding),
-      epsilon_(spec.epsilon),
-      position_bias_(
-          parts.weights.floats({prefix + "ape", "F32", {spec.ratio, shape_.channels()}, Fill::kCentred, 0.1F})),
-      norm_(parts.weights.norm(prefix + "norm", width)),
-      pending_(parts.state.declare_ring(shape_.members(), input_width() * sizeof(float), shape_.overlap)),
-      cache_(parts.state.declare_cache(width, spec.ratio, rounded_width)),
-      pooled_(parts.workspace.declare(rounding == HeadRounding::kHadamardFp4 ? "pooled keys" : "pooled", width)) {}
-
-std::vector<DenseWeights::Part> Compressor::projections() const {
-  return {{prefix_ + "wkv", shape_.channels()}, {prefix_ + "wgate", shape_.channels()}};
-}
-
-TransformedHeads Compressor::pool(const Pass& pass, const Rotation& rotation, Rows projected) const {
-  Compression compression = shape_;
-  compression.position_bias = position_bias_.get();
-  compression.projections = pending_.with_fresh(projected.data, projected.stride);
-  pass.backend.compress(pass.step, compression, pooled_(pass.step));
-  return {{.head_dim = shape_.width,
-           .normalize = true,
-           .norm_weight = norm_.get(),
-           .epsilon = epsilon_,
-           .rope = rotation.of_head(shape_.width),
-           .rounding = rounding_,
-           .cache = cache_},
-          pooled_(pass.step)};
-}
-
-void Compressor::remember(const Pass& pass, Rows projected) const {
-  pass.backend.remember(pass.step, pending_.with_fresh(projected.data, projected.stride));
-}
-
 CompressedAttention::CompressedAttention(ModelParts& parts, const std::string& prefix,
-                                         const CompressedAttentionSpec& spec, Rotation rotation)
+                                         const CompressedAttentionSpec& spec, Rotation rotation, EntryCaches& latest)
     : spec_(spec),
       rotation_(rotation),
       down_(parts.weights.linear({{prefix + "wq_a", spec.q_lora_rank}, {prefix + "wkv", spec.head_dim}}, spec.hidden,
@@ -54,33 +16,14 @@ CompressedAttention::CompressedAttention(ModelParts& parts, const std::string& p
       latents_(parts.workspace.declare("latents", down_.rows())),
       fresh_keys_(parts.workspace.declare("fresh keys", spec.head_dim / 2)) {
   declare_heads(parts, prefix);
-  const auto add_cost = [&](const AttentionCost& cost) {
-    if (!own_.idle) parts.attention_costs.push_back(cost);
-  };
-  const double operations = 4.0 * own_.heads.count * spec.head_dim;
-  add_cost({operations, window_.row_bytes, 1, spec.window, true});
-  if (spec.ratio == 0) return;
-  compressor_.emplace(parts, prefix + "compressor.", spec, spec.head_dim, HeadRounding::kFp8BeforeRope,
-                      spec.head_dim - rotation.dimensions());
-  std::vector<DenseWeights::Part> projections = compressor_->projections();
-  index_column_ = compressor_->input_width();
-  if (spec.ratio == kIndexedRatio) {
-    const int query_width = spec.index_heads * kIndexHeadDim;
-    indexer_.emplace(
-        Indexer{Compressor(parts, prefix + "indexer.compressor.", spec, kIndexHeadDim, HeadRounding::kHadamardFp4,
-                           kIndexHeadDim),
-                parts.weights.matrix({prefix + "indexer.wq_b", query_width}, spec.q_lora_rank, spec.storage),
-                parts.workspace.declare("attended", query_width),  // borrowed: attention writes it only after the top-k
-                parts.workspace.declare("selected", spec.index_keep)});
-    for (const auto& part : indexer_->compressor.projections()) projections.push_back(part);
-    projections.push_back({prefix + "indexer.weights_proj", spec.index_heads});
-    add_cost({2.0 * query_width, indexer_->compressor.cache().entry_bytes(), spec.ratio});
+  if (spec.entries.ratio > 0) {
+    const CompressedEntries::Layer layer{spec.hidden, spec.head_dim, spec.q_lora_rank, spec.epsilon, spec.storage};
+    entries_.emplace(parts, prefix, spec.entries, layer, rotation, latest);
   }
-  add_cost({operations, compressor_->cache().entry_bytes(), spec.ratio, indexer_ ? spec.index_keep : INT_MAX});
-  Storage unquantized = spec.storage;
-  unquantized.format = Format::kBf16;
-  entry_projections_ = parts.weights.linear(projections, spec.hidden, unquantized);
-  entry_inputs_ = parts.workspace.declare("entry inputs", entry_projections_.rows());
+  if (own_.idle) return;
+  const double operations = 4.0 * own_.heads.count * spec.head_dim;
+  parts.attention_costs.push_back({operations, window_.row_bytes, 1, spec.window, true});
+  if (entries_) std::ranges::copy(entries_->costs(operations), std::back_inserter(parts.attention_costs));
 }
 
 void CompressedAttention::declare_heads(ModelParts& parts, const std::string& prefix) {
@@ -105,39 +48,6 @@ void CompressedAttention::declare_heads(ModelParts& parts, const std::string& pr
   queries_ = parts.workspace.declare("projected", query_up_->rows);
   attended_ = parts.workspace.declare("attended", query_up_->rows);
   output_latent_ = parts.workspace.declare("output latent", output_down_->rows);
-}
-
-void CompressedAttention::compress(const Pass& pass, const Compressor& compressor, Rows x) const {
-  const Rows inputs = entry_inputs_(pass.step);
-  entry_projections_(pass.backend, x, inputs);
-  const TransformedHeads entries = compressor.pool(pass, rotation_, inputs);
-  if (!indexer_) return pass.backend.transform_heads(pass.step, {entries});
-  const Compressor& keys = indexer_->compressor;
-  pass.backend.transform_heads(
-      pass.step, {entries, keys.pool(pass, rotation_, inputs.columns(index_column_, keys.input_width()))});
-}
-
-void CompressedAttention::select(const Pass& pass, const Indexer& indexer, const LinearInput& query_latent) const {
-  Backend& backend = pass.backend;
-  const Rows queries = indexer.queries(pass.step);
-  const Rows inputs = entry_inputs_(pass.step);
-  backend.linear(indexer.query_up, query_latent, queries);
-  backend.transform_heads(
-      pass.step,
-      {{{.head_dim = kIndexHeadDim, .rope = rotation_.of_head(kIndexHeadDim), .rounding = HeadRounding::kHadamardFp4},
-        queries}});
-  backend.join(Branch::kFirst);
-  // The published scores have a further positive factor, which cannot change their order.
-  backend.indexer_top_k(pass.step, {queries, inputs.columns(inputs.width - spec_.index_heads, spec_.index_heads),
-                                    indexer.compressor.cache(), spec_.index_keep, indexer.selected.as<int32_t>()});
-}
-
-void CompressedAttention::remember(const Pass& pass, const RecentRows& window) const {
-  pass.backend.remember(pass.step, window);
-  if (!compressor_) return;
-  const Rows inputs = entry_inputs_(pass.step);
-  compressor_->remember(pass, inputs);
-  if (indexer_) indexer_->compressor.remember(pass, inputs.columns(index_column_, indexer_->compressor.input_width()));
 }
 
 // The queries are the main chain. The entries are made on one branch beside it, and selected on another.
@@ -166,32 +76,26 @@ void CompressedAttention::forward(const Pass& pass, Rows x, Rows out) const {
   pass.mark(Branch::kSecond);
   backend.linear(*query_up_, query_latent, queries);
   backend.transform_heads(step,
-                          {{{.head_dim = dim, .normalize = true, .epsilon = spec_.epsilon, .rope = rope}, queries},
+                          {{{.head_dim = dim, .normalize = spec_.normalizes_heads, .epsilon = spec_.epsilon, .rope = rope}, queries},
                            {{.head_dim = dim,
                              .normalize = true,
                              .norm_weight = key_norm_.get(),
                              .epsilon = spec_.epsilon,
                              .rope = rope,
-                             .rounding = HeadRounding::kFp8BeforeRope,
+                             .rounding = spec_.window_rounding,
                              .copy = fresh_keys_.as<Bf16>()},
                             latents.columns(spec_.q_lora_rank, dim)}});
-  if (compressor_) {
-    attention.entries = compressor_->cache();
-    pass.fork(Branch::kFirst, [&, &compressor = *compressor_] { compress(pass, compressor, x); });
-  }
-  if (indexer_ && attention.entries.entries_at(step.position_limit - 1) > spec_.index_keep) {
-    attention.selected = indexer_->selected.as<int32_t>();
-    attention.max_selected = spec_.index_keep;
-    pass.fork_and_join(Branch::kSecond, [&, &indexer = *indexer_] { select(pass, indexer, query_latent); });
-  }
-  backend.join(Branch::kFirst);
+  if (entries_) entries_->prepare(pass, x, query_latent, attention);
 
   const Rows attended = attended_(step);
   backend.attend(step, attention, queries, attended);
   pass.mark(Branch::kFirst);
   backend.linear(*output_down_, attended, output_latent_(step));
   backend.linear(*output_up_, output_latent_(step), out);
-  pass.fork_and_join(Branch::kFirst, [&] { remember(pass, attention.window); });
+  pass.fork_and_join(Branch::kFirst, [&] {
+    backend.remember(step, attention.window);
+    if (entries_) entries_->remember(pass);
+  });
 }
 
 }  // namespace tandem

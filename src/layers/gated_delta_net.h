@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "layers/block.h"
+#include "layers/delta_net.h"
 
 namespace tandem {
 
@@ -18,34 +18,10 @@ struct GatedDeltaNetSpec {
   bool fuses_projections = false;
   // Value head h reads key head h % key_heads. Otherwise neighbours share a key head.
   bool tiles_heads = false;
+  bool gates_by_silu = true;
 };
 
-// Gated DeltaNet, the linear attention of Qwen3.5 and Qwen3-Next. Queries, keys and values pass a short causal
-// convolution, and then the delta rule. A sequence keeps the rule's state and the convolution's last inputs in its
-// slot, and nothing in its pages. A rank holds a range of the value heads, and the key heads that those read.
-class GatedDeltaNet final : public Block {
- public:
-  GatedDeltaNet(ModelParts& parts, const std::string& prefix, const GatedDeltaNetSpec& spec);
-
-  void forward(const Pass& pass, Rows x, Rows out) const override;
-
- private:
-  float epsilon_;
-  bool idle_ = false;
-  int value_width_ = 0;  // of this rank's heads together, like key_width_
-  int key_width_ = 0;
-  Linear input_;
-  const Matrix* output_ = nullptr;
-  DeviceArray<const float> taps_;
-  DeviceArray<const DeltaHead> heads_;
-  DeviceArray<const float> decay_rates_;
-  DeviceArray<const float> decay_biases_;
-  DeviceArray<const float> unit_length_;  // the weight that makes an RMS norm an L2 norm
-  DeviceArray<const float> output_norm_;
-  const RecentRows* conv_inputs_ = nullptr;
-  const RecurrentState* state_ = nullptr;
-  Activation projected_;  // output gates, values, queries, keys, then the rule's gates for every rank's heads
-  Activation filtered_;   // values, queries, keys
-};
+// Gated DeltaNet, the linear attention of Qwen3.5 and Qwen3-Next. A head's key channels decay alike.
+DeltaNetWeights declare_gated_delta_net(ModelParts& parts, const std::string& prefix, const GatedDeltaNetSpec& spec);
 
 }  // namespace tandem

@@ -8,16 +8,11 @@ namespace tandem {
 namespace {
 
 // The query, key and value projections. llama.cpp's converter can fuse them, in that order, into one matrix.
-std::array<MatrixSource, 3> find_projections(DenseWeights& weights, const std::string& prefix, const GqaSpec& spec) {
+std::vector<MatrixSource> find_projections(DenseWeights& weights, const std::string& prefix, const GqaSpec& spec) {
   const int queries = spec.heads * spec.head_dim * (spec.gated ? 2 : 1);
   const int keys = spec.kv_heads * spec.head_dim;
-  const auto find = [&](const char* module, int rows) {
-    return weights.find({prefix + module, rows}, spec.hidden, spec.storage);
-  };
-  if (!weights.checkpoint().contains(prefix + "qkv_proj.weight"))
-    return {find("q_proj", queries), find("k_proj", keys), find("v_proj", keys)};
-  const MatrixSource fused = find("qkv_proj", queries + 2 * keys);
-  return {fused.part(0, queries), fused.part(queries, keys), fused.part(queries + keys, keys)};
+  return weights.find_each({{prefix + "q_proj", queries}, {prefix + "k_proj", keys}, {prefix + "v_proj", keys}},
+                           prefix + "qkv_proj", spec.hidden, spec.storage);
 }
 
 // Their biases, which may be fused whether or not the matrices are.
@@ -35,7 +30,7 @@ std::array<DeviceArray<const float>, 3> declare_biases(DenseWeights& weights, co
 }
 
 // A rank's rows of those matrices, in the order of Gqa::projected_.
-std::vector<MatrixSource> own_projections(const std::array<MatrixSource, 3>& qkv, const GqaSpec& spec,
+std::vector<MatrixSource> own_projections(const std::vector<MatrixSource>& qkv, const GqaSpec& spec,
                                           const RankHeads& own) {
   const int dim = spec.head_dim;
   const Range keys = own.groups.times(dim);
@@ -57,7 +52,7 @@ Gqa::Gqa(ModelParts& parts, const std::string& prefix, const GqaSpec& spec, Rota
     : spec_(spec), rotation_(rotation) {
   DenseWeights& weights = parts.weights;
   const int dim = spec.head_dim;
-  const std::array qkv = find_projections(weights, prefix, spec);
+  const std::vector qkv = find_projections(weights, prefix, spec);
   const MatrixSource output =
       weights.find({prefix + "o_proj", spec.hidden, kDummyAttentionGain}, spec.heads * dim, spec.storage);
   own_ = range_for(parts.shard, HeadGroups{spec.kv_heads, spec.heads / spec.kv_heads,
@@ -67,7 +62,12 @@ Gqa::Gqa(ModelParts& parts, const std::string& prefix, const GqaSpec& spec, Rota
   qkv_ = weights.linear(own_projections(qkv, spec, own_));
   output_ = &weights.matrix(output.column_part(queries));
   cache_ = &parts.state.declare_cache(2 * keys.count, 1, 2 * keys.count);
-  if (!own_.idle) parts.attention_costs.push_back({4.0 * queries.count, cache_->entry_bytes()});
+  if (spec.indexer.heads > 0) indexer_.emplace(parts, prefix + "indexer.", spec.indexer, spec.hidden, spec.epsilon, rotation);
+  if (!own_.idle) {
+    const int most_keys = indexer_ ? spec.indexer.keep << spec.indexer.block_shift : INT_MAX;
+    parts.attention_costs.push_back({4.0 * queries.count, cache_->entry_bytes(), 1, most_keys});
+    if (indexer_) parts.attention_costs.push_back(indexer_->cost());
+  }
   projected_ = parts.workspace.declare("projected", qkv_.rows());
   attended_ = parts.workspace.declare("attended", queries.count);
   if (parts.state.uses_fp8() && spec.head_dim % kCacheScaleRun != 0) {
@@ -109,6 +109,7 @@ void Gqa::forward(const Pass& pass, Rows x, Rows out) const {
   const Rows queries = projected.columns(0, output_->columns);
   const Rows keys = projected.columns(queries.width, kv_width);
   const Rows values = projected.columns(queries.width + kv_width, kv_width);
+  if (indexer_) pass.mark(Branch::kFirst);
   qkv_(backend, x, projected);
   const bool across_heads = spec_.norm == QueryKeyNorm::kAcrossHeads;
   const Rows means = across_heads ? measure_across_heads(pass, queries, keys) : Rows{};
@@ -130,15 +131,15 @@ void Gqa::forward(const Pass& pass, Rows x, Rows out) const {
        {rotated(key_bias_.get(), key_norm_.get(), 1, *cache_), keys},
        {{.head_dim = spec_.head_dim, .cache = *cache_, .cache_column = kv_width, .bias = value_bias_.get()}, values}});
 
+  Attention attention{.heads = own_.heads.count,
+                      .kv_heads = own_.groups.count,
+                      .head_dim = spec_.head_dim,
+                      .value_column = kv_width,
+                      .scale = spec_.scale,
+                      .entries = *cache_};
+  if (indexer_) pass.fork_and_join(Branch::kFirst, [&, &indexer = *indexer_] { indexer.select(pass, x, attention); });
   const Rows attended = attended_(pass.step);
-  backend.attend(pass.step,
-                 {.heads = own_.heads.count,
-                  .kv_heads = own_.groups.count,
-                  .head_dim = spec_.head_dim,
-                  .value_column = kv_width,
-                  .scale = spec_.scale,
-                  .entries = *cache_},
-                 queries, attended);
+  backend.attend(pass.step, attention, queries, attended);
   const Rows gates = projected.columns(queries.width + 2 * kv_width, queries.width);
   backend.linear(*output_, spec_.gated ? LinearInput::gated(attended, gates) : attended, out);
 }

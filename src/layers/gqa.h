@@ -1,9 +1,10 @@
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "layers/block.h"
-#include "layers/rope.h"
+#include "layers/block_indexer.h"
 #include "layers/tensor_parallel.h"
 
 namespace tandem {
@@ -21,9 +22,10 @@ struct GqaSpec {
   Storage storage;
   bool biases = false;  // on queries, keys and values; not with a norm across heads
   bool gated = false;   // in q_proj a gate follows each head, and its sigmoid multiplies that head's output
+  BlockIndexerSpec indexer;
 };
 
-// Grouped-query attention (GQA), causal over the whole context. RoPE rotates the first dimensions of each head.
+// Grouped-query attention (GQA), causal over the whole context or over what an indexer picks. RoPE rotates the first dimensions of each head.
 // A rank holds a range of the query heads, and the KV heads that those read.
 class Gqa final : public Block {
  public:
@@ -45,6 +47,7 @@ class Gqa final : public Block {
   DeviceArray<const float> key_bias_;
   DeviceArray<const float> value_bias_;
   const PagedCache* cache_ = nullptr;  // for each token, this rank's keys and then its values
+  std::optional<BlockIndexer> indexer_;
   Activation projected_;               // queries, keys, values, then any gates
   Activation attended_;                // [tokens, this rank's heads * head_dim]
   Activation mean_squares_;            // [tokens, 2]: of the queries and of the keys, for a norm across heads

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "layers/parts.h"
+#include "layers/connection.h"
 
 namespace tandem {
 
@@ -11,27 +11,28 @@ struct HyperConnectionSpec {
   int sinkhorn_iterations = 0;
   float mix_epsilon = 0;
   float norm_epsilon = 0;
+  const char* projection_dtype = "F32";  // as published
 };
 
-// A hyper-connection (mHC), which replaces a residual connection and its norm. The residual is kResiduals vectors for
-// each token, [tokens, kResiduals * hidden]. Every rank holds all of it.
-class HyperMixer {
+// A hyper-connection (mHC) over kResiduals residuals. A block's output is added by the weights of the connection before
+// that block.
+class HyperMixer final : public Connection {
  public:
-  // `outputs` is kHyperMixes before a block, and kResiduals at the model's end.
+  // `outputs` is as in HyperConnection. With Collapse::kEarlierPre, a preview needs the `earlier` connection.
   HyperMixer(ModelParts& parts, const std::string& prefix, const std::string& norm, const HyperConnectionSpec& spec,
-             int outputs);
+             int outputs, Collapse collapse = Collapse::kOwnPre, const HyperMixer* earlier = nullptr);
 
-  // Adds the previous block's output, if there is one, to the residuals, by the weights of the mixer before that block.
-  // Then mixes them into one normalised input, [tokens, hidden].
-  void advance(const Pass& pass, Rows block_output, Rows residuals, Rows block_input) const;
-  // That input alone, from the residuals as they are. It changes nothing else. Only in a short step.
-  void preview(const Pass& pass, Rows residuals, Rows block_input) const;
+  void advance(const Pass& pass, Rows block_output, Rows residuals, Rows block_input) const override;
+  void take_in(const Pass& pass, Rows block_output, Rows residuals, Rows block_input) const override;
+  void preview(const Pass& pass, Rows residuals, Rows block_input) const override;
 
  private:
-  [[nodiscard]] HyperConnection connection(int outputs) const;
+  [[nodiscard]] HyperConnection connection() const;
 
   HyperConnectionSpec spec_;
   int outputs_;
+  Collapse collapse_;
+  const HyperMixer* earlier_;
   DeviceArray<const float> projection_;
   DeviceArray<const float> base_;
   DeviceArray<const float> scale_;

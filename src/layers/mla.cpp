@@ -1,5 +1,7 @@
 #include "layers/mla.h"
 
+#include <cmath>
+
 namespace tandem {
 namespace {
 
@@ -35,31 +37,44 @@ Mla::Mla(ModelParts& parts, const std::string& prefix, const MlaSpec& spec, Rota
     selected_ = spec.shares_selection ? parts.workspace.declare_carried("selected", spec.index_keep)
                                       : parts.workspace.declare("selected", spec.index_keep);
   }
-  if (sparse && !spec.reuses_selection) {
-    const std::string own = prefix + "indexer.";
-    down.push_back(weights.find({own + "wk", kIndexHeadDim}, spec.hidden, spec.storage));
-    down.push_back(weights.find({own + "weights_proj", spec.index_heads}, spec.hidden, {}));
-    const int query_width = spec.index_heads * kIndexHeadDim;
-    indexer_.emplace(Indexer{
-        weights.matrix({own + "wq_b", query_width}, spec.q_lora_rank, spec.storage),
-        weights.norm(own + "k_norm", kIndexHeadDim, spec.norm_dtype),
-        weights.floats({own + "k_norm.bias", spec.norm_dtype, {kIndexHeadDim}, TensorSpec::Fill::kCentred, 0.1F}),
-        parts.state.declare_cache(kIndexHeadDim, 1, kIndexHeadDim),
-        parts.state.uses_fp8() ? HeadRounding::kHadamardFp8 : HeadRounding::kNone,
-        // Borrowed: attention writes it only after the top-k.
-        parts.workspace.declare("attended", query_width)});
-  }
+  if (sparse && !spec.reuses_selection) declare_indexer(parts, prefix + "indexer.", down);
   // Dense attention is cheapest over expanded keys and values. Tokens that select their own cannot share those.
   const int columns = rotation.dimensions() + (sparse ? 2 * spec.kv_lora_rank : spec.plain_dim + spec.value_dim);
   if (!heads_.idle) {
     parts.attention_costs.push_back(
-        {2.0 * heads_.range.count * columns, cache_.entry_bytes(), 1, sparse ? spec.index_keep : INT_MAX});
+        {2.0 * heads_.range.count * columns, cache_.entry_bytes(), 1, sparse ? spec.index_keep << spec.index_block_shift : INT_MAX});
     if (indexer_)
-      parts.attention_costs.push_back({2.0 * spec.index_heads * kIndexHeadDim, indexer_->keys.entry_bytes()});
+      parts.attention_costs.push_back({2.0 * spec.index_heads * kIndexHeadDim, indexer_->keys.entry_bytes(), indexer_->keys.ratio});
   }
   down_ = weights.linear(down);
   latents_ = parts.workspace.declare("latents", down_.rows());
   queries_ = parts.workspace.declare("projected", query_up_->rows);
+}
+
+void Mla::declare_indexer(ModelParts& parts, const std::string& prefix, std::vector<MatrixSource>& down) {
+  using Fill = TensorSpec::Fill;
+  DenseWeights& weights = parts.weights;
+  const int ratio = 1 << spec_.index_block_shift;
+  const bool in_fp8 = parts.state.uses_fp8() && ratio == 1;
+  const int query_width = spec_.index_heads * kIndexHeadDim;
+  indexer_.emplace(Indexer{
+      weights.matrix({prefix + "wq_b", query_width}, spec_.q_lora_rank, rarely_quantized()),
+      weights.norm(prefix + "k_norm", kIndexHeadDim, spec_.norm_dtype),
+      weights.floats({prefix + "k_norm.bias", spec_.norm_dtype, {kIndexHeadDim}, Fill::kCentred, 0.1F}),
+      parts.state.declare_cache(kIndexHeadDim, ratio, in_fp8 ? kIndexHeadDim : 0),
+      in_fp8 ? HeadRounding::kHadamardFp8 : HeadRounding::kNone,
+      // Borrowed: attention writes it only after the top-k.
+      parts.workspace.declare("attended", query_width)});
+  down.push_back(weights.find({prefix + "wk", kIndexHeadDim}, spec_.hidden, rarely_quantized()));
+  if (ratio > 1) {
+    const TensorSpec gates{prefix + "index_kpool_compress_gate", "BF16", {kIndexHeadDim, spec_.hidden}, Fill::kCentred,
+                           1 / std::sqrt(static_cast<float>(spec_.hidden))};
+    down.push_back(whole_tensor(weights.checkpoint(), find_present(weights.checkpoint(), gates)));
+    require_shape(*down.back().tensor, gates.shape);
+    const TensorSpec bias{prefix + "index_kpool_compress_ape", "BF16", {ratio, kIndexHeadDim}, Fill::kCentred, 0.1F};
+    indexer_->pooling = Compressor(parts, {.ratio = ratio, .width = kIndexHeadDim}, weights.floats(bias), "pooled keys");
+  }
+  down.push_back(weights.find({prefix + "weights_proj", spec_.index_heads}, spec_.hidden, {}));
 }
 
 void Mla::declare_head_matrices(DenseWeights& weights, const std::string& prefix) {
@@ -79,7 +94,7 @@ void Mla::declare_head_matrices(DenseWeights& weights, const std::string& prefix
                   .part(own.times(spec_.value_dim))};
   } else {
     const MatrixSource both =
-        weights.find({prefix + "kv_b_proj", heads * (plain + spec_.value_dim)}, spec_.kv_lora_rank, spec_.storage);
+        weights.find({prefix + "kv_b_proj", heads * (plain + spec_.value_dim)}, spec_.kv_lora_rank, rarely_quantized());
     add_head_parts(both, plain + spec_.value_dim, own, {0, plain}, keys);
     add_head_parts(both, plain + spec_.value_dim, own, {plain, spec_.value_dim}, values);
     starts = transpose_each(keys);
@@ -103,7 +118,7 @@ void Mla::select(const Pass& pass, const Indexer& indexer, const LinearInput& qu
   Backend& backend = pass.backend;
   Rope rope = rotation_.at_start();
   rope.adjacent = spec_.index_adjacent_pairs;
-  const TransformedHeads keys{{.head_dim = kIndexHeadDim,
+  TransformedHeads keys{{.head_dim = kIndexHeadDim,
                                .normalize = true,
                                .norm_weight = indexer.key_norm.get(),
                                .epsilon = kIndexNormEpsilon,
@@ -112,15 +127,21 @@ void Mla::select(const Pass& pass, const Indexer& indexer, const LinearInput& qu
                                .cache = indexer.keys,
                                .norm_bias = indexer.key_bias.get()},
                               inputs.columns(0, kIndexHeadDim)};
+  if (indexer.pooling) {  // it takes the normalised keys, and its result goes to the cache
+    keys.transform.cache = {};
+    backend.transform_heads(pass.step, {keys});
+    keys = {{.head_dim = kIndexHeadDim, .cache = indexer.keys}, indexer.pooling->pool(pass, inputs)};
+    indexer.pooling->remember(pass, inputs);
+  }
   if (!is_sparse(pass.step)) return backend.transform_heads(pass.step, {keys});
   const Rows queries = indexer.queries(pass.step);
   backend.linear(indexer.query_up, query_latent, queries);
-  backend.transform_heads(pass.step,
-                          {keys, {{.head_dim = kIndexHeadDim, .rope = rope, .rounding = indexer.rounding}, queries}});
+  const TransformedHeads rotated{{.head_dim = kIndexHeadDim, .rope = rope, .rounding = indexer.rounding}, queries};
+  rope.pairs > 0 ? backend.transform_heads(pass.step, {keys, rotated}) : backend.transform_heads(pass.step, {keys});
   // The published scores have a further positive factor, which cannot change their order.
   auto* selected = selected_.as<int32_t>();
   backend.indexer_top_k(
-      pass.step, {queries, inputs.columns(kIndexHeadDim, spec_.index_heads), indexer.keys, spec_.index_keep, selected});
+      pass.step, {queries, inputs.columns(inputs.width - spec_.index_heads, spec_.index_heads), indexer.keys, spec_.index_keep, selected});
 }
 
 void Mla::forward(const Pass& pass, Rows x, Rows out) const {
@@ -139,16 +160,18 @@ void Mla::forward(const Pass& pass, Rows x, Rows out) const {
   down_(backend, x, latents);
   pass.mark(Branch::kFirst);
   backend.linear(*query_up_, query_latent, queries);
-  backend.transform_heads(step,
-                          {{{.head_dim = rotated, .rope = rotation_.at_start()}, rotated_queries},
-                           {{.head_dim = rank,
-                             .normalize = true,
-                             .norm_weight = latent_norm_.get(),
-                             .epsilon = spec_.epsilon,
-                             .cache = cache_},
-                            latents.columns(spec_.q_lora_rank, rank)},
-                           {{.head_dim = rotated, .rope = rotation_.at_start(), .cache = cache_, .cache_column = rank},
-                            latents.columns(spec_.q_lora_rank + rank, rotated)}});
+  const TransformedHeads latent{
+      {.head_dim = rank, .normalize = true, .norm_weight = latent_norm_.get(), .epsilon = spec_.epsilon, .cache = cache_},
+      latents.columns(spec_.q_lora_rank, rank)};
+  if (rotated == 0) {
+    backend.transform_heads(step, {latent});
+  } else {
+    backend.transform_heads(step,
+                            {{{.head_dim = rotated, .rope = rotation_.at_start()}, rotated_queries},
+                             latent,
+                             {{.head_dim = rotated, .rope = rotation_.at_start(), .cache = cache_, .cache_column = rank},
+                              latents.columns(spec_.q_lora_rank + rank, rotated)}});
+  }
 
   Attention attention{.heads = heads,
                       .kv_heads = 1,
@@ -165,6 +188,7 @@ void Mla::forward(const Pass& pass, Rows x, Rows out) const {
   if (is_sparse(step)) {
     attention.selected = selected_.as<int32_t>();
     attention.max_selected = spec_.index_keep;
+    attention.block_shift = spec_.index_block_shift;
   }
   backend.attend_mla(step, attention, {*key_up_, *value_up_, absorbed_(step)}, plain_queries, values_(step));
   backend.linear(*output_, values_(step), out);

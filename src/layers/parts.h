@@ -4,6 +4,7 @@
 #include "experts/dispatch.h"
 #include "kv_cache/kv_cache.h"
 #include "layers/attention_cost.h"
+#include "layers/ngram_table.h"
 #include "layers/workspace.h"
 #include "weights/dense_weights.h"
 
@@ -32,7 +33,10 @@ struct ModelParts {
   ExpertStore experts;
   Workspace workspace;
   KvCache state;
+  std::deque<NgramTable> ngram_tables;
   std::vector<AttentionCost> attention_costs;
+  // Numbers the tokens so that those which differ only in case, accents or spacing are alike. It reads the tokenizer.
+  std::function<std::vector<int32_t>()> read_token_classes;
   ForcedRouting forced_routing;  // optional
   int routed_layers = 0;         // MoE layers declared so far
   int dummy_converted_bits = 0;  // 4 or 8 to make dummy experts as a converted directory has them

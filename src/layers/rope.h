@@ -23,6 +23,8 @@ float yarn_score_gain(const Config& scaling);
 // dimensions (2i, 2i + 1) if `adjacent`, and else (i, i + dimensions / 2).
 class Rotation {
  public:
+  // Rotates nothing.
+  Rotation() = default;
   Rotation(DenseWeights& weights, const RopeFrequencies& frequencies, bool adjacent);
 
   // Rotates the last dimensions of a head.
@@ -35,9 +37,9 @@ class Rotation {
 
  private:
   DeviceArray<const float> frequencies_;
-  int pairs_;
-  bool adjacent_;
-  float magnitude_;
+  int pairs_ = 0;
+  bool adjacent_ = false;
+  float magnitude_ = 1;
 };
 
 }  // namespace tandem

@@ -6,8 +6,10 @@
 #include <string>
 #include <string_view>
 
+#include "checkpoint/gguf/description.h"
 #include "layers/expert_sources.h"
 #include "layers/gqa.h"
+#include "layers/hyper_connection.h"
 #include "layers/moe.h"
 #include "models/decoder.h"
 
@@ -22,10 +24,18 @@ BlockBuilder gqa_builder(const Config& config, ModelParts& parts, const GqaSpec&
 DecoderSpec with_gqa(const Config& config, ModelParts& parts, const GqaSpec& attention,
                      double default_rotated_share = 1);
 
+// Whether each layer has linear attention. `other_types` is the names of the others' in layer_types, with spaces between.
+std::vector<bool> read_linear_layers(const Config& config, std::string_view other_types);
+
+HyperConnectionSpec read_hyper_connections(const Config& config);
+// Adds their keys, and the tensors that they have in a layer.
+void describe_hyper_connections(GgufDescription& gguf);
+
 // The sizes of an MLP or of one expert. `module` is as for read_storage().
 MlpSpec read_mlp(const Config& config, std::string_view width_key, std::string_view module);
 // The MLP under `layer_prefix`mlp.
-std::unique_ptr<Block> dense_mlp(const Config& config, ModelParts& parts, const std::string& layer_prefix);
+std::unique_ptr<Block> dense_mlp(const Config& config, ModelParts& parts, const std::string& layer_prefix,
+ float swiglu_limit = INFINITY);
 
 // Routed experts that are chosen by the softmax of the matrix `router`. With `normalize`, a token's weights sum to 1.
 std::unique_ptr<Block> softmax_moe(const Config& config, ModelParts& parts, std::string router, bool normalize,
@@ -38,7 +48,10 @@ bool is_dense_qwen_layer(const Config& config, int layer);
 RouterSpec biased_router(const Config& config, ModelParts& parts, std::string module, const std::string& bias,
                          int experts);
 
-// DeepSeek-V3's: a dense MLP in the first layers, and then routed experts beside a shared one.
+// DeepSeek-V3's routed experts, beside a shared one.
+std::unique_ptr<Block> deepseek_moe(const Config& config, ModelParts& parts, int layer, const std::string& layer_prefix,
+                                    float swiglu_limit = INFINITY);
+// Those, after a dense MLP in the first layers.
 std::unique_ptr<Block> deepseek_feed_forward(const Config& config, ModelParts& parts, int layer,
                                              const std::string& layer_prefix);
 

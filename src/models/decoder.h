@@ -1,20 +1,25 @@
 #pragma once
 
-// The usual pre-norm transformer. Each layer, under model.layers.N, has an attention block and a feed-forward block.
-// Each block reads the normalised residual, and its output is added to the residual. A family supplies the blocks.
+// A transformer's decoder. Each layer has an attention block and a feed-forward block, and a connection leads to each
+// block and to the LM head. A family supplies the blocks, and any connections but the usual pre-norm ones.
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "checkpoint/config.h"
 #include "layers/block.h"
+#include "layers/connection.h"
+#include "layers/ngram_memory.h"
 #include "models/model.h"
 
 namespace tandem {
 
-// Builds one layer's block, which may be of another kind in each layer. `prefix` is "model.layers.N.".
+// Each builds a part of one layer, which may be of another kind in each layer. `prefix` is like "model.layers.N.".
 using BlockBuilder = std::function<std::unique_ptr<Block>(int layer, const std::string& prefix)>;
+using ConnectionBuilder = std::function<std::unique_ptr<Connection>(const std::string& prefix)>;
+using MemoryBuilder = std::function<std::optional<NgramMemory>(int layer, const std::string& prefix)>;
 
 struct DecoderSpec {
   float epsilon = 0;                // of the RMS norms
@@ -24,9 +29,18 @@ struct DecoderSpec {
   float logit_factor = 1;
   BlockBuilder attention;
   BlockBuilder feed_forward;
+
+  const char* embedding = "model.embed_tokens";
+  const char* lm_head = "lm_head";
+  const char* layers = "model.layers.";
+  // For a model with kResiduals residuals, which all start as the embedding. They are called in the model's order.
+  ConnectionBuilder to_attention;
+  ConnectionBuilder to_feed_forward;
+  std::function<std::unique_ptr<Connection>()> to_head;
+  MemoryBuilder memory;  // optional: what adds to the residuals before a layer
 };
 
 // The builders are called before it returns, so they may refer to the caller's variables.
-std::unique_ptr<Model> build_decoder(const Config& config, ModelParts& parts, const DecoderSpec& spec);
+std::unique_ptr<Model> build_decoder(const Config& config, ModelParts& parts, DecoderSpec spec);
 
 }  // namespace tandem

@@ -18,14 +18,8 @@ MlaSpec read_indexer(const Config& config, const char* norm_dtype) {
           .norm_dtype = norm_dtype};
 }
 
-std::unique_ptr<Model> build_with_latent_attention(const Config& config, ModelParts& parts, MlaSpec attention,
-                                                   const std::vector<bool>& reuses_selection) {
+void read_mla(const Config& config, const ModelParts& parts, int rotated_dimensions, MlaSpec& attention) {
   require_flag(config, "attention_bias", false);
-  const Config rope = rope_section(config);
-  const int rotated = read_multiple(config, "qk_rope_head_dim", 16, kMaxPositionalDim);
-  if (rope.number("partial_rotary_factor", 1) != 1)
-    rope.refuse("partial_rotary_factor", "must be 1, as qk_rope_head_dim says how many dimensions rotate");
-  const Rotation rotation = read_rotation(config, parts.weights, rotated, config.flag("rope_interleave", true));
   attention.hidden = read_hidden(config);
   attention.heads = config.integer("num_attention_heads", 1, kMaxHeads);
   attention.q_lora_rank = read_multiple(config, "q_lora_rank", kColumnMultiple, kMaxWidth);
@@ -34,9 +28,20 @@ std::unique_ptr<Model> build_with_latent_attention(const Config& config, ModelPa
   attention.plain_dim = read_multiple(config, "qk_nope_head_dim", kBlockColumns, kMaxHeadDim);
   attention.value_dim = read_multiple(config, "v_head_dim", kColumnMultiple, kMaxHeadDim);
   attention.epsilon = read_positive(config, "rms_norm_eps", 1e-6);
-  attention.scale = yarn_score_gain(rope) / std::sqrt(static_cast<float>(attention.plain_dim + rotated));
-  attention.shares_selection = std::ranges::count(reuses_selection, true) > 0;
+  attention.scale = 1 / std::sqrt(static_cast<float>(attention.plain_dim + rotated_dimensions));
   attention.storage = read_storage(config, "self_attn");
+}
+
+std::unique_ptr<Model> build_with_latent_attention(const Config& config, ModelParts& parts, MlaSpec attention,
+                                                   const std::vector<bool>& reuses_selection) {
+  const Config rope = rope_section(config);
+  const int rotated = read_multiple(config, "qk_rope_head_dim", 16, kMaxPositionalDim);
+  if (rope.number("partial_rotary_factor", 1) != 1)
+    rope.refuse("partial_rotary_factor", "must be 1, as qk_rope_head_dim says how many dimensions rotate");
+  const Rotation rotation = read_rotation(config, parts.weights, rotated, config.flag("rope_interleave", true));
+  read_mla(config, parts, rotated, attention);
+  attention.scale *= yarn_score_gain(rope);
+  attention.shares_selection = std::ranges::count(reuses_selection, true) > 0;
 
   DecoderSpec spec{.epsilon = attention.epsilon, .norm_dtype = attention.norm_dtype};
   spec.attention = [&](int layer, const std::string& prefix) {

@@ -13,6 +13,9 @@ namespace tandem {
 // The indexer's part of the spec.
 MlaSpec read_indexer(const Config& config, const char* norm_dtype);
 
+// Fills in the sizes, the norms' epsilon and the storage, and scales scores by the width of a head.
+void read_mla(const Config& config, const ModelParts& parts, int rotated_dimensions, MlaSpec& attention);
+
 // Reads the rest of `attention` from the config. `reuses_selection` is by layer, or empty if no layer does.
 std::unique_ptr<Model> build_with_latent_attention(const Config& config, ModelParts& parts, MlaSpec attention,
                                                    const std::vector<bool>& reuses_selection = {});

@@ -21,7 +21,8 @@ constexpr std::string_view kGeneralKeys =
     "packed_modules_mapping activation_scheme kv_cache_scheme kv_cache_quant_algo kv_cache_quantized_layers "
     "kv_cache_schema_version kv_cache_deployment_supported producer version transformers_version quant_library ";
 constexpr std::string_view kFp8Keys =
-    "fmt scale_fmt weight_block_size weight_per_tensor act_per_tensor dequantize is_checkpoint_fp8_serialized ";
+    "fmt scale_fmt weight_block_size weight_per_tensor act_per_tensor dequantize expert_dtype "
+    "is_checkpoint_fp8_serialized ";
 constexpr std::string_view kAlgorithmKeys = "quant_algo group_size has_zero_point pre_quant_scale ";
 constexpr std::string_view kModeloptKeys = "moe_quant_algo quantized_layers config_groups quant_type ";
 constexpr std::string_view kCompressedTensorsKeys =
@@ -39,8 +40,9 @@ void require_one_of(const Config& section, std::string_view key, std::string_vie
 
 Storage block_fp8(const Config& section, std::string_view key) {
   const std::vector<int> block = section.integers(key);
+  if (block == std::vector{kBlockColumns, kBlockColumns}) return {Format::kMxfp8};
   if (!block.empty() && block != std::vector{kFp8ScaleSpan, kFp8ScaleSpan}) {
-    section.refuse(key, "must be [128, 128]; use a release with such blocks, or with a scale for each row");
+    section.refuse(key, "must be [128, 128] or [32, 32]; use a release with such blocks, or with a scale for each row");
   }
   return {Format::kFp8};
 }
@@ -199,7 +201,7 @@ Storage read_storage(const Config& config, std::string_view module) {
     if (exporter == Exporter::kModelopt) {
       storage = of_modelopt(section, module).value_or(storage);
     } else if (!is_excluded(section, module)) {
-      storage = exporter == Exporter::kFp8 ? Storage{Format::kFp8} : of_compressed_tensors(section);
+      storage = exporter == Exporter::kFp8 ? block_fp8(section, "weight_block_size") : of_compressed_tensors(section);
     }
   }
   return storage;

@@ -11,7 +11,9 @@
   FAMILY(deepseek_v3)           \
   FAMILY(deepseek_v32)          \
   FAMILY(deepseek_v4)           \
+  FAMILY(deepseek_v41)          \
   FAMILY(glm4_moe)              \
+  FAMILY(glm5_next)             \
   FAMILY(glm_moe_dsa)           \
   FAMILY(granite_moe)           \
   FAMILY(kimi_k25)              \
@@ -22,7 +24,8 @@
   FAMILY(qwen3_5)               \
   FAMILY(qwen3_5_moe)           \
   FAMILY(qwen3_moe)             \
-  FAMILY(qwen3_next)
+  FAMILY(qwen3_next)            \
+  FAMILY(qwen4_exp)
 
 namespace tandem {
 

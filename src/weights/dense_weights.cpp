@@ -23,7 +23,34 @@ void for_each_element(const Checkpoint& checkpoint, const TensorInfo& tensor, Re
   for (size_t i = 0; i < bytes.size(); i += sizeof(Stored)) use(load_as<Stored>(&bytes[i]));
 }
 
+void append_floats(const Checkpoint& checkpoint, const TensorInfo& tensor, ReadBuffer& buffer,
+                   std::vector<float>& values) {
+  values.resize(values.size() + element_count(tensor));
+  const std::span own = std::span(values).last(element_count(tensor));
+  if (ggml_block_format(tensor.dtype)) {
+    read_floats(whole_tensor(checkpoint, tensor), buffer, own.data());
+  } else {
+    read_as_floats(checkpoint, tensor, 0, own, buffer.raw);
+  }
+  if (!std::ranges::all_of(own, [](float value) { return std::isfinite(value); }))
+    fail("{}: tensor {} holds NaN or infinity; download the file again", tensor.file, tensor.name);
+}
+
 }  // namespace
+
+std::vector<MatrixSource> DenseWeights::find_each(const std::vector<Part>& parts, const std::string& joined,
+                                                  int columns, const Storage& published) {
+  int rows = 0;
+  for (const Part& part : parts) rows += part.rows;
+  const bool are_joined = checkpoint_.contains(joined + ".weight");
+  std::vector<MatrixSource> sources;
+  for (int first = 0; const Part& part : parts) {
+    sources.push_back(are_joined ? find({joined, rows}, columns, published).part(first, part.rows)
+                                 : find(part, columns, published));
+    first += part.rows;
+  }
+  return sources;
+}
 
 const Matrix& DenseWeights::stack(std::span<const MatrixSource> sources) {
   Matrix& whole = matrices_.emplace_back(sources.front().shape(0, 0, sources.front().columns));
@@ -71,22 +98,33 @@ DeviceArray<const float> DenseWeights::floats(const TensorSpec& published) {
 }
 
 DeviceArray<const float> DenseWeights::derived(const TensorSpec& published, size_t count, Derive derive) {
-  const std::string& dtype = find_present(checkpoint_, published).dtype;
-  const std::optional<Format> blocks = ggml_block_format(dtype);
-  const TensorInfo& tensor =
-      find_tensor(checkpoint_, published, {"BF16", "F16", "F32", blocks ? name_of(*blocks) : ""});
-  return add_array<float>(
-      count, [this, &tensor, blocks, count, derive = std::move(derive)](ReadBuffer& buffer, float* out) {
-        std::vector<float> values(element_count(tensor));
-        if (blocks) {
-          read_floats(whole_tensor(checkpoint_, tensor), buffer, values.data());
-        } else {
-          read_as_floats(checkpoint_, tensor, 0, values, buffer.raw);
-        }
-        if (!std::ranges::all_of(values, [](float value) { return std::isfinite(value); }))
-          fail("{}: tensor {} holds NaN or infinity; download the file again", tensor.file, tensor.name);
-        for (size_t index = 0; index < count; ++index) out[index] = derive(values, static_cast<int>(index));
-      });
+  return derived_from_all({&published, 1}, count, std::move(derive));
+}
+
+DeviceArray<const float> DenseWeights::derived_from_all(std::span<const TensorSpec> published, size_t count,
+                                                        Derive derive) {
+  std::vector<const TensorInfo*> tensors;
+  for (const TensorSpec& spec : published) {
+    const std::optional<Format> blocks = ggml_block_format(find_present(checkpoint_, spec).dtype);
+    tensors.push_back(&find_tensor(checkpoint_, spec, {"BF16", "F16", "F32", blocks ? name_of(*blocks) : ""}));
+  }
+  return add_array<float>(count, [this, tensors, count, derive = std::move(derive)](ReadBuffer& buffer, float* out) {
+    std::vector<float> values;
+    for (const TensorInfo* tensor : tensors) append_floats(checkpoint_, *tensor, buffer, values);
+    for (size_t index = 0; index < count; ++index) out[index] = derive(values, static_cast<int>(index));
+  });
+}
+
+DeviceArray<const float> DenseWeights::conv_taps(const std::vector<std::string>& modules, int channels_each, int taps,
+                                                 int channels, std::function<int(int channel)> source_of) {
+  std::vector<TensorSpec> published;
+  published.reserve(modules.size());
+  for (const std::string& module : modules)
+    published.push_back({module + ".weight", "BF16", {channels_each, 1, taps}, TensorSpec::Fill::kCentred, 0.5F});
+  return derived_from_all(published, static_cast<size_t>(taps) * channels,
+                          [=, source_of = std::move(source_of)](auto values, int index) {
+                            return values[(source_of(index % channels) + 1) * taps - 1 - index / channels];
+                          });
 }
 
 DeviceArray<const float> DenseWeights::norm(const std::string& module, int width, const char* dtype, float factor) {

@@ -45,6 +45,10 @@ class DenseWeights {
     return find_matrix(checkpoint_, part.module, part.rows, columns, published, part.gain);
   }
 
+  // The same for several, which a converter may have put one below the other in the matrix `joined`.
+  std::vector<MatrixSource> find_each(const std::vector<Part>& parts, const std::string& joined, int columns,
+                                      const Storage& published);
+
   // The sources one below the other. They are of one format. The reference stays valid.
   const Matrix& stack(std::span<const MatrixSource> sources);
   const Matrix& matrix(const MatrixSource& source) { return stack({&source, 1}); }
@@ -60,6 +64,10 @@ class DenseWeights {
   // `count` values, of which derive(values, index) makes each from those of such a tensor.
   using Derive = std::function<float(std::span<const float> values, int index)>;
   DeviceArray<const float> derived(const TensorSpec& published, size_t count, Derive derive);
+  // Depthwise convolutions of `channels_each`, as one CausalConv of `channels` wants them. Its channel i is
+  // source_of(i), counted through the modules.
+  DeviceArray<const float> conv_taps(const std::vector<std::string>& modules, int channels_each, int taps, int channels,
+                                     std::function<int(int channel)> source_of);
   // Times `factor`.
   DeviceArray<const float> norm(const std::string& module, int width, const char* dtype = "BF16", float factor = 1);
   // Makes norm() add 1 to each weight, for a model that stores them centred on zero.
@@ -85,6 +93,9 @@ class DenseWeights {
     size_t bytes;
     std::function<void(ReadBuffer& buffer, std::byte* destination)> produce;
   };
+
+  // The values of several tensors come one after the other.
+  DeviceArray<const float> derived_from_all(std::span<const TensorSpec> published, size_t count, Derive derive);
 
   template <class T, class Produce>
   DeviceArray<const T> add_array(size_t count, Produce produce) {

@@ -30,6 +30,7 @@ struct TensorReader {
   const TensorInfo* leads = nullptr;
   const TensorInfo* trailing = nullptr;
   bool trailing_divides = false;
+  int lead_rows_each = 1;  // that share a row of `leads`
 
   PublishedRows operator()(int first, int count, ReadBuffer& buffer) const {
     PublishedRows rows = layout;
@@ -38,7 +39,9 @@ struct TensorReader {
       checkpoint->read(tensor, first * row_bytes, ReadBuffer::room(memory, count * row_bytes));
       return memory.data();
     };
-    if (leads != nullptr) rows.leads = read_rows(*leads, rows.lead_row_bytes(), buffer.leads);
+    if (leads != nullptr)
+      rows.leads = lead_rows_each == 1 ? read_rows(*leads, rows.lead_row_bytes(), buffer.leads)
+                                       : read_shared_leads(first, count, buffer);
     rows.codes = read_rows(*codes, rows.code_row_bytes(), buffer.codes);
     if (trailing == nullptr) return rows;
 
@@ -51,6 +54,18 @@ struct TensorReader {
     grid.values = scales.data();
     grid.first_row = first % grid.rows_each;
     return rows;
+  }
+
+  // Gives each row a copy of its own.
+  const std::byte* read_shared_leads(size_t first, size_t count, ReadBuffer& buffer) const {
+    const size_t bytes = layout.lead_row_bytes();
+    const size_t top = first / lead_rows_each;
+    const auto shared = ReadBuffer::room(buffer.raw, ((first + count - 1) / lead_rows_each + 1 - top) * bytes);
+    checkpoint->read(*leads, top * bytes, shared);
+    const auto own = ReadBuffer::room(buffer.leads, count * bytes);
+    for (size_t row = 0; row < count; ++row)
+      std::copy_n(&shared[((first + row) / lead_rows_each - top) * bytes], bytes, &own[row * bytes]);
+    return own.data();
   }
 
   [[nodiscard]] MatrixSource source(const char* method, int rows) const {
@@ -116,6 +131,7 @@ class MatrixFinder {
         break;
       case Format::kFp8:
       case Format::kFp8Rows:
+      case Format::kMxfp8:
         spec = {".weight", "F8_E4M3", {rows_, columns_}, Fill::kCentred, kFp8CodeRms};
         break;
       case Format::kMxfp4:
@@ -165,7 +181,14 @@ class MatrixFinder {
     if (published_.deepseek_names) std::tie(spec.name, spec.dtype) = std::pair{".scale", "F8_E8M0"};
     if (published_.format == Format::kFp8Rows)
       std::tie(spec.name, spec.shape) = std::pair{".weight_scale", Shape{rows_, 1}};
+    const Shape small_blocks{ceil_div(rows_, kBlockColumns), columns_ / kBlockColumns};
+    if (published_.format == Format::kMxfp8) std::tie(spec.dtype, spec.shape) = std::pair{"F8_E8M0", small_blocks};
     const TensorInfo& scales = find_scales(spec);
+    if (scales.shape == small_blocks && scales.dtype == "F8_E8M0" && columns_ % kBlockColumns == 0) {
+      reader_.leads = &scales;
+      reader_.lead_rows_each = kBlockColumns;
+      return finish(Format::kMxfp8, "FP8");
+    }
     if (scales.shape == Shape{rows_, columns_ / kBlockColumns} && !is_float(scales)) refuse("MXFP8", ".weight");
     if (!is_float(scales) && scales.dtype != "F8_E8M0") refuse_dtype(scales, spec.dtype);
     use_trailing(scales, kFp8ScaleSpan, kFp8ScaleSpan);

@@ -179,6 +179,8 @@ void read_as_floats(const Checkpoint& checkpoint, const TensorInfo& tensor, size
     convert(+[](Bf16 code) { return to_float(code); });
   } else if (tensor.dtype == "F16") {
     convert(+[](uint16_t code) { return (code & 0x7c00) == 0x7c00 ? NAN : decode_f16(code); });
+  } else if (tensor.dtype == "F8_E4M3") {
+    convert(+[](uint8_t code) { return (code & 0x7f) == 0x7f ? NAN : decode_e4m3(code); });
   } else {
     convert(+[](uint8_t code) { return code == 0xff ? NAN : decode_e8m0(code); });
   }

@@ -79,7 +79,7 @@ const TensorInfo& find_tensor(Checkpoint& checkpoint, const TensorSpec& publishe
 void require_shape(const TensorInfo& tensor, const std::vector<int64_t>& shape);
 [[noreturn]] void refuse_dtype(const TensorInfo& tensor, std::string_view expected);
 
-// Elements of an F32, BF16, F16 or E8M0 tensor. NaN and infinity stay so.
+// Elements of an F32, BF16, F16, E4M3 or E8M0 tensor. NaN and infinity stay so.
 void read_as_floats(const Checkpoint& checkpoint, const TensorInfo& tensor, size_t first, std::span<float> values,
                     std::vector<std::byte>& buffer);
 

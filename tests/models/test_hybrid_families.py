@@ -10,13 +10,7 @@ from support.gguf_checkpoints import converted_in_f32, rewritten
 from support.hybrid_checkpoints import as_published
 from support.server import complaint
 from support.setups import AMX, AVX2, AVX512, AVX512_BF16, CPU, GPU, REFERENCE, gpu_with
-from support.workloads import CROWD, DECODE, PREFILL, SHORT, Job, check
-
-
-def assert_serves_as(subject, model, *flags, setup=CPU, batches=(SHORT,)):
-    with setup.serve(model, *flags) as server:
-        check(server, subject, setup.rounding, *batches)
-        return server.log
+from support.workloads import CROWD, DECODE, PREFILL, Job, assert_serves_as
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ JOBS = [Job(120, 150, seed=10), Job(101, 170, seed=11), Job(90, 175, seed=12)]
         CPU.chunked(37).param("llama"),
         CPU.param("qwen35"),
         gpu_with(5).param("qwen35"),
+        *(setup.param(name) for name in ("flash-next", "glm-flash", "v41") for setup in (CPU, gpu_with(5))),
         gpu_with(120).param("v4"),
         GPU.param("llama"),
     ],

@@ -15,6 +15,7 @@ PLACES = [
     CPU.in_ranks(2).param("qwen35"),
     CPU.chunked(128).param("qwen35"),
     gpu_with(5).param("qwen35"),
+    *(setup.param(name) for name in ("flash-next", "glm-flash", "v41") for setup in (CPU, gpu_with(5))),
     gpu_with(40).param("v4"),
     gpu_with(256).chunked(37).param("v4"),
     GPU.param("llama"),

@@ -18,6 +18,7 @@ JOBS = [Job(5, 60, seed=20), Job(STEP_TOKENS + 90, 4, seed=21), Job(150, 34, see
         CPU.in_ranks(2).param("glm5"),  # whose second layer needs the first one's top-k after the pause
         CPU.param("qwen35"),
         GPU.param("qwen35"),
+        *(setup.param(name) for name in ("flash-next", "v41") for setup in (CPU, GPU)),
         GPU.param("v32"),
         GPU.param("glm5"),
         gpu_with(7).param("v4-every-entry"),

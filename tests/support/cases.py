@@ -8,15 +8,18 @@ from dataclasses import dataclass
 from functools import partial
 
 from support import expert_families as families
-from support import faults, gqa_checkpoints, hybrid_checkpoints, v4_checkpoints
+from support import faults, gqa_checkpoints, hybrid_checkpoints, v4_checkpoints, v41_checkpoints
 from support.agreement import Distance
 from support.checkpoint import Checkpoint
 from support.converted import with_converted_experts
 from support.gguf_checkpoints import EVERY_TYPE, NARROW_TYPES, as_gguf, with_gguf_experts
+from support.glm5_next_checkpoints import QUANTISED as GLM_FLASH_QUANTISED
+from support.glm5_next_checkpoints import glm53_flash
 from support.noise import Rounding
 from support.patches import Change
 from support.quantisers import PROJECTIONS, by_compressed_tensors, fp8_blocks, fp8_rows, modelopt_nvfp4
 from support.quantisers import ROUTED as ROUTED_EXPERTS
+from support.qwen4_checkpoints import flash_next, with_fp8_table
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,8 @@ ROUTED = tolerances(fp32=(0.04, 0.3), gpu=(0.065, 0.45))
 BIASED = tolerances(fp32=(0.012, 0.04), gpu=(0.05, 0.05))
 INTEGER = tolerances(fp32=(0.012, 0.07), int8=(0.06, 0.11), gpu=(0.06, 0.11))
 HYBRID = tolerances(fp32=(0.008, 0.02), gpu=(0.025, 0.05))
+FLASH_NEXT = tolerances(fp32=(0.014, 0.02), gpu=(0.03, 0.05))
+GLM_FLASH = tolerances(fp32=(0.004, 0.008), gpu=(0.018, 0.03))
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -276,6 +281,67 @@ CASES = {
     "qwen3-next": Case(hybrid_checkpoints.qwen3_next, HYBRID, faults=(faults.key_heads_tiled,)),
     "qwen3-next-fp8": Case(
         lambda: fp8_blocks(hybrid_checkpoints.qwen3_next()), HYBRID, faults=(faults.decay_bias_ignored,)
+    ),
+    "flash-next": Case(
+        flash_next,
+        FLASH_NEXT,
+        faults=(
+            faults.every_block_seen,
+            faults.block_keys_not_rotated,
+            faults.output_gated_by_silu,
+            faults.blocks_written_evenly,
+            faults.input_mixed_evenly,
+            faults.ngram_cut_at_one_boundary,
+            faults.table_filter_one_tap_short,
+            faults.state_lost_at_one_boundary,
+        ),
+    ),
+    "flash-next-fp8": Case(lambda: fp8_blocks(with_fp8_table(flash_next())), FLASH_NEXT, faults=(faults.every_block_seen,)),
+    "flash-next-nvfp4": Case(
+        lambda: modelopt_nvfp4(flash_next(), ROUTED_EXPERTS), INTEGER, faults=(faults.up_half_as_large_again,)
+    ),
+    "flash-next-gguf": Case(
+        lambda: as_gguf(flash_next(), "Q4_K Q6_K Q8_0 IQ4_NL Q5_0"), INTEGER, faults=(faults.blocks_written_evenly,)
+    ),
+    "glm-flash": Case(
+        glm53_flash,
+        GLM_FLASH,
+        faults=(
+            faults.one_decay_for_each_head,
+            faults.decay_bias_ignored,
+            faults.state_lost_at_one_boundary,
+            faults.filter_inputs_lost_at_one_boundary,
+            faults.indexer_ignored,
+            faults.pool_bias_ignored,
+            faults.nothing_clamped,
+        ),
+        fine_faults=(faults.tail_not_seen, faults.sinkhorn_transposed),
+    ),
+    "glm-flash-fp8": Case(
+        lambda: fp8_blocks(glm53_flash(), GLM_FLASH_QUANTISED), GLM_FLASH, faults=(faults.indexer_ignored,)
+    ),
+    "glm-flash-nvfp4": Case(
+        lambda: by_compressed_tensors(glm53_flash(), "NVFP4", ROUTED_EXPERTS),
+        INTEGER,
+        faults=(faults.up_half_as_large_again,),
+    ),
+    "glm-flash-gguf": Case(
+        lambda: as_gguf(glm53_flash(), "Q4_K Q6_K Q8_0 Q5_K"), INTEGER, faults=(faults.one_decay_for_each_head,)
+    ),
+    "v41": Case(
+        v41_checkpoints.flash,
+        INTEGER,
+        faults=(
+            faults.blocks_mixed_by_their_own_connection,
+            faults.candidates_ignored,
+            faults.pairs_pooled_evenly,
+            faults.index_key_norm_ignored,
+            faults.engram_gate_ignored,
+            faults.tokens_hashed_without_their_classes,
+            faults.window_one_short,
+            faults.last_expert_missing,
+        ),
+        fine_faults=(faults.entries_not_rounded,),
     ),
     "v32-gguf": Case(
         lambda: as_gguf(families.deepseek_v32(), EVERY_TYPE, split_max_tensors=20, small_first_shard=True),

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -27,9 +28,11 @@ class Checkpoint:
 
     def weights(self) -> Tensors:
         """In FP32, without the draft layers."""
-        drafts = rf"mtp\.|model\.layers\.{self.config['num_hidden_layers']}\."
+        layers = self.config.get("text_config", self.config)["num_hidden_layers"]
+        drafts = rf"mtp\.|model\.(language_model\.)?layers\.{layers}\."
         own = {name: tensor for name, tensor in self.tensors.items() if not re.match(drafts, name)}
         own = {n: t for n, t in own.items() if n.endswith("bias") or n.rpartition(".")[0] + ".weight" not in self.exact}
+        own = {name: tensor for name, tensor in own.items() if not name.endswith("ngram_embedding.weight_scale")}
         return dequantised(own) | self.exact
 
     def write(self, folder: Path, shards: int = 1) -> Path:
@@ -40,7 +43,8 @@ class Checkpoint:
         if not self.tensors:
             return folder
         write_config(folder, self.config)
-        _write_byte_tokenizer(folder)
+        if "tokenizer.json" not in self.files:
+            byte_tokenizer().save(str(folder / "tokenizer.json"))
         if shards == 1:
             save_file(self.tensors, folder / "model.safetensors", {"format": "pt"})
             return folder
@@ -66,12 +70,13 @@ def write_config(folder: Path, config: dict[str, Any]) -> Path:
     return folder
 
 
-def _write_byte_tokenizer(folder: Path) -> None:
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({letter: token for token, letter in enumerate(alphabet)}, []))
+def byte_tokenizer(words: Iterable[str] = ()) -> Tokenizer:
+    """A token for each byte, and then for each word, which is spelled as in tokenizer.json."""
+    spellings = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *words]
+    tokenizer = Tokenizer(models.BPE({spelling: token for token, spelling in enumerate(spellings)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.save(str(folder / "tokenizer.json"))
+    return tokenizer
 
 
 def add_to_hub_cache(folder: Path, cache: Path, repo_id: str) -> Path:

@@ -51,7 +51,7 @@ LATENT_ATTENTION = {
 def deepseek_v3(**overrides: Any) -> Checkpoint:
     config = {"architectures": ["DeepseekV3ForCausalLM"], "model_type": "deepseek_v3"}
     groups = {"n_group": 8, "n_routed_experts": 32, "topk_group": 3}
-    return _Writer(DEEPSEEK_ROUTING | LATENT_ATTENTION | config | groups | overrides).checkpoint()
+    return Writer(DEEPSEEK_ROUTING | LATENT_ATTENTION | config | groups | overrides).checkpoint()
 
 
 def deepseek_v32(**overrides: Any) -> Checkpoint:
@@ -110,7 +110,7 @@ def minimax_m2(**overrides: Any) -> Checkpoint:
         "scoring_func": "sigmoid",
         "use_qk_norm": True,
     }
-    return _Writer(config | overrides).checkpoint()
+    return Writer(config | overrides).checkpoint()
 
 
 def glm45(**overrides: Any) -> Checkpoint:
@@ -126,7 +126,7 @@ def glm45(**overrides: Any) -> Checkpoint:
         "rope_theta": 1000000,
         "use_qk_norm": True,
     }
-    return _Writer(DEEPSEEK_ROUTING | config | overrides).checkpoint()
+    return Writer(DEEPSEEK_ROUTING | config | overrides).checkpoint()
 
 
 def glm45_air(**overrides: Any) -> Checkpoint:
@@ -135,7 +135,7 @@ def glm45_air(**overrides: Any) -> Checkpoint:
     return glm45(**config | {"num_attention_heads": 4, "num_key_value_heads": 2, "use_qk_norm": False} | overrides)
 
 
-class _Writer:
+class Writer:
     def __init__(self, config: dict[str, Any]) -> None:
         self.config = COMMON_CONFIG | {"hidden_size": 256, "num_experts_per_tok": 8, "rms_norm_eps": 1e-6} | config
         self.random = RandomWeights(0)
@@ -150,9 +150,7 @@ class _Writer:
         for index in range(layers):
             layer = f"model.layers.{index}."
             self._norm(layer + "input_layernorm", self.hidden, outlier=True)
-            (self._latent if "kv_lora_rank" in self.config else self._grouped)(layer + "self_attn.")
-            if "index_topk" in self.config and self.config.get("indexer_types", ["full"] * layers)[index] == "full":
-                self._indexer(layer + "self_attn.indexer.")
+            self._attention(layer + "self_attn.", index)
             self._norm(layer + "post_attention_layernorm", self.hidden)
             self._feed_forward(layer, dense=index < self.config.get("first_k_dense_replace", 0))
         if self.config.get("num_nextn_predict_layers"):
@@ -166,6 +164,12 @@ class _Writer:
 
     def _linear(self, name: str, rows: int, columns: int, gain: float = 1.0, outlier: bool = False) -> None:
         self.tensors[name + ".weight"] = self.random.matrix(rows, columns, gain, outlier).bfloat16()
+
+    def _attention(self, name: str, layer: int) -> None:
+        (self._latent if "kv_lora_rank" in self.config else self._grouped)(name)
+        shares = "indexer_types" in self.config and self.config["indexer_types"][layer] == "shared"
+        if "index_topk" in self.config and not shares:
+            self._indexer(name + "indexer.")
 
     def _latent(self, name: str) -> None:
         keys = ("num_attention_heads", "q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim")

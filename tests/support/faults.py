@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from support import oracle
+from support import oracle, plain_v41
 from support.number_formats import hadamard, round_bf16, round_int8
 from support.patches import Patches
 
@@ -179,7 +179,7 @@ def _change_delta_rule(patches: Patches, change: Callable[[dict[str, torch.Tenso
         change(inputs)
         return inner(**inputs, **kwargs)
 
-    patches.wrap(patches.source, "torch_chunk_gated_delta_rule", rule)
+    patches.wrap_delta_rule(rule)
 
 
 def state_lost_at_one_boundary(patches: Patches) -> None:
@@ -219,6 +219,102 @@ def attention_gate_ignored(patches: Patches) -> None:
 
 def shared_expert_gate_ignored(patches: Patches) -> None:
     patches.change_weights("shared_expert_gate.weight", torch.zeros_like)
+
+
+# Qwen3.8-Flash-Next
+
+
+def every_block_seen(patches: Patches) -> None:
+    patches.set("indexer", "token_budget", 1024)
+    patches.set("indexer", "block_topk", 256)
+
+
+def block_keys_not_rotated(patches: Patches) -> None:
+    def rotate(inner: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        return x if x.dim() == 3 else inner(x, *args, **kwargs)
+
+    patches.wrap(patches.source, "apply_rotary_pos_emb", rotate)
+
+
+def output_gated_by_silu(patches: Patches) -> None:
+    patches.set("linear_attn.norm", "activation", "silu")
+
+
+def blocks_written_evenly(patches: Patches) -> None:
+    patches.change_weights("block_inject_weight.weight", torch.zeros_like)
+
+
+def input_mixed_evenly(patches: Patches) -> None:
+    patches.change_weights("connection.input_mix_weight_up.weight", torch.zeros_like)
+
+
+def ngram_cut_at_one_boundary(patches: Patches) -> None:
+    def in_two_parts(inner: Any, ids: torch.Tensor, cache: Any) -> torch.Tensor:
+        return torch.cat([inner(part, cache) for part in ids.tensor_split([BOUNDARY], 1)], 1)
+
+    patches.wrap_forward("ple_embedding", in_two_parts)
+
+
+def table_filter_one_tap_short(patches: Patches) -> None:
+    patches.change_weights("ple.conv1d.weight", lambda taps: taps.index_fill(-1, torch.tensor(0), 0))
+
+
+# GLM-5.3-Flash
+
+
+def one_decay_for_each_head(patches: Patches) -> None:
+    _change_delta_rule(patches, lambda inputs: inputs["g"].copy_(inputs["g"][..., :1].clone()))
+
+
+def pool_bias_ignored(patches: Patches) -> None:
+    patches.change_weights("index_kpool_compress_ape", torch.zeros_like)
+
+
+def tail_not_seen(patches: Patches) -> None:
+    def select(inner: Any, picks: torch.Tensor, *args: Any) -> torch.Tensor:
+        both = inner(picks, *args)
+        both[:, BOUNDARY:, picks.shape[-1] :] = -1
+        return both
+
+    for indexer in patches.modules("indexer"):
+        patches.wrap(indexer, "append_visible_tail", select)
+
+
+def nothing_clamped(patches: Patches) -> None:
+    for module in patches.model.modules():
+        if hasattr(module, "swiglu_limit"):
+            patches.replace(module, "swiglu_limit", torch.inf)
+
+
+# DeepSeek-V4.1
+
+
+def blocks_mixed_by_their_own_connection(patches: Patches) -> None:
+    patches.replace(plain_v41, "input_shares", lambda _earlier, own: own)
+
+
+def candidates_ignored(patches: Patches) -> None:
+    patches.replace(patches.config, "candidate_topk_blocks", 1 << 20)
+
+
+def pairs_pooled_evenly(patches: Patches) -> None:
+    patches.change_weights("wgate.weight", torch.zeros_like)
+
+
+def index_key_norm_ignored(patches: Patches) -> None:
+    patches.change_weights("k_norm.weight", torch.ones_like)
+
+
+def entries_not_rounded(patches: Patches) -> None:
+    patches.replace(plain_v41, "round_e2m1_by_16", round_bf16)
+
+
+def engram_gate_ignored(patches: Patches) -> None:
+    patches.change_weights("q_weight", torch.zeros_like)
+
+
+def tokens_hashed_without_their_classes(patches: Patches) -> None:
+    patches.replace(patches.model, "classes", torch.arange(patches.config.vocab_size))
 
 
 # DeepSeek-V4

@@ -48,23 +48,23 @@ EXPERTS = {
 def qwen35_moe(**overrides: Any) -> Checkpoint:
     """The text model alone, with each expert under its own name."""
     names = {"architectures": ["Qwen3_5MoeForCausalLM"], "model_type": "qwen3_5_moe_text"}
-    return _Writer(names | QWEN35 | EXPERTS | overrides).checkpoint()
+    return Writer(names | QWEN35 | EXPERTS | overrides).checkpoint()
 
 
 def qwen35_dense(**overrides: Any) -> Checkpoint:
     """As in the 0.8B, each value head has a key head of its own."""
     names = {"architectures": ["Qwen3_5ForCausalLM"], "model_type": "qwen3_5_text"}
-    return _Writer(names | QWEN35 | {"intermediate_size": 384, "linear_num_key_heads": 16} | overrides).checkpoint()
+    return Writer(names | QWEN35 | {"intermediate_size": 384, "linear_num_key_heads": 16} | overrides).checkpoint()
 
 
 def qwen3_next(**overrides: Any) -> Checkpoint:
     names = {"architectures": ["Qwen3NextForCausalLM"], "model_type": "qwen3_next"}
     own = {"intermediate_size": 384, "norm_topk_prob": True, "partial_rotary_factor": 0.25, "rope_theta": 10000000}
-    return _Writer(names | EXPERTS | own | {"linear_num_key_heads": 8} | overrides).checkpoint()
+    return Writer(names | EXPERTS | own | {"linear_num_key_heads": 8} | overrides).checkpoint()
 
 
 def as_published(checkpoint: Checkpoint) -> Checkpoint:
-    """Qwen3.5 as its BF16 releases are: inside a model that also takes images, and with the experts stacked."""
+    """As the BF16 releases are: inside a model that also takes images, and with the experts stacked."""
     text = dict(checkpoint.config)
     [architecture], tied = text.pop("architectures"), text.pop("tie_word_embeddings")
     config = {
@@ -86,7 +86,7 @@ def as_published(checkpoint: Checkpoint) -> Checkpoint:
     return Checkpoint(config, tensors | {"model.visual.merger.norm.bias": torch.ones(4)})
 
 
-class _Writer:
+class Writer:
     def __init__(self, config: dict[str, Any]) -> None:
         self.config = HYBRID_CONFIG | config
         self.random = RandomWeights(0)
@@ -96,12 +96,12 @@ class _Writer:
     def checkpoint(self) -> Checkpoint:
         vocabulary = self.config["vocab_size"]
         embedding, final_norm = self.random.embedding_and_final_norm(vocabulary, self.hidden, EMBEDDING_SIZE)
-        self.tensors |= {"model.embed_tokens.weight": embedding, "model.norm.weight": final_norm - 1}
+        self.tensors["model.embed_tokens.weight"] = embedding
+        self._to_head(final_norm - 1)
         self._linear("lm_head", vocabulary, self.hidden)
         for index, kind in enumerate(self.config["layer_types"]):
             layer = f"model.layers.{index}."
-            self._norm(layer + "input_layernorm", self.hidden)
-            self._norm(layer + "post_attention_layernorm", self.hidden)
+            self._to_blocks(layer)
             if kind == "linear_attention":
                 self._delta_net(layer + "linear_attn.")
             else:
@@ -113,6 +113,13 @@ class _Writer:
         self._norm("mtp.pre_fc_norm_embedding", self.hidden)
         self._norm("mtp.layers.0.input_layernorm", self.hidden)
         return Checkpoint(self.config, self.tensors)
+
+    def _to_head(self, norm: torch.Tensor) -> None:
+        self.tensors["model.norm.weight"] = norm
+
+    def _to_blocks(self, layer: str) -> None:
+        self._norm(layer + "input_layernorm", self.hidden)
+        self._norm(layer + "post_attention_layernorm", self.hidden)
 
     def _norm(self, name: str, width: int, gain: float = 1.0) -> None:
         self.tensors[name + ".weight"] = self.random.norm(width, gain) - 1

@@ -19,7 +19,7 @@ class Rounding(Enum):
 
     FP32 = "fp32"  # only the attention cache is BF16
     INT8 = "int8"  # inputs of matrices with 4-bit or integer codes have 8 bits
-    GPU = "gpu"  # inputs of all matrices, queries and attention probabilities are BF16
+    GPU = "gpu"  # inputs of all matrices, queries, attention probabilities and the delta rule's factors are BF16
 
 
 def imitate(rounding: Rounding, integer_weights: str | None, seed: int, fp8_cache: bool = False) -> Change:
@@ -28,6 +28,8 @@ def imitate(rounding: Rounding, integer_weights: str | None, seed: int, fp8_cach
             patches, rounding is Rounding.GPU, None if rounding is Rounding.FP32 else integer_weights, seed
         )
         _round_attention(patches, rounding is Rounding.GPU, fp8_cache)
+        if rounding is Rounding.GPU:
+            _round_delta_rule(patches)
 
     return change
 
@@ -49,13 +51,24 @@ def _round_matrix_inputs(patches: Patches, bf16: bool, int8_modules: str | None,
         return y * (1 + JITTER * torch.randn(y.shape, generator=generator))
 
     patches.wrap(functional, "linear", linear)
-    if bf16 and patches.model.config.model_type == "deepseek_v4":
+    if bf16 and patches.config.model_type == "deepseek_v4":
         patches.wrap_forward("o_a_proj", lambda inner, x: inner(round_bf16(x)))
 
 
+def _round_delta_rule(patches: Patches) -> None:
+    """The result is rounded too, in place of the state that it is read from."""
+
+    def rule(inner: Any, query: Any, key: Any, value: Any, **kwargs: Any) -> Any:
+        result, state = inner(round_bf16(query), round_bf16(key), round_bf16(value), **kwargs)
+        return round_bf16(result), state
+
+    patches.wrap_delta_rule(rule)
+
+
 def _round_attention(patches: Patches, bf16_products: bool, fp8_cache: bool) -> None:
-    config = patches.model.config
-    cache_is_rounded = config.model_type == "deepseek_v4" or (fp8_cache and not hasattr(config, "kv_lora_rank"))
+    cache_is_rounded = patches.config.model_type.startswith("deepseek_v4") or (
+        fp8_cache and not hasattr(patches.config, "kv_lora_rank")
+    )
 
     def attend(inner: Any, layer: Any, queries: Any, keys: Any, values: Any, *args: Any, **kwargs: Any) -> Any:
         if not cache_is_rounded:

@@ -49,10 +49,19 @@ def round_e4m3(x: torch.Tensor, group: int = 64) -> torch.Tensor:
 
 def round_e2m1_by_32(x: torch.Tensor) -> torch.Tensor:
     groups = x.unflatten(-1, (-1, 32))
-    scale = _power_of_two_scale(groups, largest_code=6, floor=6 * 2.0**-126)
-    size = groups.abs() / scale
-    step = scale * torch.where(size < 2, 0.5, torch.where(size < 4, 1.0, 2.0))
-    return ((groups / step).round() * step).flatten(-2)
+    return _round_e2m1(groups, _power_of_two_scale(groups, largest_code=6, floor=6 * 2.0**-126))
+
+
+def round_e2m1_by_16(x: torch.Tensor) -> torch.Tensor:
+    groups = x.unflatten(-1, (-1, 16))
+    scale = (groups.abs().amax(-1, keepdim=True) / 6).clamp(2.0**-9, 448)
+    return _round_e2m1(groups, scale.to(torch.float8_e4m3fn).float())
+
+
+def _round_e2m1(groups: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    codes = (groups / scale).clamp(-6, 6)
+    step = torch.where(codes.abs() < 2, 0.5, torch.where(codes.abs() < 4, 1.0, 2.0))
+    return ((codes / step).round() * step * scale).flatten(-2)
 
 
 def _power_of_two_scale(groups: torch.Tensor, largest_code: float, floor: float) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""What a model should say: transformers in FP32 on the dequantised weights."""
+"""What a model should say: transformers in FP32 on the dequantised weights, or plain_v41.py."""
 
 import copy
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ import transformers
 from support.checkpoint import Checkpoint
 from support.number_formats import hadamard, round_bf16, round_e2m1_by_32, round_e4m3
 from support.patches import Change, Patches
+from support.plain_v41 import PlainV41
 
 ROTATED_DIMS = 64
 CLEAR_MARGIN = 0.04
@@ -47,13 +48,17 @@ class Oracle:
     @classmethod
     def of_checkpoint(cls, checkpoint: Checkpoint, fp8_cache: bool = False) -> "Oracle":
         """transformers maps the names on disk to its own, so a wrong name or shape in a writer fails here."""
+        if checkpoint.config["model_type"] == "deepseek_v41":
+            return cls(PlainV41(checkpoint))
         settings = {key: value for key, value in checkpoint.config.items() if key != "quantization_config"}
         settings |= _CORRECTIONS.get(settings["model_type"], {})
         config = transformers.AutoConfig.for_model(**copy.deepcopy(settings))
-        model, report = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
+        has_images = "vision_config" in settings
+        by_config = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if has_images else transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        model, report = by_config[type(config)].from_pretrained(
             None, config=config, state_dict=checkpoint.weights(), output_loading_info=True, **_LOAD_OPTIONS
         )
-        assert not any(report.values()), report
+        assert all(".visual." in name for names in report.values() for name in names), report
         return cls(model, fp8_cache)
 
     def predict(self, tokens: Sequence[int]) -> Prediction:
@@ -107,6 +112,8 @@ def _round_cache_to_fp8(patches: Patches) -> None:
 
 def _mark_close_calls(patches: Patches, steady: torch.Tensor) -> None:
     """Routers and indexers all end in a top-k over one row of scores for each position."""
+    if hasattr(patches.config, "indexer_budget"):  # this one alone takes the positions one by one
+        steady[patches.config.indexer_budget + patches.config.indexer_compress_ratio - 1 :] = False
 
     def topk(inner: Any, scores: torch.Tensor, k: int, *args: Any, **kwargs: Any) -> Any:
         if scores.dim() == 3 and len(scores) == 1:

@@ -8,6 +8,8 @@ from unittest import mock
 
 import torch
 
+INDEX_HEAD = 128
+
 
 class Patches(ExitStack):
     """Modules are named by the end of their path. Everything is undone on leaving the block."""
@@ -15,6 +17,7 @@ class Patches(ExitStack):
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()
         self.model = model
+        self.config = getattr(model.config, "text_config", model.config)
         self.source = sys.modules[type(model).__module__]
 
     def modules(self, suffix: str) -> list[torch.nn.Module]:
@@ -42,17 +45,23 @@ class Patches(ExitStack):
         """The arguments are the layer, queries, keys, values and mask."""
         self.wrap(self.source, "eager_attention_forward", wrapper)
 
+    def wrap_delta_rule(self, wrapper: Callable[..., Any]) -> None:
+        """If the model has it. The arguments are the queries, keys and values, and `g` and `beta` by name."""
+        for name in ("torch_chunk_gated_delta_rule", "chunk_kimi_delta_attention"):
+            if hasattr(self.source, name):
+                self.wrap(self.source, name, wrapper)
+
     def change_index_inputs(self, change: Callable[[torch.Tensor, torch.Tensor], Any]) -> None:
-        """The rotated queries and keys of V3.2's indexer, if the model has it."""
+        """The rotated queries and keys of the model's indexer, unless that is DeepSeek-V4's or V4.1's."""
+        heads = getattr(self.config, "index_n_heads", getattr(self.config, "indexer_n_heads", None))
 
         def matmul(inner: Any, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-            config = self.model.config
-            if left.shape[-2:] != (config.index_n_heads, config.index_head_dim):
+            if left.shape[-2:] != (heads, INDEX_HEAD):
                 return inner(left, right)
             queries, keys = change(left, right.mT)
             return inner(queries, keys.mT)
 
-        if self.model.config.model_type in ("deepseek_v32", "glm_moe_dsa"):
+        if heads and not self.config.model_type.startswith("deepseek_v4"):
             self.wrap(torch, "matmul", matmul)
 
     def change_output(self, suffix: str, change: Callable[[Any], Any]) -> None:

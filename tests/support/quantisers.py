@@ -35,10 +35,10 @@ def matrices(checkpoint: Checkpoint, modules: str) -> Tensors:
     return {name: tensor for name, tensor in named.items() if re.search(modules, name) and tensor.dim() == 2}
 
 
-def _quantise(checkpoint: Checkpoint, quantiser: Quantiser) -> Checkpoint:
+def _quantise(checkpoint: Checkpoint, quantiser: Quantiser, modules: str = PROJECTIONS) -> Checkpoint:
     """The quantiser gives tensors by their endings, and their values unless the oracle decodes them itself."""
-    tensors, exact = dict(checkpoint.tensors), {}
-    for module, weight in matrices(checkpoint, PROJECTIONS).items():
+    tensors, exact = dict(checkpoint.tensors), dict(checkpoint.exact)
+    for module, weight in matrices(checkpoint, modules).items():
         stored, values = quantiser(module, weight.float())
         tensors |= {f"{module}.{ending}": tensor for ending, tensor in stored.items()}
         if values is not None:
@@ -46,13 +46,14 @@ def _quantise(checkpoint: Checkpoint, quantiser: Quantiser) -> Checkpoint:
     return replace(checkpoint, tensors=tensors, exact=exact)
 
 
-def fp8_blocks(checkpoint: Checkpoint) -> Checkpoint:
+def fp8_blocks(checkpoint: Checkpoint, modules: str = PROJECTIONS) -> Checkpoint:
     random = RandomWeights(1)
 
     def quantise(_module: str, weight: torch.Tensor) -> tuple[Tensors, None]:
         return dict(zip(("weight", "weight_scale_inv"), random.fp8(weight, power_of_two=False), strict=True)), None
 
-    return replace(_quantise(checkpoint, quantise), config=checkpoint.config | {"quantization_config": FP8_CONFIG})
+    config = checkpoint.config | {"quantization_config": FP8_CONFIG}
+    return replace(_quantise(checkpoint, quantise, modules), config=config)
 
 
 def fp8_rows(checkpoint: Checkpoint) -> Checkpoint:
@@ -68,7 +69,7 @@ def fp8_rows(checkpoint: Checkpoint) -> Checkpoint:
     return replace(_quantise(checkpoint, quantise), config=checkpoint.config | {"quantization_config": section})
 
 
-def modelopt_nvfp4(checkpoint: Checkpoint) -> Checkpoint:
+def modelopt_nvfp4(checkpoint: Checkpoint, modules: str = PROJECTIONS) -> Checkpoint:
     """Global scales differ between experts, and up's is well above gate's."""
     random = RandomWeights(1)
 
@@ -85,7 +86,7 @@ def modelopt_nvfp4(checkpoint: Checkpoint) -> Checkpoint:
 
     section = {"quant_algo": "NVFP4", "group_size": 16, "kv_cache_quant_algo": "FP8", "exclude_modules": ["lm_head"]}
     files = {"hf_quant_config.json": json.dumps({"producer": {"name": "modelopt"}, "quantization": section}).encode()}
-    return replace(_quantise(without_outliers(checkpoint), quantise), files=files, integer_weights=PROJECTIONS)
+    return replace(_quantise(without_outliers(checkpoint), quantise, modules), files=files, integer_weights=modules)
 
 
 def as_modelopt_fp8_rows(checkpoint: Checkpoint) -> Checkpoint:
@@ -116,7 +117,8 @@ def with_nvfp4_experts(checkpoint: Checkpoint) -> Checkpoint:
     )
     own_file = json.dumps(producer | {"quantization": mixed | {"exclude_modules": others}}).encode()
     config = checkpoint.config | {"quantization_config": section}
-    return replace(checkpoint, config=config, tensors=tensors, files={"hf_quant_config.json": own_file})
+    files = checkpoint.files | {"hf_quant_config.json": own_file}
+    return replace(checkpoint, config=config, tensors=tensors, files=files)
 
 
 def by_compressed_tensors(checkpoint: Checkpoint, preset: str, modules: str, **weights: Any) -> Checkpoint:

@@ -47,10 +47,20 @@ class RandomWeights:
         norm[::2] *= size
         return embedding.bfloat16(), norm
 
-    def fp8(self, weight: torch.Tensor, power_of_two: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    def hyper_connection(self, prefix: str, hidden: int) -> dict[str, torch.Tensor]:
+        """Widely spread logits keep Sinkhorn from converging, as in DeepSeek-V4."""
+        return {
+            prefix + "fn": self.matrix(24, 4 * hidden),
+            prefix + "base": torch.cat([self.normal(8, std=1.5), self.normal(16, std=4)]),
+            prefix + "scale": torch.tensor([0.9, 0.5, 1.5]),
+        }
+
+    def fp8(
+        self, weight: torch.Tensor, power_of_two: bool, block: tuple[int, int] = (FP8_BLOCK, FP8_BLOCK)
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         """E4M3 codes and F32 block scales. Headroom differs by block, so that a neighbour's scale is far off."""
         rows, columns = weight.shape
-        blocks = (-(-rows // FP8_BLOCK), -(-columns // FP8_BLOCK))
+        blocks = (-(-rows // block[0]), -(-columns // block[1]))
         scales = weight.abs().max() / 448 * 2 ** self.uniform(*blocks, low=0, high=3)
         if power_of_two:
             scales = 2 ** scales.log2().ceil()
@@ -71,4 +81,7 @@ class RandomWeights:
 
 
 def spread_block_scales(scales: torch.Tensor, shape: torch.Size) -> torch.Tensor:
-    return scales.repeat_interleave(FP8_BLOCK, 0).repeat_interleave(FP8_BLOCK, 1)[: shape[0], : shape[1]]
+    """Blocks of 128 may be cut short at the edges. Those of other sizes are whole."""
+    for axis, (size, blocks) in enumerate(zip(shape, scales.shape, strict=True)):
+        scales = scales.repeat_interleave(FP8_BLOCK if blocks == -(-size // FP8_BLOCK) else size // blocks, axis)
+    return scales[: shape[0], : shape[1]]

@@ -76,7 +76,7 @@ def flash(seed: int = 0, **overrides: Any) -> Checkpoint:
 
     Like the early uploads, its config does not say that the experts are FP4.
     """
-    return _Writer(FLASH_CONFIG | overrides, seed).checkpoint()
+    return Writer(FLASH_CONFIG | overrides, seed).checkpoint()
 
 
 def flash_0731(seed: int = 0, **overrides: Any) -> Checkpoint:
@@ -92,7 +92,7 @@ def flash_0731(seed: int = 0, **overrides: Any) -> Checkpoint:
         "num_hash_layers": 1,
     }
     # This bias about cancels the chosen scores, so that weights which wrongly include it are far off.
-    return _Writer(FLASH_CONFIG | config | overrides, seed, router_bias=-3.5).checkpoint()
+    return Writer(FLASH_CONFIG | config | overrides, seed, router_bias=-3.5).checkpoint()
 
 
 def fp8_experts(seed: int = 0, **overrides: Any) -> Checkpoint:
@@ -110,7 +110,7 @@ def fp8_experts(seed: int = 0, **overrides: Any) -> Checkpoint:
         "swiglu_limit": 3.0,
     }
     # With a small embedding, each block depends strongly on those before it.
-    return _Writer(FLASH_CONFIG | config | overrides, seed, embedding_size=3).checkpoint()
+    return Writer(FLASH_CONFIG | config | overrides, seed, embedding_size=3).checkpoint()
 
 
 def all_heads(seed: int = 0, **overrides: Any) -> Checkpoint:
@@ -165,11 +165,11 @@ def expert_outliers(seed: int = 0, **overrides: Any) -> Checkpoint:
         "num_hash_layers": 1,
         "num_hidden_layers": 1,
     }
-    return _Writer(FLASH_CONFIG | config | overrides, seed, expert_outliers=True).checkpoint()
+    return Writer(FLASH_CONFIG | config | overrides, seed, expert_outliers=True).checkpoint()
 
 
 @dataclass
-class _Writer:
+class Writer:
     config: dict[str, Any]
     seed: int
     embedding_size: float = 16
@@ -189,9 +189,10 @@ class _Writer:
         self.tensors |= {"embed.weight": embedding, "norm.weight": final_norm}
         for layer, ratio in enumerate(self.config["compress_ratios"]):
             name = f"layers.{layer}." if layer < layers else f"mtp.{layer - layers}."
-            self._hyper_connection(name + "hc_attn_")
-            self._attention(name, ratio)
-            self._hyper_connection(name + "hc_ffn_")
+            self.tensors |= self.random.hyper_connection(name + "hc_attn_", self.hidden)
+            self._attention(name)
+            self._entries(name + "attn.", ratio)
+            self.tensors |= self.random.hyper_connection(name + "hc_ffn_", self.hidden)
             self._experts(name, hashed=layer < self.config["num_hash_layers"])
         if "dspark_block_size" in self.config:
             self._dspark()
@@ -207,7 +208,8 @@ class _Writer:
         self.tensors[name + ".weight"] = self.random.matrix(rows, columns, gain, outlier).bfloat16()
 
     def _fp8(self, name: str, rows: int, columns: int, gain: float = 1.0, outlier: bool = False) -> None:
-        codes, scales = self.random.fp8(self.random.matrix(rows, columns, gain, outlier), power_of_two=True)
+        block = self.config["quantization_config"]["weight_block_size"]
+        codes, scales = self.random.fp8(self.random.matrix(rows, columns, gain, outlier), True, block)
         self.tensors |= {name + ".weight": codes, name + ".scale": scales.to(torch.float8_e8m0fnu)}
 
     def _mxfp4(self, name: str, rows: int, columns: int, gain: float = 1.0, outlier: bool = False) -> None:
@@ -219,18 +221,12 @@ class _Writer:
         self.tensors[name + "hc_head_base"] = self.random.normal(4)
         self.tensors[name + "hc_head_scale"] = torch.tensor([1.7])
 
-    def _hyper_connection(self, name: str) -> None:
-        self.tensors[name + "fn"] = self.random.matrix(24, 4 * self.hidden)
-        # Widely spread logits keep Sinkhorn from converging, as in the real model.
-        self.tensors[name + "base"] = torch.cat([self.random.normal(8, std=1.5), self.random.normal(16, std=4)])
-        self.tensors[name + "scale"] = torch.tensor([0.9, 0.5, 1.5])
-
     def _key_norm(self, name: str, width: int, gain: float) -> None:
         """The rotated dimensions are few, so they are made larger."""
         self._norm(name, width, gain)
         self.tensors[name + ".weight"][-self.config["qk_rope_head_dim"] :] *= 2
 
-    def _attention(self, layer: str, ratio: int) -> None:
+    def _attention(self, layer: str) -> None:
         heads, head_dim, rank = (self.config[key] for key in ("num_attention_heads", "head_dim", "q_lora_rank"))
         groups, group_rank = self.config["o_groups"], self.config["o_lora_rank"]
         name = layer + "attn."
@@ -243,6 +239,9 @@ class _Writer:
         self.tensors[name + "attn_sink"] = self.random.uniform(heads, low=3, high=7)
         self._fp8(name + "wo_a", groups * group_rank, heads * head_dim // groups)
         self._fp8(name + "wo_b", self.hidden, groups * group_rank, 2.0)
+
+    def _entries(self, name: str, ratio: int) -> None:
+        head_dim, rank = self.config["head_dim"], self.config["q_lora_rank"]
         if ratio:
             # The few entries of ratio 128 need to be large to be heard beside the window.
             self._compressor(name + "compressor.", ratio, head_dim, 2.4 if ratio == 128 else 1.6)

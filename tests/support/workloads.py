@@ -1,11 +1,13 @@
 """Requests whose every log-probability is held against the oracle."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from support.agreement import TOP_LOGPROBS, Transcript, assert_agrees
 from support.noise import Rounding
 from support.server import Server
+from support.setups import CPU, Setup
 from support.subject import Subject, random_tokens
 
 # So hot that the seed alone picks the tokens. Every server then says the same, and the oracle runs once for all.
@@ -49,3 +51,12 @@ def check(server: Server, subject: Subject, rounding: Rounding, *batches: Sequen
         for job, transcript in zip(jobs, run(server, jobs), strict=True):
             expected = subject.oracle.predict(transcript.tokens)
             assert_agrees(transcript, expected, subject.case.tolerances[rounding], f"{subject.name}, {job}")
+
+
+def assert_serves_as(
+    subject: Subject, model: Path, *flags: object, setup: Setup = CPU, batches: Sequence[Sequence[Job]] = (SHORT,)
+) -> str:
+    """Returns the server's log."""
+    with setup.serve(model, *flags) as server:
+        check(server, subject, setup.rounding, *batches)
+        return server.log

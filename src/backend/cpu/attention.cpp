@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <span>
 #include <vector>
 
 namespace tandem::cpu {
@@ -17,10 +18,11 @@ float peak_of(const float* values, int count) {
   return peak;
 }
 
-void round_runs(float* values, int count, int run, MiniFloat type) {
-  for (float* end = values + count; values < end; values += run) {
-    const float scale = type.scale_for(peak_of(values, run));
-    for (int i = 0; i < run; ++i) values[i] = type.round(values[i], scale);
+void round_head(const HeadTransform& transform, float* values) {
+  const int run = transform.rounded_run();
+  for (float* end = values + transform.rounded_dims(); values < end; values += run) {
+    const float peak = peak_of(values, run);
+    for (int i = 0; i < run; ++i) values[i] = transform.round(values[i], peak);
   }
 }
 
@@ -62,7 +64,7 @@ const Bf16* read_entry(const Kernels& kernels, const PagedCache& cache, std::byt
 
 void score_entries(const Kernels& kernels, const Step& step, const IndexerTopK& selection, int index, int first,
                    int count, float* scores) {
-  const int heads = selection.head_weights.width;
+  const int heads = selection.heads();
   const Bf16* keys[kKeyTile] = {};
   float products[kMaxIndexHeads * kKeyTile];
   Bf16 room[kKeyTile][kIndexHeadDim];
@@ -73,7 +75,7 @@ void score_entries(const Kernels& kernels, const Step& step, const IndexerTopK& 
   kernels.score_keys(selection.queries.row(index), heads, kIndexHeadDim, keys, count, products);
   std::fill_n(scores, count, 0);
   for (int head = 0; head < heads; ++head) {
-    const float weight = selection.head_weights.row(index)[head];
+    const float weight = selection.weight(index, head);
     for (int key = 0; key < count; ++key) scores[key] += weight * std::max(products[head * count + key], 0.0F);
   }
   // A NaN would break the ordering.
@@ -87,6 +89,23 @@ void keep_best(const float* scores, int count, int keep, int32_t* selected) {
                    [&](int a, int b) { return scores[a] > scores[b] || (scores[a] == scores[b] && a < b); });
   std::copy_n(order.begin(), keep, selected);
   std::sort(selected, selected + keep);
+}
+
+// Chooses a token's candidates from its scores, or gives the lowest score to the entries outside them.
+void apply_candidates(const Candidates& candidates, int index, std::span<float> scores) {
+  const int blocks = ceil_div(static_cast<int>(scores.size()), candidates.run);
+  const auto scores_of = [&](int block) {
+    return scores.subspan(static_cast<size_t>(block) * candidates.run, candidates.run);
+  };
+  if (candidates.chooses) {
+    std::vector<float> best(blocks, INFINITY);
+    for (int block = 0; block < blocks - 1; ++block) best[block] = std::ranges::max(scores_of(block));
+    return keep_best(best.data(), blocks, candidates.keep,
+                     candidates.blocks + static_cast<size_t>(index) * candidates.keep);
+  }
+  for (int block = 0; block < blocks - 1; ++block) {
+    if (!candidates.has(index, block)) std::ranges::fill(scores_of(block), -INFINITY);
+  }
 }
 
 // Points `rows` at some columns of each of these keys.
@@ -167,8 +186,7 @@ void attend_by_token(const Context& context, const Step& step, const Attention& 
 
 // Whether each token's keys are the first of the next token's.
 bool sees_prefixes(const Attention& attention, const StepSegment& segment) {
-  return attention.window.capacity == 0 &&
-         (attention.selected == nullptr || attention.entries.entries_at(segment.end() - 1) <= attention.max_selected);
+  return attention.window.capacity == 0 && attention.entries.entries_at(segment.end() - 1) <= attention.most_entries();
 }
 
 // `rows` count the heads of one group, token after token.
@@ -268,10 +286,8 @@ void transform_heads(const Context& context, const Step& step, const HeadTransfo
       }
       if (transform.norm_bias != nullptr) context.kernels.add_scaled(transform.norm_bias, 1, dim, head);
       for (int pair = 0; pair < rope.pairs; ++pair) rope.rotate(head, pair, cosines[pair], sines[pair]);
-      if (transform.rounding == HeadRounding::kFp8BeforeRope) round_runs(head, rope.first, 64, e4m3());
       if (transform.starts_rounding_with_hadamard()) hadamard(head, dim);
-      if (transform.rounding == HeadRounding::kHadamardFp4) round_runs(head, dim, 32, e2m1());
-      if (transform.rounding == HeadRounding::kHadamardFp8) round_runs(head, dim, 128, e4m3());
+      round_head(transform, head);
     }
     if (transform.cache.ratio > 0) {
       store_entry(transform.cache, transform.cache.entry(step, token.slot, token.position / ratio),
@@ -292,6 +308,7 @@ void indexer_top_k(const Context& context, const Step& step, const IndexerTopK& 
       score_entries(context.kernels, step, selection, index, first, std::min(kKeyTile, entries - first),
                     &scores[first]);
     });
+    if (selection.candidates.narrow(entries)) apply_candidates(selection.candidates, index, scores);
     keep_best(scores.data(), entries, selection.keep, selection.selected + static_cast<size_t>(index) * selection.keep);
   };
   // Workers share out the tokens, or the entries when there are too few tokens.

@@ -87,6 +87,22 @@ TANDEM_INLINE const void* widen(E4m3Codes /*format*/, const std::byte* span, int
   return &room;
 }
 
+// What adding to a pair of BF16 multiplies it by each row's E8M0 scale. Scales are held to `margin` within their range.
+TANDEM_INLINE __m512i exponent_steps(const std::byte* span, int block, int margin) {
+  __m512i scales = _mm512_srli_epi32(line_of(span, 0), 8 * block) & _mm512_set1_epi32(0xff);
+  scales = _mm512_min_epi32(_mm512_max_epi32(scales, _mm512_set1_epi32(margin)), _mm512_set1_epi32(254 - margin));
+  return _mm512_sub_epi16(_mm512_slli_epi32(scales, 7) | _mm512_slli_epi32(scales, 23), _mm512_set1_epi16(127 << 7));
+}
+
+TANDEM_INLINE const void* widen(Mxfp8Format /*format*/, const std::byte* span, int block, Bf16Block& room) {
+  widen(E4m3Codes{}, span + Mxfp8Format::codes_offset(block), block, room);
+  const __m512i exponents = exponent_steps(span, block, 10);
+#pragma GCC unroll 16
+  for (__m512i& line : room.lines)
+    line = _mm512_mask_add_epi16(line, _mm512_test_epi16_mask(line, _mm512_set1_epi16(0x7fff)), line, exponents);
+  return &room;
+}
+
 TANDEM_INLINE const void* widen(Int8RowsFormat /*format*/, const std::byte* span, int /*block*/, Bf16Block& room) {
   static constexpr MagnitudeTable kTable([](int code) { return static_cast<float>(code); });
 #pragma GCC unroll 8
@@ -132,13 +148,9 @@ TANDEM_INLINE const void* widen(Int4RowsFormat /*format*/, const std::byte* span
   return kTable.widen(span, room, [](__m512i values, __m512i /*codes*/, int /*half*/) { return values; });
 }
 
-// The scale is a power of two, so it goes into the exponents exactly. It is held to 2^-125 .. 2^125.
 TANDEM_INLINE const void* widen(Mxfp4Format /*format*/, const std::byte* span, int block, Bf16Block& room) {
   static constexpr NibbleTable kTable(e2m1_bits);
-  __m512i scales = _mm512_srli_epi32(line_of(span, 0), 8 * block) & _mm512_set1_epi32(0xff);
-  scales = _mm512_min_epi32(_mm512_max_epi32(scales, _mm512_set1_epi32(2)), _mm512_set1_epi32(252));
-  const __m512i exponents =
-      _mm512_sub_epi16(_mm512_slli_epi32(scales, 7) | _mm512_slli_epi32(scales, 23), _mm512_set1_epi16(127 << 7));
+  const __m512i exponents = exponent_steps(span, block, 2);
   return kTable.widen(span + (1 + 4 * block) * kLineBytes, room, [&](__m512i values, __m512i codes, int /*half*/) {
     return _mm512_mask_add_epi16(values, _mm512_test_epi16_mask(codes, _mm512_set1_epi16(7)), values, exponents);
   });

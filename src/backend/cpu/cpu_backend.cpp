@@ -10,6 +10,7 @@
 #include "backend/cpu/attention.h"
 #include "backend/cpu/ceilings.h"
 #include "backend/cpu/gemm.h"
+#include "backend/cpu/hyper_connections.h"
 #include "backend/cpu/linear_attention.h"
 #include "backend/cpu/moe.h"
 #include "backend/cpu/sampling.h"
@@ -17,27 +18,6 @@
 
 namespace tandem {
 namespace {
-
-// A softmax over each row, then columns and rows normalised in turn. It does not converge, so the order matters.
-void sinkhorn(float* matrix, int iterations, float epsilon) {
-  const auto normalize = [&](int line_step, int element_step, float slack) {
-    for (int line = 0; line < kResiduals; ++line) {
-      float sum = slack;
-      for (int i = 0; i < kResiduals; ++i) sum += matrix[line * line_step + i * element_step];
-      for (int i = 0; i < kResiduals; ++i) matrix[line * line_step + i * element_step] /= sum;
-    }
-  };
-  for (float* row = matrix; row < matrix + kResiduals * kResiduals; row += kResiduals) {
-    const float peak = *std::max_element(row, row + kResiduals);
-    for (int i = 0; i < kResiduals; ++i) row[i] = std::exp(row[i] - peak);
-  }
-  normalize(kResiduals, 1, 0);
-  for (int i = 0; i < kResiduals * kResiduals; ++i) matrix[i] += epsilon;
-  for (int iteration = 0; iteration < iterations; ++iteration) {
-    if (iteration > 0) normalize(kResiduals, 1, epsilon);
-    normalize(1, kResiduals, epsilon);
-  }
-}
 
 // Leaves only the experts of the groups whose two best rank highest together.
 void keep_best_groups(const Router& router, float* biased, int experts) {
@@ -205,31 +185,16 @@ class CpuBackend final : public Backend {
 
   void mix_residuals(Rows block_output, const HyperConnection& connection, Rows residuals, Rows mixes,
                      Rows out) override {
-    const cpu::Kernels& kernels = context_.kernels;
-    context_.for_each(block_output.count, residuals.width, [&](int index) {
-      for (int i = 0; i < block_output.width; ++i)
-        expand_channel(residuals.row(index) + i, block_output.width, mixes.row(index), block_output.row(index)[i]);
-    });
-    context_.for_each(residuals.count * connection.outputs, residuals.width, [&](int task) {
-      const int index = task / connection.outputs;
-      const size_t output = task % connection.outputs;
-      mixes.row(index)[output] =
-          kernels.dot(connection.projection + output * residuals.width, residuals.row(index), residuals.width);
-    });
-    context_.for_each(residuals.count, residuals.width, [&](int index) {
-      float* mix = mixes.row(index);
-      const float factor = context_.inverse_rms(residuals.row(index), residuals.width, connection.norm_epsilon);
-      for (int i = 0; i < connection.outputs; ++i) mix[i] = connection.mix(i, mix[i] * factor);
-      if (connection.outputs == kHyperMixes) {
-        sinkhorn(mix + 2 * kResiduals, connection.sinkhorn_iterations, connection.mix_epsilon);
-      }
-      float* row = out.row(index);
-      std::fill_n(row, out.width, 0);
-      for (int i = 0; i < kResiduals; ++i)
-        kernels.add_scaled(residuals.row(index) + i * out.width, mix[i], out.width, row);
-      context_.rms_norm(row, out.width, connection.norm_weight, connection.norm_epsilon, row);
-    });
+    cpu::mix_residuals(context_, block_output, connection, residuals, mixes, out);
   }
+  void add_and_norm_each(Rows block_output, Rows gates, Rows residuals, const float* weight, float epsilon,
+                         Rows out) override {
+    cpu::add_and_norm_each(context_, block_output, gates, residuals, weight, epsilon, out);
+  }
+  void gate_and_sum(Rows gates, Rows residuals, Rows out) override {
+    cpu::gate_and_sum(context_, gates, residuals, out);
+  }
+  void recall(const Recall& recall, Rows residuals) override { cpu::recall(context_, recall, residuals); }
 
   void route(const Step& step, const Router& router, Rows logits, Pick* picks) override {
     context_.for_each(logits.count, logits.width * router.picks, [&](int index) {

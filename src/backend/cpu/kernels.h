@@ -48,7 +48,8 @@ struct DeltaToken {
   const float* query;
   const float* key;
   const float* value;
-  DeltaGates gates;
+  const float* decays;  // by key channel
+  float beta;
   float scale;
 };
 

@@ -10,14 +10,16 @@ void causal_conv(const Context& context, const Step& step, const CausalConv& con
     const int count = std::min(kDeltaHeadDim, out.width - first);
     const StepToken& token = step.tokens[index];
     float sums[kDeltaHeadDim] = {};
-    for (int back = 0; back <= std::min(conv.inputs.capacity, token.position); ++back) {
+    for (int back = 0; back <= conv.reach(token); back += conv.dilation) {
       const float* x = conv.inputs.row<const float>(token, index, back) + first;
-      const float* weights = conv.weights + back * conv.channels + first;
+      const float* weights = conv.weights + back / conv.dilation * conv.channels + first;
       for (int i = 0; i < count; ++i) sums[i] += weights[i] * x[i];
     }
+    float filtered[kDeltaHeadDim];
+    std::ranges::fill(filtered, 1.0F);
+    context.kernels.swiglu(sums, filtered, INFINITY, count, filtered);
     float* row = out.row(index) + first;
-    std::fill_n(row, count, 1);
-    context.kernels.swiglu(sums, row, INFINITY, count, row);
+    for (int i = 0; i < count; ++i) row[i] = conv.adds ? row[i] + filtered[i] : filtered[i];
   });
 }
 
@@ -35,8 +37,13 @@ void delta_rule(const Context& context, const Step& step, const DeltaRule& rule,
 
     SnapshotTarget snapshot = step.snapshot_from(first);
     for (int row = first; row < first + segment.rows; ++row) {
+      float decays[kDeltaHeadDim];
+      const int distinct = rule.decays_by_channel() ? kDeltaHeadDim : 1;
+      for (int channel = 0; channel < distinct; ++channel) decays[channel] = rule.log_decay(row, head, channel);
+      context.kernels.exponentiate(decays, distinct, 0);
+      std::fill(decays + distinct, decays + kDeltaHeadDim, decays[0]);
       context.kernels.delta_step({rule.queries.row(row) + key_column, rule.keys.row(row) + key_column,
-                                  rule.values.row(row) + head * kDeltaHeadDim, rule.gates_of(row, head), rule.scale},
+                                  rule.values.row(row) + head * kDeltaHeadDim, decays, rule.beta(row, head), rule.scale},
                                  state, out.row(row) + head * kDeltaHeadDim);
       if (row != snapshot.row) continue;
       std::copy_n(state, kDeltaStateFloats, rule.state.in_snapshot(snapshot) + head * kDeltaStateFloats);

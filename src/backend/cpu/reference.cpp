@@ -88,9 +88,9 @@ float exponentiate(float* x, int length, float shift) {
 // The state is [values, keys].
 void delta_step(const DeltaToken& token, float* state, float* out) {
   for (int value = 0; value < kDeltaHeadDim; ++value, state += kDeltaHeadDim) {
-    for (int key = 0; key < kDeltaHeadDim; ++key) state[key] *= token.gates.decay;
+    for (int key = 0; key < kDeltaHeadDim; ++key) state[key] *= token.decays[key];
     const float recalled = dot(state, token.key, kDeltaHeadDim);
-    add_scaled(token.key, token.gates.beta * (token.value[value] - recalled), kDeltaHeadDim, state);
+    add_scaled(token.key, token.beta * (token.value[value] - recalled), kDeltaHeadDim, state);
     out[value] = token.scale * dot(state, token.query, kDeltaHeadDim);
   }
 }

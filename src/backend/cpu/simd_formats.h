@@ -87,7 +87,7 @@ struct SimdFormats {
   // Calls use(column, strip, weights) for all that one of a block's lines holds.
   template <class F, class Use>
   TANDEM_INLINE static void widen_line(F format, const std::byte* lines, int line, Use use) {
-    constexpr int kLineColumns = kBlockColumns / F::kSpanWords;
+    constexpr int kLineColumns = kBlockColumns / F::kBlockWords;
 #pragma GCC unroll 2
     for (int strip = 0; strip < kPanelRows / Isa::kLanes; ++strip) {
       Floats weights[kLineColumns];

@@ -32,11 +32,11 @@ struct SimdProducts {
     constexpr int kCells = Tokens * kPanelStrips;
     constexpr int kChains = ceil_div(4, kCells);  // parts of a sum that need not wait for each other
     const Prefetch<F, CacheLevel::kFirst> prefetch(tile, panel, block);
-    const std::byte* lines = opaque(panel + F::span_offset(block));
+    const std::byte* lines = opaque(panel + F::codes_offset(block));
     const std::array x = inputs_at<float, Tokens>(tile.inputs, block * kBlockColumns);
     Floats grid[kCells][kChains] = {};
 #pragma GCC unroll 16
-    for (int line = 0; line < F::kSpanWords; ++line) {
+    for (int line = 0; line < F::kBlockWords; ++line) {
       prefetch.line(line);
       Formats::widen_line(format, lines, line, [&](int column, int strip, Floats weights) {
 #pragma GCC unroll 4
@@ -85,11 +85,11 @@ struct SimdProducts {
   TANDEM_INLINE static void widen_chunk(const Tile& tile, Chunk& chunk) {
     for (int block = chunk.first_block; block < chunk.end_block; ++block) {
       for (int index = 0; index < kGridPanels; ++index) {
-        const std::byte* lines = opaque(chunk.panels[index] + F::span_offset(block));
+        const std::byte* lines = opaque(chunk.panels[index] + F::codes_offset(block));
         const Floats scales[2] = {Formats::template scale<F>(tile, chunk.panels[index], block, 0),
                                   Formats::template scale<F>(tile, chunk.panels[index], block, kPanelStrips - 1)};
 #pragma GCC unroll 4
-        for (int line = 0; line < F::kSpanWords; ++line) {
+        for (int line = 0; line < F::kBlockWords; ++line) {
           Formats::widen_line(F{}, lines, line, [&](int column, int strip, Floats weights) {
             chunk.weights[block - chunk.first_block][column][index * kPanelStrips + strip] = weights * scales[strip];
           });

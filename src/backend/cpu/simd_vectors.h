@@ -153,21 +153,22 @@ struct SimdVectors {
   static void delta_step(const DeltaToken& token, float* state, float* out) {
     constexpr int kParts = 4;
     constexpr int kWidth = kParts * kLanes;
-    const float decay = token.gates.decay;
     for (int first = 0; first < kDeltaHeadDim; first += kWidth, state += kWidth * kDeltaHeadDim) {
       Floats deltas[kParts] = {};
       for (int key = 0; key < kDeltaHeadDim; ++key) {
+        const float decayed_key = token.decays[key] * token.key[key];
 #pragma GCC unroll 4
         for (int part = 0; part < kParts; ++part)
-          deltas[part] += token.key[key] * load(state + key * kWidth + part * kLanes);
+          deltas[part] += decayed_key * load(state + key * kWidth + part * kLanes);
       }
 #pragma GCC unroll 4
       for (int part = 0; part < kParts; ++part)
-        deltas[part] = token.gates.beta * (load(token.value + first + part * kLanes) - decay * deltas[part]);
+        deltas[part] = token.beta * (load(token.value + first + part * kLanes) - deltas[part]);
       Floats sums[kParts] = {};
       for (int key = 0; key < kDeltaHeadDim; ++key) {
         const float query_value = token.query[key];
         const float key_value = token.key[key];
+        const float decay = token.decays[key];
 #pragma GCC unroll 4
         for (int part = 0; part < kParts; ++part) {
           float* cell = state + key * kWidth + part * kLanes;

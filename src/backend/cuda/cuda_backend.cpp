@@ -295,6 +295,14 @@ class CudaBackend final : public cuda::QueuedBackend {
                      Rows out) override {
     cuda::mix_residuals(queue_, block_output, connection, residuals, mixes, out);
   }
+  void add_and_norm_each(Rows block_output, Rows gates, Rows residuals, const float* weight, float epsilon,
+                         Rows out) override {
+    cuda::add_and_norm_each(queue_, block_output, gates, residuals, weight, epsilon, out);
+  }
+  void gate_and_sum(Rows gates, Rows residuals, Rows out) override {
+    cuda::gate_and_sum(queue_, gates, residuals, out);
+  }
+  void recall(const Recall& recall, Rows residuals) override { cuda::recall(queue_, recall, residuals); }
   void route(const Step& step, const Router& router, Rows logits, Pick* picks) override {
     cuda::route(queue_, step, router, logits, picks);
   }

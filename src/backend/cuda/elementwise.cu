@@ -75,10 +75,12 @@ struct SigmoidGated {
   __device__ float operator()(int row, int column) const { return x.row(row)[column] * sigmoid(*gates.row(row)); }
 };
 
-struct Filtered {
-  const StepToken* tokens;
-  CausalConv conv;
-  __device__ float operator()(int row, int column) const { return conv.filter(tokens[row], row, column); }
+struct GatedSum {
+  Rows gates;
+  Rows residuals;
+  __device__ float operator()(int row, int column) const {
+    return gated_sum(gates.row(row) + column, residuals.row(row) + column, residuals.width / kResiduals);
+  }
 };
 
 struct Gathered {
@@ -87,13 +89,15 @@ struct Gathered {
   __device__ float operator()(int row, int column) const { return x.row(indices[row])[column]; }
 };
 
-// With a block for each row. `out` may be `residual`.
+// Grid x runs over rows, and y over the residuals of a row. `out` may be `residual`.
 __global__ void __launch_bounds__(RowNorm::kMostThreads)
-    add_and_norm_kernel(Rows x, float scale, Rows residual, const float* weight, float epsilon, Rows out) {
-  const RowNorm norm(weight, out.width);
+    add_and_norm_kernel(Rows x, float scale, Rows gates, Rows residual, const float* weight, float epsilon, Rows out) {
+  const int first = blockIdx.y * out.width;
+  const RowNorm norm(weight + first, out.width);
   await_earlier_kernels();
-  float* row = residual.row(blockIdx.x);
+  float* row = residual.row(blockIdx.x) + first;
   const bool adds = x.data != nullptr;
+  if (adds && gates.data != nullptr) scale *= sigmoid(gates.row(blockIdx.x)[blockIdx.y]);
   const auto sum_at = [&](int column) {
     return add_times(quad_at(row, column), scale, adds ? quad_at(x.row(blockIdx.x), column) : float4{});
   };
@@ -104,7 +108,16 @@ __global__ void __launch_bounds__(RowNorm::kMostThreads)
   for (int i = 0; i < RowNorm::kHeld; ++i) {
     if (adds && norm.column(i) < out.width) quad_at(row, norm.column(i)) = held[i];
   }
-  norm.write(held, [&](int column) { return quad_at(row, column) = sum_at(column); }, epsilon, out.row(blockIdx.x));
+  norm.write(held, [&](int column) { return quad_at(row, column) = sum_at(column); }, epsilon, out.row(blockIdx.x) + first);
+}
+
+void start_norms(const Queue& queue, int residuals, Rows x, float scale, Rows gates, Rows residual, const float* weight,
+                 float epsilon, Rows out) {
+  out.width /= residuals;
+  require(vectorizable(x) && vectorizable(residual) && vectorizable(out) && out.width % 4 == 0,
+          "rows of a norm are aligned");
+  launch("a norm", add_and_norm_kernel, queue, dim3(out.count, residuals), RowNorm::threads_for(out.width), 0, x, scale,
+         gates, residual, weight, epsilon, out);
 }
 
 __global__ void __launch_bounds__(RowNorm::kMostThreads) mean_squares_kernel(Rows x, int whole_width, Rows means) {
@@ -141,10 +154,12 @@ void embed(Queue queue, const Step& step, const Matrix& table, int first_token, 
 }
 
 void add_and_norm(Queue queue, Rows x, float scale, Rows residual, const float* weight, float epsilon, Rows out) {
-  require(vectorizable(x) && vectorizable(residual) && vectorizable(out) && out.width % 4 == 0,
-          "rows of a norm are aligned");
-  launch("a norm", add_and_norm_kernel, queue, out.count, RowNorm::threads_for(out.width), 0, x, scale, residual,
-         weight, epsilon, out);
+  start_norms(queue, 1, x, scale, {}, residual, weight, epsilon, out);
+}
+
+void add_and_norm_each(Queue queue, Rows block_output, Rows gates, Rows residuals, const float* weight, float epsilon,
+                       Rows out) {
+  start_norms(queue, kResiduals, block_output, 2, gates, residuals, weight, epsilon, out);
 }
 
 void mean_squares(Queue queue, Rows x, int whole_width, Rows means) {
@@ -167,8 +182,8 @@ void copy_words(Queue queue, const Copy* copies, int count) {
 
 void sigmoid_gate(Queue queue, Rows gates, Rows x) { map("a gate", queue, x, SigmoidGated{gates, x}); }
 
-void causal_conv(Queue queue, const Step& step, const CausalConv& conv, Rows out) {
-  map<1>("a causal convolution", queue, out, Filtered{step.tokens, conv});
+void gate_and_sum(Queue queue, Rows gates, Rows residuals, Rows out) {
+  map<1>("summing residuals", queue, out, GatedSum{gates, residuals});
 }
 
 void gather(Queue queue, Rows x, const int32_t* indices, Rows out) {

@@ -1,4 +1,4 @@
-// DeepSeek-V4's hyper-connections, in FP32. Each token has four residuals, side by side in one row.
+// DeepSeek-V4's hyper-connections and the gates of n-gram tables, in FP32. Each token has four residuals, side by side in one row.
 
 #include "backend/cuda/row_norm.cuh"
 
@@ -35,10 +35,10 @@ __device__ __forceinline__ void expand(float4 (&quads)[kResiduals], const float*
 
 // The first half of mix_residuals(): updates the residuals, and multiplies them by the small projection that gives the
 // next mixes. The blocks of grid x take tiles of tokens in turn. Grid y runs over chunks of 128 channels, whose weights
-// stay in registers. `partials` is [token, kSums, chunk].
+// stay in registers. `partials` is [token, kSums, chunk]. `earlier_pre` is optional, and keeps each token's pre.
 __global__ void __launch_bounds__(kWarps* kWarp, 2)
     project_kernel(Rows block_output, HyperConnection connection, Rows residuals, Rows mixes, int tile_tokens,
-                   float* partials) {
+                   float* partials, float4* earlier_pre) {
   __shared__ float4 tile[kMostTileTokens][kResiduals][kWarp];
   const int hidden = residuals.width / kResiduals;
   const bool inside = blockIdx.y * kChunkChannels + 4 * lane_index() < hidden;
@@ -49,7 +49,9 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2)
     const size_t output = min(warp_index() * kWarpOutputs + o, connection.outputs - 1);
 #pragma unroll
     for (int i = 0; i < kResiduals; ++i)
-      weights[o][i] = quad_at(connection.projection + output * residuals.width, i * hidden + channel);
+      weights[o][i] = connection.outputs > 0
+                          ? quad_at(connection.projection + output * residuals.width, i * hidden + channel)
+                          : float4{};
   }
   await_earlier_kernels();
 
@@ -61,6 +63,8 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2)
 #pragma unroll
       for (int i = 0; i < kResiduals; ++i) quads[i] = quad_at(residuals.row(token), i * hidden + channel);
       if (block_output.data != nullptr) expand(quads, mixes.row(token), quad_at(block_output.row(token), channel));
+      if (earlier_pre != nullptr && blockIdx.y == 0 && lane_index() == 0)
+        earlier_pre[token] = quad_at(mixes.row(token), 0);
       __syncwarp();  // lanes beyond the row have read their neighbour's channels
 #pragma unroll
       for (int i = 0; i < kResiduals; ++i) {
@@ -129,14 +133,14 @@ __device__ void sinkhorn(const float* logits, int iterations, float epsilon, flo
 // The second half. Grid x runs over tokens. The first block of grid y writes the residuals' weighted sum, normalised,
 // to `out`. Any second one writes the mixes for the block's output, whose Sinkhorn steps take as long.
 __global__ void __launch_bounds__(RowNorm::kMostThreads)
-    collapse_kernel(HyperConnection connection, Rows residuals, const float* partials, int chunks, Rows mixes,
-                    Rows out) {
+    collapse_kernel(HyperConnection connection, Rows residuals, const float* partials, int chunks,
+                    const float* earlier_pre, Rows mixes, Rows out) {
   __shared__ float sums[kSums];
   __shared__ __align__(16) float mix[kHyperMixes];
   const RowNorm norm(connection.norm_weight, out.width);
-  const int own = min(threadIdx.x, connection.outputs - 1);
-  const float base = connection.base[own];
-  const float scale = connection.scale[min(own / kResiduals, 2)];
+  const int own = min(static_cast<int>(threadIdx.x), connection.outputs - 1);
+  const float base = own >= 0 ? connection.base[own] : 0;
+  const float scale = own >= 0 ? connection.scale[min(own / kResiduals, 2)] : 0;
   await_earlier_kernels();
   const float* row = residuals.row(blockIdx.x);
   float4 loaded[RowNorm::kHeld][kResiduals];
@@ -169,6 +173,8 @@ __global__ void __launch_bounds__(RowNorm::kMostThreads)
                                       : logit;
     if (blockIdx.y > 0 && own < 2 * kResiduals) mixes.row(blockIdx.x)[own] = mix[own];
   }
+  if (connection.collapse != Collapse::kOwnPre && threadIdx.x < kResiduals)
+    mix[threadIdx.x] = earlier_pre != nullptr ? earlier_pre[blockIdx.x * kResiduals + threadIdx.x] : 1.0F / kResiduals;
   __syncthreads();
 
   if (blockIdx.y == 0) {
@@ -190,22 +196,49 @@ __global__ void __launch_bounds__(RowNorm::kMostThreads)
   }
 }
 
+// Grid x runs over tokens, and y over their residuals.
+__global__ void recall_kernel(Recall recall, Rows residuals) {
+  await_earlier_kernels();
+  const int hidden = recall.values.width;
+  const int first = blockIdx.y * hidden;
+  float* residual = residuals.row(blockIdx.x) + first;
+  float* key = recall.keys.row(blockIdx.x) + first;
+  float sums[3] = {};
+#pragma unroll 4
+  for (int i = threadIdx.x; i < hidden; i += blockDim.x) {
+    sums[0] += residual[i] * key[i] * recall.weight(first + i);
+    sums[1] += key[i] * key[i];
+    sums[2] += residual[i] * residual[i];
+  }
+  for (float& sum : sums) sum = block_reduce(sum, Sum{});
+  const float gate = recall.gate(sums[0], sums[1], sums[2]);
+  for (int i = threadIdx.x; i < hidden; i += blockDim.x)
+    residual[i] += key[i] = gate * recall.values.row(blockIdx.x)[i];
+}
+
 }  // namespace
+
+void recall(Queue queue, const Recall& recall, Rows residuals) {
+  launch("recalling n-grams", recall_kernel, queue, dim3(residuals.count, kResiduals), 512, 0, recall, residuals);
+}
 
 void mix_residuals(Queue queue, Rows block_output, const HyperConnection& connection, Rows residuals, Rows mixes,
                    Rows out) {
   require(vectorizable(block_output) && vectorizable(residuals) && vectorizable(mixes) && vectorizable(out),
           "residuals are aligned");
-  const int chunks = ceil_div(out.width, kChunkChannels);
-  auto* partials = queue.take<float>(static_cast<size_t>(out.count) * kSums * chunks);
-  const int blocks = lesser(out.count, ceil_div(4 * queue.multiprocessors, 2 * chunks));
-  const int tile_tokens = lesser(ceil_div(out.count, blocks), kMostTileTokens);
-  const int tiles = ceil_div(out.count, tile_tokens);
+  const int tokens = residuals.count;
+  const int chunks = ceil_div(residuals.width / kResiduals, kChunkChannels);
+  auto* partials = queue.take<float>(static_cast<size_t>(tokens) * kSums * chunks);
+  auto* earlier_pre = connection.collapse == Collapse::kEarlierPre ? queue.take<float4>(tokens) : nullptr;
+  const int blocks = lesser(tokens, ceil_div(4 * queue.multiprocessors, 2 * chunks));
+  const int tile_tokens = lesser(ceil_div(tokens, blocks), kMostTileTokens);
+  const int tiles = ceil_div(tokens, tile_tokens);
   launch("projecting residuals", project_kernel, queue, dim3(lesser(tiles, 8 * blocks), chunks), kWarps * kWarp, 0,
-         block_output, connection, residuals, mixes, tile_tokens, partials);
-  launch("collapsing residuals", collapse_kernel, queue, dim3(out.count, connection.outputs == kHyperMixes ? 2 : 1),
-         out.count < queue.multiprocessors ? RowNorm::threads_for(out.width) : 256, 0, connection, residuals, partials,
-         chunks, mixes, out);
+         block_output, connection, residuals, mixes, tile_tokens, partials, earlier_pre);
+  if (out.data == nullptr) return;
+  launch("collapsing residuals", collapse_kernel, queue, dim3(tokens, connection.outputs == kHyperMixes ? 2 : 1),
+         tokens < queue.multiprocessors ? RowNorm::threads_for(out.width) : 256, 0, connection, residuals, partials,
+         chunks, reinterpret_cast<const float*>(earlier_pre), mixes, out);
 }
 
 }  // namespace tandem::cuda

@@ -71,6 +71,10 @@ void delta_rule(Queue queue, const Step& step, const DeltaRule& rule, Rows out);
 
 void mix_residuals(Queue queue, Rows block_output, const HyperConnection& connection, Rows residuals, Rows mixes,
                    Rows out);
+void add_and_norm_each(Queue queue, Rows block_output, Rows gates, Rows residuals, const float* weight, float epsilon,
+                       Rows out);
+void gate_and_sum(Queue queue, Rows gates, Rows residuals, Rows out);
+void recall(Queue queue, const Recall& recall, Rows residuals);
 
 void route(Queue queue, const Step& step, const Router& router, Rows logits, Pick* picks);
 void add_experts(Queue queue, const ExpertTable& table, Rows x, const Pick* picks, LateRows out,

@@ -41,6 +41,9 @@ enum class HeadRounding : uint8_t {
   kFp8BeforeRope,  // E4M3 in runs of 64, on the dimensions before the rotated ones
   kHadamardFp4,    // a Hadamard transform, then E2M1 in runs of 32
   kHadamardFp8,    // a Hadamard transform, then E4M3 in runs of 128
+  kMxfp8,          // E4M3 in runs of 32
+  kMxfp4,          // E2M1 in runs of 32
+  kNvfp4,          // E2M1 in runs of 16. Its scales are E4M3, and all the others' are powers of two.
 };
 
 // For each head of each row, in place and in this order: bias, norm, RoPE, rounding, and copies.
@@ -64,6 +67,25 @@ struct HeadTransform {
   [[nodiscard]] TANDEM_INLINE bool starts_rounding_with_hadamard() const {
     return rounding == HeadRounding::kHadamardFp4 || rounding == HeadRounding::kHadamardFp8;
   }
+  // How many of a head's first dimensions are rounded, and how many of them share a scale.
+  [[nodiscard]] TANDEM_INLINE int rounded_dims() const {
+    if (rounding == HeadRounding::kNone) return 0;
+    return rounding == HeadRounding::kFp8BeforeRope ? rope.first : head_dim;
+  }
+  [[nodiscard]] TANDEM_INLINE int rounded_run() const {
+    if (rounding == HeadRounding::kFp8BeforeRope) return 64;
+    if (rounding == HeadRounding::kHadamardFp8) return 128;
+    return rounding == HeadRounding::kNvfp4 ? 16 : 32;
+  }
+  // `peak` is the largest magnitude in the value's run.
+  [[nodiscard]] TANDEM_INLINE float round(float value, float peak) const {
+    if (rounding == HeadRounding::kNvfp4) {
+      const float scale = e4m3().round(lesser(greater(peak / 6, 0x1p-9F), 448.0F), 1);
+      return e2m1().round(lesser(greater(value / scale, -6.0F), 6.0F), 1) * scale;
+    }
+    const MiniFloat type = rounding == HeadRounding::kHadamardFp4 || rounding == HeadRounding::kMxfp4 ? e2m1() : e4m3();
+    return type.round(value, type.scale_for(peak));
+  }
 };
 
 struct TransformedHeads {
@@ -84,9 +106,11 @@ struct Attention {
   const float* sinks = nullptr;  // [heads], optional
   RecentRows window;             // BF16, optional
   PagedCache entries;            // optional
-  // Optional, [tokens, max_selected]. Read only for a token that has more entries than that.
+  // Optional, [tokens, max_selected]. Each names a block of 1 << block_shift entries. A token also sees the entries
+  // after its last whole block. Read only for a token that has more whole blocks than that.
   const int32_t* selected = nullptr;
   int max_selected = 0;
+  int block_shift = 0;
   // Dimensions at the end of an entry, which all heads share and which count in the scores alone.
   int positional_dim = 0;
   Rows positional_queries;  // [tokens, heads * positional_dim]
@@ -94,6 +118,10 @@ struct Attention {
 
   [[nodiscard]] TANDEM_INLINE const float* positional_query(int index, int head) const {
     return positional_queries.row(index) + head * positional_dim;
+  }
+  // The most entries that a token sees. One that has no more sees them all.
+  [[nodiscard]] TANDEM_INLINE int most_entries() const {
+    return selected != nullptr ? ((max_selected + 1) << block_shift) - 1 : INT32_MAX;
   }
   // For a part of the step that starts at this row.
   [[nodiscard]] Attention from_row(int first) const {
@@ -123,8 +151,9 @@ class VisibleKeys {
         index_(index),
         in_window_(lesser(attention.window.capacity, token_.position + 1)),
         entries_(attention.entries.entries_at(token_.position)) {
-    if (attention.selected != nullptr && entries_ > attention.max_selected) {
-      entries_ = attention.max_selected;
+    if (entries_ > attention.most_entries()) {
+      left_out_ = ((entries_ >> attention.block_shift) - attention.max_selected) << attention.block_shift;
+      entries_ -= left_out_;
       selected_ = attention.selected + static_cast<size_t>(index) * attention.max_selected;
     }
   }
@@ -136,7 +165,11 @@ class VisibleKeys {
   [[nodiscard]] TANDEM_INLINE std::byte* row(int key) const {
     if (in_window(key)) return attention_.window.row<std::byte>(token_, index_, key);
     key -= in_window_;
-    return attention_.entries.entry(step_, token_.slot, selected_ != nullptr ? selected_[key] : key);
+    if (selected_ != nullptr) {
+      const int block = key >> attention_.block_shift;
+      key += block < attention_.max_selected ? (selected_[block] - block) << attention_.block_shift : left_out_;
+    }
+    return attention_.entries.entry(step_, token_.slot, key);
   }
 
  private:
@@ -146,6 +179,7 @@ class VisibleKeys {
   int index_;
   int in_window_;
   int entries_;
+  int left_out_ = 0;
   const int32_t* selected_ = nullptr;
 };
 
@@ -156,8 +190,9 @@ struct Compression {
   // Whether the previous block's tokens are members too. They take part through the first `width` of their
   // 2 * width channels, and this block's tokens through the last.
   bool overlap = false;
-  RecentRows projections;                // FP32 rows: the values' channels, then the gates'
-  const float* position_bias = nullptr;  // [ratio, channels]
+  RecentRows projections;                // FP32 rows: the values' channels, then any gates'
+  const float* position_bias = nullptr;  // [ratio, channels], optional
+  bool gated = true;                     // without gates, it takes the mean
 
   [[nodiscard]] TANDEM_INLINE int channels() const { return overlap ? 2 * width : width; }
   [[nodiscard]] TANDEM_INLINE int members() const { return overlap ? 2 * ratio : ratio; }
@@ -171,7 +206,8 @@ struct Compression {
     for (int back = 0; back < count; ++back) {
       const float* row = projections.row<const float>(token, index, back);
       const int column = overlap && back < ratio ? width + channel : channel;
-      const float gate = row[channels() + column] + position_bias[(ratio - 1 - back % ratio) * channels() + column];
+      float gate = gated ? row[channels() + column] : 0;
+      if (position_bias != nullptr) gate += position_bias[(ratio - 1 - back % ratio) * channels() + column];
       const float new_peak = greater(peak, gate);
       const float decay = expf(peak - new_peak);
       const float weight = expf(gate - new_peak);
@@ -183,14 +219,37 @@ struct Compression {
   }
 };
 
+// The first level of a two-level indexer: the `keep` blocks of `run` entries whose best scores are highest, always with
+// the newest. One indexer chooses them, and later ones pick only within them.
+struct Candidates {
+  int run = 1;
+  int keep = 0;
+  bool chooses = false;
+  int32_t* blocks = nullptr;  // [tokens, keep], ascending; unused for a token that has no more blocks than that
+
+  // Whether a token with this many entries has blocks that are no candidates.
+  [[nodiscard]] TANDEM_INLINE bool narrow(int entries) const { return blocks != nullptr && entries > keep * run; }
+  [[nodiscard]] TANDEM_INLINE bool has(int index, int block) const {
+    const int32_t* first = blocks + static_cast<size_t>(index) * keep;
+    for (int count = keep; count > 1; count -= count / 2) first += first[count / 2] <= block ? count / 2 : 0;
+    return *first == block;
+  }
+};
+
 // Picks each token's `keep` best entries by sum over heads of weight * relu(query . key), in order of index.
 // Of equal scores the earlier entry wins. A token with no more than `keep` entries is skipped.
 struct IndexerTopK {
   Rows queries;       // [tokens, heads * kIndexHeadDim]
-  Rows head_weights;  // [tokens, heads]
+  Rows head_weights;  // [tokens, heads]; all 1 if it has no data
   PagedCache keys;
   int keep = 0;
   int32_t* selected = nullptr;  // [tokens, keep]
+  Candidates candidates;        // optional
+
+  [[nodiscard]] TANDEM_INLINE int heads() const { return queries.width / kIndexHeadDim; }
+  [[nodiscard]] TANDEM_INLINE float weight(int index, int head) const {
+    return head_weights.data != nullptr ? head_weights.row(index)[head] : 1;
+  }
 };
 
 }  // namespace tandem

@@ -15,17 +15,13 @@ inline constexpr int kDeltaStateFloats = kDeltaHeadDim * kDeltaHeadDim;
 
 // Filters each channel over a sequence's latest tokens, with zeros before its start, and then applies SiLU.
 struct CausalConv {
-  RecentRows inputs;               // FP32; the ring holds one row fewer than there are taps
+  RecentRows inputs;               // FP32; the ring reaches back as far as the last tap
   const float* weights = nullptr;  // [taps, channels], this token's tap first
   int channels = 0;
+  int dilation = 1;   // tokens from one tap to the next
+  bool adds = false;  // to what the output holds
 
-  // For `token`, which is row `index` of the step.
-  [[nodiscard]] TANDEM_INLINE float filter(const StepToken& token, int index, int channel) const {
-    float sum = 0;
-    for (int back = 0; back <= lesser(inputs.capacity, token.position); ++back)
-      sum += weights[back * channels + channel] * inputs.row<const float>(token, index, back)[channel];
-    return sum * sigmoid(sum);
-  }
+  [[nodiscard]] TANDEM_INLINE int reach(const StepToken& token) const { return lesser(inputs.capacity, token.position); }
 };
 
 // Where a value head finds its inputs. Checkpoints order the heads in several ways.
@@ -35,13 +31,11 @@ struct DeltaHead {
   int32_t decay_column;
 };
 
-struct DeltaGates {
-  float decay;
-  float beta;
-};
+// A chunk of 16 tokens must not forget so much that FP32 cannot hold the inverse.
+inline constexpr float kLeastChannelLogDecay = -5;
 
 // The gated delta rule. Each value head has a state S of [keys, values] in FP32, which is zero at position 0. For each
-// token, S <- decay * S, then S <- S + beta * k (v - S'k)', and the output is scale * S'q.
+// token, each key's row of S decays, then S <- S + beta * k (v - S'k)', and the output is scale * S'q.
 struct DeltaRule {
   Rows queries;  // [tokens, key heads * kDeltaHeadDim], like `keys`
   Rows keys;
@@ -52,14 +46,23 @@ struct DeltaRule {
   const float* decay_biases = nullptr;
   float scale = 1;
   RecurrentState state;  // a head after the other; the order within a head is the back end's own
+  // Optional, like `values`. With them each key channel has a decay and a bias of its own, as in Kimi Delta Attention.
+  Rows channel_gates;
+  float least_log_decay = 0;  // of a channel
 
   [[nodiscard]] TANDEM_INLINE int value_heads() const { return values.width / kDeltaHeadDim; }
-  [[nodiscard]] TANDEM_INLINE DeltaGates gates_of(int row, int head) const {
-    const float time_step = softplus(gates.row(row)[heads[head].decay_column] + decay_biases[head]);
-    const float exponent = decay_rates[head] * time_step;
-    // What is left below this is far under rounding, and subnormal products would stall a CPU.
-    constexpr float kLeastExponent = -40;
-    return {exponent < kLeastExponent ? 0 : expf(exponent), sigmoid(gates.row(row)[heads[head].beta_column])};
+  [[nodiscard]] TANDEM_INLINE bool decays_by_channel() const { return channel_gates.data != nullptr; }
+  [[nodiscard]] TANDEM_INLINE float beta(int row, int head) const {
+    return sigmoid(gates.row(row)[heads[head].beta_column]);
+  }
+  [[nodiscard]] TANDEM_INLINE float log_decay(int row, int head, int channel) const {
+    const int column = head * kDeltaHeadDim + channel;
+    if (decays_by_channel())
+      return least_log_decay * sigmoid(-decay_rates[head] * (channel_gates.row(row)[column] + decay_biases[column]));
+    // What is left below this is far under rounding.
+    constexpr float kLeast = -40;
+    const float exact = decay_rates[head] * softplus(gates.row(row)[heads[head].decay_column] + decay_biases[head]);
+    return exact < kLeast ? kLeast : exact;
   }
 };
 

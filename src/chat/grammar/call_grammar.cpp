@@ -278,7 +278,7 @@ OpId add_calls(schema::Program& program, const CallMarkup& markup, const Convers
 std::vector<std::string_view> call_openers(const CallMarkup& markup) {
   switch (markup.dialect) {
     case CallDialect::kDsml:
-      return {markup.trigger(), "<｜DSML｜invoke"};
+      return {markup.trigger(), markup.call_open.substr(0, markup.call_open.find(" name="))};
     case CallDialect::kMinimax:
       return {markup.trigger(), "<invoke name="};
     case CallDialect::kQwenCoder:

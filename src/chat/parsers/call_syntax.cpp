@@ -176,7 +176,8 @@ Tag settle_kind(Tag tag, const TagStart& lead) {
 
 Tag read_any_tag(Lookahead& ahead, CallDialect dialect) {
   const TagStart lead = read_tag_start(ahead);
-  std::optional<TagWord> known = look_up_word(lead.word, dialect);
+  // DeepSeek-V4.1's word for the block is too common to count without the prefix.
+  std::optional<TagWord> known = look_up_word(lead.prefixed && lead.word == "calls" ? "toolcalls" : lead.word, dialect);
   // An unknown word after the markup's own prefix is a misspelt tag.
   if (!known && lead.prefixed)
     known =

@@ -29,6 +29,18 @@ constexpr CallMarkup dsml(std::string_view name, std::string_view open, std::str
 constexpr std::array kCallMarkups{
     dsml("deepseekv4", "<｜DSML｜tool_calls>\n", "</｜DSML｜tool_calls>"),
     dsml("deepseekv32", "<｜DSML｜function_calls>\n", "</｜DSML｜function_calls>"),
+    CallMarkup{.names = "deepseekv41",
+               .dialect = CallDialect::kDsml,
+               .lead = "\n\n",
+               .block_open = "<｜DSML｜ calls>\n",
+               .block_close = "</｜DSML｜ calls>",
+               .call_open = "<｜DSML｜ invoke name=\"",
+               .name_close = "\">\n",
+               .call_close = "</｜DSML｜ invoke>\n",
+               .key_open = "<｜DSML｜ parameter name=\"",
+               .key_close = "\" string=\"true\">",
+               .json_key_close = "\" string=\"false\">",
+               .value_close = "</｜DSML｜ parameter>"},
     CallMarkup{.names = "deepseekv31",
                .dialect = CallDialect::kDeepseekV3,
                .block_open = "<｜tool▁calls▁begin｜>",
@@ -104,7 +116,7 @@ constexpr std::array kCallMarkups{
 constexpr std::string_view kGraniteCallToken = "<|tool_call|>";
 
 constexpr std::array<std::pair<std::string_view, ReasoningMarkup>, 3> kReasoningMarkups{{
-    {"deepseek-v3 deepseek-v4 kimi_k2", {.trims_newlines = false}},
+    {"deepseek-v3 deepseek-v4 deepseek-v41 kimi_k2", {.trims_newlines = false}},
     {"glm45 glm47 qwen3", {}},
     {"deepseek-r1 qwen3-thinking minimax minimax-append-think", {.always = true}},
 }};

@@ -50,7 +50,7 @@ constexpr const char* kKeysOfSomeFamilies[] = {"attention.clamp_kqv",
 
 void copy_numbers(const Config& metadata, std::span<const GgufName> names, Json& target) {
   for (const auto& [published, key] : names) {
-    if (metadata.has(key)) target[published] = metadata.number(key);
+    if (metadata.has(key) && !published.empty()) target[published] = metadata.number(key);
   }
 }
 

@@ -29,6 +29,7 @@ struct GgufName {
 struct GgufDescription {
   std::string_view architecture;  // general.architecture; empty if its GGUFs are another family's
   // Numbers in the metadata, without the architecture's prefix. Each replaces the built-in meaning of its GGUF key.
+  // One without a published name is left to `complete_config`.
   std::vector<GgufName> keys;
   // A JSON object of config values that hold unless the metadata gives others.
   std::string_view defaults = "{}";

@@ -25,7 +25,7 @@ Stops::Stops(const Batch& batch, int ranks)
           ranks),
       between_draws(batch.unwanted, ranks) {}
 
-Runner::Runner(const Pass& pass, const Model& model, const ModelParts& parts, const StepLimits& limits,
+Runner::Runner(const Pass& pass, const Model& model, ModelParts& parts, const StepLimits& limits,
                const MemoryPlan& plan)
     : pass_(pass),
       backend_(pass.backend),
@@ -34,6 +34,7 @@ Runner::Runner(const Pass& pass, const Model& model, const ModelParts& parts, co
       context_length_(plan.context_length),
       pages_per_slot_(ceil_div(plan.context_length, kPageTokens)),
       prefixes_(backend_, parts.state, plan.prefixes),
+      ngram_tables_(parts.ngram_tables),
       staged_tokens_{backend_.allocate_mapped(sizeof(StepToken) * limits.tokens)},
       staged_page_table_{backend_.allocate_mapped(sizeof(int32_t) * pages_per_slot_ * plan.slots)},
       staged_draw_rows_{backend_.allocate_mapped(sizeof(int32_t) * limits.tokens)},
@@ -58,10 +59,13 @@ void Runner::record_anew() { ++generation_; }
 void Runner::prepare(const Batch& batch, SplitChoice choice) {
   const StepShape shape(batch);
   Step& step = pass_.step = stage_tokens(batch);
+  for (NgramTable& table : ngram_tables_) {
+    if (!batch.resumes || table.layer() > next_layer_) table.start_reading(batch.segments);
+  }
   stage_draws(batch);
   prefixes_.begin_step(batch.moves, batch.segments, step);
   pass_.experts.begin_step(shape.experts, choice, batch.resumes ? next_expert_layer_ : 0);
-  is_short_ = shape.experts.splits();
+  splits_ = shape.experts.splits();
   recording_key_.reset();
   if (!shape.repeatable) return;
   // With or without a graph, so that the results are the same.
@@ -78,7 +82,7 @@ void Runner::run(const Batch& batch, Stops& stops) {
   const auto update_cache = [&] { pass_.experts.update_cache(); };
   if (recording_key_) {
     backend_.run_repeatable(*recording_key_, issue, update_cache);
-  } else if (is_short_) {
+  } else if (splits_) {
     backend_.run([&] {
       issue();
       update_cache();

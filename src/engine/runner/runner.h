@@ -26,7 +26,7 @@ struct Stops {
 class Runner {
  public:
   // `pass` is what all its steps have in common.
-  Runner(const Pass& pass, const Model& model, const ModelParts& parts, const StepLimits& limits,
+  Runner(const Pass& pass, const Model& model, ModelParts& parts, const StepLimits& limits,
          const MemoryPlan& plan);
 
   // The tap sees each block of every later step. Set one on every rank, so that all of them record new graphs together.
@@ -71,7 +71,7 @@ class Runner {
   int64_t generation_ = 0;  // of recordings; those of earlier ones are out of date
   std::set<int> seen_shapes_;
   // Of the current step.
-  bool is_short_ = false;
+  bool splits_ = false;
   std::optional<int64_t> recording_key_;
   Backend& backend_;
   const Model& model_;
@@ -79,6 +79,7 @@ class Runner {
   int context_length_;
   int pages_per_slot_;
   PrefixStore prefixes_;
+  std::deque<NgramTable>& ngram_tables_;
   std::vector<StepSegment> segments_;
 
   // The host writes these, and the step reads or copies them. Their addresses are fixed, so a step can be replayed.

@@ -55,7 +55,7 @@ void Sequence::start_at(int position, int known) {
 }
 
 void Sequence::add_to_batch(int first_row, Batch& batch) {
-  batch.segments.push_back({tokens().subspan(computed, in_step), computed, slot, lease.pages(), snapshots});
+  batch.segments.push_back(Segment::of(tokens(), computed, in_step, slot, lease.pages(), snapshots));
   const int last_scored = std::min(computed + in_step, prompt_tokens_ - 1);
   for (int position = next_to_score_; position <= last_scored; ++position) {
     batch.draws.push_back(

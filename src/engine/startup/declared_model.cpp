@@ -16,6 +16,7 @@
 #include "engine/step_size.h"
 #include "models/model_config.h"
 #include "models/rope_config.h"
+#include "tokenizer/token_classes.h"
 
 namespace tandem {
 namespace {
@@ -41,6 +42,9 @@ MemoryNeeds needs_of(const RankModel& local, const StepLimits& limits, bool on_g
   std::vector<size_t> expert_bytes;
   for (const ExpertId id : parts.experts.gpu_order()) expert_bytes.push_back(parts.experts.expert_bytes(id.layer));
   const size_t scratch = on_gpu ? cuda::scratch_bytes(limits) : cpu_scratch_bytes(limits);
+  // Beside a GPU, the CPU has its own scratch memory, and rows that go to it and come back.
+  size_t host_buffers = on_gpu ? cpu_expert_scratch_bytes(limits) + 2 * sizeof(float) * limits.tokens * limits.hidden : 0;
+  for (const NgramTable& table : parts.ngram_tables) host_buffers += table.ram_bytes(limits.tokens);
   return {
       .dense_weights = parts.weights.bytes(),
       .experts = std::move(expert_bytes),
@@ -50,8 +54,7 @@ MemoryNeeds needs_of(const RankModel& local, const StepLimits& limits, bool on_g
       .snapshot = parts.state.snapshot_bytes(),
       .activations = parts.workspace.bytes(limits.tokens) + scratch + Runner::device_bytes(parts.workspace, limits),
       .staging = ExpertDispatch::staging_bytes(parts.experts.largest_expert_bytes()),
-      // The CPU has its own scratch memory, and rows that go to it and come back.
-      .host_buffers = on_gpu ? cpu_expert_scratch_bytes(limits) + 2 * sizeof(float) * limits.tokens * limits.hidden : 0,
+      .host_buffers = host_buffers,
       .max_positions = max_positions,
       .recurrent = parts.state.is_recurrent()};
 }
@@ -96,6 +99,9 @@ DeclaredModel::DeclaredModel(const EngineOptions& options, const ModelSources& s
   for (int rank = 0; rank < ranks; ++rank) {
     auto parts = std::make_unique<ModelParts>(dense, routed, workers[rank], Shard{rank, ranks});
     parts->forced_routing = routing;
+    parts->read_token_classes = [path = options.tokenizer_path.value_or(options.model_path)] {
+      return token_classes(Tokenizer::load(path));
+    };
     if (routed.container() == Container::kDummy) parts->dummy_converted_bits = converted_bits(options);
     if (options.fp8_cache) parts->state.use_fp8();
     std::unique_ptr<Model> model = build_model(config_, *parts);
@@ -148,6 +154,12 @@ AttentionWork DeclaredModel::attention_work(int position, int count) const {
     for (const AttentionCost& cost : local.parts->attention_costs) work += cost.of(position, count);
   }
   return work;
+}
+
+double DeclaredModel::table_bytes() const {
+  double bytes = 0;
+  for (const NgramTable& table : by_rank_.front().parts->ngram_tables) bytes += table.file_bytes();
+  return bytes;
 }
 
 int DeclaredModel::max_positions() const { return read_max_positions(config_); }

@@ -53,6 +53,8 @@ class DeclaredModel {
   [[nodiscard]] const Config& config() const { return config_; }
   [[nodiscard]] int layers() const { return by_rank_.front().model->layers(); }
   [[nodiscard]] int max_positions() const;
+  // Of the n-gram tables, which stay in their files.
+  [[nodiscard]] double table_bytes() const;
   // The experts' format. The machine's rates are measured in it, since experts do most of the work.
   [[nodiscard]] Format main_format() const;
   // Of all layers and ranks, for `count` tokens of one sequence from `position` on.

@@ -70,6 +70,8 @@ void Instance::allocate(const EngineOptions& options) {
            .ranks = static_cast<int>(plans.size())};
   for (const std::string& line : lowered_limits(options, plan_, limits.tokens)) log::warning("{}", line);
   log_plans(options, demand.needs, plans);
+  if (const auto bytes = static_cast<size_t>(model_.table_bytes()); bytes > 0)
+    log::info("N-gram tables: {} stay in their files, which are read for every token", log::bytes(bytes));
   for (size_t rank = 0; rank < plans.size(); ++rank) {
     ranks_.emplace_back(hardware_.stations()[rank], model_.by_rank()[rank], demand.limits[rank], plans[rank], options,
                         hardware_.collectives());

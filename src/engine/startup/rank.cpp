@@ -10,6 +10,7 @@ Rank::Rank(Station& station, const RankModel& local, const StepLimits& limits, c
   parts.weights.allocate(device());
   parts.workspace.allocate(device(), limits.tokens);
   parts.state.allocate(device(), plan.pages, plan.slots);
+  for (NgramTable& table : parts.ngram_tables) table.allocate(device(), limits.tokens);
   parts.experts.place(gpu(), plan.gpu_only_experts);
   dispatch_ = std::make_unique<ExpertDispatch>(
       parts.experts, device(), cpu(),

@@ -20,7 +20,7 @@ Workload::Workload(Instance& instance, std::vector<std::vector<int32_t>> sequenc
 void Workload::append(Batch& batch, int sequence, int first, int count, int first_scored) const {
   const std::vector<int32_t>& tokens = sequences_[sequence];
   const int first_row = static_cast<int>(batch.segments.size());  // earlier segments are single tokens
-  batch.segments.push_back({std::span(tokens).subspan(first, count), first, sequence, pages_[sequence]});
+  batch.segments.push_back(Segment::of(tokens, first, count, sequence, pages_[sequence]));
   for (int position = std::max(first, first_scored); position < first + count; ++position) {
     batch.draws.push_back({first_row + position - first, {.given_token = tokens[position + 1]}});
   }

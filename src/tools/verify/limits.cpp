@@ -17,7 +17,7 @@ constexpr double kFp8Attention = 0.1;
 
 bool is_float(Format format) {
   return format == Format::kBf16 || format == Format::kF16 || format == Format::kF32 || format == Format::kFp8 ||
-         format == Format::kFp8Rows;
+         format == Format::kFp8Rows || format == Format::kMxfp8;
 }
 
 }  // namespace

@@ -58,7 +58,7 @@ json replay(Instance& instance, const json& input) {
   const ExpertTraffic at_start = instance.expert_totals().traffic;
   json rows;
   for (int done = 0, count = input["prompt_tokens"]; done + 1 < std::ssize(tokens); done += std::exchange(count, 1)) {
-    Batch batch{{{std::span(tokens).subspan(done, count), done, 0, pages}}};
+    Batch batch{{Segment::of(tokens, done, count, 0, pages)}};
     for (int row = 0; row < count; ++row)
       batch.draws.push_back({row, {.given_token = tokens[done + row + 1], .top_count = top_count}});
     replayer.stage(done, count);

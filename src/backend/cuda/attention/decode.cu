@@ -255,9 +255,8 @@ __global__ void __launch_bounds__(kWarps* kWarp)
 void attend_decode(Queue queue, const Step& step, const Attention& attention, Rows queries, Rows out) {
   const int dim = attention.head_dim;
   const int head_tiles = attention.kv_heads * ceil_div(attention.heads / attention.kv_heads, kHeadTile);
-  int most_keys = attention.entries.entries_at(step.position_limit - 1);
-  if (attention.selected != nullptr) most_keys = lesser(most_keys, attention.max_selected);
-  most_keys += lesser(attention.window.capacity, step.position_limit);
+  const int most_keys = lesser(attention.entries.entries_at(step.position_limit - 1), attention.most_entries()) +
+                        lesser(attention.window.capacity, step.position_limit);
   const int most_splits = ceil_div(most_keys, kKeyTile);
   // Rows' shares of the places are rounded down, so several rows get twice as many as they could use.
   int places = lesser<int64_t>(queue.multiprocessors * kBlocksPerMultiprocessor / head_tiles,

@@ -1,5 +1,6 @@
-// The gated delta rule, token by token, with the state in registers.
+// The gated delta rule for few rows: token by token, with the state in registers.
 
+#include "backend/cuda/attention/chunked_delta_rule.h"
 #include "backend/cuda/device.cuh"
 
 namespace tandem::cuda {
@@ -7,9 +8,10 @@ namespace {
 
 constexpr int kDeltaLanes = 8;     // that share a value's 128 keys
 constexpr int kDeltaValues = 32;   // of a block
-constexpr int kStagedTokens = 16;  // whose inputs are in shared memory
+constexpr int kStagedTokens = 8;  // whose inputs are in shared memory
 constexpr int kDeltaThreads = kDeltaLanes * kDeltaValues;
 constexpr int kKeyQuads = kDeltaHeadDim / 4;
+constexpr int kLeastChunkedRows = 32;
 constexpr int kLaneQuads = kKeyQuads / kDeltaLanes;
 
 // A head's state is [values, keys], and its values are independent. Grid x runs over rows from `first_row` on, and only
@@ -19,7 +21,8 @@ __global__ void __launch_bounds__(kDeltaThreads) delta_rule_kernel(Step step, in
   __shared__ float4 queries[kStagedTokens][kKeyQuads];
   __shared__ float4 keys[kStagedTokens][kKeyQuads];
   __shared__ float values[kStagedTokens][kDeltaValues];
-  __shared__ DeltaGates gates[kStagedTokens];
+  __shared__ __align__(16) float decays[kStagedTokens][kDeltaHeadDim];
+  __shared__ float betas[kStagedTokens];
   await_earlier_kernels();
   const int first = first_row + blockIdx.x;
   const StepToken token = step.tokens[first];
@@ -57,7 +60,11 @@ __global__ void __launch_bounds__(kDeltaThreads) delta_rule_kernel(Step step, in
       static_assert(kKeyQuads == kDeltaValues);
       values[staged][quad] = rule.values.row(start + staged)[first_column + quad];
     }
-    if (threadIdx.x < count) gates[threadIdx.x] = rule.gates_of(start + threadIdx.x, head);
+    for (int i = kDeltaThreads - 1 - threadIdx.x; i < count * kDeltaHeadDim; i += kDeltaThreads) {
+      const int staged = i / kDeltaHeadDim;
+      decays[staged][i % kDeltaHeadDim] = __expf(rule.log_decay(start + staged, head, i % kDeltaHeadDim));
+    }
+    if (const unsigned staged = threadIdx.x - 2 * kWarp; staged < count) betas[staged] = rule.beta(start + staged, head);
     __syncthreads();
 
     for (int staged = 0; staged < count; ++staged) {
@@ -66,16 +73,14 @@ __global__ void __launch_bounds__(kDeltaThreads) delta_rule_kernel(Step step, in
 #pragma unroll
       for (int quad = 0; quad < kLaneQuads; ++quad) {
         key[quad] = keys[staged][quad * kDeltaLanes + lane];
+        state[quad] = times(state[quad], quad_at(decays[staged], 4 * (quad * kDeltaLanes + lane)));
         recalled += dot(state[quad], key[quad]);
       }
-      const float decay = gates[staged].decay;
-      const float delta =
-          gates[staged].beta * (values[staged][value] - decay * warp_reduce<kDeltaLanes>(recalled, Sum{}));
+      const float delta = betas[staged] * (values[staged][value] - warp_reduce<kDeltaLanes>(recalled, Sum{}));
       float sum = 0;
 #pragma unroll
       for (int quad = 0; quad < kLaneQuads; ++quad) {
-        state[quad] = {decay * state[quad].x + delta * key[quad].x, decay * state[quad].y + delta * key[quad].y,
-                       decay * state[quad].z + delta * key[quad].z, decay * state[quad].w + delta * key[quad].w};
+        state[quad] = add_times(state[quad], delta, key[quad]);
         sum += dot(state[quad], queries[staged][quad * kDeltaLanes + lane]);
       }
       sum = warp_reduce<kDeltaLanes>(sum, Sum{});
@@ -91,15 +96,17 @@ __global__ void __launch_bounds__(kDeltaThreads) delta_rule_kernel(Step step, in
 }  // namespace
 
 void delta_rule(Queue queue, const Step& step, const DeltaRule& rule, Rows out) {
-  require(vectorizable(rule.queries) && vectorizable(rule.keys), "the delta rule's rows are aligned");
-  const auto start = [&](int first_row, int rows) {
-    launch("the delta rule", delta_rule_kernel, queue, dim3(rows, rule.value_heads(), kDeltaHeadDim / kDeltaValues),
-           kDeltaThreads, 0, step, first_row, rule, out);
-  };
-  // A prompt has a launch of its own, which spares the blocks for its later rows.
-  step.split([](const StepSegment& segment) { return segment.rows > kStagedTokens; },
-             [&](const Step& /*part*/, int first_row) { start(first_row, 1); },
-             [&](const Step& part, int first_row) { start(first_row, part.count); });
+  require(vectorizable(rule.queries) && vectorizable(rule.keys) && vectorizable(rule.values),
+          "the delta rule's rows are aligned");
+  step.split([](const StepSegment& segment) { return segment.rows >= kLeastChunkedRows; },
+             [&](const Step& part, int first_row) {
+               chunked_delta_rule(queue, step, first_row, part.segments[0], rule, out);
+             },
+             [&](const Step& part, int first_row) {
+               launch("the delta rule", delta_rule_kernel, queue,
+                      dim3(part.count, rule.value_heads(), kDeltaHeadDim / kDeltaValues), kDeltaThreads, 0, step,
+                      first_row, rule, out);
+             });
 }
 
 }  // namespace tandem::cuda

@@ -48,7 +48,7 @@ Matrix rows_of(Matrix matrix, int first, int count) {
 
 bool suits_expansion(const Queue& queue, const Attention& attention, const MlaHeads& heads,
                      const StepSegment& segment) {
-  const bool dense = attention.selected == nullptr || segment.end() <= attention.max_selected;
+  const bool dense = segment.end() <= attention.most_entries();
   const bool fits = heads.key_up.columns == kHeadDim && heads.value_up.rows == attention.heads * kHeadDim &&
                     attention.head_dim % kBlockColumns == 0 && attention.positional_dim > 0;
   return dense && fits && segment.rows >= kLeastRows && heads_at_once(queue, attention, segment) >= kLeastHeadsAtOnce;

@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(kScoreWarps* kWarp)
   const int entries = selection.keys.entries_at(token.position);
   if (entries <= selection.keep || blockIdx.y * kScoreWarps * kWarpEntries >= entries) return;
 
-  const int heads = selection.head_weights.width;
+  const int heads = selection.heads();
   const int padded_heads = round_up(heads, 8);
 #pragma unroll 4
   for (int i = threadIdx.x; i < padded_heads * kPieces; i += blockDim.x) {
@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(kScoreWarps* kWarp)
         i < heads * kPieces ? load_as_bf16(selection.queries.row(index) + i * 8) : uint4{};
   }
   for (int i = threadIdx.x; i < padded_heads; i += blockDim.x) {
-    weights[i] = i < heads ? selection.head_weights.row(index)[i] : 0;
+    weights[i] = i < heads ? selection.weight(index, i) : 0;
   }
   __syncthreads();
 
@@ -105,7 +105,7 @@ __global__ void __launch_bounds__(kPrefillTokens* kWarp, 1)
   const int g = lane_index() / 4;
   const int t = lane_index() % 4;
   const int row = min(blockIdx.x * kPrefillTokens + warp_index(), last_row);
-  const int heads = selection.head_weights.width;
+  const int heads = selection.heads();
   uint2 queries[Heads / 8][kIndexHeadDim / 16];
   float weights[Heads / 8][2];
 #pragma unroll
@@ -117,7 +117,7 @@ __global__ void __launch_bounds__(kPrefillTokens* kWarp, 1)
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int head = 8 * n + 2 * t + i;
-      weights[n][i] = head < heads ? selection.head_weights.row(first_token + row)[head] : 0;
+      weights[n][i] = head < heads ? selection.weight(first_token + row, head) : 0;
     }
   }
 
@@ -160,31 +160,63 @@ __global__ void __launch_bounds__(kPrefillTokens* kWarp, 1)
   }
 }
 
+// Grid x runs over tokens, with a thread for each block of their entries. If the candidates are to be chosen, it writes
+// the blocks' scores to `best`. Otherwise it gives the lowest score to the entries outside them.
+__global__ void candidates_kernel(Step step, IndexerTopK selection, int first_token, Rows scores, Rows best) {
+  await_earlier_kernels();
+  const Candidates& candidates = selection.candidates;
+  const int index = first_token + blockIdx.x;
+  const int entries = selection.keys.entries_at(step.tokens[index].position);
+  const int block = blockIdx.y * blockDim.x + threadIdx.x;
+  if (!candidates.narrow(entries) || block * candidates.run >= entries) return;
+  float* own = scores.row(blockIdx.x) + block * candidates.run;
+  const bool is_newest = (block + 1) * candidates.run >= entries;
+  if (candidates.chooses) {
+    float peak = is_newest ? INFINITY : -INFINITY;
+    for (int i = 0; i < candidates.run && !is_newest; ++i) peak = fmaxf(peak, own[i]);
+    best.row(blockIdx.x)[block] = peak;
+  } else if (!is_newest && !candidates.has(index, block)) {
+    for (int i = 0; i < candidates.run; ++i) own[i] = -INFINITY;
+  }
+}
+
 // As many tokens at a time as have room for their scores.
 void score_and_select(Queue queue, const Step& step, const IndexerTopK& selection, bool prefills) {
   const int most_entries = selection.keys.entries_at(step.position_limit - 1);
   if (most_entries <= selection.keep) return;
   const int width = round_up(most_entries, kPrefillEntries);
-  const size_t for_teams = lesser(step.count, kShortStepRows) * kTeamBytes + 2 * kScratchAlignment;
-  const int batch = lesser<size_t>(step.count, (queue.scratch_bytes - for_teams) / sizeof(float) / width);
+  const Candidates& candidates = selection.candidates;
+  const int most_blocks = candidates.narrow(most_entries) ? round_up(ceil_div(most_entries, candidates.run), 16) : 0;
+  const size_t for_teams = lesser(step.count, kShortStepRows) * kTeamBytes + 3 * kScratchAlignment;
+  const int batch =
+      lesser<size_t>(step.count, (queue.scratch_bytes - for_teams) / sizeof(float) / (width + most_blocks));
   const Rows room = queue.take_rows(greater(batch, 1), width);
+  const Rows best = queue.take_rows(room.count, most_blocks);
+  const int ratio = selection.keys.ratio;
   for (int first = 0; first < step.count; first += room.count) {
     const Rows scores = room.rows(0, lesser(room.count, step.count - first));
     if (prefills) {
       // Enough blocks that the last wave matters little, each with enough tiles to repay the loading of its queries.
       const int groups = ceil_div(scores.count, kPrefillTokens);
       const int blocks = lesser(ceil_div(8 * queue.multiprocessors, groups), ceil_div(width, 32 * kPrefillEntries));
-      const bool few_heads = selection.head_weights.width <= kMostPrefillHeads / 2;
-      launch("scoring entries",
-             few_heads ? prefill_score_kernel<kMostPrefillHeads / 2> : prefill_score_kernel<kMostPrefillHeads>, queue,
-             dim3(groups, blocks), kPrefillTokens * kWarp, 0, step, selection, first, scores);
+      const auto kernel = selection.heads() <= 8                       ? prefill_score_kernel<8>
+                          : selection.heads() <= kMostPrefillHeads / 2 ? prefill_score_kernel<kMostPrefillHeads / 2>
+                                                                       : prefill_score_kernel<kMostPrefillHeads>;
+      launch("scoring entries", kernel, queue, dim3(groups, blocks), kPrefillTokens * kWarp, 0, step, selection, first, scores);
     } else {
       const int blocks =
           lesser(ceil_div(4 * queue.multiprocessors, scores.count), ceil_div(most_entries, kScoreWarps * kWarpEntries));
       launch("scoring entries", score_kernel, queue, dim3(scores.count, blocks), kScoreWarps * kWarp, 0, step,
              selection, first, scores);
     }
-    keep_best(queue, step, selection, first, scores);
+    if (most_blocks > 0) {
+      launch("choosing candidates", candidates_kernel, queue, dim3(scores.count, ceil_div(most_blocks, 256)), 256, 0,
+             step, selection, first, scores, best);
+      if (candidates.chooses)
+        keep_best(queue, step, {ratio, candidates.run, candidates.keep, candidates.blocks}, first,
+                  best.rows(0, scores.count));
+    }
+    keep_best(queue, step, {ratio, 1, selection.keep, selection.selected}, first, scores);
   }
 }
 
@@ -199,12 +231,13 @@ void indexer_top_k(Queue queue, const Step& step, const IndexerTopK& selection) 
       own.queries = selection.queries.rows(first, part.count);
       own.head_weights = selection.head_weights.rows(first, part.count);
       own.selected += static_cast<size_t>(first) * selection.keep;
+      own.candidates.blocks += static_cast<size_t>(first) * selection.candidates.keep;
       score_and_select(queue, part, own, prefills);
     };
   };
   step.split(
       [&](const StepSegment& segment) {
-        return segment.rows >= 2 * kPrefillTokens && selection.head_weights.width <= kMostPrefillHeads;
+        return segment.rows >= 2 * kPrefillTokens && selection.heads() <= kMostPrefillHeads;
       },
       with(true), with(false));
 }

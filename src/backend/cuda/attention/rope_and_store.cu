@@ -35,10 +35,10 @@ __device__ __forceinline__ float sum_over_head(float value, int threads) {
   return threads == 2 * kWarp ? pair : pair + (of_warp[~warp_index() & 2] + of_warp[(~warp_index() & 2) + 1]);
 }
 
-// The scale that `type` gives this thread's run of values.
-__device__ __forceinline__ float scale_of_run(const float (&values)[4], int run, MiniFloat type) {
+// The largest magnitude in this thread's run of values.
+__device__ __forceinline__ float peak_of_run(const float (&values)[4], int run) {
   const float peak = fmaxf(fmaxf(fabsf(values[0]), fabsf(values[1])), fmaxf(fabsf(values[2]), fabsf(values[3])));
-  return type.scale_for(reduce_lanes(peak, run / 4, Max{}));
+  return reduce_lanes(peak, run / 4, Max{});
 }
 
 // The orthonormal Walsh-Hadamard transform of a head of up to 128.
@@ -130,18 +130,17 @@ __global__ void __launch_bounds__(kTransformThreads)
     }
 
     if (transform.rounding != HeadRounding::kNone) {
-      const bool spreads = transform.starts_rounding_with_hadamard();
-      if (spreads) hadamard(v, dim);
-      const bool to_fp4 = transform.rounding == HeadRounding::kHadamardFp4;
-      const MiniFloat type = to_fp4 ? e2m1() : e4m3();
-      const float scale = scale_of_run(v, to_fp4 ? 32 : spreads ? 128 : 64, type);
+      if (transform.starts_rounding_with_hadamard()) hadamard(v, dim);
+      const float peak = peak_of_run(v, transform.rounded_run());
+      if (in_head < transform.rounded_dims()) {
 #pragma unroll
-      for (float& value : v) value = spreads || in_head < rope.first ? type.round(value, scale) : value;
+        for (float& value : v) value = transform.round(value, peak);
+      }
     }
     const uint2 as_bf16{pack_bf16(v[0], v[1]), pack_bf16(v[2], v[3])};
     const int cached = transform.cache_column + column;
     if (cache.fp8_width > 0) {
-      const float scale = scale_of_run(v, kCacheScaleRun, e4m3());
+      const float scale = e4m3().scale_for(peak_of_run(v, kCacheScaleRun));
       if (inside && cached < cache.fp8_width) {
         if (cached % kCacheScaleRun == 0) *cache.scale_at(entry, cached) = bits_of(scale) >> 23;
         *reinterpret_cast<uchar4*>(cache.code_at(entry, cached)) = {to_e4m3(v[0], scale), to_e4m3(v[1], scale),
@@ -172,7 +171,7 @@ __global__ void rotate_kernel(Step step, Rope rope, int dim, Rows x) {
   }
 }
 
-// DeepSeek-V4's compressor, which pools the last `ratio` tokens into one cache entry. `out` is [tokens, width], with a
+// Pools the last `ratio` tokens into one cache entry. `out` is [tokens, width], with a
 // thread for each element. Rows of tokens that do not complete an entry are left as they are.
 __global__ void compress_kernel(Step step, Compression compression, Rows out) {
   await_earlier_kernels();

@@ -74,22 +74,22 @@ __device__ void keep_best_as_team(Team team, const float* row, int entries, int 
 // dealt out to 4,096 groups, and the `keep`-th highest of their maxima cannot be above the lowest score that stays. Few
 // more than `keep` scores reach it. If too many do, as when most are equal, the whole row is searched after all.
 __global__ void __launch_bounds__(kMostThreads)
-    keep_best_kernel(Step step, IndexerTopK selection, int first_token, Rows scores, Teams teams) {
+    keep_best_kernel(Step step, Ranking ranking, int first_token, Rows scores, Teams teams) {
   __shared__ __align__(16) float listed[kShortlist];
   __shared__ int32_t listed_entries[kShortlist];
   const int index = first_token + blockIdx.y;
-  const int entries = selection.keys.entries_at(step.tokens[index].position);
+  const int entries = ranking.count(step.tokens[index].position);
   await_earlier_kernels();
-  if (entries <= selection.keep) return;
+  if (entries <= ranking.keep) return;
   const float* row = scores.row(blockIdx.y);
-  int32_t* selected = selection.selected + static_cast<size_t>(index) * selection.keep;
+  int32_t* selected = ranking.selected + static_cast<size_t>(index) * ranking.keep;
   if (teams.size > 1 && entries > 2 * kShortlist)
-    return keep_best_as_team(Team(teams), row, entries, selection.keep, selected);
+    return keep_best_as_team(Team(teams), row, entries, ranking.keep, selected);
   if (blockIdx.x > 0) return;
   Team alone;
 
   int shortlisted = 0;
-  if (blockDim.x == kMostThreads && entries > 2 * kShortlist && selection.keep <= kShortlist / 2) {
+  if (blockDim.x == kMostThreads && entries > 2 * kShortlist && ranking.keep <= kShortlist / 2) {
     float4 best{-INFINITY, -INFINITY, -INFINITY, -INFINITY};
 #pragma unroll 8
     for (int i = threadIdx.x; i < entries / 4; i += kMostThreads) {
@@ -97,27 +97,27 @@ __global__ void __launch_bounds__(kMostThreads)
       best = {fmaxf(best.x, x.x), fmaxf(best.y, x.y), fmaxf(best.z, x.z), fmaxf(best.w, x.w)};
     }
     reinterpret_cast<float4*>(listed)[threadIdx.x] = best;
-    const Cut bound{find_cut(alone, listed, kShortlist, selection.keep, One{}).key, UINT32_MAX};
+    const Cut bound{find_cut(alone, listed, kShortlist, ranking.keep, One{}).key, UINT32_MAX};
     shortlisted = compact<16>(row, entries, bound, [&](uint32_t place, int entry, float score) {
       if (place >= kShortlist) return;
       listed[place] = score;
       listed_entries[place] = entry;
     });
   }
-  const bool has_list = shortlisted >= selection.keep && shortlisted <= kShortlist;
+  const bool has_list = shortlisted >= ranking.keep && shortlisted <= kShortlist;
   const float* candidates = has_list ? listed : row;
   const int count = has_list ? shortlisted : entries;
-  compact<4>(candidates, count, find_cut(alone, candidates, count, selection.keep, One{}),
+  compact<4>(candidates, count, find_cut(alone, candidates, count, ranking.keep, One{}),
              [&](uint32_t place, int i, float /*score*/) { selected[place] = has_list ? listed_entries[i] : i; });
 }
 
 }  // namespace
 
-void keep_best(Queue queue, const Step& step, const IndexerTopK& selection, int first_token, Rows scores) {
+void keep_best(Queue queue, const Step& step, const Ranking& ranking, int first_token, Rows scores) {
   const Teams teams = Teams::take(queue, scores.count, scores.width);
   const bool many_short_rows = scores.count >= queue.multiprocessors && scores.width <= 2 * kShortlist;
   launch("selecting entries", keep_best_kernel, queue, dim3(teams.size, scores.count),
-         many_short_rows ? 256 : kMostThreads, 0, step, selection, first_token, scores, teams);
+         many_short_rows ? 256 : kMostThreads, 0, step, ranking, first_token, scores, teams);
 }
 
 }  // namespace tandem::cuda

@@ -21,7 +21,7 @@ concept OneOf = (std::same_as<F, Formats> || ...);
 
 // A lane's codes are whole words, few enough to wait in registers.
 template <class F>
-concept HeldFormat = OneOf<F, Bf16Format, Fp8Format, Fp8RowsFormat, Mxfp4Format, Nvfp4Format, Int4Format,
+concept HeldFormat = OneOf<F, Bf16Format, Fp8Format, Fp8RowsFormat, Mxfp8Format, Mxfp4Format, Nvfp4Format, Int4Format,
                            Int4RowsFormat, Int8RowsFormat, Q80Format>;
 
 template <HeldFormat F>
@@ -32,7 +32,7 @@ concept HasOwnKernels = HeldFormat<F> || OneOf<F, F16Format, F32Format, Q4KForma
 
 // It has no scales, or a code times its block's scale is exact in BF16. A GEMM then need not scale its sums.
 template <class F>
-concept FoldsScales = OneOf<F, Bf16Format, F16Format, F32Format, Mxfp4Format, Nvfp4Format>;
+concept FoldsScales = OneOf<F, Bf16Format, F16Format, F32Format, Mxfp8Format, Mxfp4Format, Nvfp4Format>;
 
 // A weight is the sum of this many BF16 numbers.
 template <class F>
@@ -220,7 +220,7 @@ class Chunk<F> {
   [[nodiscard]] __device__ __forceinline__ float row_scale(int row) const { return trailing_[row][0]; }
 
  protected:
-  static constexpr int kWords = (F::kSpanWords - F::kLeadWords) / F::kSpanBlocks / 4;
+  static constexpr int kWords = F::kBlockWords / 4;
   static constexpr int kTrailingScales = F::kTrailer == Trailer::kNone                              ? 0
                                          : F::kTrailer == Trailer::kRowScales && F::kLeadWords == 0 ? kChunkBlocks
                                                                                                     : 1;

@@ -74,7 +74,7 @@ __device__ __forceinline__ void add_chunk(GemmChunk<F> (&weights)[kWarpPanels], 
 #pragma unroll
       for (int i = 0; i < kBlocks; ++i) {
         codes[p][i] = weights[p].codes(place(p, 0), first + i);
-        if constexpr (OneOf<F, Mxfp4Format, Nvfp4Format>) weights[p].fold_scales(first + i, codes[p][i]);
+        if constexpr (OneOf<F, Mxfp8Format, Mxfp4Format, Nvfp4Format>) weights[p].fold_scales(first + i, codes[p][i]);
         if (!kUsedAsLoaded) weights[p].load_block(place(p, 1), first + i);
       }
       if (first == (kHeld ? kChunkBlocks - kBlocks : 0)) weights[p].load_scales(place(p, 1));

@@ -11,7 +11,7 @@ constexpr int kPassTokens = kThreads / 8;  // that the block copies at once
 constexpr int kPasses = kWideTile / kPassTokens;
 constexpr int kStagePieces = kWideTile * kPieces;
 
-// FP4 codes times their scales are exact in BF16.
+// Codes times their blocks' own scales are exact in BF16.
 template <class F>
 struct FoldedChunk : Chunk<F> {
   __device__ __forceinline__ Codes<F> folded(const ChunkPlace& at, int i) const {
@@ -180,12 +180,13 @@ void start(const Queue& queue, dim3 grid, const Product& product, RoundedRows x,
 bool suits_staging(const Matrix& matrix) {
   const Format format = matrix.format;
   return matrix.columns % kChunkColumns == 0 &&
-         (format == Format::kFp8 || format == Format::kMxfp4 || format == Format::kNvfp4);
+         (format == Format::kFp8 || format == Format::kMxfp8 || format == Format::kMxfp4 || format == Format::kNvfp4);
 }
 
 void staged_gemm(const Queue& queue, dim3 grid, const Product& product, RoundedRows x, const GemmOutput& out) {
   const Format format = product.matrix.format;
   (format == Format::kFp8     ? start<Fp8Format>
+   : format == Format::kMxfp8 ? start<Mxfp8Format>
    : format == Format::kMxfp4 ? start<Mxfp4Format>
                               : start<Nvfp4Format>)(queue, grid, product, x, out);
 }

@@ -35,7 +35,8 @@ void FlagLink::send(Rows x, const Pick* picks, int picks_per_token) {
 }
 
 void FlagLink::receive(Work work, Rows out, Anticipation anticipate) {
-  Exchange exchange{std::move(work), out.count, out.width, std::move(anticipate), std::exchange(sent_guesses_, 0)};
+  const int guesses = anticipate ? std::exchange(sent_guesses_, 0) : 0;
+  Exchange exchange{std::move(work), out.count, out.width, std::move(anticipate), guesses};
   if (recording_ != nullptr) {
     recording_->push_back(std::move(exchange));
   } else {
