@@ -30,6 +30,7 @@ class Runs:
         self.config = read_config(options.config)
         self.recorder = Recorder(options)
         self.reports: list[Json] = []
+        self.by_command: dict[str, Json] = {}
         self.tandem = cache(self._tandem)
         self.peer = cache(self._peer)
 
@@ -68,10 +69,12 @@ class Runs:
             model.unlink()
 
     def other_model(self, name: str, config: Json, *flags: object) -> Json:
-        self.remove_peer_models()
-        report = bench(self.options.tandem, config, "--repeats", self.options.repeats, *flags)
-        self.keep({"model": name, "tandem": report})
-        return report
+        key = json.dumps([config, *flags], default=str)
+        if key not in self.by_command:
+            self.remove_peer_models()
+            self.by_command[key] = bench(self.options.tandem, config, "--repeats", self.options.repeats, *flags)
+            self.keep({"model": name, "tandem": self.by_command[key]})
+        return self.by_command[key]
 
     def minimax_config(self) -> Json:
         return read_config(self.options.minimax_config) | {"num_hidden_layers": CUT_LAYERS}
@@ -133,6 +136,10 @@ class Runs:
         peer_figures = {"tokens_per_s": peer} if peer else {}
         settings = {"layers": layers} if layers else {}
         self.recorder.record(table, name, report, figures, peer_figures, "trace" if traced else "uniform", **settings)
+
+    def record_family(self, name: str, report: Json, layers: int, peer: float | None = None) -> None:
+        self.record("family_decode", name, report, DECODE, peer, layers=layers)
+        self.record("family_prefill", name, report, PREFILL, layers=layers)
 
 
 def fastest(speeds: Iterable[float | None]) -> float | None:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import decode_rows
+import family_rows
 import long_prompt_rows
 from results import add_results_arguments
 from speed_runs import CUT_LAYERS, DECODE, DEEPSEEK_CUT, PEER_QUARTER, PREFILL, QUARTER, Runs, fastest
@@ -100,13 +101,8 @@ def whole_model(runs: Runs) -> None:
     )
 
 
-def record_family(runs: Runs, name: str, report: Json, layers: int, peer: float | None = None) -> None:
-    runs.record("family_decode", name, report, DECODE, peer, layers=layers)
-    runs.record("family_prefill", name, report, PREFILL, layers=layers)
-
-
 def family_cut(runs: Runs, name: str, config: Json, *flags: object) -> None:
-    record_family(runs, name, runs.other_model(name, config, *QUARTER, *flags), config["num_hidden_layers"])
+    runs.record_family(name, runs.other_model(name, config, *QUARTER, *flags), config["num_hidden_layers"])
 
 
 def deepseek_v32(runs: Runs) -> None:
@@ -126,7 +122,7 @@ def minimax(runs: Runs) -> None:
 def minimax_q4_k(runs: Runs) -> None:
     model, report = runs.minimax_q4_k()
     peer = fastest(runs.peer_on(model, *PEER_QUARTER, "-rtr", repack, "-p", 0, "-n", 128) for repack in (0, 1))
-    record_family(runs, "MiniMax-M2.1, Q4_K", report, CUT_LAYERS, peer)
+    runs.record_family("MiniMax-M2.1, Q4_K", report, CUT_LAYERS, peer)
 
 
 def cpu_only(runs: Runs) -> None:
@@ -151,7 +147,7 @@ def cpu_long_prompt(runs: Runs) -> None:
     runs.record("cpu_long_prompt", model.stem, report, ("prefill", tokens), peer, layers=None)
 
 
-GPU_ROWS: list[Callable[[Runs], None]] = [
+OWN_ROWS: list[Callable[[Runs], None]] = [
     decode_trace,
     decode_uniform,
     decode_none,
@@ -168,10 +164,9 @@ GPU_ROWS: list[Callable[[Runs], None]] = [
     glm,
     minimax,
     minimax_q4_k,
-    *decode_rows.ROWS,
-    *long_prompt_rows.ROWS,
 ]
-ROWS = {row.__name__: row for row in [*GPU_ROWS, cpu_only, cpu_long_prompt]}
+GPU_ROWS = {row.__name__: row for row in OWN_ROWS + decode_rows.ROWS + long_prompt_rows.ROWS} | family_rows.ROWS
+ROWS = GPU_ROWS | {row.__name__: row for row in (cpu_only, cpu_long_prompt)}
 
 
 def main() -> None:
@@ -184,6 +179,7 @@ def main() -> None:
     parser.add_argument("--minimax-config", type=Path, default=DATA / "minimax-m2" / "config.json")
     parser.add_argument("--glm-config", type=Path, default=DATA / "glm-4.5" / "config.reconstructed.json")
     parser.add_argument("--gguf", type=Path, help="a small real model, for cpu_long_prompt")
+    parser.add_argument("--table-file", type=Path, default=Path("table.bin"), help="for cold_table; made if absent, 20 GB")
     parser.add_argument("--work-dir", type=Path, help="for the peer's model, which takes 44 GB")
     parser.add_argument("--json", type=Path, help="a file for both programs' full reports")
     add_tandem_arguments(parser)
@@ -193,8 +189,8 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory(dir=options.work_dir) as folder:
         runs = Runs(options, Path(folder))
-        for row in [ROWS[name] for name in options.rows] if options.rows else GPU_ROWS:
-            row(runs)
+        for name in options.rows or GPU_ROWS:
+            ROWS[name](runs)
 
 
 if __name__ == "__main__":

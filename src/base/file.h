@@ -35,7 +35,11 @@ class ByteSource {
 // An open regular file.
 class File final : public ByteSource {
  public:
-  enum class Mode : uint8_t { kRead, kAppend };  // kAppend creates the file, and can read it too
+  enum class Mode : uint8_t {
+    kRead,
+    kReadDirect,  // bypasses the page cache, so offsets, sizes and addresses must be multiples of the disk's block
+    kAppend,      // creates the file, and can read it too
+  };
 
   explicit File(const std::filesystem::path& path, Mode mode = Mode::kRead);
   File(const File&) = delete;

@@ -32,6 +32,8 @@ FlagGroup bench_flags(BenchOptions& options) {
                [&](Value v) { options.trace = v.text() == "uniform" ? std::nullopt : std::optional(v.path()); }},
               {"--right-guesses SHARE", "Under a trace, the share of guessed picks that are right (default 0.75)",
                [&](Value v) { options.right_guess_share = v.number(0, 1); }},
+              {"--table-file FILE", "Each row of an n-gram table waits for an uncached read from this large file",
+               [&](Value v) { options.table_file = v.path(); }},
               {"--json", "Print the results as JSON", [&](Value) { options.json = true; }},
               {"--repeats N", "How often to time both (default 3)", [&](Value v) { options.repeats = v.integer(1); }},
           }};

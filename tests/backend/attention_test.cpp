@@ -120,7 +120,33 @@ class AttentionOps : public BackendTest {
     }
   }
 
-  // Of the inputs of matrices, and of probabilities.
+  // Their products are exact, and often equal.
+  Floats small_integers(size_t count) {
+    Floats values = normal(count, 0.6F);
+    for (float& value : values) value = std::round(value);
+    return values;
+  }
+
+  static std::vector<double> index_scores(const float* queries, std::span<const float> weights, const Floats& keys, size_t entries) {
+    std::vector<double> scores(entries);
+    for (size_t cell = 0; cell < entries * weights.size(); ++cell) {
+      const size_t head = cell % weights.size();
+      const size_t entry = cell / weights.size();
+      const float* query = &queries[head * kIndexHeadDim];
+      scores[entry] += weights[head] * std::max(0.0, std::inner_product(query, query + kIndexHeadDim, &keys[entry * kIndexHeadDim], 0.0));
+    }
+    return scores;
+  }
+
+  // In ascending order. Of equals, the earlier wins.
+  static std::vector<int32_t> best_of(const std::vector<double>& scores, size_t count) {
+    std::vector<int32_t> order(scores.size());
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::stable_sort(order, std::greater{}, [&](int entry) { return scores[entry]; });
+    order.resize(std::min(count, order.size()));
+    std::ranges::sort(order);
+    return order;
+  }
 
   void expect_attention(const Step& step, const Attention& attention, const Floats& queries,
                         const std::vector<double>& expected) {
@@ -403,11 +429,6 @@ TEST_P(AttentionOps, WindowSinksAndSelectedEntriesHoldAcrossChunks) {
 // Small integers make every score exact, and many of them equal.
 TEST_P(AttentionOps, SelectionKeepsTheBestEntriesAndTheEarlierOfEquals) {
   constexpr int kKeep = 37;
-  const auto integers = [&](size_t count) {
-    Floats values = normal(count, 0.6F);
-    for (float& value : values) value = std::round(value);
-    return values;
-  };
   // One head leaves most scores zero, which is too many ties for the GPU's shortlist.
   for (const int heads : {1, 3, 64}) {
     for (const auto& chunks : {std::vector<Chunk>{{1, 20'000, 1}},
@@ -417,29 +438,83 @@ TEST_P(AttentionOps, SelectionKeepsTheBestEntriesAndTheEarlierOfEquals) {
       const Step step = make_step(chunks);
       const int ratio = step.position_limit > 10'000 ? 2 : 4;
       const size_t values = static_cast<size_t>(step.position_limit / ratio) * kIndexHeadDim;
-      const Table keys{integers(values), integers(values)};
-      const Floats queries = integers(tokens.size() * heads * kIndexHeadDim);
-      const Floats weights = integers(tokens.size() * heads);
+      const Table keys{small_integers(values), small_integers(values)};
+      const Floats queries = small_integers(tokens.size() * heads * kIndexHeadDim);
+      const Floats weights = small_integers(tokens.size() * heads);
       std::vector<int32_t> expected(tokens.size() * kKeep, -1);
       const IndexerTopK selection{upload_rows(queries, heads * kIndexHeadDim), upload_rows(weights, heads),
                                   upload_cache(keys, kIndexHeadDim, ratio), kKeep, upload(expected)};
       for (size_t i = 0; i < tokens.size(); ++i) {
-        std::vector<double> scores((tokens[i].position + 1) / ratio);
-        if (scores.size() <= kKeep) continue;
-        for (size_t cell = 0; cell < scores.size() * heads; ++cell) {
-          const float* query = &queries[(i * heads + cell % heads) * kIndexHeadDim];
-          const float* key = &keys[tokens[i].slot][cell / heads * kIndexHeadDim];
-          scores[cell / heads] += weights[i * heads + cell % heads] *
-                                  std::max(0.0, std::inner_product(query, query + kIndexHeadDim, key, 0.0));
-        }
-        std::vector<int32_t> order(scores.size());
-        std::iota(order.begin(), order.end(), 0);
-        std::ranges::stable_sort(order, std::greater{}, [&](int entry) { return scores[entry]; });
-        std::sort(order.begin(), order.begin() + kKeep);
-        std::copy_n(order.begin(), kKeep, &expected[i * kKeep]);
+        const std::vector<double> scores = index_scores(&queries[i * heads * kIndexHeadDim], std::span(weights).subspan(i * heads, heads),
+                                                        keys[tokens[i].slot], (tokens[i].position + 1) / ratio);
+        if (scores.size() > kKeep) std::ranges::copy(best_of(scores, kKeep), &expected[i * kKeep]);
       }
       backend->run([&] { backend->indexer_top_k(step, selection); });
       EXPECT_EQ(download(selection.selected, expected.size()), expected) << heads << " heads";
+    }
+  }
+}
+
+TEST_P(AttentionOps, ALaterIndexerPicksOnlyAmongAnEarlierOnesCandidates) {
+  constexpr int kKeep = 37;
+  constexpr int kRun = 8;
+  constexpr int kBlocks = 9;
+  for (const auto& chunks : {std::vector<Chunk>{{1, 20'003, 1}}, {{0, 30, 150}, {1, 4200, 2}}}) {
+    const Step step = make_step(chunks);
+    const size_t values = static_cast<size_t>(step.position_limit) * kIndexHeadDim;
+    const Table keys{small_integers(values), small_integers(values)};
+    const PagedCache cache = upload_cache(keys, kIndexHeadDim, 1);
+    Candidates candidates{kRun, kBlocks, true, upload(std::vector(tokens.size() * kBlocks, -1))};
+    std::vector<std::vector<int32_t>> chosen_blocks(tokens.size());
+    for (const bool chooses : {true, false}) {
+      const Floats queries = small_integers(tokens.size() * 4 * kIndexHeadDim);
+      std::vector<int32_t> expected(tokens.size() * kKeep, -1);
+      candidates.chooses = chooses;
+      const IndexerTopK selection{upload_rows(queries, 4 * kIndexHeadDim), {}, cache, kKeep, upload(expected), candidates};
+      for (size_t i = 0; i < tokens.size(); ++i) {
+        std::vector<double> scores =
+            index_scores(&queries[i * 4 * kIndexHeadDim], Floats(4, 1), keys[tokens[i].slot], tokens[i].position + 1);
+        std::vector<double> by_block(ceil_div<size_t>(scores.size(), kRun));
+        for (size_t entry = 0; entry < scores.size(); ++entry) {
+          by_block[entry / kRun] = std::max(by_block[entry / kRun], scores[entry]);
+          if (!chooses && !std::ranges::binary_search(chosen_blocks[i], entry / kRun)) scores[entry] = -1;
+        }
+        by_block.back() = INFINITY;
+        chosen_blocks[i] = best_of(by_block, kBlocks);
+        if (scores.size() > kKeep) std::ranges::copy(best_of(scores, kKeep), &expected[i * kKeep]);
+      }
+      backend->run([&] { backend->indexer_top_k(step, selection); });
+      EXPECT_EQ(download(selection.selected, expected.size()), expected) << chooses;
+    }
+  }
+}
+
+TEST_P(AttentionOps, SelectedBlocksAndTheTailAfterThemAreSeen) {
+  constexpr size_t kKeep = 21;
+  for (const auto& [heads, kv_heads, dim, value_column] : {std::array{24, 2, 256, 512}, {16, 1, 512, 0}}) {
+    for (const auto& chunks : {std::vector<Chunk>{{1, 1302, 1}, {0, 86, 1}}, {{0, 60, 70}, {1, 903, 3}}}) {
+      const Step step = make_step(chunks);
+      const size_t width = kv_heads * dim + value_column;
+      const Table entries = random_table(step.position_limit, static_cast<int>(width));
+      Attention attention{heads, kv_heads, dim, value_column, 0.1F, nullptr, {}, upload_cache(entries, static_cast<int>(width), 1)};
+      const Floats queries = normal_bf16(tokens.size() * heads * dim);
+      std::vector<int32_t> selected(tokens.size() * kKeep, -1);
+      std::vector<double> expected;
+      for (size_t i = 0; i < tokens.size(); ++i) {
+        const Floats scores = normal((tokens[i].position + 1) / 4);
+        const std::vector<int32_t> blocks = best_of({scores.begin(), scores.end()}, kKeep);
+        if (scores.size() > kKeep) std::ranges::copy(blocks, &selected[i * kKeep]);
+        std::vector<const float*> keys;
+        for (int p = 0; p <= tokens[i].position; ++p) {
+          if (p / 4 == std::ssize(scores) || std::ranges::binary_search(blocks, p / 4))
+            keys.push_back(&entries[tokens[i].slot][p * width]);
+        }
+        append_attended(attention, &queries[i * heads * dim], keys, {}, expected);
+      }
+      attention.selected = upload(selected);
+      attention.max_selected = kKeep;
+      attention.block_shift = 2;
+      expect_attention(step, attention, queries, expected);
     }
   }
 }
@@ -565,6 +640,17 @@ TEST_P(AttentionOps, TrainedRoundingTiesToEvenUnderPowerOfTwoScales) {
   x.resize(128, 1.2345F);
   expected.resize(128, 1.2345F);
   EXPECT_EQ(rounded(x, HeadRounding::kFp8BeforeRope, 64), expected);
+
+  // Two runs of 16 whose peaks are 7.5 and 1, or one of 32. NVFP4's scales are then 1.25 and 11/64.
+  x.assign(128, 0);
+  for (const auto& [index, value] : {std::pair{0, 7.5F}, {1, 3.125F}, {2, -0.4F}, {16, 1.0F}, {17, 0.3F}}) x[index] = value;
+  const auto five_of = [&](HeadRounding rounding) {
+    const Floats all = rounded(x, rounding, 0);
+    return Floats{all[0], all[1], all[2], all[16], all[17]};
+  };
+  EXPECT_EQ(five_of(HeadRounding::kNvfp4), (Floats{7.5F, 2.5F, -0.625F, 66.0F / 64, 16.5F / 64}));
+  EXPECT_EQ(five_of(HeadRounding::kMxfp4), (Floats{8, 3, 0, 1, 0}));
+  EXPECT_EQ(five_of(HeadRounding::kMxfp8), (Floats{7.5F, 3, -0.40625F, 1, 0.3125F}));
 
   // The Hadamard transform is its own inverse, so this input transforms to `wanted`.
   Floats wanted(128);

@@ -70,7 +70,7 @@ TEST_P(Products, WholeTilesMatchTheFormula) {
 // Whole chunks of these formats take the GPU's staged kernel, which has a loop for each size of the last tile.
 TEST_P(Products, WholeChunksMatchTheFormulaInEveryLastTile) {
   if (!on_gpu()) GTEST_SKIP() << "only a GPU has that kernel";
-  for (const Format format : {Format::kFp8, Format::kMxfp4, Format::kNvfp4}) {
+  for (const Format format : {Format::kFp8, Format::kMxfp8, Format::kMxfp4, Format::kNvfp4}) {
     const TestMatrix matrix = TestMatrix::random(format, 14'010, 256, random);
     for (const int tokens : {129, 190, 224, 225, 255})
       EXPECT_LT(linear_error(matrix, tokens, 1), kTolerance) << name_of(format) << ", " << tokens << " tokens";
@@ -282,7 +282,7 @@ TEST_P(Experts, OneExpertTakesMoreTokensThanAWave) {
 TEST_P(Experts, WholeChunksMatchTheFormulaInWideTiles) {
   least_hidden = 256;
   least_width = 384;
-  for (const Format format : {Format::kFp8, Format::kMxfp4, Format::kNvfp4})
+  for (const Format format : {Format::kFp8, Format::kMxfp8, Format::kMxfp4, Format::kNvfp4})
     EXPECT_LT(error({format, format, format}, 150, 2), tolerance(format)) << name_of(format);
 }
 

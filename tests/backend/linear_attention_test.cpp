@@ -60,31 +60,34 @@ TEST_P(LinearAttention, TheConvolutionCarriesItsInputsFromStepToStep) {
   constexpr int kTaps = 4;
   const Table inputs = random_table(kChannels, 1);
   const Floats weights = normal(size_t{kTaps} * kChannels);
-  std::array<std::vector<double>, kSequences> expected;
-  for (int sequence = 0; sequence < kSequences; ++sequence) {
-    for (int cell = 0; cell < kLength * kChannels; ++cell) {
-      double sum = 0;
-      for (int back = 0; back < kTaps && back * kChannels <= cell; ++back)
-        sum += 1.0 * weights[back * kChannels + cell % kChannels] * inputs[sequence][cell - back * kChannels];
-      expected[sequence].push_back(sum / (1 + std::exp(-sum)));
+  for (const auto& [dilation, adds] : {std::pair{1, false}, {3, true}}) {
+    std::array<std::vector<double>, kSequences> expected;
+    for (int sequence = 0; sequence < kSequences; ++sequence) {
+      for (int cell = 0; cell < kLength * kChannels; ++cell) {
+        double sum = 0;
+        for (int tap = 0, at = cell; tap < kTaps && at >= 0; ++tap, at -= dilation * kChannels)
+          sum += 1.0 * weights[tap * kChannels + cell % kChannels] * inputs[sequence][at];
+        expected[sequence].push_back(sum / (1 + std::exp(-sum)) + (adds ? inputs[sequence][cell] : 0));
+      }
     }
-  }
 
-  constexpr size_t kRingFloats = size_t{kTaps - 1} * kChannels;
-  const RecentRows ring{.ring = reinterpret_cast<std::byte*>(upload(Floats(kSequences * kRingFloats, NAN))),
-                        .slot_bytes = kRingFloats * sizeof(float),
-                        .capacity = kTaps - 1,
-                        .row_bytes = kChannels * sizeof(float)};
-  for (const std::vector<StepSegment>& segments : steps) {
-    const Step step = make_step(segments);
-    const Rows x = upload_step(inputs, segments);
-    const Rows out = poisoned_rows(step.count, kChannels);
-    const CausalConv conv{ring.with_fresh(x.data, x.stride), upload(weights), kChannels};
-    backend->run([&] {
-      backend->causal_conv(step, conv, out);
-      backend->remember(step, conv.inputs);
-    });
-    EXPECT_LT(worst_row_error(download_rows(out), rows_in_step(expected, segments), kChannels), 1e-5);
+    const int capacity = (kTaps - 1) * dilation;
+    const size_t ring_floats = size_t{kChannels} * capacity;
+    const RecentRows ring{.ring = reinterpret_cast<std::byte*>(upload(Floats(kSequences * ring_floats, NAN))),
+                          .slot_bytes = ring_floats * sizeof(float),
+                          .capacity = capacity,
+                          .row_bytes = kChannels * sizeof(float)};
+    for (const std::vector<StepSegment>& segments : steps) {
+      const Step step = make_step(segments);
+      const Rows x = upload_step(inputs, segments);
+      const Rows out = adds ? upload_step(inputs, segments) : poisoned_rows(step.count, kChannels);
+      const CausalConv conv{ring.with_fresh(x.data, x.stride), upload(weights), kChannels, dilation, adds};
+      backend->run([&] {
+        backend->causal_conv(step, conv, out);
+        backend->remember(step, conv.inputs);
+      });
+      EXPECT_LT(worst_row_error(download_rows(out), rows_in_step(expected, segments), kChannels), 1e-5) << dilation;
+    }
   }
 }
 
@@ -95,9 +98,9 @@ class DeltaRuleTest : public LinearAttention {
   static constexpr size_t kSlotFloats = size_t{kHeads} * kDeltaStateFloats;
   static constexpr float kScale = 0.3F;
 
-  void SetUp() override {
-    LinearAttention::SetUp();
-    if (IsSkipped()) return;
+  // Starts with dirty slots.
+  void prepare(bool by_channel) {
+    decays_by_channel = by_channel;
     for (int sequence = 0; sequence < kSequences; ++sequence) {
       expected[sequence].resize(values[sequence].size());
       for (int head = 0; head < kHeads; ++head) work_out(sequence, head);
@@ -105,20 +108,29 @@ class DeltaRuleTest : public LinearAttention {
     state = {reinterpret_cast<std::byte*>(upload(Floats(kSequences * kSlotFloats, NAN))), kSlotFloats * sizeof(float)};
   }
 
-  // S <- decay * (I - beta k k') S + beta k v', which is the rule in another form.
+  [[nodiscard]] double decay(int sequence, size_t position, int head, int channel) const {
+    if (!decays_by_channel) {
+      const double logit = gates[sequence][position * 2 * kHeads + heads[head].decay_column];
+      return std::pow(1 + std::exp(logit + biases[head]), rates[head]);
+    }
+    const double logit = channel_gates[sequence][(position * kHeads + head) * kDim + channel];
+    return std::exp(-5 / (1 + std::exp(rates[head] * (logit + channel_biases[head * kDim + channel]))));
+  }
+
+  // S <- (I - beta k k') decay S + beta k v', which is the rule in another form.
   void work_out(int sequence, int head) {
     std::vector<std::array<double, kDim>> by_value(kDim);
     for (size_t position = 0; position < kLength; ++position) {
       const size_t key_start = (position * kKeyHeads + heads[head].key_head) * kDim;
       const float* key = &keys[sequence][key_start];
-      const float* logits = &gates[sequence][position * 2 * kHeads];
-      const double beta = 1 / (1 + std::exp(-1.0 * logits[heads[head].beta_column]));
-      const double decay = std::pow(1 + std::exp(1.0 * logits[heads[head].decay_column] + biases[head]), rates[head]);
+      const double beta = 1 / (1 + std::exp(-1.0 * gates[sequence][position * 2 * kHeads + heads[head].beta_column]));
+      std::array<double, kDim> decays{};
+      for (int i = 0; i < kDim; ++i) decays[i] = decay(sequence, position, head, i);
       size_t cell = (position * kHeads + head) * kDim;
       for (std::array<double, kDim>& column : by_value) {
+        std::ranges::transform(column, decays, column.begin(), std::multiplies{});
         const double along_key = std::inner_product(column.begin(), column.end(), key, 0.0);
-        for (int i = 0; i < kDim; ++i)
-          column[i] = decay * (column[i] - beta * key[i] * along_key) + beta * key[i] * values[sequence][cell];
+        for (int i = 0; i < kDim; ++i) column[i] += beta * key[i] * values[sequence][cell] - beta * key[i] * along_key;
         expected[sequence][cell++] =
             kScale * std::inner_product(column.begin(), column.end(), &queries[sequence][key_start], 0.0);
       }
@@ -135,12 +147,16 @@ class DeltaRuleTest : public LinearAttention {
                          upload_step(gates, segments),
                          upload(heads),
                          upload(rates),
-                         upload(biases),
+                         upload(decays_by_channel ? channel_biases : biases),
                          kScale,
-                         state};
+                         state,
+                         decays_by_channel ? upload_step(channel_gates, segments) : Rows{},
+                         -5};
     const Rows out = poisoned_rows(step.count, kHeads * kDim);
     backend->run([&] { backend->delta_rule(step, rule, out); });
-    EXPECT_LT(worst_row_error(download_rows(out), rows_in_step(expected, segments), kHeads * kDim), 2e-5);
+    // A GPU multiplies long segments in BF16, and later steps inherit that state.
+    EXPECT_LT(worst_row_error(download_rows(out), rows_in_step(expected, segments), kHeads * kDim), on_gpu() ? 0.015 : 2e-5)
+        << (decays_by_channel ? "by channel" : "by head");
   }
 
   const std::vector<DeltaHead> heads{{1, 4, 0}, {0, 1, 5}, {1, 2, 3}};
@@ -150,15 +166,23 @@ class DeltaRuleTest : public LinearAttention {
   const Table keys = random_table(kKeyHeads * kDim, 0.08F);
   const Table values = random_table(kHeads * kDim, 1);
   const Table gates = random_table(2 * kHeads, 2);
+  const Table channel_gates = random_table(kHeads * kDim, 2);
+  const Floats channel_biases = normal(size_t{kHeads} * kDim, 10);
+  bool decays_by_channel = false;
   std::array<std::vector<double>, kSequences> expected;
   RecurrentState state;
 };
 
 TEST_P(DeltaRuleTest, RaggedStepsFollowTheFormula) {
-  for (const std::vector<StepSegment>& segments : steps) expect_right(segments);
+  for (const bool by_channel : {false, true}) {
+    prepare(by_channel);
+    for (const std::vector<StepSegment>& segments : steps) expect_right(segments);
+    expect_right({{kLength, 2, 0}, {64, 0, 0}, {32, 1, 0}});
+  }
 }
 
 TEST_P(DeltaRuleTest, ASequenceResumesFromASnapshotInsideAStep) {
+  prepare(false);
   constexpr size_t kBefore = 256;  // other layers' bytes
   state.snapshot_offset = kBefore;
   const Array<SnapshotTarget> targets{backend->allocate_mapped(3 * sizeof(SnapshotTarget))};

@@ -138,6 +138,53 @@ TEST_P(Residual, HyperConnectionsTakeInABlockAndMixAnew) {
   }
 }
 
+// At the published widths, where a GPU's threads each take several channels.
+TEST_P(Residual, GatedResidualsTakeInABlockRecallAndMix) {
+  constexpr size_t kTokens = 3;
+  for (const int hidden : {160, 2560, 5120}) {
+    const int width = kResiduals * hidden;
+    const Floats state = normal(kTokens * width);
+    const Floats keys = normal(state.size());
+    const Floats mix_gates = normal(state.size());
+    const Floats output = normal(kTokens * hidden);
+    const Floats values = normal(output.size());
+    const Floats gates = normal(kTokens * kResiduals);
+    const Floats weight = normal(width);
+    Doubles normalized;
+    Doubles recalled;
+    Doubles mixed(output.size());
+    for (size_t run = 0; run < gates.size(); ++run) {
+      const size_t narrow = run / kResiduals * hidden;
+      const auto first = static_cast<std::ptrdiff_t>(run * hidden);
+      const Floats own_weight(weight.begin() + first % width, weight.begin() + first % width + hidden);
+      const Doubles key(keys.begin() + first, keys.begin() + first + hidden);
+      Doubles own(hidden);
+      for (int i = 0; i < hidden; ++i) own[i] = state[first + i] + 2 * logistic(gates[run]) * output[narrow + i];
+      append_normalized(own, own_weight, normalized);
+      const double score = std::inner_product(key.begin(), key.end(), normalized.begin() + first, 0.0) * inverse_rms(key) / std::sqrt(hidden);
+      for (int i = 0; i < hidden; ++i) {
+        mixed[narrow + i] += logistic(mix_gates[first + i]) * normalized[first + i];
+        recalled.push_back(own[i] + logistic(score / std::sqrt(std::abs(score))) * values[narrow + i]);
+      }
+    }
+    const Rows residuals = upload_rows(state, width);
+    const Rows added = upload_rows(output, hidden);
+    const Rows gate_rows = upload_rows(gates, kResiduals);
+    const Rows mix_rows = upload_rows(mix_gates, width);
+    const Rows each = poisoned_rows(kTokens, width);
+    const Rows sum = poisoned_rows(kTokens, hidden);
+    const Recall recall{upload_rows(keys, width), upload_rows(values, hidden), upload(weight), nullptr, kEpsilon};
+    backend->run([&] {
+      backend->add_and_norm_each(added, gate_rows, residuals, recall.weights, kEpsilon, each);
+      backend->gate_and_sum(mix_rows, each, sum);
+      backend->recall(recall, residuals);
+    });
+    EXPECT_LT(worst_row_error(download_rows(each), normalized, hidden), 1e-5) << hidden;
+    EXPECT_LT(worst_row_error(download_rows(sum), mixed, hidden), 1e-5) << hidden;
+    EXPECT_LT(worst_row_error(download_rows(residuals), recalled, hidden), 1e-5) << hidden;
+  }
+}
+
 TANDEM_ON_EVERY_BACKEND(Residual);
 
 }  // namespace

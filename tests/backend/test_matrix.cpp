@@ -73,6 +73,8 @@ double plain_value(const TestMatrix& matrix, size_t i) {
       return float_value(element<uint16_t>(matrix.codes, i), 5, 10);
     case Format::kF32:
       return element<float>(matrix.codes, i);
+    case Format::kMxfp8:
+      return std::ldexp(float_value(element<uint8_t>(matrix.codes, i), 4, 3), element<uint8_t>(matrix.leads, i / 32) - 127);
     case Format::kMxfp4:
       return std::ldexp(float_value(nibble(), 2, 1), element<uint8_t>(matrix.leads, i / 32) - 127);
     case Format::kNvfp4:
@@ -158,6 +160,9 @@ void add_plain(TestMatrix& matrix, double rms, std::mt19937& random, Byte byte) 
                   [&] { return static_cast<uint16_t>(random() % ((17 + std::ilogb(rms)) << 10) + sign(15)); });
     case Format::kF32:
       return each(1, matrix.codes, normal);
+    case Format::kMxfp8:
+      each(32, matrix.leads, [&] { return static_cast<uint8_t>(126 + std::ilogb(rms / 100) + random() % 3); });
+      return each(1, matrix.codes, [&] { return static_cast<uint8_t>(random() % 127 + sign(7)); });
     case Format::kMxfp4:
       each(32, matrix.leads, [&] { return static_cast<uint8_t>(126 + std::ilogb(rms / 3) + random() % 3); });
       return each(2, matrix.codes, byte);
@@ -240,7 +245,7 @@ bool has_integer_codes(Format format) { return format >= Format::kMxfp4; }
 
 int width_for(Format format, int columns) {
   if (kGgmlTypes.contains(format)) return round_up(columns, kGgmlTypes.at(format).block_columns);
-  return round_up(columns, has_integer_codes(format) && format != Format::kNvfp4 ? 32 : 16);
+  return round_up(columns, format >= Format::kMxfp8 && format != Format::kNvfp4 ? 32 : 16);
 }
 
 float nearest_bf16(double value) {

@@ -85,6 +85,7 @@ struct Published {
   const char* config = "config.json";
   const char* table = "tensors.tsv";
   const char* quantization = nullptr;  // where the config at hand is another release's
+  double table_bytes = 0;
 };
 
 void PrintTo(const Published& model, std::ostream* stream) { *stream << model.name; }
@@ -107,12 +108,13 @@ TEST_P(TensorTable, EveryTensorIsUsedOrIsADraftLayers) {
   std::ptrdiff_t drafts = 0;
   for (const std::string& tensor : checkpoint.unused()) {
     if (tensor.starts_with("vision_tower.") || tensor.starts_with("mm_projector.") ||
-        tensor.starts_with("model.visual.")) {
+        tensor.starts_with("model.visual.") || tensor.starts_with("vision.") || tensor.starts_with("aligner.") ||
+        tensor.starts_with("image_")) {
       ASSERT_EQ(leftovers.judge(tensor), Leftover::kVision) << tensor;
       continue;
     }
     const bool is_draft = tensor.starts_with(published.drafts);
-    ASSERT_TRUE(is_draft || tensor.ends_with("inv_freq") || tensor.ends_with("weight_shape")) << tensor;
+    ASSERT_TRUE(is_draft || tensor.ends_with("inv_freq") || tensor.ends_with("weight_shape") || tensor.ends_with("bias_vl")) << tensor;
     ASSERT_EQ(leftovers.judge(tensor), is_draft ? Leftover::kDraft : Leftover::kRedundant) << tensor;
     drafts += is_draft ? 1 : 0;
   }
@@ -124,6 +126,9 @@ TEST_P(TensorTable, EveryTensorIsUsedOrIsADraftLayers) {
   const double allowed = parts.experts.formats().contains(Format::kFp8) ? 0.003 : 0;
   EXPECT_NEAR(parts.experts.largest_expert_bytes(), published.expert_bytes, allowed * published.expert_bytes);
   EXPECT_NEAR(parts.weights.bytes(), published.other_bytes, 0.005 * published.other_bytes);
+  double table_bytes = 0;
+  for (const NgramTable& table : parts.ngram_tables) table_bytes += table.file_bytes();
+  EXPECT_NEAR(table_bytes, published.table_bytes, 0.01e9);
   EXPECT_EQ(parts.state.page_bytes(), static_cast<size_t>(published.cache_bytes_per_token) * kPageTokens);
 }
 
@@ -160,6 +165,13 @@ INSTANTIATE_TEST_SUITE_P(
                   "config.5.3-fp8.json", "tensors.5.2-fp8.tsv"},
         Published{"Qwen36", "qwen3.5", "mtp.", 40 * 256, 6'291'456, 4.90e9, 20'480, "config.35b-a3b.json",
                   "tensors.3.6-35b-a3b.tsv"},
+        Published{"FlashNext", "qwen3.8-flash-next", "mtp.", 48 * 512, 9'830'400, 9.90e9, 24'576 + 768, "config.json",
+                  "tensors.tsv", nullptr, 102.40e9},
+        // The 90 matrices of its hyper-connections are widened to FP32.
+        Published{"Glm53Flash", "glm-5.3-flash", "model.layers.45.", 42 * 288, 25'171'968, 15.23e9 + 90 * 24 * 16384 * 2, 11'264 + 704},
+        // Each row of its 6.8 GB of FP8 gets a copy of its blocks' scales. The cache is BF16, and 2.5 entries a token.
+        Published{"V41", "deepseek-v4.1-flash", "mtp.", 40 * 384, 18'800'640, 9.85e9 + 6.8e9 / 32, 5 * (512 + 128),
+                  "config.json", "tensors.tsv", nullptr, 202.76e9},
         Published{"MiniMaxM2", "minimax-m2", "model.layers.62.", 62 * 256, 14'159'232, 5.39e9, 253'952},
         Published{"MiniMaxM27", "minimax-m2", "model.layers.62.", 62 * 256, 14'159'232, 5.39e9, 253'952,
                   "config.m2.7.json"},

@@ -11,7 +11,7 @@ from support.checkpoint import byte_tokenizer
 from support.gguf_checkpoints import converted_in_f32
 from support.hybrid_checkpoints import as_published
 from support.quantisers import with_nvfp4_experts
-from support.server import complaint
+from support.server import complaint, serve
 from support.setups import AMX, AVX2, AVX512, AVX512_BF16, CPU, GPU, REFERENCE, gpu_with
 from support.subject import random_tokens
 from support.workloads import CROWD, DECODE, PREFILL, Job, assert_serves_as, transcribe
@@ -29,8 +29,8 @@ def test_prefill_decode_and_a_crowd(subjects, name, setup):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_steps_that_cut_through_blocks_and_ngrams(subjects, name):
-    batches = ([Job(200, 3, seed=0)],)
+def test_reference_kernels_in_steps_that_cut_through_blocks_and_ngrams(subjects, name):
+    batches = ([Job(270, 34, seed=0)],)
     assert_serves_as(subjects(name), subjects(name).folder, setup=REFERENCE.chunked(3), batches=batches)
 
 
@@ -94,10 +94,11 @@ def test_a_hash_that_points_outside_its_table_is_refused(subjects, tmp_path):
 def test_a_table_that_is_cut_short_while_serving_gives_no_answer(subjects, tmp_path):
     folder = subjects("v41").checkpoint.write(tmp_path)
     request = {"input_ids": random_tokens(40, seed=0), "sampling_params": {"max_new_tokens": 1}}
-    with CPU.serve(folder) as server:
+    with serve("--model", folder, *CPU.flags, status=1) as server:
         assert server.request("POST", "/generate", request).status == 200
         (folder / "model.safetensors").write_bytes(b"")
         assert server.request("POST", "/generate", request).status >= 500
+        server.process.wait(10)
         assert "model.safetensors" in server.log
 
 

@@ -25,7 +25,7 @@ def scheme(**weights):
         ({"quant_method": "awq"}, "awq"),
         ({"quant_method": "gptq"}, "gptq"),
         ({"quant_algo": "W4A8_AWQ"}, "W4A8_AWQ"),
-        ({"quant_method": "fp8", "weight_block_size": [32, 32]}, "weight_block_size"),
+        ({"quant_method": "fp8", "weight_block_size": [64, 64]}, "weight_block_size"),
         (scheme(num_bits=8, type="int"), "int8"),
         (scheme(num_bits=4, type="int", symmetric=False), "asymmetric"),
     ],

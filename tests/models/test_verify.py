@@ -16,12 +16,13 @@ def verify(subject, setup, *flags):
 
 
 @pytest.mark.parametrize("setup", [setup.param() for setup in SETUPS])
-@pytest.mark.parametrize("name", ["v4", "v32-amxint4", "minimax-gguf", "glm-nvfp4", "llama", "qwen35"])
+@pytest.mark.parametrize("name", ["v4", "v32-amxint4", "minimax-gguf", "glm-nvfp4", "llama", "qwen35", "flash-next", "glm-flash", "v41"])
 def test_a_sound_build_passes(subjects, name, setup):
     result = verify(subjects(name), setup, "--json", "--chunked-prefill-size", 48)
     report = json.loads(result.stdout)
     assert (result.returncode, report["agrees"]) == (0, True), report
-    assert len(report["blocks"]) == 2 * subjects(name).checkpoint.config["num_hidden_layers"]
+    config = subjects(name).checkpoint.config
+    assert len(report["blocks"]) == 2 * config.get("text_config", config)["num_hidden_layers"]
     assert any(block["difference"] > 0 for block in report["blocks"]), "both sides ran the same code"
 
 
@@ -35,6 +36,9 @@ def test_a_sound_build_passes(subjects, name, setup):
         ("qwen3", "model.layers.1.mlp.gate.", 1, "router"),
         ("minimax-gguf", "blk.1.attn_q.", 1, "attention"),
         ("qwen35", "model.layers.2.linear_attn.conv1d", 2, "attention"),
+        ("flash-next", "model.layers.2.ple.value_proj", 2, "attention"),
+        ("glm-flash", "model.layers.2.self_attn.f_b_proj", 2, "attention"),
+        ("v41", "layers.4.attn.wo_b.weight", 4, "attention"),
         ("llama", "lm_head", None, "head"),
     ],
 )

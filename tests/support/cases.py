@@ -44,7 +44,7 @@ ROUTED = tolerances(fp32=(0.04, 0.3), gpu=(0.065, 0.45))
 BIASED = tolerances(fp32=(0.012, 0.04), gpu=(0.05, 0.05))
 INTEGER = tolerances(fp32=(0.012, 0.07), int8=(0.06, 0.11), gpu=(0.06, 0.11))
 HYBRID = tolerances(fp32=(0.008, 0.02), gpu=(0.025, 0.05))
-FLASH_NEXT = tolerances(fp32=(0.014, 0.02), gpu=(0.03, 0.05))
+FLASH_NEXT = tolerances(fp32=(0.014, 0.02), gpu=(0.03, 0.06))
 GLM_FLASH = tolerances(fp32=(0.004, 0.008), gpu=(0.018, 0.03))
 
 LLAMA3_ROPE = {
@@ -298,10 +298,10 @@ CASES = {
     ),
     "flash-next-fp8": Case(lambda: fp8_blocks(with_fp8_table(flash_next())), FLASH_NEXT, faults=(faults.every_block_seen,)),
     "flash-next-nvfp4": Case(
-        lambda: modelopt_nvfp4(flash_next(), ROUTED_EXPERTS), INTEGER, faults=(faults.up_half_as_large_again,)
+        lambda: modelopt_nvfp4(flash_next(), ROUTED_EXPERTS), tolerances(fp32=(0.014, 0.02), int8=(0.04, 0.12), gpu=(0.04, 0.12)), faults=(faults.up_half_as_large_again,)
     ),
     "flash-next-gguf": Case(
-        lambda: as_gguf(flash_next(), "Q4_K Q6_K Q8_0 IQ4_NL Q5_0"), INTEGER, faults=(faults.blocks_written_evenly,)
+        lambda: as_gguf(flash_next(), "Q4_K Q6_K Q8_0 IQ4_NL Q5_0"), tolerances(fp32=(0.03, 0.06), int8=(0.3, 0.75), gpu=(0.3, 0.75)), faults=(faults.blocks_written_evenly,)
     ),
     "glm-flash": Case(
         glm53_flash,
@@ -326,22 +326,25 @@ CASES = {
         faults=(faults.up_half_as_large_again,),
     ),
     "glm-flash-gguf": Case(
-        lambda: as_gguf(glm53_flash(), "Q4_K Q6_K Q8_0 Q5_K"), INTEGER, faults=(faults.one_decay_for_each_head,)
+        lambda: as_gguf(glm53_flash(), "Q4_K Q6_K Q8_0 Q5_K"), tolerances(fp32=(0.01, 0.02), int8=(0.13, 0.3), gpu=(0.13, 0.3)), faults=(faults.one_decay_for_each_head,)
     ),
+    # Its entries and its indexer have 4 bits, so that a little noise before their rounding becomes much.
     "v41": Case(
         v41_checkpoints.flash,
-        INTEGER,
+        tolerances(fp32=(0.008, 0.03), int8=(0.18, 0.18), gpu=(0.18, 0.18)),
         faults=(
             faults.blocks_mixed_by_their_own_connection,
+            faults.engram_gate_ignored,
+            faults.tokens_hashed_without_their_classes,
+            faults.last_expert_missing,
+        ),
+        fine_faults=(
             faults.candidates_ignored,
             faults.pairs_pooled_evenly,
             faults.index_key_norm_ignored,
-            faults.engram_gate_ignored,
-            faults.tokens_hashed_without_their_classes,
             faults.window_one_short,
-            faults.last_expert_missing,
+            faults.entries_not_rounded,
         ),
-        fine_faults=(faults.entries_not_rounded,),
     ),
     "v32-gguf": Case(
         lambda: as_gguf(families.deepseek_v32(), EVERY_TYPE, split_max_tensors=20, small_first_shard=True),

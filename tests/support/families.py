@@ -7,6 +7,7 @@ from pathlib import Path
 from transformers import PreTrainedTokenizerFast
 
 from support.server import BINARY
+from support.text_probe import outside_data
 
 CODE = "if a < b:\n    print(\"x\\n\", '</p>')  # é語\n"
 CALLS = [("write_file", {"path": "42", "text": CODE, "mode": 420}), ("list_files", {"globs": ["*.py"], "all": True})]
@@ -32,15 +33,15 @@ def _calls(call: str, argument: str | None = None) -> str:
     return "".join(call.format(name, arguments(given), number) for number, (name, given) in enumerate(CALLS))
 
 
-def _dsml(block: str) -> str:
-    argument = '<｜DSML｜parameter name="{0}" string="{2}">{1}</｜DSML｜parameter>\n'
-    calls = _calls('<｜DSML｜invoke name="{0}">\n{1}</｜DSML｜invoke>\n', argument)
-    return f"\n\n<｜DSML｜{block}>\n{calls}</｜DSML｜{block}>"
+def _dsml(block: str, prefix: str = "｜DSML｜") -> str:
+    argument = f'<{prefix}parameter name="{{0}}" string="{{2}}">{{1}}</{prefix}parameter>\n'
+    calls = _calls(f'<{prefix}invoke name="{{0}}">\n{{1}}</{prefix}invoke>\n', argument)
+    return f"\n\n<{prefix}{block}>\n{calls}</{prefix}{block}>"
 
 
 @dataclass(frozen=True)
 class Family:
-    format: str  # a template's name, or the model_type of a built-in format
+    format: str  # a template's name in llama.cpp or its path in the outside data, or the model_type of a built-in format
     reasoning: str | None  # with {} for its text; None if it does not reason while it uses tools
     calls: str
 
@@ -51,7 +52,8 @@ class Family:
         """For --tokenizer-path."""
         tokenizer.save_pretrained(folder)
         if self.format.endswith(".jinja"):
-            [template] = BINARY.parent.glob(f"oracles/*/vendor/llama.cpp/models/templates/{self.format}")
+            in_llama_cpp = BINARY.parent.glob(f"oracles/*/vendor/llama.cpp/models/templates/{self.format}")
+            template = next(in_llama_cpp, None) or outside_data(self.format)
             (folder / "chat_template.jinja").write_bytes(template.read_bytes())
         else:
             (folder / "config.json").write_text(json.dumps({"model_type": self.format}))
@@ -67,6 +69,7 @@ _GLM47 = _calls("<tool_call>{0}{1}</tool_call>", "<arg_key>{0}</arg_key><arg_val
 _QWEN35 = _calls("\n<tool_call>\n<function={0}>\n{1}</function>\n</tool_call>", "<parameter={0}>\n{1}\n</parameter>\n")
 FAMILIES = {
     "v4": Family("deepseek_v4", "{}</think>", _dsml("tool_calls")),
+    "v41": Family("deepseek-v4.1-flash/chat_template.1017.jinja", "{}</think>", _dsml("calls", "｜DSML｜ ")),
     "v32": Family("deepseek_v32", "{}</think>", _dsml("function_calls")),
     "v31": Family("deepseek-ai-DeepSeek-V3.1.jinja", None, f"<｜tool▁calls▁begin｜>{_V31}<｜tool▁calls▁end｜>"),
     "kimi": Family(

@@ -24,7 +24,7 @@ WIDE_TYPES = "Q4_K Q6_K IQ2_XXS Q5_K IQ3_XXS Q2_K IQ4_XS IQ2_S Q3_K IQ1_M IQ3_S 
 NARROW_TYPES = "Q8_0 Q5_0 MXFP4 Q4_1 IQ4_NL Q4_0 Q5_1 F16"
 EVERY_TYPE = f"{WIDE_TYPES} {NARROW_TYPES}"
 # What a quantiser leaves in F32, and the embedding, whose pattern the tolerances rest on.
-MATRICES = r"^(?!.*(embed|gate\.weight|weights_proj|hc_|\.ape))"
+MATRICES = r"^(?!.*(embed\.|embed_tokens|gate\.weight|weights_proj|hc_|[._]ape))"
 FIRST_SERIAL = 1024
 
 
@@ -103,6 +103,8 @@ def _convert(checkpoint: Checkpoint, chosen: str, types: str, options: Any) -> t
         add_tensor = model.gguf_writer.add_tensor
 
         def add_random_tensor(name: str, data: Any, raw_dtype: Any = None) -> None:
+            if isinstance(data, gguf.LazyChunkedTensor):
+                data = np.concatenate([load() for load in data._chunks])
             if data.dtype == np.float32 and data.min() >= FIRST_SERIAL:
                 places = torch.from_numpy(data.astype(np.int64))
                 raw_dtype = _next_that_fits(kinds, data.shape[-1])

@@ -10,6 +10,7 @@ from support.server import BINARY
 
 sys.path[:0] = [str(p) for root in BINARY.parent.glob("oracles/*/vendor/llama.cpp") for p in (root, root / "gguf-py")]
 gguf = importlib.import_module("gguf")
+_USUAL_NAMES = dict(gguf.TensorNameMap.block_mappings_cfg)
 for logger in ("gguf", "hf-to-gguf"):
     logging.getLogger(logger).setLevel(logging.ERROR)
 
@@ -17,5 +18,6 @@ for logger in ("gguf", "hf-to-gguf"):
 def converter(folder: Path, target: Path, file_type: str = "ALL_F32", **options: Any) -> Any:
     """Call its write() or write_vocab(). The options are those of convert_hf_to_gguf.py."""
     conversion = importlib.import_module("conversion")
+    gguf.TensorNameMap.block_mappings_cfg = dict(_USUAL_NAMES)  # a family's own names would stay for the next
     family = conversion.get_model_class(conversion.ModelBase.load_hparams(folder, False)["architectures"][0])
     return family(folder, gguf.LlamaFileType[file_type], target, eager=True, **options)

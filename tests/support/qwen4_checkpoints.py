@@ -36,7 +36,9 @@ CONFIG = {
 
 
 def flash_next(**overrides: Any) -> Checkpoint:
-    return _Writer(hybrid.EXPERTS | CONFIG | overrides).checkpoint()
+    checkpoint = _Writer(hybrid.EXPERTS | CONFIG | overrides).checkpoint()
+    del checkpoint.tensors["mtp.layers.0.input_layernorm.weight"]
+    return checkpoint
 
 
 def with_fp8_table(checkpoint: Checkpoint) -> Checkpoint:

@@ -63,7 +63,7 @@ def flash(**overrides: Any) -> Checkpoint:
     text = shared | TEXT_CONFIG | {"engram_compressed_vocab_size": max(token_classes(words)) + 1} | overrides
     del text["num_hash_layers"]
     text["engram_num_embeddings"] = [sum(sizes) for sizes in bucket_sizes(text)]
-    tensors = _Writer(OUTER_CONFIG | text, seed=0, embedding_size=64).checkpoint().tensors
+    tensors = _Writer(OUTER_CONFIG | text, seed=0).checkpoint().tensors
     files = {"tokenizer.json": words.to_str().encode()}
     return Checkpoint(OUTER_CONFIG | {"text_config": text}, tensors, files=files, integer_weights=r"\.experts\.")
 

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import pytest
-from tokenizers import Regex, Tokenizer
+from tokenizers import Regex, Tokenizer, normalizers
 from tokenizers.pre_tokenizers import ByteLevel, Digits, Sequence, Split
 
+from support import v41_checkpoints
 from support.text_probe import GRANITE, SMOLLM, LoadError, Probe, cached_model
 from support.trained_tokenizers import (
     ADDED,
@@ -246,3 +247,30 @@ def test_what_is_not_supported_is_refused_by_name(
     (tmp_path / "tokenizer.json").write_text(json.dumps(file))
     with pytest.raises(LoadError, match=rf"tokenizer\.json.*{named}"):
         probe("load_tokenizer", folder=tmp_path)
+
+
+@pytest.mark.parametrize("repo_id", [None, GRANITE, SMOLLM])
+def test_engrams_classes_are_those_of_hugging_faces_normalizers(probe: Probe, tmp_path: Path, repo_id: str | None) -> None:
+    text = (cached_model(repo_id) / "tokenizer.json").read_text() if repo_id else v41_checkpoints.tokenizer().to_str()
+    oracle = load_both(probe, tmp_path, json.loads(text))
+    fold = normalizers.Sequence(
+        [
+            normalizers.NFKC(),
+            normalizers.NFD(),
+            normalizers.StripAccents(),
+            normalizers.Lowercase(),
+            normalizers.Replace(Regex(r"[ \t\r\n]+"), " "),
+        ]
+    )
+
+    def key(token: int) -> str:
+        decoded = oracle.decode([token], skip_special_tokens=False)
+        if "\ufffd" in decoded:
+            return oracle.id_to_token(token)
+        folded = fold.normalize_str(decoded)
+        return folded if folded == " " else normalizers.Strip().normalize_str(folded).replace("\ue000", " ") or decoded
+
+    numbers: dict[str, int] = {}
+    expected = [numbers.setdefault(key(token), len(numbers)) for token in range(oracle.get_vocab_size())]
+    assert len(numbers) < 0.9 * len(expected)
+    assert probe("token_classes") == expected

@@ -8,6 +8,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "tools/bench/checks.h"
+#include "tools/bench/cold_tables.h"
 #include "tools/bench/report.h"
 #include "tools/bench/trace.h"
 
@@ -24,7 +25,7 @@ class Bench {
         decode_steps_(trace_ && options.decode_tokens > 0 ? trace_->tokens() : options.decode_tokens),
         sequences_(decode_steps_ > 0 ? std::ranges::max(options.batch_sizes) : 1),
         length_(int64_t{std::ranges::max(options.prompt_tokens)} + std::max(decode_steps_, kCheckedSteps)),
-        instance_(sized(engine), open_model(engine), exit_on_fault, routing()) {
+        instance_(sized(engine), sources(engine), exit_on_fault, routing()) {
     const MemoryPlan& plan = instance_.plan();
     if (length_ > plan.context_length || sequences_ > std::min(plan.slots, instance_.info().step_tokens) ||
         pool_tokens() > int64_t{plan.pages} * kPageTokens) {
@@ -67,6 +68,12 @@ class Bench {
     if (!engine.max_running_requests) engine.max_running_requests = sequences_;
     engine.prefix_cache = false;
     return engine;
+  }
+
+  [[nodiscard]] ModelSources sources(const EngineOptions& engine) const {
+    ModelSources opened = open_model(engine);
+    if (options_.table_file) opened.weights = with_cold_tables(std::move(opened.weights), *options_.table_file);
+    return opened;
   }
 
   [[nodiscard]] ForcedRouting routing() const {

@@ -14,6 +14,7 @@ struct BenchOptions {
   std::vector<int> batch_sizes{1};
   std::optional<std::filesystem::path> trace;
   double right_guess_share = 0.75;  // under a trace
+  std::optional<std::filesystem::path> table_file;
   int repeats = 3;
   bool json = false;
 };

@@ -207,6 +207,8 @@ std::string plan_as_text(const PlanReport& report) {
                       model.layers(), dense_formats(report));
   if (const size_t bytes = report.forecaster.expert_bytes(); bytes > 0)
     text += fmt::format("  {} of experts, as {}\n", log::bytes(bytes), names_of(experts_of(report).formats()));
+  if (const auto bytes = static_cast<uint64_t>(model.table_bytes()); bytes > 0)
+    text += fmt::format("  {} of n-gram tables, which stay in their files and need an SSD\n", log::bytes(bytes));
   text += "\n" + machine_text(report);
   if (!report.forecast.refusal) text += "\n" + memory_text(report) + "\n" + speed_text(report);
   text += "\n" + changes_text(report);
@@ -222,6 +224,7 @@ std::string plan_as_json(const PlanReport& report) {
             {"fits", !report.forecast.refusal},
             {"expert_bytes", report.forecaster.expert_bytes()},
             {"expert_formats", names_of(experts_of(report).formats())},
+            {"table_bytes", static_cast<uint64_t>(report.forecaster.model().table_bytes())},
             {"ranks", ranks_of(report)},
             {"machine", machine_json(report)}};
   json.update(forecast_json(report.forecast));

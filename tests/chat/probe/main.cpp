@@ -10,6 +10,7 @@
 #include "chat/templates/markup.h"
 #include "chat/templates/prompt.h"
 #include "tokenizer/sources.h"
+#include "tokenizer/token_classes.h"
 #include "tokenizer/tokenizer.h"
 #include "tokenizer/utf8.h"
 
@@ -41,6 +42,7 @@ class Probe {
       if (command.value("count_only", false)) return prompt.tokens.size();
       return {{"text", prompt.text}, {"tokens", prompt.tokens}};
     }
+    if (name == "token_classes") return token_classes(*tokenizer_);
     if (name == "decode") return tokenizer_->decode(command.at("ids").get<std::vector<int32_t>>(), command.at("skip"));
 
     const std::string text = command.at("text");
