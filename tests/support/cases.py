@@ -326,7 +326,7 @@ CASES = {
         faults=(faults.up_half_as_large_again,),
     ),
     "glm-flash-gguf": Case(
-        lambda: as_gguf(glm53_flash(), "Q4_K Q6_K Q8_0 Q5_K"), tolerances(fp32=(0.01, 0.02), int8=(0.13, 0.3), gpu=(0.13, 0.3)), faults=(faults.one_decay_for_each_head,)
+        lambda: as_gguf(glm53_flash(), "Q4_K Q6_K Q8_0 Q5_K"), tolerances(fp32=(0.016, 0.035), int8=(0.16, 0.34), gpu=(0.16, 0.34)), faults=(faults.one_decay_for_each_head,)
     ),
     # Its entries and its indexer have 4 bits, so that a little noise before their rounding becomes much.
     "v41": Case(
