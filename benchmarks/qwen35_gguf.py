@@ -10,6 +10,9 @@ from random_gguf import Tensor, constant, matrix, write_gguf
 from tandem_runs import Json
 
 KIND = "Q4_K"
+# Each block of random Q4_K has a large mean, which amplifies what all tokens have in common. At full size, the blocks'
+# outputs would send them all to the same experts.
+OUTPUT_GAIN = 0.003
 INTEGER_KEYS = {
     "vocab_size": "vocab_size",
     "context_length": "max_position_embeddings",
@@ -37,7 +40,7 @@ def full_attention(block: str, config: Json) -> Iterator[Tensor]:
     for name, rows in (("q", 2 * queries), ("k", keys), ("v", keys)):
         yield matrix(f"{block}attn_{name}", hidden, rows, kind=KIND)
     yield from (constant(f"{block}attn_{name}_norm", head) for name in "qk")
-    yield matrix(block + "attn_output", queries, hidden, kind=KIND, gain=0.3)
+    yield matrix(block + "attn_output", queries, hidden, kind=KIND, gain=OUTPUT_GAIN)
 
 
 def linear_attention(block: str, config: Json) -> Iterator[Tensor]:
@@ -49,7 +52,7 @@ def linear_attention(block: str, config: Json) -> Iterator[Tensor]:
     yield constant(block + "ssm_dt", heads, 0, suffix="bias")
     yield Tensor(block + "ssm_a", (heads,), "F32", given=np.full(heads, -0.1, np.float32).view(np.uint8))
     yield constant(block + "ssm_norm", head)
-    yield matrix(block + "ssm_out", heads * head, hidden, kind=KIND, gain=0.3)
+    yield matrix(block + "ssm_out", heads * head, hidden, kind=KIND, gain=OUTPUT_GAIN)
 
 
 def list_tensors(config: Json) -> Iterator[Tensor]:
@@ -64,8 +67,9 @@ def list_tensors(config: Json) -> Iterator[Tensor]:
         yield matrix(block + "ffn_gate_inp", hidden, experts, kind="F32")
         yield matrix(block + "ffn_gate_inp_shexp", hidden, kind="F32")
         for part, shape in (("gate", (hidden, width)), ("up", (hidden, width)), ("down", (width, hidden))):
-            yield matrix(f"{block}ffn_{part}_exps", *shape, experts, kind=KIND)
-            yield matrix(f"{block}ffn_{part}_shexp", *shape, kind=KIND)
+            gain = OUTPUT_GAIN if part == "down" else 1
+            yield matrix(f"{block}ffn_{part}_exps", *shape, experts, kind=KIND, gain=gain)
+            yield matrix(f"{block}ffn_{part}_shexp", *shape, kind=KIND, gain=gain)
 
 
 def write_qwen35(config: Json, path: Path) -> None:
