@@ -10,6 +10,8 @@
 namespace tandem {
 
 inline constexpr int kPageTokens = 128;
+// The most rows of one sequence that may be taken back after a step: a token and its drafts.
+inline constexpr int kMostTentativeRows = 8;
 
 // FP32 activations, a row per token.
 struct Rows {
@@ -39,6 +41,9 @@ struct StepToken {
   int32_t slot;         // the sequence's fixed-size state, and its row of the page table
   int32_t rows_before;  // of the same sequence, in this step
   int32_t rows_after;
+  // These two are alike in all rows of a sequence, and are explained at Segment.
+  int16_t tentative = 0;
+  int16_t unsettled = 0;
 };
 
 // The rows that one sequence has in a step.
@@ -139,22 +144,24 @@ struct PagedCache {
 struct RecentRows {
   std::byte* ring = nullptr;  // slot 0's
   size_t slot_bytes = 0;
-  int capacity = 0;   // rows in a ring; 0 where there is none
+  int capacity = 0;   // rows that a step may read; 0 where there is no ring
   int row_bytes = 0;  // a multiple of 16
   std::byte* fresh = nullptr;
   size_t fresh_stride = 0;       // bytes
   int64_t snapshot_offset = -1;  // of the ring; -1 if a new page needs none of its rows
+  int slack = 0;                 // further rows, so that those which are taken back overwrite none that is still needed
 
+  [[nodiscard]] TANDEM_INLINE int ring_rows() const { return capacity + slack; }
   template <class T>
   [[nodiscard]] RecentRows with_fresh(T* rows, size_t stride) const {
     return {ring,           slot_bytes, capacity, row_bytes, reinterpret_cast<std::byte*>(rows), stride * sizeof(T),
-            snapshot_offset};
+            snapshot_offset, slack};
   }
   [[nodiscard]] TANDEM_INLINE std::byte* in_ring(const StepToken& token, int position) const {
-    return ring + token.slot * slot_bytes + static_cast<size_t>(position % capacity) * row_bytes;
+    return ring + token.slot * slot_bytes + static_cast<size_t>(position % ring_rows()) * row_bytes;
   }
   [[nodiscard]] TANDEM_INLINE std::byte* in_snapshot(const SnapshotTarget& target, int position) const {
-    return target.snapshot + snapshot_offset + static_cast<size_t>(position % capacity) * row_bytes;
+    return target.snapshot + snapshot_offset + static_cast<size_t>(position % ring_rows()) * row_bytes;
   }
   // The row `back` tokens before row `index` of the step, which is `token`.
   template <class T>

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <regex>
 
+#include "base/log.h"
+#include "base/printable.h"
 #include "base/strings.h"
 #include "cli/config_file.h"
 #include "cli/other_servers_flags.h"
@@ -157,6 +159,31 @@ FlagGroup cpu_flags(Settings& s) {
           }};
 }
 
+// A launch line that names a drafter which Tandem lacks still starts.
+void choose_drafter(const std::string& given, DraftOptions& drafts) {
+  std::string name = given;
+  std::ranges::transform(name, name.begin(), [](unsigned char c) { return std::toupper(c); });
+  drafts.head = name != "NGRAM";
+  drafts.insists_on_head = name == "EAGLE" || name == "NEXTN";
+  if (name == "NONE") drafts.most_tokens = 0;
+  if (!is_among(name, "NONE NGRAM EAGLE NEXTN"))
+    log::warning("--speculative-algorithm {:.40} has no effect, as Tandem lacks that drafter", printable(given));
+}
+
+FlagGroup draft_flags(Settings& s) {
+  DraftOptions& drafts = s.engine.drafts;
+  return {"Drafts",
+          {
+              {"--speculative-algorithm NAME",
+               "NONE turns drafts off, NGRAM leaves only lookups, and EAGLE or NEXTN loads the MTP layer if it fits at all",
+               [&](Value v) { choose_drafter(v.text(), drafts); }},
+              {"--speculative-num-steps N", "The most drafts in a round (default and at most 7)",
+               [&](Value v) { drafts.most_tokens = std::min(drafts.most_tokens, v.integer(0)); }},
+              {"--speculative-num-draft-tokens N", "The same, but counting the token before them",
+               [&](Value v) { drafts.most_tokens = std::clamp(v.integer(0) - 1, 0, drafts.most_tokens); }},
+          }};
+}
+
 FlagGroup gpu_flags(Settings& s) {
   return {"GPU",
           {
@@ -258,7 +285,7 @@ FlagGroup server_flags(Settings& s) {
 
 // Every command takes the server's flags too, so that a launch line can be planned, checked and timed as it stands.
 std::vector<FlagGroup> own_flags(Command command, Settings& s) {
-  std::vector groups{general_flags(s), model_flags(s), cpu_flags(s), gpu_flags(s), limit_flags(s), server_flags(s)};
+  std::vector groups{general_flags(s), model_flags(s), cpu_flags(s), gpu_flags(s), draft_flags(s), limit_flags(s), server_flags(s)};
   if (command == Command::kBench) groups.insert(groups.begin(), bench_flags(s.bench));
   if (command == Command::kPlan) groups.insert(groups.begin(), plan_flags(s.plan));
   if (command == Command::kVerify) groups.insert(groups.begin(), verify_flags(s.verify));

@@ -19,7 +19,7 @@ constexpr std::string_view kCommonTuning =
     "--attention-backend NAME; --fp8-gemm-backend NAME; --moe-runner-backend NAME; --lora-backend NAME;"
     "--disable-shared-experts-fusion; --enable-p2p-check; --disable-custom-all-reduce; --trust-remote-code;"
     "--model-loader-extra-config JSON; --skip-server-warmup; --enable-metrics; --log-requests;"
-    "--enable-hierarchical-cache; --enable-cache-report; --speculative-algorithm NAME;"
+    "--enable-hierarchical-cache; --enable-cache-report;"
     "--speculative-draft-model-path MODEL; --speculative-moe-runner-backend NAME; --schedule-policy NAME;"
     "--sleep-on-idle; --enable-dp-attention";
 
@@ -208,9 +208,7 @@ std::vector<FlagGroup> sglang_flags() {
                        {"--max-prefill-tokens TOKENS", "", [](const FlagValue& v) { std::ignore = v.size(); }},
                        {"--cuda-graph-bs N...", "", [](const FlagValue& v) { std::ignore = v.integers(1); }},
                        {"--cuda-graph-max-bs N", "", count},
-                       {"--speculative-num-steps N", "", count},
                        {"--speculative-eagle-topk N", "", count},
-                       {"--speculative-num-draft-tokens N", "", count},
                        {"--ep-size, --expert-parallel-size, --ep N", "", count},
                        {"--page-size N", "", count},
                    },

@@ -19,6 +19,24 @@ ComputeCapability read_capability(Value value) {
 
 }  // namespace
 
+namespace {
+
+// From the mean tokens of rounds of each depth, as they are published, to each draft's chance after right ones.
+std::vector<double> read_acceptance(const FlagValue& value) {
+  std::vector<double> chances;
+  double length = 1;
+  double reached = 1;
+  for (const std::string& text : value.texts()) {
+    const double next = FlagValue(value.flag(), {text}).number(length, length + 1);
+    chances.push_back(reached > 0 ? std::min((next - length) / reached, 1.0) : 0);
+    reached = next - length;
+    length = next;
+  }
+  return chances;
+}
+
+}  // namespace
+
 FlagGroup bench_flags(BenchOptions& options) {
   return {"Benchmark",
           {
@@ -32,6 +50,9 @@ FlagGroup bench_flags(BenchOptions& options) {
                [&](Value v) { options.trace = v.text() == "uniform" ? std::nullopt : std::optional(v.path()); }},
               {"--right-guesses SHARE", "Under a trace, the share of guessed picks that are right (default 0.75)",
                [&](Value v) { options.right_guess_share = v.number(0, 1); }},
+              {"--acceptance-lengths TOKENS...",
+               "Also decodes with drafts from the model's head. A round of 1, 2 and more drafts is made to give these mean numbers of tokens",
+               [&](Value v) { options.acceptance = read_acceptance(v); }},
               {"--table-file FILE", "Each row of an n-gram table waits for an uncached read from this large file",
                [&](Value v) { options.table_file = v.path(); }},
               {"--json", "Print the results as JSON", [&](Value) { options.json = true; }},

@@ -12,7 +12,7 @@ double bytes_of_gpu_only_layers(const DeclaredModel& model, int tokens) {
   double bytes = 0;
   for (const RankModel& local : model.by_rank()) {
     const ExpertStore& store = local.parts->experts;
-    for (int layer = 0; layer < store.layer_count() && !store.any_in_ram(layer); ++layer)
+    for (int layer = 0; layer < store.model_layers() && !store.any_in_ram(layer); ++layer)
       bytes += expected_experts(store.layer(layer), tokens) * static_cast<double>(store.expert_bytes(layer));
   }
   return bytes;
@@ -28,7 +28,7 @@ void ActivityMeter::count_step(const Batch& batch, bool paused, double seconds, 
   // It may have stopped part-way, and would then seem to beat the floor.
   if (batch.unwanted && batch.unwanted()) return;
 
-  Books& books = tokens == std::ssize(batch.segments) ? decode_ : prefill_;
+  Books& books = batch.has_only_streams() ? decode_ : prefill_;
   books.work.seconds += seconds;
   if (!paused) {
     books.work.steps += 1;
@@ -75,7 +75,7 @@ Activity ActivityMeter::read() const {
                     .decode = totals_of(decode_),
                     .prefill = totals_of(prefill_)};
   const ExpertStore& store = first.parts().experts;
-  for (int index = 0; index < store.layer_count(); ++index) {
+  for (int index = 0; index < store.model_layers(); ++index) {
     LayerActivity& layer = activity.layers.emplace_back(LayerActivity{first.dispatch().pick_totals(index)});
     for (int expert = 0; expert < std::ssize(layer.picks); ++expert)
       layer.on_gpu.push_back(!store.misses({index, expert}));

@@ -14,6 +14,8 @@ class ActivityMeter {
 
   // Call it right after each step. `seconds_before` is the host's time between it and the step before.
   void count_step(const Batch& batch, bool paused, double seconds, double seconds_before);
+  // Drafts of that step that were rejected.
+  void take_back(int rows) { decode_.work.tokens -= rows; }
   // Measures the machine's rates. That takes about a second, so call it only while no request runs.
   void measure_floor();
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <functional>
 #include <span>
@@ -34,6 +35,14 @@ struct Batch {
   std::function<bool()> unwanted;
   std::function<bool()> should_pause;
   bool resumes = false;  // it is the paused step, and goes on from there
+  // If there are any, this is a pass of the draft head, as DraftHead::run() explains.
+  std::vector<int32_t> source_rows;
+
+  [[nodiscard]] bool is_of_draft_head() const { return !source_rows.empty(); }
+  // Whether each segment is a single token, with any drafts.
+  [[nodiscard]] bool has_only_streams() const {
+    return std::ranges::all_of(segments, [](const Segment& each) { return std::ssize(each.tokens) <= each.tentative + 1; });
+  }
 };
 
 }  // namespace tandem

@@ -12,6 +12,7 @@
 #include "base/log.h"
 #include "engine/activity_meter.h"
 #include "engine/archive/prefix_archive.h"
+#include "engine/drafts/drafter.h"
 #include "engine/scheduler/scheduler.h"
 
 namespace tandem {
@@ -39,6 +40,7 @@ class Engine final : public Generator {
         prefix_folder_(open_prefix_folder(options)),
         instance_(options, open_model(options), [this](const std::string& reason) { report(reason); }),
         scheduler_(instance_.plan(), instance_.info().step_tokens),
+        drafter_(instance_, options.most_drafts()),
         thread_([this](const std::stop_token& stop) { serve(stop); }) {}
 
   [[nodiscard]] const ModelInfo& info() const override { return instance_.info(); }
@@ -177,7 +179,10 @@ class Engine final : public Generator {
       scheduler_.pause(std::move(batch), end - start);
       ++pauses_;
     } else {
-      scheduler_.complete(samples, end - start);
+      const DraftTotals before = drafter_.totals();
+      scheduler_.complete(samples, end - start, drafter_.after(batch));
+      const DraftTotals& now = drafter_.totals();
+      meter_.take_back(static_cast<int>(now.checked - before.checked - (now.accepted - before.accepted)));
     }
     update_stats();
   }
@@ -214,7 +219,8 @@ class Engine final : public Generator {
               .expert_admitted_bytes = experts.admitted_bytes,
               .expert_guesses = experts.traffic.guesses,
               .right_expert_guesses = experts.traffic.right_guesses,
-              .prefill_pauses = pauses_};
+              .prefill_pauses = pauses_,
+              .drafts = drafter_.totals()};
   }
 
   void serve(const std::stop_token& stop) {
@@ -252,6 +258,7 @@ class Engine final : public Generator {
   std::optional<PrefixFolder> prefix_folder_;
   Instance instance_;
   Scheduler scheduler_;
+  Drafter drafter_;
   std::deque<Arrival> restoring_;  // whose prefixes the archive is looking for
   double step_seconds_ = 0;
   ActivityMeter meter_{instance_};

@@ -48,6 +48,12 @@ class Constraint {
   virtual void advance(int32_t token) = 0;
 };
 
+// For benchmarks: what a request says whatever the model predicts, and how often a draft head guesses that.
+struct Replay {
+  std::vector<int32_t> output;
+  std::vector<double> acceptance;  // of each draft of a round, if those before it were right; later ones are all wrong
+};
+
 struct Request {
   std::vector<int32_t> prompt;
   SamplingParams sampling;
@@ -56,6 +62,7 @@ struct Request {
   int place_in_batch = 0;                  // of those that one client sent together
   std::shared_ptr<Constraint> constraint;  // optional
   std::string cache_salt;                  // only requests with the same one share cached prefixes
+  std::shared_ptr<const Replay> replay;    // optional
 };
 
 // Log-probabilities are the model's own: before temperature, penalties and bias.
@@ -75,6 +82,7 @@ struct Event {
   std::string error;           // with a failure
   int cached_tokens = 0;       // of the prompt, which were not computed again
   double prefill_seconds = 0;  // of the steps that computed the rest of it
+  int decode_steps = 0;        // so far. With drafts, one may give several tokens.
 
   [[nodiscard]] bool failed() const { return finish == Finish::kFailed || finish == Finish::kRefused; }
 };
@@ -98,6 +106,12 @@ struct ModelInfo {
   int ranks = 1;
 };
 
+struct DraftTotals {
+  double rounds = 0;  // decode steps, counted for each sequence
+  double checked = 0;
+  double accepted = 0;
+};
+
 struct EngineStats {
   int running = 0;
   int waiting = 0;
@@ -113,6 +127,7 @@ struct EngineStats {
   double expert_guesses = 0;
   double right_expert_guesses = 0;
   double prefill_pauses = 0;
+  DraftTotals drafts;
 };
 
 // Turns token ids into token ids.

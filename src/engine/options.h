@@ -12,6 +12,12 @@ namespace tandem {
 
 enum class DeviceChoice : uint8_t { kAuto, kCpu, kCuda };
 
+struct DraftOptions {
+  int most_tokens = kMostTentativeRows - 1;  // in a round; 0 turns drafts off
+  bool head = true;                          // or else only lookups draft
+  bool insists_on_head = false;              // it is loaded if it fits at all
+};
+
 // What the user asked for. An empty value leaves the choice to the planner.
 struct EngineOptions {
   std::filesystem::path model_path;                  // a folder, or a GGUF file
@@ -41,6 +47,7 @@ struct EngineOptions {
   bool deterministic = false;
   std::optional<uint64_t> random_seed;  // of the generator from which unseeded requests draw their seeds
   bool fp8_cache = false;
+  DraftOptions drafts;
 
   std::optional<int> context_length;
   std::optional<int> max_total_tokens;
@@ -53,6 +60,9 @@ struct EngineOptions {
   std::optional<std::filesystem::path> prefix_dir;
   uint64_t prefix_disk_bytes = 50'000'000'000;
   double watchdog_seconds = 300;
+
+  // Drafts follow timings, so a deterministic server has none.
+  [[nodiscard]] int most_drafts() const { return deterministic ? 0 : drafts.most_tokens; }
 };
 
 }  // namespace tandem

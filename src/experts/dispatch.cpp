@@ -51,7 +51,7 @@ void ExpertDispatch::prepare() {
 }
 
 SplitChoice ExpertDispatch::choose(const ExpertStep& step) {
-  if (!step.splits()) return {};
+  if (!step.splits() || step.pass == ExpertStep::kNoExperts) return {};
   if (!split_) return {0, options_.guess_depth.value_or(0)};
   SplitChoice lowest;
   SplitChoice highest{SplitChoice::kTopLevel, SplitChoice::kMostDepth};
@@ -62,7 +62,7 @@ SplitChoice ExpertDispatch::choose(const ExpertStep& step) {
   if (!any_layer_fetches_) lowest.level = highest.level = 0;
   const unsigned size = std::bit_ceil(static_cast<unsigned>(step.tokens));
   if (static_cast<int>(size / 2 + 1) * store_.layer(0).picks > kMaxGuesses) lowest.depth = highest.depth = 0;
-  tuner_ = &tuners_.try_emplace(size, kFirstChoice, lowest, highest).first->second;
+  tuner_ = &tuners_.try_emplace({step.pass, size}, kFirstChoice, lowest, highest).first->second;
   return tuner_->choice();
 }
 
@@ -70,6 +70,7 @@ void ExpertDispatch::begin_step(const ExpertStep& step, SplitChoice choice, int 
   step_ = step;
   choice_ = choice;
   next_layer_ = first_layer;
+  draft_picks_.clear();
   started_ = monotonic_seconds();
   missed_before_ = traffic_.missed_bytes;
   store_.publish();
@@ -86,6 +87,12 @@ void ExpertDispatch::end_step() {
   const double missed = traffic_.missed_bytes - missed_before_;
   if (SplitTuner* tuner = std::exchange(tuner_, nullptr)) tuner->record(monotonic_seconds() - started_, missed);
   if (uploader_) uploader_->end_step();
+}
+
+void ExpertDispatch::confirm(std::bitset<kShortStepRows> rows) {
+  for (const auto& [row, id] : std::exchange(draft_picks_, {})) {
+    if (rows[row]) cache_->note_pick(id, /*teaches=*/true);
+  }
 }
 
 // The fetch kernel can read only pinned RAM, so in other layers the CPU computes the whole of each miss.
@@ -181,7 +188,9 @@ void ExpertDispatch::teach_cache(const TailSplit::Job& job, std::span<const Pick
   const int per_token = store_.layer(job.layer).picks;
   for (int index = 0; index < std::ssize(picks); ++index) {
     const ExpertId id{job.layer, picks[index].expert};
-    cache_->note_pick(id, step_.decoding[index / per_token]);
+    const int row = index / per_token;
+    cache_->note_pick(id, step_.decoding[row] && !step_.drafts[row]);
+    if (step_.drafts[row]) draft_picks_.emplace_back(row, id);
     // The cache takes the first that it hears of.
     if (store_.misses(id)) cache_->note_tail(id, split_->find_tail(job, id.expert, index, guessed_misses_));
   }

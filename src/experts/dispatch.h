@@ -36,10 +36,14 @@ struct ExpertTraffic {
 
 // What the experts need to know of a step.
 struct ExpertStep {
+  enum Pass : uint8_t { kModel, kDraftHead, kNoExperts };
+
   int tokens = 0;
   // The rows that continue a reply. If there are any, the step is short, its misses are shared by TailSplit, and it may
   // be recorded and replayed. The cache learns from these rows alone.
   std::bitset<kShortStepRows> decoding;
+  std::bitset<kShortStepRows> drafts;  // of those; they teach only once they are confirmed
+  Pass pass = kModel;
 
   [[nodiscard]] bool splits() const { return decoding.any(); }
 };
@@ -81,6 +85,8 @@ class ExpertDispatch {
   // After a whole step that splits, best while the GPU is still at its LM head. RAM and the link are idle then.
   void update_cache();
   void end_step();
+  // The drafts of that step that were accepted.
+  void confirm(std::bitset<kShortStepRows> rows);
   [[nodiscard]] int next_layer() const { return next_layer_; }
 
   [[nodiscard]] const ExpertTraffic& traffic() const { return traffic_; }
@@ -90,7 +96,7 @@ class ExpertDispatch {
   ExpertCache* cache() { return cache_ ? &*cache_ : nullptr; }
 
  private:
-  [[nodiscard]] bool cache_learns() const { return cache_ && step_.splits() && !options_.deterministic; }
+  [[nodiscard]] bool cache_learns() const { return cache_ && step_.splits() && step_.pass != ExpertStep::kNoExperts && !options_.deterministic; }
   [[nodiscard]] TailSplit::Job job_of(int layer) const;
   void anticipate(const TailSplit::Job& job, std::span<const int> guesses, const std::function<bool()>& stop);
   void count_picks(int layer, std::span<const Pick> picks);
@@ -109,7 +115,7 @@ class ExpertDispatch {
   std::optional<PrefillUploader> uploader_;
   size_t unpinned_bytes_ = 0;
   bool any_layer_fetches_ = true;
-  std::map<unsigned, SplitTuner> tuners_;  // by tokens in the step, rounded up to a power of two
+  std::map<std::pair<ExpertStep::Pass, unsigned>, SplitTuner> tuners_;  // by tokens in the step, rounded up to a power of two
 
   ExpertTraffic traffic_;
   std::vector<std::vector<uint32_t>> pick_totals_;
@@ -117,6 +123,7 @@ class ExpertDispatch {
   std::vector<int> guessed_;  // the host's copy of that layer's guesses
   std::vector<int> guessed_misses_;
   // Of the current step.
+  std::vector<std::pair<int, ExpertId>> draft_picks_;  // each with its row
   ExpertStep step_;
   SplitChoice choice_;
   const Pick* guesses_ = nullptr;

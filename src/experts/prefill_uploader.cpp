@@ -177,7 +177,7 @@ void PrefillUploader::compute(int layer, const Shipment& shipment, const std::ve
 
 // Keeps the link busy during attention, with the experts that had the most tokens last time.
 void PrefillUploader::ship_ahead(int layer) {
-  if (layer >= store_.layer_count() || !options_.learn || options_.share || !store_.is_pinned(layer)) return;
+  if (layer >= store_.model_layers() || !options_.learn || options_.share || !store_.is_pinned(layer)) return;
   if (tokens_ * store_.layer(layer).picks < kTokensToShipAhead * std::ssize(latest_counts_[layer])) return;
   const std::vector<int> experts = misses_by_count(layer, latest_counts_[layer]);
   const size_t count = std::min<size_t>(experts.size(), experience_of(layer).uploaded * 3 / 4);

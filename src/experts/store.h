@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <optional>
 #include <set>
 #include <string>
 #include <vector>
@@ -46,6 +47,9 @@ class ExpertStore {
   int add_layer(ExpertLayer layer);
 
   [[nodiscard]] int layer_count() const { return static_cast<int>(layers_.size()); }
+  // The layers that are added after this call are a draft head's, and run in passes of their own.
+  void end_model() { model_layers_ = layer_count(); }
+  [[nodiscard]] int model_layers() const { return model_layers_.value_or(layer_count()); }
   [[nodiscard]] const ExpertLayer& layer(int index) const { return layers_[index].description; }
   [[nodiscard]] size_t expert_bytes(int layer) const { return layers_[layer].expert_bytes; }
   [[nodiscard]] size_t largest_expert_bytes() const;
@@ -154,6 +158,7 @@ class ExpertStore {
   Array<ExpertSlice> gpu_table_;
   Array<ExpertSlice> ram_table_on_gpu_;
   std::vector<Copy> changes_;  // from the staged table
+  std::optional<int> model_layers_;
 };
 
 }  // namespace tandem

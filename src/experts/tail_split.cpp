@@ -102,8 +102,8 @@ ExpertTable TailSplit::fronts(const Job& job) const {
 StagedTail TailSplit::find_tail(const Job& job, int expert, int pick, std::span<const int> guessed) const {
   const Cut& cut = cut_of(job);
   // The last layer's may not have arrived yet, and a later layer may have taken this one's turn.
-  if (cut.tail_bytes == 0 || job.layer + 1 == store_.layer_count() ||
-      job.layer + layers_with_room(job) < store_.layer_count())
+  if (cut.tail_bytes == 0 || job.layer + 1 >= store_.model_layers() ||
+      job.layer + layers_with_room(job) < store_.model_layers())
     return {};
   const TailFetch fetch = fetch_of(job, nullptr);
   const auto guess = std::ranges::find(guessed, expert) - guessed.begin();

@@ -37,6 +37,10 @@ struct Segment {
   std::span<const int32_t> pages;  // all of the sequence's, from its start
   std::span<const SnapshotOrder> snapshots;
   std::span<const int32_t> earlier_tokens;  // all `position` of them
+  // The last rows, which may be taken back: the next segment then starts among them. A segment that has any takes no
+  // snapshot.
+  int tentative = 0;
+  int unsettled = 0;  // tentative rows of the sequence's previous segment that were kept
 
   // `count` of a sequence's tokens from `position` on.
   static Segment of(std::span<const int32_t> sequence, int position, int count, int slot,

@@ -29,6 +29,8 @@ DeltaNet::DeltaNet(ModelParts& parts, DeltaNetWeights weights)
   conv_inputs_ =
       &parts.state.declare_ring(weights_.taps - 1, channels * static_cast<int>(sizeof(float)), /*spans_pages=*/true);
   state_ = &parts.state.declare_recurrent(state_bytes);
+  log_ = &parts.state.declare_ring(kMostTentativeRows, weights_.own.range.count * static_cast<int>(sizeof(DeltaInputs)),
+                                   /*spans_pages=*/false);
   if (!weights_.own.idle) {
     parts.attention_costs.push_back(
         {.operations = 7.0 * state_floats, .key_bytes = 2 * state_bytes, .most_keys = 1, .is_state = true});
@@ -55,7 +57,8 @@ void DeltaNet::forward(const Pass& pass, Rows x, Rows out) const {
                  .decay_biases = weights_.decay_biases.get(),
                  .scale = 1 / std::sqrt(float{kDeltaHeadDim}),
                  .state = *state_,
-                 .least_log_decay = weights_.least_log_decay};
+                 .least_log_decay = weights_.least_log_decay,
+                 .log = *log_};
   const auto normalize_heads = [&](const DeviceArray<const float>& weight, float epsilon, Rows heads) {
     backend.transform_heads(
         pass.step,

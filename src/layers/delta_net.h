@@ -44,6 +44,7 @@ class DeltaNet final : public Block {
   DeviceArray<const float> unit_length_;  // the weight that makes an RMS norm an L2 norm
   const RecentRows* conv_inputs_;
   const RecurrentState* state_;
+  const RecentRows* log_;
   Activation projected_;  // output gates, values, queries, keys, then the inputs of the rule's gates
   Activation filtered_;   // values, queries, keys
   Activation channel_gates_;

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "models/config_checks.h"
+#include "models/mtp.h"
 
 namespace tandem {
 namespace {
@@ -34,6 +35,7 @@ class Decoder final : public Model {
                          spec.attention(index, prefix), spec.to_feed_forward(prefix), spec.feed_forward(index, prefix)});
     }
     to_head_ = spec.to_head();
+    if (parts.wants_draft_head) draft_head_ = build_mtp(config, parts, spec, vocabulary_, state_, block_input_);
   }
 
   void embed(const Pass& pass) const override {
@@ -66,6 +68,7 @@ class Decoder final : public Model {
 
   [[nodiscard]] int layers() const override { return static_cast<int>(layers_.size()); }
   [[nodiscard]] const Vocabulary& vocabulary() const override { return vocabulary_; }
+  [[nodiscard]] const DraftHead* draft_head() const override { return draft_head_.get(); }
 
  private:
   struct Layer {
@@ -89,6 +92,7 @@ class Decoder final : public Model {
   Vocabulary vocabulary_;
   std::vector<Layer> layers_;
   std::unique_ptr<Connection> to_head_;
+  std::unique_ptr<DraftHead> draft_head_;
   Activation state_;  // the residuals; the others are [tokens, hidden]
   Activation block_input_;
   Activation guess_input_;

@@ -21,6 +21,20 @@ using BlockBuilder = std::function<std::unique_ptr<Block>(int layer, const std::
 using ConnectionBuilder = std::function<std::unique_ptr<Connection>(const std::string& prefix)>;
 using MemoryBuilder = std::function<std::optional<NgramMemory>(int layer, const std::string& prefix)>;
 
+// The modules of an MTP layer. Its blocks come from the decoder's builders, as the layer after the last.
+struct MtpSpec {
+  std::string layer;  // the prefix
+  std::string embedding_norm;
+  std::string state_norm;
+  std::string projection;  // of the embedding and the state together, or else of the embedding
+  std::string final_norm;
+  Storage storage;  // of the projections
+  // Only for one with kResiduals residuals, which has no final_norm.
+  std::string state_projection;
+  bool normalizes_together = false;
+  std::function<std::unique_ptr<Connection>()> to_head;
+};
+
 struct DecoderSpec {
   float epsilon = 0;                // of the RMS norms
   const char* norm_dtype = "BF16";  // as published, for dummy weights
@@ -38,6 +52,7 @@ struct DecoderSpec {
   ConnectionBuilder to_feed_forward;
   std::function<std::unique_ptr<Connection>()> to_head;
   MemoryBuilder memory;  // optional: what adds to the residuals before a layer
+  std::optional<MtpSpec> mtp;
 };
 
 // The builders are called before it returns, so they may refer to the caller's variables.

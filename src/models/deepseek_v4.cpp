@@ -48,7 +48,17 @@ int read_hash_layers(const Config& config) {
 
 std::unique_ptr<Model> build_deepseek_v4(const Config& config, ModelParts& parts) {
   const HyperConnectionSpec residuals = read_hyper_connections(config);
-  DecoderSpec spec = compressed_decoder(config, parts, read_v4_layers(config), read_hash_layers(config));
+  std::vector<CompressedAttentionSpec> layers = read_v4_layers(config);
+  const int hash_layers = std::min(read_hash_layers(config), static_cast<int>(layers.size()));
+  layers.emplace_back(read_compressed_attention(config)).entries.index_keep = 0;  // the MTP layer has only its window
+  DecoderSpec spec = compressed_decoder(config, parts, layers, hash_layers);
+  spec.mtp = {.layer = "mtp.0.",
+              .embedding_norm = "mtp.0.enorm",
+              .state_norm = "mtp.0.hnorm",
+              .projection = "mtp.0.e_proj",
+              .storage = layers.back().storage,
+              .state_projection = "mtp.0.h_proj",
+              .to_head = [&] { return std::make_unique<HyperMixer>(parts, "mtp.0.hc_head_", "mtp.0.norm", residuals, kResiduals); }};
   spec.to_attention = [&](const std::string& prefix) {
     return std::make_unique<HyperMixer>(parts, prefix + "hc_attn_", prefix + "attn_norm", residuals, kHyperMixes);
   };

@@ -1,6 +1,7 @@
 // GLM-4.5 and GLM-4.5-Air: grouped-query attention with biases, and DeepSeek-V3's experts.
 
 #include "models/blocks.h"
+#include "models/mtp.h"
 #include "models/family.h"
 
 namespace tandem {
@@ -14,6 +15,7 @@ std::unique_ptr<Model> build_glm4_moe(const Config& config, ModelParts& parts) {
   spec.feed_forward = [&](int layer, const std::string& prefix) {
     return deepseek_feed_forward(config, parts, layer, prefix);
   };
+  spec.mtp = appended_mtp(config);
   return build_decoder(config, parts, spec);
 }
 

@@ -7,6 +7,7 @@
 #include "layers/kda.h"
 #include "models/blocks.h"
 #include "models/config_checks.h"
+#include "models/mtp.h"
 #include "models/latent_decoder.h"
 
 namespace tandem {
@@ -69,13 +70,14 @@ std::unique_ptr<Model> build_glm5_next(const Config& config, ModelParts& parts) 
   HyperConnectionSpec residuals = read_hyper_connections(config);
   residuals.projection_dtype = "BF16";
 
-  DecoderSpec spec;
+  const int layers = config.integer("num_hidden_layers", 1, kMaxLayers);
+  DecoderSpec spec{.mtp = appended_mtp(config)};
   spec.attention = [&](int layer, const std::string& prefix) -> std::unique_ptr<Block> {
-    if (!is_linear[layer]) return std::make_unique<Mla>(parts, prefix + "self_attn.", sparse, Rotation());
+    if (layer >= layers || !is_linear[layer]) return std::make_unique<Mla>(parts, prefix + "self_attn.", sparse, Rotation());
     return std::make_unique<DeltaNet>(parts, declare_kda(parts, prefix + "self_attn.", linear));
   };
   spec.feed_forward = [&](int layer, const std::string& prefix) {
-    return is_dense_glm_layer(config, layer) ? dense_mlp(config, parts, prefix, limit)
+    return layer < layers && is_dense_glm_layer(config, layer) ? dense_mlp(config, parts, prefix, limit)
                                              : deepseek_moe(config, parts, layer, prefix, limit);
   };
   spec.to_attention = [&](const std::string& prefix) {

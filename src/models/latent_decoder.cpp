@@ -6,6 +6,7 @@
 
 #include "models/blocks.h"
 #include "models/config_checks.h"
+#include "models/mtp.h"
 #include "models/quantization.h"
 #include "models/rope_config.h"
 
@@ -45,12 +46,13 @@ std::unique_ptr<Model> build_with_latent_attention(const Config& config, ModelPa
 
   DecoderSpec spec{.epsilon = attention.epsilon, .norm_dtype = attention.norm_dtype};
   spec.attention = [&](int layer, const std::string& prefix) {
-    attention.reuses_selection = attention.shares_selection && reuses_selection.at(layer);
+    attention.reuses_selection = layer < std::ssize(reuses_selection) && reuses_selection[layer];
     return std::make_unique<Mla>(parts, prefix + "self_attn.", attention, rotation);
   };
   spec.feed_forward = [&](int layer, const std::string& prefix) {
     return deepseek_feed_forward(config, parts, layer, prefix);
   };
+  spec.mtp = appended_mtp(config);
   return build_decoder(config, parts, spec);
 }
 

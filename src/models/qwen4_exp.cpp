@@ -88,6 +88,13 @@ std::unique_ptr<Model> build_qwen4_exp(const Config& config, ModelParts& parts) 
   spec.to_attention = [&](const std::string& prefix) { return connection(prefix + "attn_hyper_connection.", true); };
   spec.to_feed_forward = [&](const std::string& prefix) { return connection(prefix + "mlp_hyper_connection.", true); };
   spec.to_head = [&] { return connection("model.hyper_connection_mixer.", false); };
+  spec.mtp = {.layer = "mtp.layers.0.",
+              .embedding_norm = "mtp.pre_fc_norm_embedding",
+              .state_norm = "mtp.pre_fc_norm_hidden",
+              .projection = "mtp.fc_embedding",
+              .state_projection = "mtp.fc_hidden",
+              .normalizes_together = true,
+              .to_head = [&] { return connection("mtp.hyper_connection_mixer.", false); }};
   const std::vector<int> with_table = read_layer_list(config, "ple_layer_ids", 1);
   spec.memory = [&](int layer, const std::string& prefix) -> std::optional<NgramMemory> {
     const auto found = std::ranges::find(with_table, layer);

@@ -5,6 +5,7 @@
 #include "layers/gated_delta_net.h"
 #include "models/blocks.h"
 #include "models/config_checks.h"
+#include "models/mtp.h"
 #include "models/quantization.h"
 
 namespace tandem {
@@ -43,9 +44,12 @@ DecoderSpec qwen_hybrid_decoder(const Config& config, ModelParts& parts, const Q
   const std::vector<bool> is_linear =
       read_linear_layers(config, kind.indexer.heads > 0 ? "full_attention qwen_sparse_attention" : "full_attention");
 
+  const int layers = config.integer("num_hidden_layers", 1, kMaxLayers);
   DecoderSpec spec{.epsilon = full.epsilon};
+  spec.mtp = in_gguf ? appended_mtp(config)
+                     : MtpSpec{"mtp.layers.0.", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm"};
   spec.attention = [=, &parts](int layer, const std::string& prefix) -> std::unique_ptr<Block> {
-    if (!is_linear[layer]) return full_attention(layer, prefix);
+    if (layer >= layers || !is_linear[layer]) return full_attention(layer, prefix);
     return std::make_unique<DeltaNet>(parts, declare_gated_delta_net(parts, prefix + "linear_attn.", linear));
   };
   spec.feed_forward = [&config, &parts, dense = kind.dense](int layer, const std::string& prefix) {

@@ -232,6 +232,7 @@ std::vector<size_t> Generation::collect() {
     Sequence& sequence = sequences_[update.sequence];
     if (sequence.ending) continue;  // an abort and the engine's last words may cross
     sequence.cached_tokens = std::max(sequence.cached_tokens, event.cached_tokens);
+    sequence.decode_steps = std::max(sequence.decode_steps, event.decode_steps);
     if (event.failed()) failure_ = {event.finish == Finish::kRefused ? 400 : 500, std::move(event.error)};
     if (update.time > 0) {
       if (!sequence.times) sequence.times = {event.prefill_seconds, update.time};

@@ -31,6 +31,7 @@ struct Sequence {
   std::string id;
   std::vector<int32_t> prompt;
   int cached_tokens = 0;
+  int decode_steps = 0;
   std::vector<TokenScore> prompt_scores;
   std::vector<TokenScore> tokens;  // with the one that stopped it
   std::string text;                // without

@@ -120,6 +120,11 @@ std::string Metrics::render(std::string_view model_name, const ModelInfo& model,
   out.describe("tandem:expert_guesses_total", "counter", "Picks guessed before attention, over all ranks.");
   out.sample("tandem:expert_guesses_total", engine.right_expert_guesses, R"(outcome="right")");
   out.sample("tandem:expert_guesses_total", engine.expert_guesses - engine.right_expert_guesses, R"(outcome="wrong")");
+  out.value("sglang:spec_accept_length", "Tokens that a decode step has given each sequence, on average.",
+            1 + share(engine.drafts.accepted, engine.drafts.rounds));
+  out.describe("tandem:drafts_total", "counter", "Drafted tokens that a step has checked.");
+  out.sample("tandem:drafts_total", engine.drafts.accepted, R"(outcome="accepted")");
+  out.sample("tandem:drafts_total", engine.drafts.checked - engine.drafts.accepted, R"(outcome="rejected")");
   out.value("tandem:prefill_pauses_total", "Times that a long prompt paused for other requests.",
             engine.prefill_pauses);
   return std::move(out.text);

@@ -31,11 +31,25 @@ void send_at_random(Rig& rig) {
   rig.send(std::move(request));
 }
 
-TEST(Scheduler, RandomArrivalsAbortsAndPressureLoseNoPageAndSpoilNoAnswer) {
+// Drafts of any length, which go wrong at any place.
+AfterStep random_drafts(Rig& rig, int& accepted) {
+  return {.follow = [&](std::span<const SteppedRows> stepped) {
+    for (const auto& [sequence, first_row, position, rows, drafts, kept] : stepped) {
+      accepted += kept - (rows - drafts);
+      if (sequence->tokens_left() != 1 || sequence->length() == sequence->prompt_tokens()) continue;
+      std::vector<int32_t> text(sequence->tokens().begin(), sequence->tokens().end());
+      for (size_t left = rig.random() % kMostTentativeRows; left > 0; --left)
+        sequence->drafts.push_back(text.emplace_back(successor(text) + (rig.random() % 5 == 0 ? 1 : 0)));
+    }
+  }};
+}
+
+TEST(Scheduler, RandomArrivalsAbortsDraftsAndPressureLoseNoPageAndSpoilNoAnswer) {
   const std::array<PrefixPlan, 8> kinds{
       {{}, {true}, {true, 1}, {true, 12}, {true, 2, 1}, {true, 16, 8}, {true, 16, 2, 0, true}, {true, 16, 5, 0, true}}};
   std::array<int, 3> moves{};
   int resumed = 0;
+  int accepted = 0;
   for (int seed = 0; seed < 128; ++seed) {
     SCOPED_TRACE(seed);
     const int step_tokens = std::array{3, 37, 300, 2048}[seed / 8 % 4];
@@ -54,7 +68,7 @@ TEST(Scheduler, RandomArrivalsAbortsAndPressureLoseNoPageAndSpoilNoAnswer) {
         rig.model.run_until_pause(batch);
         rig.scheduler.pause(std::move(batch), seconds);
       } else {
-        rig.scheduler.complete(rig.model.run(batch), seconds);
+        rig.scheduler.complete(rig.model.run(batch), seconds, seed % 3 == 0 ? AfterStep{} : random_drafts(rig, accepted));
       }
     }
     for (const Client& client : rig.clients) client.expect_right_answers();
@@ -64,6 +78,7 @@ TEST(Scheduler, RandomArrivalsAbortsAndPressureLoseNoPageAndSpoilNoAnswer) {
   }
   EXPECT_GT(std::ranges::min(moves), 50);
   EXPECT_GT(resumed, 1000);
+  EXPECT_GT(accepted, 10000);
 }
 
 TEST(Scheduler, SequencesThatOutgrowThePagesArePreemptedAndResume) {
@@ -181,7 +196,7 @@ TEST(Scheduler, ACancelledOrFailedRequestFreesItsPagesAndSparesTheRest) {
 }
 
 // Its mask is one word: how many tokens it has passed.
-struct ScriptedConstraint final : Constraint {
+struct ScriptedConstraint : Constraint {
   [[nodiscard]] bool ready() const override { return is_ready; }
   [[nodiscard]] const std::string& problem() const override { return refusal; }
   [[nodiscard]] std::span<const uint32_t> allowed() const override {
@@ -200,9 +215,9 @@ struct ScriptedConstraint final : Constraint {
 
 // Two sequences have their first tokens, and the mask for the second one's next is not made yet.
 struct ConstrainedRig : Rig {
-  explicit ConstrainedRig(PrefixPlan prefixes) : Rig(plan_of(3, 12, prefixes), 1024) {
+  explicit ConstrainedRig(PrefixPlan prefixes, size_t prompt_tokens = 500) : Rig(plan_of(3, 12, prefixes), 1024) {
     send({1, 2}, 20);
-    send({.prompt = extend({}, 511), .sampling = {.max_new_tokens = 5}, .constraint = constraint});
+    send({.prompt = extend({}, prompt_tokens), .sampling = {.max_new_tokens = 5}, .constraint = constraint});
     while (clients[1].events.empty()) step();
   }
   void finish_and_check() {
@@ -246,7 +261,7 @@ TEST(Scheduler, ALateMaskCostsItsSequenceTheStepAndHoldsUpOthersOnce) {
 
   rig.constraint->is_ready = true;
   const Batch again = rig.scheduler.next_batch();
-  EXPECT_EQ(again.segments.at(1).position, 256);
+  EXPECT_EQ(again.segments.at(1).position, late.segments.at(1).position);
   EXPECT_EQ(again.draws.at(1).spec.seed, late.draws.at(1).spec.seed);
   EXPECT_EQ(again.draws.at(1).allowed.size(), 1);
   rig.scheduler.complete(rig.model.run(again), kInstant);
@@ -255,6 +270,32 @@ TEST(Scheduler, ALateMaskCostsItsSequenceTheStepAndHoldsUpOthersOnce) {
   EXPECT_EQ(without.segments.size(), 1);
   rig.scheduler.complete(rig.model.run(without), kInstant);
   rig.finish_and_check();
+}
+
+TEST(Scheduler, AnAcceptedDraftsRowIsDrawnAgainWithItsOwnMask) {
+  struct QuickConstraint final : ScriptedConstraint {
+    void advance(int32_t /*token*/) override { is_ready = ++passed != 3; }
+  };
+  const auto constraint = std::make_shared<QuickConstraint>();
+  Rig rig(plan_of(1, 2), 64);
+  const Client& client = rig.send({.prompt = {1, 2}, .sampling = {.max_new_tokens = 9}, .constraint = constraint});
+  const auto draft_rightly = [](std::span<const SteppedRows> stepped) {
+    std::vector<int32_t> text(stepped[0].sequence->tokens().begin(), stepped[0].sequence->tokens().end());
+    for (int i = 0; i < 4; ++i) stepped[0].sequence->drafts.push_back(text.emplace_back(successor(text)));
+  };
+  rig.scheduler.complete(rig.model.run(rig.scheduler.next_batch()), kInstant, {.follow = draft_rightly});
+  const std::vector<Sample> samples = rig.model.run(rig.scheduler.next_batch());
+  std::vector<std::pair<int, uint32_t>> redrawn;
+  rig.scheduler.complete(samples, kInstant, {.redraw = [&](int draw, std::span<const uint32_t> allowed) -> const Sample& {
+                           redrawn.emplace_back(draw, allowed[0]);
+                           return samples.at(draw);
+                         }});
+  // The mask after the third token is late, so the other drafts are taken back.
+  EXPECT_EQ(redrawn, (std::vector<std::pair<int, uint32_t>>{{1, 2}}));
+  EXPECT_EQ(client.events.size(), 3);
+  constraint->is_ready = true;
+  rig.finish();
+  client.expect_right_answers();
 }
 
 TEST(Scheduler, OnlyRequestsWithTheSameSaltSharePrefixes) {
@@ -283,8 +324,8 @@ TEST(Scheduler, ALongPrefillLogsItsProgress) {
   EXPECT_EQ(client.events.at(0).prefill_seconds, 16);
 }
 
-TEST(Scheduler, WithoutAPrefixCacheNoStepRunsAheadOfAMask) {
-  ConstrainedRig rig({});
+TEST(Scheduler, AStepThatTakesASnapshotDoesNotRunAheadOfItsMask) {
+  ConstrainedRig rig({true, 16, 8}, 511);
   const Batch batch = rig.scheduler.next_batch();
   EXPECT_EQ(batch.segments.size(), 1);
   rig.scheduler.complete(rig.model.run(batch), kInstant);

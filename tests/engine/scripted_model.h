@@ -22,7 +22,7 @@ inline int32_t successor(std::span<const int32_t> history) {
   return static_cast<int32_t>(hash % kVocabulary);
 }
 
-// Says successor(), but works it out from its pages and, where there are snapshots, checks its slot against them. So a
+// Says successor(), but works it out from its pages and, where there are snapshots, checks its slot, as recurrent state, against them. So a
 // page or snapshot that is shared, lost, stale or wrongly moved shows.
 class ScriptedModel {
  public:
@@ -83,16 +83,20 @@ class ScriptedModel {
   void run(const Segment& segment, std::vector<int32_t>& predictions) {
     uint32_t hash = 0;
     for (int position = 0; position < segment.position; ++position) hash = fold(hash, cell(segment, position));
-    EXPECT_TRUE(snapshots_.empty() || segment.position == 0 || slots_.at(segment.slot) == hash);
+    uint32_t& state = slots_.at(segment.slot);
+    for (int position = segment.position - segment.unsettled; position < segment.position; ++position)
+      state = fold(state, cell(segment, position));
+    EXPECT_TRUE(snapshots_.empty() || segment.position == 0 || state == hash);
+    EXPECT_TRUE(segment.tentative <= kMostTentativeRows && (segment.tentative == 0 || segment.snapshots.empty()));
     int position = segment.position;
     for (const int32_t token : segment.tokens) {
       hash = fold(hash, cell(segment, position++) = token);
+      if (position <= segment.position + std::ssize(segment.tokens) - segment.tentative) state = hash;
       predictions.push_back(static_cast<int32_t>(hash % kVocabulary));
       for (const SnapshotOrder& order : segment.snapshots) {
         if (order.tokens == position) snapshots_.at(order.snapshot) = hash;
       }
     }
-    slots_.at(segment.slot) = hash;
   }
 
   std::vector<Sample> abandon(const Batch& batch) {

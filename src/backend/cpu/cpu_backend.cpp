@@ -160,7 +160,7 @@ class CpuBackend final : public Backend {
     }
     for (int index = 0; index < step.count; ++index) {
       const StepToken& token = step.tokens[index];
-      if (token.rows_after >= rows.capacity) continue;
+      if (token.rows_after >= rows.ring_rows()) continue;
       std::memcpy(rows.in_ring(token, token.position), rows.row<std::byte>(token, index, 0), rows.row_bytes);
     }
   }

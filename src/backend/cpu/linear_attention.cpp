@@ -35,13 +35,33 @@ void delta_rule(const Context& context, const Step& step, const DeltaRule& rule,
     float* state = rule.state.of_slot(segment.slot) + head * kDeltaStateFloats;
     if (segment.position == 0) std::fill_n(state, kDeltaStateFloats, 0);
 
+    const StepToken& token = step.tokens[first];
+    for (int position = segment.position - token.unsettled; position < segment.position; ++position) {
+      const DeltaInputs& kept = rule.logged(token, position, head);
+      float unused[kDeltaHeadDim];
+      context.kernels.delta_step({kept.key, kept.key, kept.value, kept.decays, kept.beta, 0}, state, unused);
+    }
+
     SnapshotTarget snapshot = step.snapshot_from(first);
+    const int first_tentative = first + segment.rows - token.tentative;
     for (int row = first; row < first + segment.rows; ++row) {
       float decays[kDeltaHeadDim];
       const int distinct = rule.decays_by_channel() ? kDeltaHeadDim : 1;
       for (int channel = 0; channel < distinct; ++channel) decays[channel] = rule.log_decay(row, head, channel);
       context.kernels.exponentiate(decays, distinct, 0);
       std::fill(decays + distinct, decays + kDeltaHeadDim, decays[0]);
+      if (row == first_tentative) {
+        alignas(64) thread_local float trial[kDeltaStateFloats];
+        std::copy_n(state, kDeltaStateFloats, trial);
+        state = trial;
+      }
+      if (row >= first_tentative) {
+        DeltaInputs& inputs = rule.logged(token, segment.position + row - first, head);
+        std::copy_n(rule.keys.row(row) + key_column, kDeltaHeadDim, inputs.key);
+        std::copy_n(rule.values.row(row) + head * kDeltaHeadDim, kDeltaHeadDim, inputs.value);
+        std::ranges::copy(decays, inputs.decays);
+        inputs.beta = rule.beta(row, head);
+      }
       context.kernels.delta_step({rule.queries.row(row) + key_column, rule.keys.row(row) + key_column,
                                   rule.values.row(row) + head * kDeltaHeadDim, decays, rule.beta(row, head), rule.scale},
                                  state, out.row(row) + head * kDeltaHeadDim);

@@ -34,6 +34,14 @@ struct DeltaHead {
 // A chunk of 16 tokens must not forget so much that FP32 cannot hold the inverse.
 inline constexpr float kLeastChannelLogDecay = -5;
 
+// What one head needs to apply a token to its state again.
+struct alignas(16) DeltaInputs {
+  float key[kDeltaHeadDim];
+  float value[kDeltaHeadDim];
+  float decays[kDeltaHeadDim];
+  float beta;
+};
+
 // The gated delta rule. Each value head has a state S of [keys, values] in FP32, which is zero at position 0. For each
 // token, each key's row of S decays, then S <- S + beta * k (v - S'k)', and the output is scale * S'q.
 struct DeltaRule {
@@ -49,7 +57,13 @@ struct DeltaRule {
   // Optional, like `values`. With them each key channel has a decay and a bias of its own, as in Kimi Delta Attention.
   Rows channel_gates;
   float least_log_decay = 0;  // of a channel
+  // The state cannot be taken back, so tentative rows leave it alone and put their inputs here, a DeltaInputs for each
+  // head. The next step starts by applying those that were kept.
+  RecentRows log;
 
+  [[nodiscard]] TANDEM_INLINE DeltaInputs& logged(const StepToken& token, int position, int head) const {
+    return reinterpret_cast<DeltaInputs*>(log.in_ring(token, position))[head];
+  }
   [[nodiscard]] TANDEM_INLINE int value_heads() const { return values.width / kDeltaHeadDim; }
   [[nodiscard]] TANDEM_INLINE bool decays_by_channel() const { return channel_gates.data != nullptr; }
   [[nodiscard]] TANDEM_INLINE float beta(int row, int head) const {

@@ -31,6 +31,10 @@ constexpr GgufName kUsualLayerTensors[] = {
     {"mlp.shared_experts.down_proj", "ffn_down_shexp"},
     {"mlp.gate", "ffn_gate_inp"},
     {"mlp.gate.e_score_correction_bias", "exp_probs_b.bias"},
+    {"enorm", "nextn.enorm"},
+    {"hnorm", "nextn.hnorm"},
+    {"eh_proj", "nextn.eh_proj"},
+    {"shared_head.norm", "nextn.shared_head_norm"},
 };
 
 void add_gguf_names(std::span<const GgufName> table, std::string_view published, const std::string& prefix,

@@ -1,6 +1,7 @@
 #include "engine/runner/runner.h"
 
 #include <algorithm>
+#include <array>
 
 #include "base/error.h"
 
@@ -28,6 +29,7 @@ Stops::Stops(const Batch& batch, int ranks)
 Runner::Runner(const Pass& pass, const Model& model, ModelParts& parts, const StepLimits& limits,
                const MemoryPlan& plan)
     : pass_(pass),
+      model_expert_layers_(parts.experts.model_layers()),
       backend_(pass.backend),
       model_(model),
       limits_(limits),
@@ -38,11 +40,13 @@ Runner::Runner(const Pass& pass, const Model& model, ModelParts& parts, const St
       staged_tokens_{backend_.allocate_mapped(sizeof(StepToken) * limits.tokens)},
       staged_page_table_{backend_.allocate_mapped(sizeof(int32_t) * pages_per_slot_ * plan.slots)},
       staged_draw_rows_{backend_.allocate_mapped(sizeof(int32_t) * limits.tokens)},
+      staged_source_rows_{backend_.allocate_mapped(sizeof(int32_t) * limits.tokens)},
       specs_{backend_.allocate_mapped(sizeof(SampleSpec) * limits.tokens)},
       samples_{backend_.allocate_mapped(sizeof(Sample) * limits.tokens)},
       tokens_{backend_.allocate(sizeof(StepToken) * limits.tokens)},
       page_table_{backend_.allocate(sizeof(int32_t) * pages_per_slot_ * plan.slots)},
       draw_rows_{backend_.allocate(sizeof(int32_t) * limits.tokens)},
+      source_rows_{backend_.allocate(sizeof(int32_t) * limits.tokens)},
       drawn_states_{backend_.allocate(sizeof(float) * limits.sampled_rows * limits.hidden)},
       logits_{backend_.allocate(sizeof(float) * limits.sampled_rows * logits_stride(limits))},
       carried_(parts.workspace.carried(std::min(limits.tokens, kSharedStepTokens))),
@@ -59,12 +63,15 @@ void Runner::record_anew() { ++generation_; }
 void Runner::prepare(const Batch& batch, SplitChoice choice) {
   const StepShape shape(batch);
   Step& step = pass_.step = stage_tokens(batch);
+  of_draft_head_ = batch.is_of_draft_head();
+  std::ranges::copy(batch.source_rows, staged_source_rows_.get());
   for (NgramTable& table : ngram_tables_) {
-    if (!batch.resumes || table.layer() > next_layer_) table.start_reading(batch.segments);
+    if (!of_draft_head_ && (!batch.resumes || table.layer() > next_layer_)) table.start_reading(batch.segments);
   }
-  stage_draws(batch);
+  stage_draws(batch, 0, shape.draws);
   prefixes_.begin_step(batch.moves, batch.segments, step);
-  pass_.experts.begin_step(shape.experts, choice, batch.resumes ? next_expert_layer_ : 0);
+  const int first_expert_layer = batch.resumes ? next_expert_layer_ : 0;
+  pass_.experts.begin_step(shape.experts, choice, of_draft_head_ ? model_expert_layers_ : first_expert_layer);
   splits_ = shape.experts.splits();
   recording_key_.reset();
   if (!shape.repeatable) return;
@@ -82,7 +89,7 @@ void Runner::run(const Batch& batch, Stops& stops) {
   const auto update_cache = [&] { pass_.experts.update_cache(); };
   if (recording_key_) {
     backend_.run_repeatable(*recording_key_, issue, update_cache);
-  } else if (splits_) {
+  } else if (splits_ || of_draft_head_) {
     backend_.run([&] {
       issue();
       update_cache();
@@ -107,7 +114,7 @@ void Runner::run_layers(const Batch& batch, Stops& stops) {
         model_.run_layer(pass_, layer++);
         paused_ = layer < model_.layers() && stops.between_layers.stops(pass_.rank);
       }
-      if (layer == model_.layers()) issue_end(static_cast<int>(batch.draws.size()), &stops.between_draws);
+      if (layer == model_.layers()) issue_draws(model_.finish(pass_), static_cast<int>(batch.draws.size()), &stops.between_draws);
       if (!paused_) return;
       next_layer_ = layer;
       next_expert_layer_ = pass_.experts.next_layer();
@@ -119,8 +126,15 @@ void Runner::run_layers(const Batch& batch, Stops& stops) {
 void Runner::draw(const Batch& batch) {
   const int draws = static_cast<int>(batch.draws.size());
   ensure(!batch.lacks_masks && draws <= limits_.sampled_rows, "a batch's masks and logits are all there");
-  stage_draws(batch);
+  stage_draws(batch, 0, draws);
   backend_.run([&] { backend_.sample(logits(draws), specs_.get(), samples_.get()); });
+}
+
+const Sample& Runner::redraw(const Batch& batch, int index) {
+  ensure(!batch.lacks_masks && std::ssize(batch.draws) <= limits_.sampled_rows, "a batch's logits are all there");
+  stage_draws(batch, index, 1);
+  backend_.run([&] { backend_.sample(logits(index + 1).rows(index, 1), specs_.get() + index, samples_.get() + index); });
+  return samples_.get()[index];
 }
 
 Rows Runner::logits(int rows) const { return {logits_.get(), rows, limits_.vocabulary, logits_stride(limits_)}; }
@@ -134,7 +148,8 @@ Step Runner::stage_tokens(const Batch& batch) {
     ensure(step.count + count <= limits_.tokens && segment.position + count <= context_length_,
            "a batch fits the plan");
     for (int i = 0; i < count; ++i) {
-      staged_tokens_.get()[step.count++] = {segment.tokens[i], segment.position + i, segment.slot, i, count - 1 - i};
+      staged_tokens_.get()[step.count++] = {segment.tokens[i], segment.position + i, segment.slot, i, count - 1 - i,
+ static_cast<int16_t>(segment.tentative), static_cast<int16_t>(segment.unsettled)};
     }
     step.position_limit = std::max(step.position_limit, segment.position + count);
     stage_pages(segment);
@@ -154,9 +169,9 @@ void Runner::stage_pages(const Segment& segment) {
   copy_in(page_table_.get() + row + same, staged + same, segment.pages.subspan(same).size_bytes());
 }
 
-void Runner::stage_draws(const Batch& batch) {
+void Runner::stage_draws(const Batch& batch, int first, int count) {
   size_t bytes = 0;
-  for (const Draw& draw : batch.draws) bytes += std::span(draw.edits).size_bytes() + draw.allowed.size_bytes();
+  for (const Draw& draw : std::span(batch.draws).subspan(first, count)) bytes += std::span(draw.edits).size_bytes() + draw.allowed.size_bytes();
   if (bytes > edits_and_masks_bytes_) {
     edits_and_masks_bytes_ = 2 * bytes + 16384;
     edits_and_masks_ = backend_.allocate_mapped(edits_and_masks_bytes_);
@@ -167,7 +182,7 @@ void Runner::stage_draws(const Batch& batch) {
     next = reinterpret_cast<std::byte*>(std::ranges::copy(values, staged).out);
     return values.empty() ? nullptr : staged;
   };
-  for (size_t i = 0; i < batch.draws.size(); ++i) {
+  for (int i = first; i < first + count; ++i) {
     const Draw& draw = batch.draws[i];
     staged_draw_rows_.get()[i] = draw.row;
     // A recorded step always samples, and scoring a given token is the least that it can do.
@@ -194,9 +209,15 @@ void Runner::copy_carried(bool parks) {
 }
 
 void Runner::issue_whole_step(int draws) {
+  if (of_draft_head_) {
+    const size_t rows = pass_.step.count;
+    backend_.copy_words(std::array<Copy, 2>{{{tokens_.get(), staged_tokens_.get(), sizeof(StepToken) * rows},
+                                             {source_rows_.get(), staged_source_rows_.get(), sizeof(int32_t) * rows}}});
+    return issue_draws(model_.draft_head()->run(pass_, source_rows_.get(), draws > 0), draws, nullptr);
+  }
   issue_start(false);
   for (int layer = 0; layer < model_.layers(); ++layer) model_.run_layer(pass_, layer);
-  issue_end(draws, nullptr);
+  issue_draws(model_.finish(pass_), draws, nullptr);
 }
 
 void Runner::issue_start(bool resumes) {
@@ -209,9 +230,8 @@ void Runner::issue_start(bool resumes) {
   }
 }
 
-void Runner::issue_end(int draws, JointStop* stop) {
+void Runner::issue_draws(Rows states, int draws, JointStop* stop) {
   const Step& step = pass_.step;
-  const Rows states = model_.finish(pass_);
   const bool every_row = draws == step.count;
   if (!every_row && draws > 0) copy_in(draw_rows_.get(), staged_draw_rows_.get(), sizeof(int32_t) * draws);
   for (int first = 0; first < draws && (stop == nullptr || !stop->stops(pass_.rank)); first += limits_.sampled_rows) {

@@ -44,6 +44,8 @@ class Runner {
   [[nodiscard]] bool paused() const { return paused_; }
   // Samples again, on rank 0, for a batch whose grammar masks arrived only after its step.
   void draw(const Batch& batch);
+  // The same for one of its draws.
+  const Sample& redraw(const Batch& batch, int index);
   // On rank 0, a sample for each draw, valid until the next batch.
   [[nodiscard]] std::span<const Sample> samples(const Batch& batch) const {
     return {samples_.get(), batch.draws.size()};
@@ -58,10 +60,10 @@ class Runner {
  private:
   Step stage_tokens(const Batch& batch);
   void stage_pages(const Segment& segment);
-  void stage_draws(const Batch& batch);
+  void stage_draws(const Batch& batch, int first, int count);
   [[nodiscard]] Rows logits(int rows) const;
   void issue_start(bool resumes);
-  void issue_end(int draws, JointStop* stop);
+  void issue_draws(Rows states, int draws, JointStop* stop);
   void copy_in(void* destination, const void* staged, size_t bytes);
   void copy_carried(bool parks);
   void issue_whole_step(int draws);
@@ -72,6 +74,8 @@ class Runner {
   std::set<int> seen_shapes_;
   // Of the current step.
   bool splits_ = false;
+  bool of_draft_head_ = false;
+  int model_expert_layers_;
   std::optional<int64_t> recording_key_;
   Backend& backend_;
   const Model& model_;
@@ -86,6 +90,7 @@ class Runner {
   Array<StepToken> staged_tokens_;
   Array<int32_t> staged_page_table_;
   Array<int32_t> staged_draw_rows_;
+  Array<int32_t> staged_source_rows_;
   Array<SampleSpec> specs_;
   Array<Sample> samples_;
   Buffer edits_and_masks_;  // reached through the specs, so it may move
@@ -94,6 +99,7 @@ class Runner {
   Array<StepToken> tokens_;
   Array<int32_t> page_table_;
   Array<int32_t> draw_rows_;
+  Array<int32_t> source_rows_;
   Array<float> drawn_states_;
   Array<float> logits_;
 

@@ -5,8 +5,6 @@
 namespace tandem {
 namespace {
 
-// A segment of up to this many rows is taken to continue a reply, as a token with its drafts does.
-constexpr int kMostDecodingRows = 8;
 // Decoding kernels read a prompt's keys again for each of its rows. Beyond this many, that costs more than a graph
 // saves.
 constexpr int64_t kMostRereadKeys = 1 << 16;
@@ -20,14 +18,19 @@ StepShape::StepShape(const Batch& batch) : draws(static_cast<int>(batch.draws.si
   for (const Segment& segment : batch.segments) {
     const int rows = static_cast<int>(segment.tokens.size());
     const int end = segment.position + rows;
-    for (int row = experts.tokens; rows <= kMostDecodingRows && row < std::min(experts.tokens + rows, kShortStepRows);
+    // So few rows are taken to continue a reply, as a token with its drafts does.
+    for (int row = experts.tokens; rows <= kMostTentativeRows && row < std::min(experts.tokens + rows, kShortStepRows);
          ++row)
+    {
       experts.decoding.set(row);
+      experts.drafts[row] = segment.tentative > 0 && row > experts.tokens;
+    }
     experts.tokens += rows;
-    if (rows > kMostDecodingRows) reread_keys += int64_t{rows} * end;
+    if (rows > kMostTentativeRows) reread_keys += int64_t{rows} * end;
     snapshots_midway |= std::ranges::any_of(segment.snapshots, [&](const auto& order) { return order.tokens != end; });
   }
   if (experts.tokens > kShortStepRows) experts.decoding.reset();
+  if (batch.is_of_draft_head()) experts.pass = draws > 0 ? ExpertStep::kDraftHead : ExpertStep::kNoExperts;
   repeatable = experts.splits() && reread_keys <= kMostRereadKeys && !snapshots_midway;
 }
 

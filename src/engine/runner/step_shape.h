@@ -17,7 +17,7 @@ struct StepShape {
 
   // Whether such a step is so common that it gets a graph the first time. Others get one when they come again.
   [[nodiscard]] bool is_common() const;
-  [[nodiscard]] int key() const { return experts.tokens * (kShortStepRows + 1) + draws; }
+  [[nodiscard]] int key() const { return (experts.tokens * (kShortStepRows + 1) + draws) * 3 + experts.pass; }
 };
 
 }  // namespace tandem

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <numeric>
 #include <ranges>
-#include <thread>
 #include <utility>
 
 #include "base/clock.h"
@@ -13,18 +12,8 @@ namespace {
 
 constexpr int64_t kTurnOfPreempted = -1;
 constexpr int kMostPassedOver = 64;  // bounds the search of a long queue
-constexpr double kConstraintPatienceSeconds = 0.002;
-constexpr double kPatienceBeforeRedoingSeconds = 0.05;
 // Of a slice's time. Streams then keep over a quarter of their speed, and the prompt over two thirds of its own.
 constexpr double kSharedPerSlice = 0.39;
-
-bool await_constraint(const Sequence& sequence, double deadline) {
-  while (sequence.awaits_constraint()) {
-    if (monotonic_seconds() >= deadline) return false;
-    std::this_thread::yield();
-  }
-  return true;
-}
 
 // The oldest prompt gets half of the tokens, so that it never starves, and the rest goes to the shortest.
 void give_tokens(std::vector<Sequence*> prompts, int tokens) {
@@ -43,7 +32,6 @@ void give_tokens(std::vector<Sequence*> prompts, int tokens) {
 
 Scheduler::Scheduler(const MemoryPlan& plan, int step_tokens)
     : step_tokens_(step_tokens),
-      resumes_cheaply_(plan.prefixes.enabled),
       saves_sparsely_(plan.prefixes.recurrent),
       cache_(plan.pages, plan.prefixes),
       free_slots_(plan.slots) {
@@ -65,6 +53,7 @@ void Scheduler::preempt(std::unique_ptr<Sequence> sequence) {
   release(*sequence);
   sequence->in_step = 0;
   sequence->lacks_mask = false;
+  sequence->drafts.clear();
   waiting_.emplace_hint(waiting_.begin(), kTurnOfPreempted, std::move(sequence));
 }
 
@@ -81,15 +70,15 @@ void Scheduler::drop_finished() {
   std::erase(running_, nullptr);
 }
 
-// A mask is usually made while its step runs. If it is late the step's state cannot be taken back, and the sequence
-// must resume from the prefix cache. Where that would cost much or happen often, the mask comes first.
+// A mask is usually made while its step runs. If it is late, the sequence's rows are taken back. Where that would happen
+// often, or the step takes a snapshot, the mask comes first.
 void Scheduler::await_constraints() {
   const double deadline = monotonic_seconds() + kConstraintPatienceSeconds;
   for (const auto& sequence : running_) {
     if (sequence->paused) continue;
-    const bool runs_ahead = resumes_cheaply_ && !sequence->has_slow_masks;
+    const bool runs_ahead = !sequence->has_slow_masks && sequence->length() % kSnapshotTokens != 0;
     sequence->lacks_mask = runs_ahead && sequence->awaits_constraint();
-    if (!runs_ahead && (!sequence->sits_out || running_.size() == 1)) await_constraint(*sequence, deadline);
+    if (!runs_ahead && (!sequence->sits_out || running_.size() == 1)) std::ignore = sequence->await_constraint(deadline);
     sequence->sits_out = !sequence->lacks_mask && !sequence->check_constraint();
   }
 }
@@ -101,10 +90,9 @@ void Scheduler::add_masks(Batch& batch) {
     if (sequence->in_step == 0 || sequence->paused) continue;
     draws += sequence->draws_in_step();
     if (!sequence->lacks_mask) continue;
-    sequence->has_slow_masks = !await_constraint(*sequence, start + kConstraintPatienceSeconds);
-    await_constraint(*sequence, start + kPatienceBeforeRedoingSeconds);
+    sequence->has_slow_masks = !sequence->await_constraint(start + kConstraintPatienceSeconds);
     sequence->lacks_mask = !sequence->check_constraint();
-    if (!sequence->lacks_mask) batch.draws[draws - 1].allowed = sequence->allowed();
+    if (!sequence->lacks_mask) batch.draws[draws - 1 - sequence->drafts.size()].allowed = sequence->allowed();
   }
   batch.lacks_masks = false;
 }
@@ -196,6 +184,19 @@ bool Scheduler::share_out_tokens() {
   return false;
 }
 
+// A step with drafts keeps all its logits, as a mask may need them. Beside a prompt, drafts would gain little.
+void Scheduler::fit_drafts() {
+  int room = std::min(kSampledRows, step_tokens_);
+  for (const auto& sequence : running_) {
+    if (!sequence->paused) room -= sequence->in_step > 1 ? kSampledRows : sequence->in_step;
+  }
+  for (const auto& sequence : running_) {
+    if (sequence->in_step == 0 || sequence->paused) continue;
+    sequence->drafts.resize(std::clamp(std::min(room, sequence->room_for_drafts()), 0, static_cast<int>(sequence->drafts.size())));
+    room -= static_cast<int>(sequence->drafts.size());
+  }
+}
+
 bool Scheduler::others_wait() const {
   return (!waiting_.empty() && !free_slots_.empty()) || std::ranges::any_of(running_, [](const auto& sequence) {
            return sequence->in_step == 0 && sequence->tokens_left() <= kSharedStepTokens;
@@ -238,12 +239,13 @@ Batch Scheduler::next_batch() {
   admit_waiting(batch);
   in_long_step_ = share_out_tokens();
   if (in_long_step_ && paused_) return resume(std::move(batch.moves));
+  fit_drafts();
   int rows = 0;
   for (const auto& sequence : running_) {
     if (sequence->in_step == 0 || sequence->paused) continue;
     order_snapshots(*sequence);
     sequence->add_to_batch(rows, batch);
-    rows += sequence->in_step;
+    rows += sequence->rows_in_step();
   }
   if (batch.lacks_masks && batch.draws.size() > kSampledRows) add_masks(batch);
   if (batch.segments.empty()) postponed_moves_ = std::exchange(batch.moves, {});
@@ -256,31 +258,38 @@ Batch Scheduler::next_batch() {
 }
 
 void Scheduler::publish(Sequence& sequence) {
-  cache_.publish(sequence.lease, sequence.tokens().first(sequence.computed + sequence.in_step));
+  cache_.publish(sequence.lease, sequence.tokens().first(sequence.computed));
   for (const SnapshotOrder& order : std::exchange(sequence.snapshots, {})) cache_.keep_snapshot(order, sequence.lease);
 }
 
-void Scheduler::complete(std::span<const Sample> samples, double seconds) {
+void Scheduler::complete(std::span<const Sample> samples, double seconds, const AfterStep& after) {
   shared_seconds_ = in_long_step_ ? kSharedPerSlice * seconds : shared_seconds_ - seconds;
   if (in_long_step_) seconds += long_step_seconds_;
   StepLoad load;
+  std::vector<SteppedRows> stepped;
+  int rows = 0;
+  int draws = 0;
   for (auto& sequence : running_) {
     if (sequence->in_step == 0 || sequence->paused) continue;
-    const std::span<const Sample> own = samples.first(sequence->draws_in_step());
-    samples = samples.subspan(own.size());
+    const int drafts = static_cast<int>(sequence->drafts.size());
+    SteppedRows own{sequence.get(), rows, sequence->computed, sequence->rows_in_step(), drafts, 0};
+    const int first_draw = std::exchange(draws, draws + sequence->draws_in_step());
+    rows += own.rows;
     if (sequence->is_over()) continue;  // the step may have been abandoned
-    load.add(sequence->computed, sequence->in_step);
-    if (sequence->lacks_mask) {
-      preempt(std::move(sequence));
-    } else if (std::ranges::any_of(own, [](const Sample& sample) { return sample.chosen.token < 0; })) {
+    load.add(own.position, own.rows);
+    const std::span<const Sample> drawn = samples.subspan(first_draw, draws - first_draw);
+    const auto is_missing = [](const Sample& sample) { return sample.chosen.token < 0; };
+    if (!sequence->lacks_mask && std::ranges::any_of(drawn.first(drawn.size() - drafts), is_missing)) {
       sequence->is_spoilt = true;
       sequence->fail("the model's logits were not finite, or left no token to draw");
-    } else {
-      publish(*sequence);
-      sequence->advance(own, seconds);
+      continue;
     }
+    sequence->advance(drawn, first_draw, seconds, after.redraw);
+    own.kept = sequence->computed - own.position;
+    if (own.kept > 0) stepped.push_back(own);
   }
-  std::erase(running_, nullptr);
+  if (after.follow && !stepped.empty()) after.follow(stepped);
+  for (const SteppedRows& own : stepped) publish(*own.sequence);
   if (load.tokens > 0 && !in_long_step_) pace_.record(load, seconds);
   drop_finished();
 }

@@ -11,6 +11,23 @@
 
 namespace tandem {
 
+// What became of one sequence's rows in a step.
+struct SteppedRows {
+  Sequence* sequence;
+  int first_row;
+  int position;
+  int rows;
+  int drafts;  // of those
+  int kept;
+};
+
+// What complete() needs of the model once a step has run.
+struct AfterStep {
+  Redraw redraw;
+  // Called before the prefix cache gets what the step has computed. It may give the sequences their next drafts.
+  std::function<void(std::span<const SteppedRows>)> follow;
+};
+
 // Decides what each step holds. It is plain bookkeeping.
 //
 // Long prompts take *long steps*, as large as the plan allows, as each step reads all experts. Streams and short
@@ -38,7 +55,7 @@ class Scheduler {
   void pause(Batch batch, double seconds);
   // For a batch that lacks masks, once its step has run. A sequence whose mask is too late will take that step again.
   void add_masks(Batch& batch);
-  void complete(std::span<const Sample> samples, double seconds);
+  void complete(std::span<const Sample> samples, double seconds, const AfterStep& after = {});
 
   void fail_all(const std::string& reason);
   void flush_cache();
@@ -59,13 +76,13 @@ class Scheduler {
   void admit_waiting(Batch& batch);
   [[nodiscard]] bool is_being_computed(const std::string& salt, std::span<const int32_t> prefix) const;
   bool share_out_tokens();
+  void fit_drafts();
   Batch resume(std::vector<StateMove> moves);
   void order_snapshots(Sequence& sequence);
   void publish(Sequence& sequence);
 
   std::function<void(const Sequence&)> on_end_;
   int step_tokens_;
-  bool resumes_cheaply_;  // after pre-emption
   bool saves_sparsely_;   // only at a sequence's SnapshotPoints
   StepPace pace_;         // of shared steps
   bool in_long_step_ = false;

@@ -1,8 +1,10 @@
 #include "engine/scheduler/sequence.h"
 
 #include <algorithm>
+#include <thread>
 #include <utility>
 
+#include "base/clock.h"
 #include "base/entropy.h"
 #include "base/log.h"
 
@@ -34,6 +36,14 @@ std::span<const int32_t> Sequence::skippable_tokens() const {
   return tokens().first((next_to_score_ < prompt_tokens_ ? next_to_score_ : length()) - 1);
 }
 
+bool Sequence::await_constraint(double deadline) const {
+  while (awaits_constraint()) {
+    if (monotonic_seconds() >= deadline) return false;
+    std::this_thread::yield();
+  }
+  return true;
+}
+
 bool Sequence::check_constraint() {
   if (awaits_constraint()) return false;
   if (request_.constraint && !request_.constraint->problem().empty())
@@ -47,6 +57,7 @@ std::span<const uint32_t> Sequence::allowed() const {
 
 void Sequence::start_at(int position, int known) {
   computed = position;
+  unsettled_ = 0;
   snapshot_points = {tokens(), prompt_tokens_, known, request_.sampling.stop_token_ids};
   if (cached_tokens_) return;
   cached_tokens_ = position;
@@ -54,8 +65,33 @@ void Sequence::start_at(int position, int known) {
     log::info("Prefill: starting on {} tokens, of which {} are cached", prompt_tokens_, position);
 }
 
+int Sequence::room_for_drafts() const {
+  const int page_end = round_up(length(), kPageTokens);
+  const int in_page = page_end - length() - (page_end % kSnapshotTokens == 0 ? 1 : 0);
+  return std::max(std::min(in_page, request_.sampling.max_new_tokens - generated() - 1), 0);
+}
+
+SampleSpec Sequence::sampling(int ahead) {
+  while (std::ssize(next_seeds_) <= ahead) next_seeds_.push_back(seeds_());
+  const SamplingParams& sampling = request_.sampling;
+  return {.given_token = request_.replay ? request_.replay->output.at(generated() + ahead) : -1,
+          .temperature = sampling.temperature,
+          .top_k = std::max(sampling.top_k, 0),
+          .top_p = sampling.top_p,
+          .min_p = sampling.min_p,
+          .top_count = request_.top_logprobs,
+          .seed = next_seeds_[ahead]};
+}
+
 void Sequence::add_to_batch(int first_row, Batch& batch) {
-  batch.segments.push_back(Segment::of(tokens(), computed, in_step, slot, lease.pages(), snapshots));
+  Segment& segment = batch.segments.emplace_back(Segment::of(tokens(), computed, in_step, slot, lease.pages(), snapshots));
+  segment.tentative = tentative_ = static_cast<int>(drafts.size()) + (lacks_mask ? 1 : 0);
+  segment.unsettled = unsettled_;
+  if (!drafts.empty()) {
+    with_drafts_.assign(1, tokens().back());
+    with_drafts_.insert(with_drafts_.end(), drafts.begin(), drafts.end());
+    segment.tokens = with_drafts_;
+  }
   const int last_scored = std::min(computed + in_step, prompt_tokens_ - 1);
   for (int position = next_to_score_; position <= last_scored; ++position) {
     batch.draws.push_back(
@@ -63,33 +99,30 @@ void Sequence::add_to_batch(int first_row, Batch& batch) {
     ++scored_in_step_;
   }
   if (!generates_in_step()) return;
-  const SamplingParams& sampling = request_.sampling;
-  batch.draws.push_back({first_row + in_step - 1,
-                         {.temperature = sampling.temperature,
-                          .top_k = std::max(sampling.top_k, 0),
-                          .top_p = sampling.top_p,
-                          .min_p = sampling.min_p,
-                          .top_count = request_.top_logprobs,
-                          .seed = next_seed_},
-                         logit_edits(),
-                         lacks_mask ? std::span<const uint32_t>() : allowed()});
+  for (int ahead = 0; ahead <= std::ssize(drafts); ++ahead) {
+    batch.draws.push_back({first_row + in_step - 1 + ahead, sampling(ahead), logit_edits(ahead),
+                           lacks_mask || ahead > 0 ? std::span<const uint32_t>() : allowed()});
+  }
   batch.lacks_masks |= lacks_mask;
 }
 
-std::vector<LogitEdit> Sequence::logit_edits() const {
+// As if the first `ahead` drafts had been generated.
+std::vector<LogitEdit> Sequence::logit_edits(int ahead) const {
   const SamplingParams& sampling = request_.sampling;
   std::map<int32_t, LogitEdit> edits;
   const auto edit_of = [&](int32_t token) -> LogitEdit& {
     return edits.try_emplace(token, LogitEdit{token, 1, 0}).first->second;
   };
   if (sampling.repetition_penalty != 1 || sampling.frequency_penalty != 0 || sampling.presence_penalty != 0) {
-    for (const auto& [token, count] : generated_counts_) {
+    std::map<int32_t, int> counts = generated_counts_;
+    for (const int32_t token : std::span(drafts).first(ahead)) ++counts[token];
+    for (const auto& [token, count] : counts) {
       edit_of(token) = {token, sampling.repetition_penalty,
                         -sampling.frequency_penalty * static_cast<float>(count) - sampling.presence_penalty};
     }
   }
   for (const auto& [token, bias] : sampling.logit_bias) edit_of(token).bias += bias;
-  if (generated() < sampling.min_new_tokens) {
+  if (generated() + ahead < sampling.min_new_tokens) {
     for (const int32_t token : sampling.stop_token_ids) edit_of(token).bias = -INFINITY;
   }
   std::vector<LogitEdit> list;
@@ -108,24 +141,46 @@ void Sequence::count_prefill(double seconds) {
             int64_t{100} * computed / prompt_tokens_, rate, (prompt_tokens_ - computed) / rate);
 }
 
-void Sequence::advance(std::span<const Sample> samples, double seconds) {
+void Sequence::advance(std::span<const Sample> samples, int first_draw, double seconds, const Redraw& redraw) {
   const bool generates = generates_in_step();
   const int scored = std::exchange(scored_in_step_, 0);
-  computed += std::exchange(in_step, 0);
+  const int settled = computed + rows_in_step() - tentative_;
+  const std::vector<int32_t> checked = std::exchange(drafts, {});
+  const int known = std::exchange(in_step, 0);
+  unsettled_ = 0;
+  if (std::exchange(lacks_mask, false)) return;
+  computed += known;
   for (const Sample& sample : samples.first(scored)) prompt_scores_.push_back(score_of(sample, request_.top_logprobs));
   next_to_score_ += scored;
   if (generated() == 0) count_prefill(seconds);
   if (computed < length()) return;
 
+  decode_steps_ += generated() > 0 ? 1 : 0;
+  emit(generates ? &samples[scored] : nullptr);
+  for (int index = 0; index < std::ssize(checked) && !is_over() && tokens().back() == checked[index]; ++index) {
+    // A draft's mask can only be made once the token before it is known, so its row is sampled again.
+    const int draw = scored + 1 + index;
+    if (request_.constraint && !(await_constraint(monotonic_seconds() + kConstraintPatienceSeconds) && check_constraint()))
+      break;
+    const Sample& sample = allowed().empty() ? samples[draw] : redraw(first_draw + draw, allowed());
+    if (sample.chosen.token < 0) break;  // the next step meets that again
+    ++computed;
+    emit(&sample);
+  }
+  unsettled_ = computed - settled;
+}
+
+void Sequence::emit(const Sample* sample) {
   Event event{.prompt_scores = std::exchange(prompt_scores_, {}),
               .cached_tokens = *cached_tokens_,
-              .prefill_seconds = prefill_seconds_};
-  if (generates) {
-    const int32_t token = samples.back().chosen.token;
-    event.token = score_of(samples.back(), request_.top_logprobs);
+              .prefill_seconds = prefill_seconds_,
+              .decode_steps = decode_steps_};
+  if (sample != nullptr) {
+    const int32_t token = sample->chosen.token;
+    event.token = score_of(*sample, request_.top_logprobs);
     request_.prompt.push_back(token);
     ++generated_counts_[token];
-    next_seed_ = seeds_();
+    next_seeds_.pop_front();
     if (std::ranges::count(request_.sampling.stop_token_ids, token) > 0) event.finish = Finish::kStopToken;
   }
   if (event.finish == Finish::kNotYet && generated() >= request_.sampling.max_new_tokens)

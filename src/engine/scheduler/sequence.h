@@ -1,14 +1,21 @@
 #pragma once
 
+#include <deque>
 #include <map>
 #include <random>
 
 #include "engine/batch.h"
+#include "engine/drafts/draft_record.h"
 #include "engine/generator.h"
 #include "engine/scheduler/snapshot_points.h"
 #include "kv_cache/prefix_cache.h"
 
 namespace tandem {
+
+inline constexpr double kConstraintPatienceSeconds = 0.002;
+
+// Gives one of the step's draws a mask, and samples it again.
+using Redraw = std::function<const Sample&(int draw, std::span<const uint32_t> allowed)>;
 
 // A request on its way through the engine: which logits it wants of a step, and what it makes of the samples.
 class Sequence {
@@ -25,6 +32,8 @@ class Sequence {
   [[nodiscard]] bool is_over() const { return finished_ || *cancel_; }
 
   [[nodiscard]] bool awaits_constraint() const { return request_.constraint && !request_.constraint->ready(); }
+  // Whether that ends before the deadline.
+  [[nodiscard]] bool await_constraint(double deadline) const;
   // Whether it can take part in the next step. If its constraint has a problem, that ends it.
   bool check_constraint();
   // The token mask, once its constraint is ready. It is empty if every token is allowed.
@@ -32,11 +41,20 @@ class Sequence {
 
   // `known` is as for SnapshotPoints.
   void start_at(int position, int known);
-  // Appends its `in_step` tokens, which become the rows from `first_row` on.
+  // How many drafts may follow its last token. They stay within its page, and short of the next snapshot.
+  [[nodiscard]] int room_for_drafts() const;
+  // How to sample the token `ahead` places after the next. Its seed depends on its position alone, so drafts change
+  // nothing that is said.
+  [[nodiscard]] SampleSpec sampling(int ahead);
+  [[nodiscard]] const Replay* replay() const { return request_.replay.get(); }
+
+  // Appends its `in_step` tokens and its drafts, which become the rows from `first_row` on.
   void add_to_batch(int first_row, Batch& batch);
-  [[nodiscard]] int draws_in_step() const { return scored_in_step_ + (generates_in_step() ? 1 : 0); }
-  // Takes its samples of a step that took `seconds`, and tells the request.
-  void advance(std::span<const Sample> samples, double seconds);
+  [[nodiscard]] int draws_in_step() const { return scored_in_step_ + (generates_in_step() ? 1 + static_cast<int>(drafts.size()) : 0); }
+  [[nodiscard]] int rows_in_step() const { return in_step + static_cast<int>(drafts.size()); }
+  // Takes its samples of a step that took `seconds`, and tells the request. Rows after a wrong draft are taken back,
+  // and so are all if it lacks its mask. `first_draw` is the index of its first sample in the step.
+  void advance(std::span<const Sample> samples, int first_draw, double seconds, const Redraw& redraw);
   void fail(const std::string& reason, Finish finish = Finish::kFailed);
 
   // The scheduler reads and writes these fields.
@@ -51,11 +69,14 @@ class Sequence {
   bool is_spoilt = false;                // its logits were not finite
   std::vector<SnapshotOrder> snapshots;  // those that the current step saves
   SnapshotPoints snapshot_points;
+  std::vector<int32_t> drafts;  // guesses of the tokens after its last, for its next step to check
+  DraftRecord draft_record;
 
  private:
   [[nodiscard]] int generated() const { return length() - prompt_tokens_; }
   [[nodiscard]] bool generates_in_step() const { return tokens_left() == 0 && request_.sampling.max_new_tokens > 0; }
-  [[nodiscard]] std::vector<LogitEdit> logit_edits() const;
+  [[nodiscard]] std::vector<LogitEdit> logit_edits(int ahead) const;
+  void emit(const Sample* sample);
   void count_prefill(double seconds);
 
   Request request_;
@@ -66,7 +87,11 @@ class Sequence {
   double prefill_seconds_ = 0;
   double progress_logged_ = 0;  // prefill_seconds_ at the latest progress line
   std::mt19937_64 seeds_;
-  uint64_t next_seed_ = seeds_();  // stays the same if a draw is thrown away
+  std::deque<uint64_t> next_seeds_;  // they stay the same if a draw is thrown away
+  std::vector<int32_t> with_drafts_;  // the current segment's tokens, if it has any
+  int tentative_ = 0;                 // these two are as in Segment
+  int unsettled_ = 0;
+  int decode_steps_ = 0;
   std::map<int32_t, int> generated_counts_;
   int next_to_score_;
   std::vector<TokenScore> prompt_scores_;

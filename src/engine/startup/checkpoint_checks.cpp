@@ -12,6 +12,7 @@
 #include "models/config_checks.h"
 #include "models/leftovers.h"
 #include "models/model_config.h"
+#include "models/mtp.h"
 #include "models/quantization.h"
 #include "models/registry.h"
 
@@ -29,7 +30,7 @@ void check_expert_method(const EngineOptions& options, const ModelParts& parts) 
   const Checkpoint& checkpoint = parts.expert_checkpoint;
   if (parts.experts.layer_count() == 0) return;
   Names methods;
-  for (int layer = 0; layer < parts.experts.layer_count(); ++layer)
+  for (int layer = 0; layer < parts.experts.model_layers(); ++layer)
     methods.insert(parts.experts.layer(layer).experts[0].gate.method);
   // Converted files do not say which kernel they were packed for. Their users' default is AMXINT4.
   if (!options.expert_method && checkpoint.container() != Container::kConverted) return;
@@ -60,6 +61,13 @@ void check_quantization(const std::string& given, const Config& config, const Mo
 
 int layer_count_of(const Config& config) { return config.integer("num_hidden_layers", 1, kMaxLayers); }
 
+// A draft layer's own tensors mark it as one, and the draft head may have used those.
+Leftovers leftovers_of(const Config& config, const Checkpoint& checkpoint, std::vector<std::string> unused) {
+  const std::string marker = appended_mtp(config).embedding_norm + ".weight";
+  if (checkpoint.contains(marker)) unused.push_back(checkpoint.stored_name(marker));
+  return {config, unused};
+}
+
 // A model that lacks its last layers still writes fluent text.
 void require_cut_on_purpose(const Config& config, const Checkpoint& checkpoint, const std::string& tensor) {
   if (overrides_in(config).has("num_hidden_layers")) return;
@@ -73,7 +81,7 @@ void require_cut_on_purpose(const Config& config, const Checkpoint& checkpoint, 
 void check_expert_leftovers(const Config& config, const ModelParts& parts) {
   const Checkpoint& checkpoint = parts.expert_checkpoint;
   const std::vector<std::string> unused = checkpoint.unused();
-  const Leftovers leftovers(config, unused);
+  const Leftovers leftovers = leftovers_of(config, checkpoint, unused);
   // Converted experts come without the tensors that mark a draft layer.
   const int with_drafts = layer_count_of(config) + config.integer("num_nextn_predict_layers", 0, kMaxLayers, 0);
   for (const std::string& tensor : unused) {
@@ -110,11 +118,11 @@ void check_declared_formats(const EngineOptions& options, const Config& config, 
   if (options.quantization) check_quantization(*options.quantization, config, parts);
 }
 
-void check_leftovers(const Config& config, const ModelParts& parts) {
+void check_leftovers(const Config& config, const ModelParts& parts, bool has_draft_head) {
   const Checkpoint& checkpoint = parts.weights.checkpoint();
   const bool experts_elsewhere = &parts.expert_checkpoint != &checkpoint;
   const std::vector<std::string> unused = checkpoint.unused();
-  const Leftovers leftovers(config, unused);
+  const Leftovers leftovers = leftovers_of(config, checkpoint, unused);
   int drafts = 0;
   int vision = 0;
   int beyond = 0;
@@ -129,7 +137,7 @@ void check_leftovers(const Config& config, const ModelParts& parts) {
            checkpoint.location(), tensor, architecture_of(config));
     }
   }
-  if (drafts > 0) log::info("Skipping {} draft (mtp) tensors: speculative decoding is not supported", drafts);
+  if (drafts > 0 && !has_draft_head) log::info("Skipping {} draft (mtp) tensors", drafts);
   if (vision > 0) log::info("Skipping {} vision tensors: only text is served", vision);
   if (beyond > 0) {
     log::warning("Skipping {} tensors of the layers after the first {}, as --json-model-override-args asks", beyond,

@@ -16,6 +16,6 @@ void check_declared_formats(const EngineOptions& options, const Config& config, 
 
 // Logs what is skipped. Throws for a tensor that the model does not know, as it may change the maths, and for layers
 // that the config does not count, unless the user's overrides leave them out.
-void check_leftovers(const Config& config, const ModelParts& parts);
+void check_leftovers(const Config& config, const ModelParts& parts, bool has_draft_head);
 
 }  // namespace tandem

@@ -93,25 +93,76 @@ DeclaredModel::DeclaredModel(const EngineOptions& options, const ModelSources& s
   }
   if (sources.weights->container() == Container::kGguf)
     published_names_ = with_published_names(*sources.weights, find_family(config_).gguf);
-  Checkpoint& dense = published_names_ ? *published_names_ : *sources.weights;
-  Checkpoint& routed = sources.experts ? *sources.experts : dense;
+  const bool wants_head = options.most_drafts() > 0 && options.drafts.head;
+  // First, so that the model's own faults are not taken for the head's.
+  by_rank_ = declare(options, workers, routing, /*with_head=*/false);
+  if (!wants_head) return;
+  try {
+    std::vector<RankModel> with_head = declare(options, workers, routing, /*with_head=*/true);
+    if (with_head.front().model->draft_head() != nullptr) without_head_ = std::exchange(by_rank_, std::move(with_head));
+  } catch (const Error& error) {
+    head_obstacle_ = error.what();
+  }
+}
+
+std::vector<RankModel> DeclaredModel::declare(const EngineOptions& options, std::span<const Workers> workers,
+                                              const ForcedRouting& routing, bool with_head) const {
+  Checkpoint& dense = published_names_ ? *published_names_ : *sources_.weights;
+  Checkpoint& routed = sources_.experts ? *sources_.experts : dense;
   const int ranks = static_cast<int>(workers.size());
+  std::vector<RankModel> by_rank;
   for (int rank = 0; rank < ranks; ++rank) {
     auto parts = std::make_unique<ModelParts>(dense, routed, workers[rank], Shard{rank, ranks});
     parts->forced_routing = routing;
+    parts->wants_draft_head = with_head;
     parts->read_token_classes = [path = options.tokenizer_path.value_or(options.model_path)] {
       return token_classes(Tokenizer::load(path));
     };
     if (routed.container() == Container::kDummy) parts->dummy_converted_bits = converted_bits(options);
     if (options.fp8_cache) parts->state.use_fp8();
     std::unique_ptr<Model> model = build_model(config_, *parts);
-    by_rank_.push_back({std::move(parts), std::move(model)});
+    by_rank.push_back({std::move(parts), std::move(model)});
   }
+  return by_rank;
+}
+
+// Drafts gain a tenth or so where most experts miss, and a cache that is a fifth smaller loses about as much.
+void DeclaredModel::weigh_draft_head(const EngineOptions& options, std::span<const MemoryOnHand> on_hand) {
+  constexpr double kLeastShareKept = 0.8;
+  if (draft_head() == nullptr) return;
+  const auto try_plan = [&]() -> std::optional<MemoryPlan> {
+    try {
+      return total_of(plan_ranks(options, demand(options, on_hand).needs, on_hand));
+    } catch (const Error&) {
+      return std::nullopt;
+    }
+  };
+  const std::optional<MemoryPlan> with = try_plan();
+  std::swap(by_rank_, without_head_);
+  const std::optional<MemoryPlan> without = try_plan();
+  const auto on_gpu = [](const MemoryPlan& plan) { return plan.gpu_only_experts + plan.cache_slots; };
+  if (!with) {
+    head_obstacle_ = "it does not fit in memory";
+  } else if (!options.drafts.insists_on_head && without &&
+             (on_gpu(*with) < kLeastShareKept * on_gpu(*without) ||
+              with->context_length < kLeastShareKept * without->context_length)) {
+    head_obstacle_ = "its memory would cost more than it gains; --speculative-algorithm NEXTN loads it all the same";
+  } else {
+    std::swap(by_rank_, without_head_);
+  }
+  without_head_.clear();
+}
+
+std::string DeclaredModel::describe_drafts(const EngineOptions& options) const {
+  if (options.most_drafts() == 0) return "Nothing is drafted";
+  return fmt::format("Drafts of up to {} tokens come from {}lookups in each request's own text{}", options.most_drafts(),
+                     draft_head() != nullptr ? "the model's MTP layer and from " : "",
+                     head_obstacle_.empty() ? "" : ". The MTP layer is not loaded: " + head_obstacle_);
 }
 
 void DeclaredModel::check(const EngineOptions& options) const {
   check_declared_formats(options, config(), *by_rank_.front().parts);
-  check_leftovers(config(), *by_rank_.front().parts);
+  check_leftovers(config(), *by_rank_.front().parts, draft_head() != nullptr);
 }
 
 void DeclaredModel::require_unchanged_files() const {

@@ -50,6 +50,12 @@ class DeclaredModel {
 
   // Rank 0 has a part of every layer, so questions about the whole model go to the first entry.
   [[nodiscard]] const std::vector<RankModel>& by_rank() const { return by_rank_; }
+  // Drops the draft head if its memory is better spent on the model. Call it before anything refers to by_rank().
+  void weigh_draft_head(const EngineOptions& options, std::span<const MemoryOnHand> on_hand);
+  // A sentence for the log and the plan.
+  [[nodiscard]] std::string describe_drafts(const EngineOptions& options) const;
+  [[nodiscard]] const DraftHead* draft_head() const { return by_rank_.front().model->draft_head(); }
+
   [[nodiscard]] const Config& config() const { return config_; }
   [[nodiscard]] int layers() const { return by_rank_.front().model->layers(); }
   [[nodiscard]] int max_positions() const;
@@ -61,12 +67,16 @@ class DeclaredModel {
   [[nodiscard]] AttentionWork attention_work(int position, int count) const;
 
  private:
+  [[nodiscard]] std::vector<RankModel> declare(const EngineOptions& options, std::span<const Workers> workers,
+                                               const ForcedRouting& routing, bool with_head) const;
   [[nodiscard]] Demand demand_for(int step_tokens, const EngineOptions& options, bool on_gpu) const;
 
   const ModelSources& sources_;
   Config config_;
   std::unique_ptr<Checkpoint> published_names_;  // the layers' view of a GGUF
   std::vector<RankModel> by_rank_;
+  std::vector<RankModel> without_head_;  // until the head has been weighed
+  std::string head_obstacle_;
 };
 
 // A list for messages, such as "FP8, MXFP4".

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <ranges>
 
 namespace tandem {
 
@@ -27,7 +28,7 @@ double Floor::seconds(const MachineRates& rates, const Work& work) const {
 
 void for_each_product(const RankModel& local, const std::function<void(const Matrix&, bool)>& visit) {
   const Vocabulary& vocabulary = local.model->vocabulary();
-  for (const Matrix& matrix : local.parts->weights.matrices()) {
+  for (const Matrix& matrix : local.parts->weights.matrices() | std::views::take(local.parts->model_matrices)) {
     const bool is_lm_head = &matrix == &vocabulary.lm_head();
     if (is_lm_head || &matrix != &vocabulary.embedding()) visit(matrix, is_lm_head);
   }
@@ -35,7 +36,7 @@ void for_each_product(const RankModel& local, const std::function<void(const Mat
 
 void for_each_expert_layer(const DeclaredModel& model, const std::function<void(const ExpertStore&, int)>& visit) {
   for (const RankModel& local : model.by_rank()) {
-    for (int layer = 0; layer < local.parts->experts.layer_count(); ++layer) visit(local.parts->experts, layer);
+    for (int layer = 0; layer < local.parts->experts.model_layers(); ++layer) visit(local.parts->experts, layer);
   }
 }
 

@@ -7,6 +7,7 @@
 
 #include "backend/gpu.h"
 #include "backend/pinning.h"
+#include "base/clock.h"
 #include "base/log.h"
 #include "base/numa.h"
 #include "checkpoint/model_files.h"
@@ -53,6 +54,8 @@ Instance::Instance(const EngineOptions& options, ModelSources sources, FatalHand
 
 void Instance::allocate(const EngineOptions& options) {
   const std::vector<MemoryOnHand> on_hand = hardware_.memory_on_hand();
+  model_.weigh_draft_head(options, on_hand);
+  log::info("{}", model_.describe_drafts(options));
   const Demand demand = model_.demand(options, on_hand);
   const std::vector<MemoryPlan> plans = plan_ranks(options, demand.needs, on_hand);
   plan_ = total_of(plans);
@@ -148,6 +151,10 @@ void Instance::launch_every_kernel() {
     run({{{std::span(tokens).first(count), 0, 0, pages,
            std::span(snapshots).first(count > kPageTokens ? snapshots.size() : 0)}},
          {{count - 1}}});
+    if (model_.draft_head() == nullptr) continue;
+    run({.segments = {{std::span(tokens).first(count), 0, 0, pages}},
+         .draws = std::vector<Draw>(count == 1 ? 1 : 0),
+         .source_rows = std::vector<int32_t>(count)});
   }
 }
 
@@ -209,7 +216,9 @@ std::span<const Sample> Instance::run(const Batch& batch) {
       if (rank.gpu() != nullptr && plan_.ram_expert_bytes > 0) rank.pool().wake();
       rank.runner().prepare(batch, choice);
     });
+    const double start = monotonic_seconds();
     on_ranks([&](Rank& rank, int /*index*/) { rank.runner().run(batch, stops); });
+    latest_step_seconds_ = monotonic_seconds() - start;
   });
   return ranks_.front().runner().samples(batch);
 }
@@ -218,6 +227,12 @@ std::span<const Sample> Instance::draw(const Batch& batch) {
   Runner& runner = ranks_.front().runner();
   watchdog_.watch([&] { runner.draw(batch); });
   return runner.samples(batch);
+}
+
+const Sample& Instance::redraw(const Batch& batch, int draw) {
+  const Sample* sample = nullptr;
+  watchdog_.watch([&] { sample = &ranks_.front().runner().redraw(batch, draw); });
+  return *sample;
 }
 
 ExpertTotals Instance::expert_totals() {

@@ -35,6 +35,10 @@ class Instance {
   bool paused() { return ranks_.front().runner().paused(); }
   // The samples of a batch that lacked masks when it ran.
   std::span<const Sample> draw(const Batch& batch);
+  // One of that batch's samples again, after its mask has changed.
+  const Sample& redraw(const Batch& batch, int draw);
+  // The latest step's time, without that of recording its graph.
+  [[nodiscard]] double latest_step_seconds() const { return latest_step_seconds_; }
   // On every rank's own thread, at once.
   void on_ranks(const std::function<void(Rank& rank, int index)>& job);
   ExpertTotals expert_totals();
@@ -65,6 +69,7 @@ class Instance {
   DeclaredModel model_;
   std::deque<Rank> ranks_;
   int leader_ = 0;  // the rank with the most experts in RAM, whose timings steer the split of misses for all
+  double latest_step_seconds_ = 0;
   ModelInfo info_;
   MemoryPlan plan_;
   std::vector<MemoryItem> memory_;

@@ -116,6 +116,7 @@ class Generate final : public Translation {
               {"cached_tokens", sequence.cached_tokens},
               {"weight_version", kWeightVersion}};
     if (sequence.ending) {
+      meta["spec_verify_ct"] = sequence.decode_steps;
       meta["e2e_latency"] = std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
     }
     if (report.logprobs_from && (sequence.times || sequence.ending)) {

@@ -23,8 +23,9 @@ class Bench {
       : options_(options),
         trace_(options.trace ? std::optional(RoutingTrace(*options.trace)) : std::nullopt),
         decode_steps_(trace_ && options.decode_tokens > 0 ? trace_->tokens() : options.decode_tokens),
+        most_drafts_(engine.most_drafts()),
         sequences_(decode_steps_ > 0 ? std::ranges::max(options.batch_sizes) : 1),
-        length_(int64_t{std::ranges::max(options.prompt_tokens)} + std::max(decode_steps_, kCheckedSteps)),
+        length_(int64_t{std::ranges::max(options.prompt_tokens)} + std::max(decode_steps_, kCheckedSteps) + (options.acceptance.empty() ? 0 : 1)),
         instance_(sized(engine), sources(engine), exit_on_fault, routing()) {
     const MemoryPlan& plan = instance_.plan();
     if (length_ > plan.context_length || sequences_ > std::min(plan.slots, instance_.info().step_tokens) ||
@@ -67,6 +68,8 @@ class Bench {
     if (!engine.max_total_tokens) engine.max_total_tokens = std::min<int64_t>(pool_tokens(), INT_MAX);
     if (!engine.max_running_requests) engine.max_running_requests = sequences_;
     engine.prefix_cache = false;
+    engine.drafts.insists_on_head = true;
+    if (options_.acceptance.empty()) engine.drafts.most_tokens = 0;
     return engine;
   }
 
@@ -86,7 +89,7 @@ class Bench {
   }
 
   // With a trace, sequences that run together are at different places in it.
-  Workload make_workload(int count, int prompt, int steps) {
+  std::vector<std::vector<int32_t>> make_sequences(int count, int prompt, int steps) {
     const int vocabulary = instance_.info().vocab_size;
     const int first_id = trace_ ? trace_->tokens() : 0;
     const int last_id = trace_ ? std::min(first_id + RoutingTrace::kPromptIds, vocabulary) - 1 : vocabulary - 1;
@@ -98,14 +101,14 @@ class Bench {
         sequences[sequence][prompt + step] = (step + sequence * trace_->tokens() / count) % trace_->tokens();
       }
     }
-    return {instance_, std::move(sequences)};
+    return sequences;
   }
 
   // This is also the warm-up.
   void check() {
     report_.cpu_expert_error = check_cpu_experts(instance_);
     const int prompt = options_.prompt_tokens.front();
-    Workload workload = make_workload(1, prompt, kCheckedSteps);
+    Workload workload(instance_, make_sequences(1, prompt, kCheckedSteps));
     workload.prefill(0, prompt + kCheckedSteps, prompt);
     const std::vector<float> prefilled = workload.logprobs();
     workload.prefill(0, prompt, prompt);
@@ -113,19 +116,35 @@ class Bench {
     report_.decode_difference = check_decode_against_prefill(workload.logprobs(), prefilled);
   }
 
+  void on_caches(void (ExpertCache::*action)()) {
+    instance_.on_ranks([&](Rank& rank, int /*index*/) {
+      if (ExpertCache* cache = rank.dispatch().cache()) (cache->*action)();
+    });
+  }
+
   // A trace starts from an empty cache, warms it with its first half, and is timed on the second.
   Usage time_decode(Workload& workload, int batch, int prompt) {
     if (!trace_) return workload.decode(batch, prompt, prompt + decode_steps_);
-    const auto on_caches = [&](void (ExpertCache::*action)()) {
-      instance_.on_ranks([&](Rank& rank, int /*index*/) {
-        if (ExpertCache* cache = rank.dispatch().cache()) (cache->*action)();
-      });
-    };
     on_caches(&ExpertCache::clear);
     workload.decode(batch, prompt, prompt + decode_steps_ / 2);
     const Usage usage = workload.decode(batch, prompt + decode_steps_ / 2, prompt + decode_steps_);
     on_caches(&ExpertCache::fill);
     return usage;
+  }
+
+  // The first run does not count. In it graphs are recorded, and the drafter learns its costs.
+  DraftedRun time_drafts(int batch, int prompt) {
+    if (instance_.model().draft_head() == nullptr) fail("--acceptance-lengths needs a model with an MTP layer");
+    Drafter drafter(instance_, most_drafts_);
+    std::vector<DraftedRun> runs;
+    for (int repeat = 0; repeat <= options_.repeats; ++repeat) {
+      if (trace_) on_caches(&ExpertCache::clear);
+      runs.push_back(decode_with_drafts(instance_, drafter, make_sequences(batch, prompt, decode_steps_), prompt,
+                                        trace_ ? decode_steps_ / 2 : 0, options_.acceptance));
+    }
+    if (trace_) on_caches(&ExpertCache::fill);
+    std::ranges::sort(runs.begin() + 1, runs.end(), {}, &DraftedRun::tokens_per_second);
+    return runs[1 + options_.repeats / 2];
   }
 
   void measure(int prompt) {
@@ -135,12 +154,13 @@ class Bench {
     for (const int batch : decode_steps_ > 0 ? options_.batch_sizes : std::vector{1}) {
       std::vector<Usage> decodes;
       for (int repeat = 0; repeat < options_.repeats; ++repeat) {
-        Workload workload = make_workload(batch, prompt, decode_steps_);
+        Workload workload(instance_, make_sequences(batch, prompt, decode_steps_));
         for (int sequence = 0; sequence < batch; ++sequence)
           prefills.push_back(workload.prefill(sequence, prompt, prompt - 1));
         if (decode_steps_ > 0) decodes.push_back(time_decode(workload, batch, prompt));
       }
       if (!decodes.empty()) report_.rows.push_back({prompt, batch, median_run(decodes)});
+      if (!decodes.empty() && !options_.acceptance.empty()) report_.rows.back().drafted = time_drafts(batch, prompt);
     }
     report_.rows[prefill_row].usage = median_run(prefills);
   }
@@ -154,6 +174,7 @@ class Bench {
   const BenchOptions& options_;
   std::optional<RoutingTrace> trace_;
   int decode_steps_;
+  int most_drafts_;
   int sequences_;
   int64_t length_;
   Instance instance_;

@@ -15,6 +15,7 @@ struct BenchOptions {
   std::optional<std::filesystem::path> trace;
   double right_guess_share = 0.75;  // under a trace
   std::optional<std::filesystem::path> table_file;
+  std::vector<double> acceptance;  // as in Replay. Without it, nothing is drafted.
   int repeats = 3;
   bool json = false;
 };

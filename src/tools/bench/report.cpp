@@ -62,7 +62,7 @@ void print_table(Instance& instance, const BenchReport& report) {
 
   fmt::print("\n{:<24}{:>9}{:>10}{:>10}{:>10}{:>6}{:>9}   {}\n", "", "ms", "tokens/s", "at floor", "of floor", "hits",
              "by PCIe", "CPU experts");
-  for (const auto& [prompt, batch, usage] : report.rows) {
+  for (const auto& [prompt, batch, usage, drafted] : report.rows) {
     const Figures figures(instance, rates, usage);
     fmt::print("{:<24}{:>9.2f}{:>10.1f}{:>10.1f}{:>9.0f}%{:>5.0f}%{:>8.0f}%",
                batch == 0 ? fmt::format("Prefill {}", prompt) : fmt::format("Decode x{} after {}", batch, prompt),
@@ -75,6 +75,9 @@ void print_table(Instance& instance, const BenchReport& report) {
     }
     if (figures.right_guesses) fmt::print("; guesses {:.0f}% right", 100 * *figures.right_guesses);
     fmt::print("\n");
+    if (!drafted) continue;
+    fmt::print("{:<33}{:>10.1f}   {:.2f} drafts and {:.2f} tokens a round; acceptance is replayed\n", "Decode with drafts",
+               drafted->tokens_per_second, drafted->drafts_per_round, drafted->tokens_per_round);
   }
 }
 
@@ -91,7 +94,7 @@ void print_json(Instance& instance, const BenchReport& report) {
   size_t planned_gpu_bytes = 0;
   for (const MemoryItem& item : instance.memory()) planned_gpu_bytes += item.gpu;
   Json rows = Json::array();
-  for (const auto& [prompt, batch, usage] : report.rows) {
+  for (const auto& [prompt, batch, usage, drafted] : report.rows) {
     const Figures figures(instance, rates, usage);
     rows.push_back({{"work", batch == 0 ? "prefill" : "decode"},
                     {"prompt_tokens", prompt},
@@ -106,6 +109,10 @@ void print_json(Instance& instance, const BenchReport& report) {
                     {"cache_admissions", usage.admissions},
                     {"cpu_expert_seconds", usage.traffic.cpu_seconds},
                     {"cpu_expert_bytes_per_s", figures.cpu_rate}});
+    if (!drafted) continue;
+    rows.back()["with_drafts"] = {{"tokens_per_s", drafted->tokens_per_second},
+                                  {"drafts_per_round", drafted->drafts_per_round},
+                                  {"tokens_per_round", drafted->tokens_per_round}};
   }
   const Json json{{"version", kJsonVersion},
                   {"architecture", instance.info().architecture},

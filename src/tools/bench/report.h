@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "engine/startup/floor.h"
+#include "tools/bench/drafted.h"
 #include "tools/bench/workload.h"
 
 namespace tandem {
@@ -12,6 +13,7 @@ struct BenchRow {
   int prompt_tokens = 0;
   int batch = 0;  // 0 for the prefill
   Usage usage;    // of the median run
+  std::optional<DraftedRun> drafted;
 };
 
 struct BenchReport {

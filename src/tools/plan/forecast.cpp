@@ -40,7 +40,9 @@ int busy_cores(const Machine& machine, const Workers& workers) {
 Forecaster::Forecaster(const EngineOptions& options, const ModelSources& sources, const MachineFigures& machine)
     : options_(options),
       workers_(choose_workers(machine.processors, options.threads, options.numa_nodes)),
-      model_(options, sources, divide_workers(workers_, ranks_on(machine, options))) {}
+      model_(options, sources, divide_workers(workers_, ranks_on(machine, options))) {
+  model_.weigh_draft_head(options, memory_on_hand(machine, model_.by_rank().size()));
+}
 
 Forecast Forecaster::on(const MachineFigures& machine) const {
   const std::vector<MemoryOnHand> on_hand = memory_on_hand(machine, model_.by_rank().size());

@@ -115,7 +115,7 @@ double SpeedModel::step_seconds(int position, int tokens) const {
   // During attention the link can only fill the staging memory.
   const ExpertStore& store = model_.by_rank().front().parts->experts;
   const double staged =
-      ranks_ * store.layer_count() * static_cast<double>(ExpertDispatch::staging_bytes(store.largest_expert_bytes()));
+      ranks_ * store.model_layers() * static_cast<double>(ExpertDispatch::staging_bytes(store.largest_expert_bytes()));
   const double early = std::min(staged, attention * gpu->upload.value * ranks_);
   return attention + std::max(on_gpu, (missed - early) / (kOfUploading * both));
 }

@@ -82,7 +82,8 @@ void print_json(const TunedRun& tuned, const Differences& differences, const std
 
 }  // namespace
 
-bool run_verify(const EngineOptions& engine, const VerifyOptions& options, std::span<const int32_t> text) {
+bool run_verify(EngineOptions engine, const VerifyOptions& options, std::span<const int32_t> text) {
+  engine.drafts.most_tokens = 0;
   std::vector<int32_t> prompt(options.prompt_tokens);
   for (size_t i = 0; i < prompt.size(); ++i) prompt[i] = text[i % text.size()];
 

@@ -18,6 +18,6 @@ struct VerifyOptions {
 
 // Holds the tuned path against the plain reference, block by block, and prints the outcome. `text` is repeated or cut
 // to make the prompt. Returns whether they agree.
-bool run_verify(const EngineOptions& engine, const VerifyOptions& options, std::span<const int32_t> text);
+bool run_verify(EngineOptions engine, const VerifyOptions& options, std::span<const int32_t> text);
 
 }  // namespace tandem

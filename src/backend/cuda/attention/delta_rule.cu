@@ -49,25 +49,43 @@ __global__ void __launch_bounds__(kDeltaThreads) delta_rule_kernel(Step step, in
   }
 
   SnapshotTarget snapshot = step.snapshot_from(first);
-  for (int start = first; start < end; start += kStagedTokens) {
+  const int first_tentative = end - token.tentative;
+  const int first_value = blockIdx.z * kDeltaValues;
+  // Rows before the first stand for the unsettled ones of the step before, whose inputs are in the log.
+  const auto logged = [&](int row) -> DeltaInputs& { return rule.logged(token, token.position + row - first, head); };
+  const auto logs = [&](int row) { return row >= first_tentative && blockIdx.z == 0; };
+  for (int start = first - token.unsettled; start < end; start += kStagedTokens) {
     const int count = min(kStagedTokens, end - start);
     __syncthreads();
     for (int i = threadIdx.x; i < count * kKeyQuads; i += kDeltaThreads) {
       const int staged = i / kKeyQuads;
       const int quad = i % kKeyQuads;
-      queries[staged][quad] = reinterpret_cast<const float4*>(rule.queries.row(start + staged) + key_column)[quad];
-      keys[staged][quad] = reinterpret_cast<const float4*>(rule.keys.row(start + staged) + key_column)[quad];
+      const int row = start + staged;
       static_assert(kKeyQuads == kDeltaValues);
-      values[staged][quad] = rule.values.row(start + staged)[first_column + quad];
+      const float4 key = quad_at(row < first ? logged(row).key : rule.keys.row(row) + key_column, 4 * quad);
+      const float own = row < first ? logged(row).value[first_value + quad] : rule.values.row(row)[first_column + quad];
+      queries[staged][quad] = quad_at(rule.queries.row(max(row, first)) + key_column, 4 * quad);
+      keys[staged][quad] = key;
+      values[staged][quad] = own;
+      if (logs(row)) reinterpret_cast<float4*>(logged(row).key)[quad] = key;
+      if (row >= first_tentative) logged(row).value[first_value + quad] = own;
     }
     for (int i = kDeltaThreads - 1 - threadIdx.x; i < count * kDeltaHeadDim; i += kDeltaThreads) {
-      const int staged = i / kDeltaHeadDim;
-      decays[staged][i % kDeltaHeadDim] = __expf(rule.log_decay(start + staged, head, i % kDeltaHeadDim));
+      const int row = start + i / kDeltaHeadDim;
+      const int channel = i % kDeltaHeadDim;
+      const float decay = row < first ? logged(row).decays[channel] : __expf(rule.log_decay(row, head, channel));
+      decays[row - start][channel] = decay;
+      if (logs(row)) logged(row).decays[channel] = decay;
     }
-    if (const unsigned staged = threadIdx.x - 2 * kWarp; staged < count) betas[staged] = rule.beta(start + staged, head);
+    if (const unsigned staged = threadIdx.x - 2 * kWarp; staged < count) {
+      const int row = start + staged;
+      betas[staged] = row < first ? logged(row).beta : rule.beta(row, head);
+      if (logs(row)) logged(row).beta = betas[staged];
+    }
     __syncthreads();
 
     for (int staged = 0; staged < count; ++staged) {
+      if (start + staged == first_tentative) save(rule.state.of_slot(token.slot));
       float4 key[kLaneQuads];
       float recalled = 0;
 #pragma unroll
@@ -84,13 +102,13 @@ __global__ void __launch_bounds__(kDeltaThreads) delta_rule_kernel(Step step, in
         sum += dot(state[quad], queries[staged][quad * kDeltaLanes + lane]);
       }
       sum = warp_reduce<kDeltaLanes>(sum, Sum{});
-      if (lane == 0) out.row(start + staged)[first_column + value] = rule.scale * sum;
+      if (lane == 0 && start + staged >= first) out.row(start + staged)[first_column + value] = rule.scale * sum;
       if (start + staged != snapshot.row) continue;
       save(rule.state.in_snapshot(snapshot));
       snapshot = step.snapshot_from(snapshot.row + 1);
     }
   }
-  save(rule.state.of_slot(token.slot));
+  if (token.tentative == 0) save(rule.state.of_slot(token.slot));
 }
 
 }  // namespace

@@ -191,7 +191,7 @@ __device__ void copy_row(std::byte* target, const uint4* source, int bytes) {
 __global__ void remember_kernel(Step step, RecentRows rows) {
   const StepToken token = step.tokens[blockIdx.x];
   await_earlier_kernels();
-  if (token.rows_after >= rows.capacity) return;
+  if (token.rows_after >= rows.ring_rows()) return;
   copy_row(rows.in_ring(token, token.position), rows.row<const uint4>(token, blockIdx.x, 0), rows.row_bytes);
 }
 

@@ -80,6 +80,12 @@ function guessesOf() {
   return guesses > 0 ? [note(`Of the picks guessed before attention, ${percent(right / guesses)} were right.`)] : [];
 }
 
+function draftsOf({ rounds, checked, accepted }) {
+  if (checked === 0) return [];
+  const length = (1 + accepted / rounds).toFixed(2);
+  return [note(`With drafts, a step has given ${length} tokens. Of those checked, ${percent(accepted / checked)} were right.`)];
+}
+
 function showMemory(reading) {
   const columns = reading.gpu ? ["GPU", "RAM"] : ["RAM"];
   const parts = reading.memory
@@ -105,7 +111,7 @@ export function showLive(reading) {
   showTime(reading);
   showMemory(reading);
   byId("hits").replaceChildren(...hitsOf(reading));
-  byId("guesses").replaceChildren(...guessesOf());
+  byId("guesses").replaceChildren(...guessesOf(), ...draftsOf(reading.drafts));
   byId("gpu-scale").hidden = !reading.gpu;
   heatMap.show(reading.layers, recent.heat);
   const devices = [reading.gpu, reading.cpu].filter(Boolean).join(" and ");

@@ -1,0 +1,141 @@
+#include "models/mtp.h"
+
+#include "models/config_checks.h"
+
+namespace tandem {
+namespace {
+
+class Mtp final : public DraftHead {
+ public:
+  Mtp(const Config& config, ModelParts& parts, const DecoderSpec& decoder, const MtpSpec& spec,
+      const Vocabulary& vocabulary, Activation state, Activation block_input)
+      : vocabulary_(vocabulary),
+        hidden_(read_hidden(config)),
+        epsilon_(read_positive(config, "rms_norm_eps", decoder.epsilon)),
+        normalizes_together_(spec.normalizes_together),
+        state_(state),
+        block_input_(block_input),
+        block_output_(parts.workspace.declare("block output", hidden_)) {
+    DenseWeights& weights = parts.weights;
+    const bool has_residuals = !spec.state_projection.empty();
+    const auto norm = [&](const std::string& module, int width) { return weights.norm(module, width, decoder.norm_dtype); };
+    embedding_norm_ = norm(spec.embedding_norm, hidden_);
+    state_norm_ = norm(spec.state_norm, spec.normalizes_together ? kResiduals * hidden_ : hidden_);
+    projection_ = &weights.matrix({spec.projection, hidden_}, has_residuals ? hidden_ : 2 * hidden_, spec.storage);
+    if (has_residuals) state_projection_ = &weights.matrix({spec.state_projection, hidden_}, hidden_, spec.storage);
+    inputs_ = parts.workspace.declare("projected", (has_residuals ? kResiduals : 2) * hidden_);
+
+    const auto pre_norm = [&](const std::string& module) -> std::unique_ptr<Connection> {
+      return std::make_unique<PreNorm>(norm(module, hidden_), epsilon_, 1);
+    };
+    const int layer = config.integer("num_hidden_layers", 1, kMaxLayers);
+    const size_t snapshot_before = parts.state.snapshot_bytes();
+    to_attention_ = has_residuals ? decoder.to_attention(spec.layer) : pre_norm(spec.layer + "input_layernorm");
+    attention_ = decoder.attention(layer, spec.layer);
+    to_feed_forward_ =
+        has_residuals ? decoder.to_feed_forward(spec.layer) : pre_norm(spec.layer + "post_attention_layernorm");
+    feed_forward_ = decoder.feed_forward(layer, spec.layer);
+    to_head_ = has_residuals ? spec.to_head() : pre_norm(spec.final_norm);
+    is_in_snapshots_ = parts.state.snapshot_bytes() > snapshot_before;
+  }
+
+  Rows run(const Pass& pass, const int32_t* source_rows, bool predicts) const override {
+    const Rows x = block_input_(pass.step);
+    const Rows y = block_output_(pass.step);
+    const Rows state = state_projection_ != nullptr ? add_inputs(pass, source_rows) : join_inputs(pass, source_rows);
+    to_attention_->advance(pass, {}, state, x);
+    attention_->forward(pass, x, y);
+    if (!predicts) return {};
+    pass.sum_over_ranks(y);
+    to_feed_forward_->advance(pass, y, state, x);
+    feed_forward_->forward(pass, x, y);
+    pass.sum_over_ranks(y);
+    to_head_->advance(pass, y, state, x);
+    return x;
+  }
+
+  [[nodiscard]] bool is_in_snapshots() const override { return is_in_snapshots_; }
+
+ private:
+  // One residual, from the embedding and the state after the final norm, side by side.
+  Rows join_inputs(const Pass& pass, const int32_t* source_rows) const {
+    Backend& backend = pass.backend;
+    const Rows joined = inputs_(pass.step);
+    const Rows each = block_output_(pass.step);
+    vocabulary_.embed(pass, 1, each);
+    backend.rms_norm(each, embedding_norm_.get(), epsilon_, joined.columns(0, hidden_));
+    backend.gather(block_input_(pass.step), source_rows, each);
+    backend.rms_norm(each, state_norm_.get(), epsilon_, joined.columns(hidden_, hidden_));
+    const Rows state = state_(pass.step).columns(0, hidden_);
+    backend.linear(*projection_, joined, state);
+    return state;
+  }
+
+  // kResiduals residuals, each from its own earlier self and the embedding.
+  Rows add_inputs(const Pass& pass, const int32_t* source_rows) const {
+    Backend& backend = pass.backend;
+    const Rows state = state_(pass.step);
+    const Rows earlier = inputs_(pass.step);
+    const Rows embedded = block_output_(pass.step);
+    const Rows spare = block_input_(pass.step);
+    vocabulary_.embed(pass, 1, embedded);
+    backend.rms_norm(embedded, embedding_norm_.get(), epsilon_, spare);
+    backend.linear(*projection_, spare, embedded);
+    backend.gather(state, source_rows, earlier);
+    if (normalizes_together_) backend.rms_norm(earlier, state_norm_.get(), epsilon_, earlier);
+    for (int first = 0; first < state.width; first += hidden_) {
+      const Rows own = earlier.columns(first, hidden_);
+      if (!normalizes_together_) backend.rms_norm(own, state_norm_.get(), epsilon_, own);
+      backend.linear(*state_projection_, own, state.columns(first, hidden_));
+      backend.add_and_norm(embedded, 1, state.columns(first, hidden_), embedding_norm_.get(), epsilon_, spare);  // for the sum
+    }
+    return state;
+  }
+
+  const Vocabulary& vocabulary_;
+  int hidden_;
+  float epsilon_;
+  bool normalizes_together_;
+  bool is_in_snapshots_;
+  DeviceArray<const float> embedding_norm_;
+  DeviceArray<const float> state_norm_;
+  const Matrix* projection_;
+  const Matrix* state_projection_ = nullptr;
+  std::unique_ptr<Connection> to_attention_;
+  std::unique_ptr<Block> attention_;
+  std::unique_ptr<Connection> to_feed_forward_;
+  std::unique_ptr<Block> feed_forward_;
+  std::unique_ptr<Connection> to_head_;
+  Activation state_;
+  Activation block_input_;
+  Activation block_output_;
+  Activation inputs_;
+};
+
+// Configs announce heads that their checkpoints lack, so only dummy weights go by them.
+bool has_mtp(const Config& config, const Checkpoint& checkpoint, const MtpSpec& spec) {
+  if (checkpoint.container() != Container::kDummy)
+    return checkpoint.contains(spec.embedding_norm + ".weight") && checkpoint.contains(spec.state_norm + ".weight");
+  return !config.has("dspark_block_size") &&
+         config.number("num_nextn_predict_layers", 0) + config.number("mtp_num_hidden_layers", 0) > 0;
+}
+
+}  // namespace
+
+MtpSpec appended_mtp(const Config& config) {
+  const std::string layer = "model.layers." + std::to_string(config.integer("num_hidden_layers", 1, kMaxLayers)) + ".";
+  return {layer, layer + "enorm", layer + "hnorm", layer + "eh_proj", layer + "shared_head.norm"};
+}
+
+std::unique_ptr<DraftHead> build_mtp(const Config& config, ModelParts& parts, const DecoderSpec& spec,
+                                     const Vocabulary& vocabulary, Activation state, Activation block_input) {
+  if (!spec.mtp || !has_mtp(config, parts.weights.checkpoint(), *spec.mtp)) return nullptr;
+  parts.experts.end_model();
+  parts.model_matrices = static_cast<int>(parts.weights.matrices().size());
+  const std::vector<AttentionCost> models_costs = parts.attention_costs;
+  auto head = std::make_unique<Mtp>(config, parts, spec, *spec.mtp, vocabulary, state, block_input);
+  parts.attention_costs = models_costs;
+  return head;
+}
+
+}  // namespace tandem

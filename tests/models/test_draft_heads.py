@@ -1,0 +1,79 @@
+"""Each MTP layer agrees with its oracle. A wrong one would show only as slowness."""
+
+import json
+import subprocess
+from dataclasses import replace
+from functools import cache
+
+import pytest
+import torch
+
+from support.agreement import STRETCH, TOP_LOGPROBS
+from support.draft_heads import HEADS, Headed
+from support.gguf_checkpoints import converted_in_f32
+from support.server import BINARY
+from support.setups import CPU, GPU, gpu_with
+from support.subject import random_tokens
+from support.workloads import CROWD, DECODE, assert_serves_as
+
+# The first step only stores attention state. The others pass the window, a page's end and the indexers' budgets.
+STEPS = [117, *[1, 8, 3, 2, 5] * 4]
+DEPTH = 3
+TOKENS = random_tokens(sum(STEPS) + DEPTH + 1, seed=30)
+
+
+@pytest.fixture(scope="module")
+def headed(subjects):
+    return cache(lambda name: Headed(HEADS[name], subjects(HEADS[name].case).checkpoint, subjects(HEADS[name].case).oracle))
+
+
+def errors_of(ids, logprobs, expected):
+    return (logprobs - expected.logprobs[STEPS[0] :].gather(1, ids)).square().mean(1).sqrt()
+
+
+def worst_median(errors):
+    """Of a stretch, or of the rows that the head made from its own states. Near ties spoil single rows."""
+    return max(errors.unfold(0, STRETCH, 1).median(1).values.max(), errors[-DEPTH:].median())
+
+
+def assert_head_agrees(head, model, setup):
+    order = {"tokens": TOKENS, "steps": STEPS, "depth": DEPTH, "top_count": TOP_LOGPROBS}
+    command = [BINARY.with_name("draft_scores"), "--model", model, "--max-total-tokens", 512, *setup.flags]
+    result = subprocess.run([*map(str, command)], input=json.dumps(order), capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+    ids, logprobs = torch.tensor(json.loads(result.stdout)).unbind(-1)
+    error = worst_median(errors_of(ids.long(), logprobs, head.predict(TOKENS, sum(STEPS))))
+
+    # Its two faults are the measure, as the model's noise passes through it too.
+    swapped = head.predict(TOKENS, sum(STEPS), swapped=True)
+    late = head.predict([TOKENS[0], *TOKENS[:-1]], sum(STEPS))
+    assert error < 0.1 * min(errors_of(ids.long(), logprobs, fault).median() for fault in (swapped, late))
+
+
+@pytest.mark.parametrize("setup", [s.param() for s in (CPU.in_ranks(2), GPU, gpu_with(3).in_ranks(2))])
+@pytest.mark.parametrize("name", HEADS)
+def test_scores(headed, tmp_path, name, setup):
+    assert_head_agrees(headed(name), headed(name).checkpoint.write(tmp_path), setup)
+
+
+@pytest.mark.parametrize("name", ["glm-air", "glm-flash", "qwen35"])
+def test_from_llama_cpps_converter(headed, tmp_path, name):
+    assert_head_agrees(headed(name), converted_in_f32(headed(name).checkpoint, tmp_path), CPU)
+
+
+@pytest.mark.parametrize("setup", [CPU.chunked(100).param(), gpu_with(5).param()])
+@pytest.mark.parametrize("name", HEADS)
+def test_the_model_says_the_same_with_its_head(subjects, headed, tmp_path, name, setup):
+    """These requests' seeds all but decide their tokens. The head draws with them too, and so is mostly right."""
+    folder = headed(name).checkpoint.write(tmp_path)
+    log = assert_serves_as(subjects(HEADS[name].case), folder, setup=setup, batches=(DECODE, CROWD))
+    assert "from the model's MTP layer" in log
+    assert "tokens a step with drafts" in log
+
+
+def test_a_head_that_cannot_be_loaded_is_left_out(subjects, headed, tmp_path):
+    checkpoint = headed("glm-air").checkpoint
+    tensors = {name: t for name, t in checkpoint.tensors.items() if ".2.mlp.experts.3." not in name}
+    log = assert_serves_as(subjects("glm-air"), replace(checkpoint, tensors=tensors).write(tmp_path))
+    assert "The MTP layer is not loaded" in log
+    assert "model.layers.2.mlp.experts.3." in log
