@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import decode_rows
+import draft_rows
 import family_rows
 import long_prompt_rows
 from results import add_results_arguments
@@ -165,7 +166,7 @@ OWN_ROWS: list[Callable[[Runs], None]] = [
     minimax,
     minimax_q4_k,
 ]
-GPU_ROWS = {row.__name__: row for row in OWN_ROWS + decode_rows.ROWS + long_prompt_rows.ROWS} | family_rows.ROWS
+GPU_ROWS = {row.__name__: row for row in OWN_ROWS + decode_rows.ROWS + long_prompt_rows.ROWS + draft_rows.ROWS} | family_rows.ROWS
 ROWS = GPU_ROWS | {row.__name__: row for row in (cpu_only, cpu_long_prompt)}
 
 

@@ -124,6 +124,7 @@ class Backend {
   // Multiplies each row of x by the sigmoid of its gate. `gates` has one column.
   virtual void sigmoid_gate(Rows gates, Rows x) = 0;
   virtual void gather(Rows x, const int32_t* indices, Rows out) = 0;
+  virtual void gather_and_add(Rows x, const int32_t* indices, Rows out) = 0;
 
   // Of up to kMostTransformsAtOnce parts, which do not overlap.
   virtual void transform_heads(const Step& step, std::initializer_list<TransformedHeads> parts) = 0;

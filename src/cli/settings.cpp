@@ -164,9 +164,9 @@ void choose_drafter(const std::string& given, DraftOptions& drafts) {
   std::string name = given;
   std::ranges::transform(name, name.begin(), [](unsigned char c) { return std::toupper(c); });
   drafts.head = name != "NGRAM";
-  drafts.insists_on_head = name == "EAGLE" || name == "NEXTN";
+  drafts.insists_on_head = is_among(name, "EAGLE NEXTN DSPARK");
   if (name == "NONE") drafts.most_tokens = 0;
-  if (!is_among(name, "NONE NGRAM EAGLE NEXTN"))
+  if (!drafts.insists_on_head && !is_among(name, "NONE NGRAM"))
     log::warning("--speculative-algorithm {:.40} has no effect, as Tandem lacks that drafter", printable(given));
 }
 
@@ -175,7 +175,7 @@ FlagGroup draft_flags(Settings& s) {
   return {"Drafts",
           {
               {"--speculative-algorithm NAME",
-               "NONE turns drafts off, NGRAM leaves only lookups, and EAGLE or NEXTN loads the MTP layer if it fits at all",
+               "NONE turns drafts off, NGRAM leaves only lookups, and EAGLE, NEXTN or DSPARK loads the head if it fits at all",
                [&](Value v) { choose_drafter(v.text(), drafts); }},
               {"--speculative-num-steps N", "The most drafts in a round (default and at most 7)",
                [&](Value v) { drafts.most_tokens = std::min(drafts.most_tokens, v.integer(0)); }},

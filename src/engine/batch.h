@@ -8,6 +8,7 @@
 
 #include "backend/ops/sampling.h"
 #include "kv_cache/segment.h"
+#include "models/draft_head.h"
 
 namespace tandem {
 
@@ -35,10 +36,9 @@ struct Batch {
   std::function<bool()> unwanted;
   std::function<bool()> should_pause;
   bool resumes = false;  // it is the paused step, and goes on from there
-  // If there are any, this is a pass of the draft head, as DraftHead::run() explains.
-  std::vector<int32_t> source_rows;
+  PassKind kind = PassKind::kModel;
+  std::vector<int32_t> source_rows;  // for each row of a draft head's pass
 
-  [[nodiscard]] bool is_of_draft_head() const { return !source_rows.empty(); }
   // Whether each segment is a single token, with any drafts.
   [[nodiscard]] bool has_only_streams() const {
     return std::ranges::all_of(segments, [](const Segment& each) { return std::ssize(each.tokens) <= each.tentative + 1; });

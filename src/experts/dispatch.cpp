@@ -24,8 +24,9 @@ ExpertDispatch::ExpertDispatch(ExpertStore& store, Backend& device, Backend& cpu
     : store_(store), device_(device), cpu_(cpu), options_(options) {
   for (int layer = 0; layer < store.layer_count(); ++layer)
     pick_totals_.emplace_back(store.layer(layer).experts.size());
-  // Experts go to the GPU in order of id and then of layer, so if any is left in RAM, the last layer has one.
-  if (device.h2d() == nullptr || store.layer_count() == 0 || !store.any_in_ram(store.layer_count() - 1)) return;
+  bool any_in_ram = false;
+  for (int layer = 0; layer < store.layer_count(); ++layer) any_in_ram = any_in_ram || store.any_in_ram(layer);
+  if (device.h2d() == nullptr || !any_in_ram) return;
   const size_t bytes = staging_bytes(store.largest_expert_bytes());
   staging_ = device.allocate(bytes);
   split_.emplace(store, device, std::span(staging_.get(), bytes));

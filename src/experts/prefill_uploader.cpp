@@ -60,7 +60,7 @@ PrefillUploader::Experience& PrefillUploader::experience_of(int layer) {
 
 void PrefillUploader::begin_step(int tokens, int first_layer) {
   tokens_ = tokens;
-  experience_ = &experience_of(store_.layer_count() - 1);
+  experience_ = &experience_of(std::max(store_.model_layers() - 1, 0));
   ship_ahead(first_layer);
 }
 

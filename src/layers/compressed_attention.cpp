@@ -50,6 +50,24 @@ void CompressedAttention::declare_heads(ModelParts& parts, const std::string& pr
   output_latent_ = parts.workspace.declare("output latent", output_down_->rows);
 }
 
+TransformedHeads CompressedAttention::keys_in(Rows latents) const {
+  return {{.head_dim = spec_.head_dim,
+           .normalize = true,
+           .norm_weight = key_norm_.get(),
+           .epsilon = spec_.epsilon,
+           .rope = rotation_.of_head(spec_.head_dim),
+           .rounding = spec_.window_rounding,
+           .copy = fresh_keys_.as<Bf16>()},
+          latents.columns(spec_.q_lora_rank, spec_.head_dim)};
+}
+
+void CompressedAttention::store_keys(const Pass& pass, Rows x) const {
+  if (own_.idle) return;
+  down_(pass.backend, x, latents_(pass.step));
+  pass.backend.transform_heads(pass.step, {keys_in(latents_(pass.step))});
+  pass.backend.remember(pass.step, window_.with_fresh(fresh_keys_.as<Bf16>(), spec_.head_dim));
+}
+
 // The queries are the main chain. The entries are made on one branch beside it, and selected on another.
 void CompressedAttention::forward(const Pass& pass, Rows x, Rows out) const {
   Backend& backend = pass.backend;
@@ -66,6 +84,11 @@ void CompressedAttention::forward(const Pass& pass, Rows x, Rows out) const {
                       .output_rope = rope};
   // The values are the rotated keys. Rotating the output back by the query's position leaves relative positions.
   attention.output_rope.direction = -1;
+  if (spec_.attends_in_blocks) {
+    attention.shares_last_window = true;
+    attention.window.capacity += kDraftBlock;
+    attention.window.slack -= kDraftBlock;
+  }
 
   const Rows latents = latents_(step);
   const auto query_latent =
@@ -77,14 +100,7 @@ void CompressedAttention::forward(const Pass& pass, Rows x, Rows out) const {
   backend.linear(*query_up_, query_latent, queries);
   backend.transform_heads(step,
                           {{{.head_dim = dim, .normalize = spec_.normalizes_heads, .epsilon = spec_.epsilon, .rope = rope}, queries},
-                           {{.head_dim = dim,
-                             .normalize = true,
-                             .norm_weight = key_norm_.get(),
-                             .epsilon = spec_.epsilon,
-                             .rope = rope,
-                             .rounding = spec_.window_rounding,
-                             .copy = fresh_keys_.as<Bf16>()},
-                            latents.columns(spec_.q_lora_rank, dim)}});
+keys_in(latents)});
   if (entries_) entries_->prepare(pass, x, query_latent, attention);
 
   const Rows attended = attended_(step);
@@ -92,6 +108,7 @@ void CompressedAttention::forward(const Pass& pass, Rows x, Rows out) const {
   pass.mark(Branch::kFirst);
   backend.linear(*output_down_, attended, output_latent_(step));
   backend.linear(*output_up_, output_latent_(step), out);
+  if (spec_.attends_in_blocks) return;
   pass.fork_and_join(Branch::kFirst, [&] {
     backend.remember(step, attention.window);
     if (entries_) entries_->remember(pass);

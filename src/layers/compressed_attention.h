@@ -9,6 +9,8 @@
 
 namespace tandem {
 
+inline constexpr int kDraftBlock = 5;  // rows that DSpark drafts at once
+
 struct CompressedAttentionSpec {
   int hidden = 0;
   int heads = 0;
@@ -22,6 +24,8 @@ struct CompressedAttentionSpec {
   bool normalizes_heads = true;  // of the queries
   HeadRounding window_rounding = HeadRounding::kFp8BeforeRope;
   CompressedEntriesSpec entries;
+  // For DSpark: a segment's rows see each other and the window before them, and only store_keys() adds to that.
+  bool attends_in_blocks = false;
 };
 
 // DeepSeek-V4's and V4.1's attention. Each token has one vector of head_dim values, which all heads use as both key and value.
@@ -33,9 +37,11 @@ class CompressedAttention final : public Block {
                       Rotation rotation, EntryCaches& latest);
 
   void forward(const Pass& pass, Rows x, Rows out) const override;
+  void store_keys(const Pass& pass, Rows x) const;
 
  private:
   void declare_heads(ModelParts& parts, const std::string& prefix);
+  [[nodiscard]] TransformedHeads keys_in(Rows latents) const;
 
   CompressedAttentionSpec spec_;
   RankHeads own_;  // its groups are o_groups

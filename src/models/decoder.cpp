@@ -35,7 +35,13 @@ class Decoder final : public Model {
                          spec.attention(index, prefix), spec.to_feed_forward(prefix), spec.feed_forward(index, prefix)});
     }
     to_head_ = spec.to_head();
-    if (parts.wants_draft_head) draft_head_ = build_mtp(config, parts, spec, vocabulary_, state_, block_input_);
+    if (!parts.wants_draft_head) return;
+    parts.experts.end_model();
+    parts.model_matrices = static_cast<int>(parts.weights.matrices().size());
+    const std::vector<AttentionCost> models_costs = parts.attention_costs;
+    draft_head_ = build_mtp(config, parts, spec, vocabulary_, state_, block_input_);
+    if (!draft_head_ && spec.draft_head) draft_head_ = spec.draft_head(vocabulary_);
+    parts.attention_costs = models_costs;
   }
 
   void embed(const Pass& pass) const override {
@@ -62,6 +68,7 @@ class Decoder final : public Model {
     }
     pass.finish_block(y);
     next != nullptr ? enter(pass, *next, y) : to_head_->advance(pass, y, state, x);
+    if (draft_head_) draft_head_->watch(pass, index + 1, state);
   }
 
   [[nodiscard]] Rows finish(const Pass& pass) const override { return block_input_(pass.step); }

@@ -53,6 +53,8 @@ struct DecoderSpec {
   std::function<std::unique_ptr<Connection>()> to_head;
   MemoryBuilder memory;  // optional: what adds to the residuals before a layer
   std::optional<MtpSpec> mtp;
+  // Optional, for a draft head of another kind. It gives null if the checkpoint has none.
+  std::function<std::unique_ptr<DraftHead>(const Vocabulary& vocabulary)> draft_head;
 };
 
 // The builders are called before it returns, so they may refer to the caller's variables.

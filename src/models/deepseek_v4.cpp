@@ -6,6 +6,7 @@
 #include "models/blocks.h"
 #include "models/compressed_decoder.h"
 #include "models/config_checks.h"
+#include "models/dspark.h"
 
 namespace tandem {
 namespace {
@@ -50,22 +51,33 @@ std::unique_ptr<Model> build_deepseek_v4(const Config& config, ModelParts& parts
   const HyperConnectionSpec residuals = read_hyper_connections(config);
   std::vector<CompressedAttentionSpec> layers = read_v4_layers(config);
   const int hash_layers = std::min(read_hash_layers(config), static_cast<int>(layers.size()));
-  layers.emplace_back(read_compressed_attention(config)).entries.index_keep = 0;  // the MTP layer has only its window
+  layers.emplace_back(read_compressed_attention(config)).entries.index_keep = 0;  // a draft layer has only its window
   DecoderSpec spec = compressed_decoder(config, parts, layers, hash_layers);
+  const auto to_head = [&](const std::string& prefix) {
+    return std::make_unique<HyperMixer>(parts, prefix + "hc_head_", prefix + "norm", residuals, kResiduals);
+  };
   spec.mtp = {.layer = "mtp.0.",
               .embedding_norm = "mtp.0.enorm",
               .state_norm = "mtp.0.hnorm",
               .projection = "mtp.0.e_proj",
               .storage = layers.back().storage,
               .state_projection = "mtp.0.h_proj",
-              .to_head = [&] { return std::make_unique<HyperMixer>(parts, "mtp.0.hc_head_", "mtp.0.norm", residuals, kResiduals); }};
+              .to_head = [&] { return to_head("mtp.0."); }};
   spec.to_attention = [&](const std::string& prefix) {
     return std::make_unique<HyperMixer>(parts, prefix + "hc_attn_", prefix + "attn_norm", residuals, kHyperMixes);
   };
   spec.to_feed_forward = [&](const std::string& prefix) {
     return std::make_unique<HyperMixer>(parts, prefix + "hc_ffn_", prefix + "ffn_norm", residuals, kHyperMixes);
   };
-  spec.to_head = [&] { return std::make_unique<HyperMixer>(parts, "hc_head_", "norm", residuals, kResiduals); };
+  spec.to_head = [&] { return to_head(""); };
+  const DsparkSpec dspark{.attention = layers.back(),
+                          .targets_leave = true,
+                          .markov_embedding = "markov_head.markov_w1",
+                          .markov_head = "markov_head.markov_w2",
+                          .to_attention = spec.to_attention,
+                          .to_feed_forward = spec.to_feed_forward,
+                          .to_head = to_head};
+  spec.draft_head = [&](const Vocabulary& vocabulary) { return build_dspark(config, parts, dspark, vocabulary); };
   return build_decoder(config, parts, spec);
 }
 

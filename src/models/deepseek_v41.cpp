@@ -11,6 +11,7 @@
 #include "models/blocks.h"
 #include "models/compressed_decoder.h"
 #include "models/config_checks.h"
+#include "models/dspark.h"
 #include "models/ngram_config.h"
 
 namespace tandem {
@@ -24,6 +25,13 @@ Candidates read_candidates(const Config& config, int index_keep) {
   return candidates;
 }
 
+CompressedAttentionSpec read_v41_attention(const Config& config) {
+  CompressedAttentionSpec attention = read_compressed_attention(config);
+  attention.normalizes_heads = false;
+  attention.window_rounding = HeadRounding::kMxfp8;
+  return attention;
+}
+
 std::vector<CompressedAttentionSpec> read_v41_layers(const Config& config) {
   const std::vector<int> entry_sources = read_layer_list(config, "kv_source_layer_ids");
   const std::vector<int> index_sources = read_layer_list(config, "index_source_layer_ids");
@@ -32,10 +40,7 @@ std::vector<CompressedAttentionSpec> read_v41_layers(const Config& config) {
   int shared_ratio = 0;
   for (const int ratio : ratios_of_layers(config, config.integers("compress_ratios"))) {
     const int layer = static_cast<int>(layers.size());
-    CompressedAttentionSpec& attention = layers.emplace_back(read_compressed_attention(config));
-    attention.normalizes_heads = false;
-    attention.window_rounding = HeadRounding::kMxfp8;
-    CompressedEntriesSpec& entries = attention.entries;
+    CompressedEntriesSpec& entries = layers.emplace_back(read_v41_attention(config)).entries;
     entries.ratio = ratio;
     entries.shared = true;
     entries.makes_entries = std::ranges::binary_search(entry_sources, layer);
@@ -122,6 +127,16 @@ std::unique_ptr<Model> build_deepseek_v41(const Config& config, ModelParts& part
     return connection(prefix + "hc_ffn_", prefix + "ffn_norm", kHyperMixes);
   };
   spec.to_head = [&] { return connection("", "norm", 0); };
+  const DsparkSpec dspark{.attention = read_v41_attention(config),
+                          .markov_embedding = "markov_head.embed",
+                          .markov_head = "markov_head.head",
+                          .to_attention = spec.to_attention,
+                          .to_feed_forward = spec.to_feed_forward,
+                          .to_head = [&](const std::string& prefix) { return connection("", prefix + "norm", 0); }};
+  spec.draft_head = [&](const Vocabulary& vocabulary) {
+    earlier = nullptr;
+    return build_dspark(config, parts, dspark, vocabulary);
+  };
 
   const std::vector<int> with_table = read_layer_list(config, "engram_layer_ids");
   if (std::ranges::binary_search(with_table, 0))

@@ -1,22 +1,9 @@
 #pragma once
 
 #include "layers/vocabulary.h"
+#include "models/draft_head.h"
 
 namespace tandem {
-
-// Predicts the token after next, from the model's state at a position and the token that follows it. It has attention
-// state of its own, and so must see every position.
-class DraftHead {
- public:
-  virtual ~DraftHead() = default;
-
-  // Each row's token is the one after its position. Its state is row `source_rows[i]` of the latest pass, which was the
-  // model's or the head's own. Unless it `predicts`, it only stores its attention state. Returns what Model::finish()
-  // does.
-  virtual Rows run(const Pass& pass, const int32_t* source_rows, bool predicts) const = 0;
-  // Whether a snapshot holds any of its state.
-  [[nodiscard]] virtual bool is_in_snapshots() const = 0;
-};
 
 // One rank's layers. Their weights, caches and activations belong to the ModelParts that it was built with.
 class Model {

@@ -10,6 +10,7 @@ class Mtp final : public DraftHead {
   Mtp(const Config& config, ModelParts& parts, const DecoderSpec& decoder, const MtpSpec& spec,
       const Vocabulary& vocabulary, Activation state, Activation block_input)
       : vocabulary_(vocabulary),
+        layers_(config.integer("num_hidden_layers", 1, kMaxLayers)),
         hidden_(read_hidden(config)),
         epsilon_(read_positive(config, "rms_norm_eps", decoder.epsilon)),
         normalizes_together_(spec.normalizes_together),
@@ -28,7 +29,10 @@ class Mtp final : public DraftHead {
     const auto pre_norm = [&](const std::string& module) -> std::unique_ptr<Connection> {
       return std::make_unique<PreNorm>(norm(module, hidden_), epsilon_, 1);
     };
-    const int layer = config.integer("num_hidden_layers", 1, kMaxLayers);
+    parked_ = &parts.state.declare_ring(kParkedRows - kMostTentativeRows,
+                                        (has_residuals ? kResiduals : 1) * hidden_ * static_cast<int>(sizeof(float)),
+                                        /*spans_pages=*/false);
+    const int layer = layers_;
     const size_t snapshot_before = parts.state.snapshot_bytes();
     to_attention_ = has_residuals ? decoder.to_attention(spec.layer) : pre_norm(spec.layer + "input_layernorm");
     attention_ = decoder.attention(layer, spec.layer);
@@ -39,10 +43,25 @@ class Mtp final : public DraftHead {
     is_in_snapshots_ = parts.state.snapshot_bytes() > snapshot_before;
   }
 
-  Rows run(const Pass& pass, const int32_t* source_rows, bool predicts) const override {
+  [[nodiscard]] Traits traits() const override { return {.name = "MTP layer", .is_in_snapshots = is_in_snapshots_}; }
+
+  void watch(const Pass& pass, int layer, Rows /*residuals*/) const override {
+    if (layer < layers_) return;
+    const Rows states = results(pass);
+    pass.backend.remember(pass.step, parked_->with_fresh(states.data, states.stride));
+  }
+
+  [[nodiscard]] int32_t parked_row(int slot, int position) const override {
+    return static_cast<int32_t>((parked_->in_ring({.slot = slot}, position) - parked_->ring) / (kParkedStride * sizeof(float)));
+  }
+
+  Rows run(const Pass& pass, PassKind kind, const int32_t* source_rows, bool predicts) const override {
+    const Rows sources = kind == PassKind::kMtpFromParked
+                             ? Rows{.data = reinterpret_cast<float*>(parked_->ring), .stride = kParkedStride}
+                             : results(pass);
     const Rows x = block_input_(pass.step);
     const Rows y = block_output_(pass.step);
-    const Rows state = state_projection_ != nullptr ? add_inputs(pass, source_rows) : join_inputs(pass, source_rows);
+    const Rows state = state_projection_ != nullptr ? add_inputs(pass, sources, source_rows) : join_inputs(pass, sources, source_rows);
     to_attention_->advance(pass, {}, state, x);
     attention_->forward(pass, x, y);
     if (!predicts) return {};
@@ -54,17 +73,22 @@ class Mtp final : public DraftHead {
     return x;
   }
 
-  [[nodiscard]] bool is_in_snapshots() const override { return is_in_snapshots_; }
-
  private:
+  // Slots are no whole number of rows apart, so the rings are read as rows that overlap.
+  static constexpr int kParkedStride = 4;
+
+  [[nodiscard]] Rows results(const Pass& pass) const {
+    return state_projection_ != nullptr ? state_(pass.step) : block_input_(pass.step);
+  }
+
   // One residual, from the embedding and the state after the final norm, side by side.
-  Rows join_inputs(const Pass& pass, const int32_t* source_rows) const {
+  Rows join_inputs(const Pass& pass, Rows sources, const int32_t* source_rows) const {
     Backend& backend = pass.backend;
     const Rows joined = inputs_(pass.step);
     const Rows each = block_output_(pass.step);
     vocabulary_.embed(pass, 1, each);
     backend.rms_norm(each, embedding_norm_.get(), epsilon_, joined.columns(0, hidden_));
-    backend.gather(block_input_(pass.step), source_rows, each);
+    backend.gather(sources, source_rows, each);
     backend.rms_norm(each, state_norm_.get(), epsilon_, joined.columns(hidden_, hidden_));
     const Rows state = state_(pass.step).columns(0, hidden_);
     backend.linear(*projection_, joined, state);
@@ -72,7 +96,7 @@ class Mtp final : public DraftHead {
   }
 
   // kResiduals residuals, each from its own earlier self and the embedding.
-  Rows add_inputs(const Pass& pass, const int32_t* source_rows) const {
+  Rows add_inputs(const Pass& pass, Rows sources, const int32_t* source_rows) const {
     Backend& backend = pass.backend;
     const Rows state = state_(pass.step);
     const Rows earlier = inputs_(pass.step);
@@ -81,7 +105,7 @@ class Mtp final : public DraftHead {
     vocabulary_.embed(pass, 1, embedded);
     backend.rms_norm(embedded, embedding_norm_.get(), epsilon_, spare);
     backend.linear(*projection_, spare, embedded);
-    backend.gather(state, source_rows, earlier);
+    backend.gather(sources, source_rows, earlier);
     if (normalizes_together_) backend.rms_norm(earlier, state_norm_.get(), epsilon_, earlier);
     for (int first = 0; first < state.width; first += hidden_) {
       const Rows own = earlier.columns(first, hidden_);
@@ -93,12 +117,14 @@ class Mtp final : public DraftHead {
   }
 
   const Vocabulary& vocabulary_;
+  int layers_;
   int hidden_;
   float epsilon_;
   bool normalizes_together_;
   bool is_in_snapshots_;
   DeviceArray<const float> embedding_norm_;
   DeviceArray<const float> state_norm_;
+  const RecentRows* parked_;
   const Matrix* projection_;
   const Matrix* state_projection_ = nullptr;
   std::unique_ptr<Connection> to_attention_;
@@ -130,12 +156,7 @@ MtpSpec appended_mtp(const Config& config) {
 std::unique_ptr<DraftHead> build_mtp(const Config& config, ModelParts& parts, const DecoderSpec& spec,
                                      const Vocabulary& vocabulary, Activation state, Activation block_input) {
   if (!spec.mtp || !has_mtp(config, parts.weights.checkpoint(), *spec.mtp)) return nullptr;
-  parts.experts.end_model();
-  parts.model_matrices = static_cast<int>(parts.weights.matrices().size());
-  const std::vector<AttentionCost> models_costs = parts.attention_costs;
-  auto head = std::make_unique<Mtp>(config, parts, spec, *spec.mtp, vocabulary, state, block_input);
-  parts.attention_costs = models_costs;
-  return head;
+  return std::make_unique<Mtp>(config, parts, spec, *spec.mtp, vocabulary, state, block_input);
 }
 
 }  // namespace tandem

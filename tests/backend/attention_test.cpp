@@ -407,7 +407,7 @@ TEST_P(AttentionOps, WindowSinksAndSelectedEntriesHoldAcrossChunks) {
     std::vector<int32_t> selected(tokens.size() * kKeep);
     std::vector<double> expected;
     for (size_t i = 0; i < tokens.size(); ++i) {
-      const auto& [id, position, slot, before, after] = tokens[i];
+      const auto& [id, position, slot, before, after, tentative, unsettled] = tokens[i];
       std::vector<const float*> visible;
       for (int p = std::max(0, position - kWindow + 1); p <= position; ++p) visible.push_back(&keys[slot][p * kDim]);
       std::vector<int32_t> chosen((position + 1) / 4);

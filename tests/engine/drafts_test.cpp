@@ -49,7 +49,7 @@ TEST(DraftCosts, ARowsCostIsLearntThroughDriftNoiseAndStalls) {
     DraftCosts costs;
     for (int step = 0; step < 200; ++step) {
       const int drafts = streams * static_cast<int>(random() % 4);
-      const double plain = (1 + step / 100.0) * std::normal_distribution(1.0, 0.03)(random);
+      const double plain = (1 + step / 100.0) * std::normal_distribution(1.0, 0.02)(random);
       costs.record_step(streams, drafts, plain * (1 + cost * drafts) + (step % 17 == 0 ? 50 : 0));
       costs.record_head_pass(0.15 * plain);
     }

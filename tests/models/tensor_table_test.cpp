@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <map>
 #include <numeric>
+#include <ranges>
 #include <set>
 
 #include "checkpoint/dummy.h"
@@ -90,6 +91,12 @@ struct Published {
 
 void PrintTo(const Published& model, std::ostream* stream) { *stream << model.name; }
 
+Config config_of(const Published& published) {
+  const Config config = text_model_config(Config::load(test::outside_data(published.folder) / published.config));
+  if (published.quantization == nullptr) return config;
+  return config.with_section("quantization_config", Config::parse(published.quantization, "test"));
+}
+
 using TensorTable = testing::TestWithParam<Published>;
 
 TEST_P(TensorTable, EveryTensorIsUsedOrIsADraftLayers) {
@@ -97,10 +104,7 @@ TEST_P(TensorTable, EveryTensorIsUsedOrIsADraftLayers) {
   const std::filesystem::path folder = test::outside_data(published.folder);
   if (!exists(folder)) GTEST_SKIP() << folder << " is absent";
   TableCheckpoint checkpoint(folder / published.table);
-  Config config = text_model_config(Config::load(folder / published.config));
-  if (published.quantization != nullptr) {
-    config = config.with_section("quantization_config", Config::parse(published.quantization, "test"));
-  }
+  const Config config = config_of(published);
   ModelParts parts(checkpoint, checkpoint, {});
   const auto model = build_model(config, parts);
 
@@ -130,6 +134,25 @@ TEST_P(TensorTable, EveryTensorIsUsedOrIsADraftLayers) {
   for (const NgramTable& table : parts.ngram_tables) table_bytes += table.file_bytes();
   EXPECT_NEAR(table_bytes, published.table_bytes, 0.01e9);
   EXPECT_EQ(parts.state.page_bytes(), static_cast<size_t>(published.cache_bytes_per_token) * kPageTokens);
+}
+
+TEST_P(TensorTable, ADraftHeadUsesItsTensors) {
+  const Published& published = GetParam();
+  const std::filesystem::path folder = test::outside_data(published.folder);
+  if (!exists(folder)) GTEST_SKIP() << folder << " is absent";
+  TableCheckpoint checkpoint(folder / published.table);
+  const Config config = config_of(published);
+  ModelParts parts(checkpoint, checkpoint, {});
+  parts.wants_draft_head = true;
+  const auto model = build_model(config, parts);
+  const auto is_draft = [&](const std::string& tensor) { return tensor.starts_with(published.drafts); };
+  EXPECT_EQ(model->draft_head() != nullptr, std::ranges::any_of(checkpoint.tensors | std::views::keys, is_draft));
+  for (const std::string& tensor : checkpoint.unused()) {
+    const auto is_named = [&](std::string_view end) { return tensor.ends_with(end); };
+    // The first two are copies of the model's own.
+    constexpr std::array kUnused{"embed_tokens.weight", "shared_head.head.weight", "confidence_head.proj.weight", "bias_vl"};
+    EXPECT_TRUE(!is_draft(tensor) || std::ranges::any_of(kUnused, is_named)) << tensor;
+  }
 }
 
 TEST(RealShapes, Glm45InNvfp4DividesEvenlyOverUpToEightRanks) {

@@ -1,18 +1,20 @@
-"""Each MTP layer agrees with its oracle. A wrong one would show only as slowness."""
+"""Each draft head agrees with its oracle. A wrong one would show only as slowness."""
 
 import json
 import subprocess
 from dataclasses import replace
 from functools import cache
+from itertools import accumulate
 
 import pytest
 import torch
 
 from support.agreement import STRETCH, TOP_LOGPROBS
 from support.draft_heads import HEADS, Headed
+from support.dspark_heads import BLOCK, WithDspark
 from support.gguf_checkpoints import converted_in_f32
 from support.server import BINARY
-from support.setups import CPU, GPU, gpu_with
+from support.setups import CPU, GPU, REFERENCE, gpu_with
 from support.subject import random_tokens
 from support.workloads import CROWD, DECODE, assert_serves_as
 
@@ -32,22 +34,26 @@ def errors_of(ids, logprobs, expected):
 
 
 def worst_median(errors):
-    """Of a stretch, or of the rows that the head made from its own states. Near ties spoil single rows."""
-    return max(errors.unfold(0, STRETCH, 1).median(1).values.max(), errors[-DEPTH:].median())
+    """A near tie spoils a single row, and of those that the head makes from its own states, all after it too."""
+    return max(errors.unfold(0, STRETCH, 1).median(1).values.max(), errors[-DEPTH:].min())
 
 
-def assert_head_agrees(head, model, setup):
-    order = {"tokens": TOKENS, "steps": STEPS, "depth": DEPTH, "top_count": TOP_LOGPROBS}
+def scores_of(model, setup, tokens, steps):
+    order = {"tokens": tokens, "steps": steps, "depth": DEPTH, "top_count": TOP_LOGPROBS}
     command = [BINARY.with_name("draft_scores"), "--model", model, "--max-total-tokens", 512, *setup.flags]
     result = subprocess.run([*map(str, command)], input=json.dumps(order), capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
-    ids, logprobs = torch.tensor(json.loads(result.stdout)).unbind(-1)
+    return torch.tensor(json.loads(result.stdout)).unbind(-1)
+
+
+def assert_head_agrees(head, model, setup):
+    ids, logprobs = scores_of(model, setup, TOKENS, STEPS)
     error = worst_median(errors_of(ids.long(), logprobs, head.predict(TOKENS, sum(STEPS))))
 
-    # Its two faults are the measure, as the model's noise passes through it too.
+    # Two planted faults set the scale: its inputs swapped, and its tokens one late.
     swapped = head.predict(TOKENS, sum(STEPS), swapped=True)
     late = head.predict([TOKENS[0], *TOKENS[:-1]], sum(STEPS))
-    assert error < 0.1 * min(errors_of(ids.long(), logprobs, fault).median() for fault in (swapped, late))
+    assert error < 0.02 * min(errors_of(ids.long(), logprobs, fault).median() for fault in (swapped, late))
 
 
 @pytest.mark.parametrize("setup", [s.param() for s in (CPU.in_ranks(2), GPU, gpu_with(3).in_ranks(2))])
@@ -71,9 +77,41 @@ def test_the_model_says_the_same_with_its_head(subjects, headed, tmp_path, name,
     assert "tokens a step with drafts" in log
 
 
+@pytest.fixture(scope="module")
+def with_dspark(subjects):
+    return cache(lambda name: WithDspark(subjects(name).checkpoint, subjects(name).oracle))
+
+
+@pytest.mark.parametrize("setup", [s.param() for s in (REFERENCE, CPU.in_ranks(2), gpu_with(5))])
+@pytest.mark.parametrize("name", ["v4", "v41"])
+def test_dsparks_scores(with_dspark, tmp_path, name, setup):
+    head, steps = with_dspark(name), [4, 3, 118, 2, 1, 8]
+    ids, logprobs = scores_of(head.checkpoint.write(tmp_path), setup, TOKENS, steps)
+
+    def error(targets, **fault):
+        summaries = head.summaries(TOKENS, targets)
+        expected = torch.cat([head.logprobs(TOKENS, summaries[:end], **fault) for end in accumulate(steps)][1:])
+        return (logprobs - expected.gather(1, ids.long())).square().mean(1).sqrt().view(-1, BLOCK)
+
+    # A block's median, which a near tie in one row does not move. The planted faults set the scale.
+    found = error(head.targets).median(1).values
+    assert found.max() < 0.2 * error(head.targets[::-1]).median()
+    if setup is REFERENCE:
+        assert found[0] < 0.1 * error(head.targets, causal=True)[0].median()
+
+
+@pytest.mark.parametrize("setup", [CPU.chunked(100).param(), gpu_with(5).param()])
+@pytest.mark.parametrize("name", ["v4", "v41"])
+def test_the_model_says_the_same_with_dspark(subjects, with_dspark, tmp_path, name, setup):
+    folder = with_dspark(name).checkpoint.write(tmp_path)
+    log = assert_serves_as(subjects(name), folder, setup=setup, batches=(DECODE, CROWD))
+    assert "from the model's DSpark layers" in log
+    assert "tokens a step with drafts" in log
+
+
 def test_a_head_that_cannot_be_loaded_is_left_out(subjects, headed, tmp_path):
     checkpoint = headed("glm-air").checkpoint
     tensors = {name: t for name, t in checkpoint.tensors.items() if ".2.mlp.experts.3." not in name}
     log = assert_serves_as(subjects("glm-air"), replace(checkpoint, tensors=tensors).write(tmp_path))
-    assert "The MTP layer is not loaded" in log
+    assert "The draft head is not loaded" in log
     assert "model.layers.2.mlp.experts.3." in log

@@ -138,6 +138,11 @@ class CpuBackend final : public Backend {
     for (int index = 0; index < out.count; ++index) std::copy_n(x.row(indices[index]), out.width, out.row(index));
   }
 
+  void gather_and_add(Rows x, const int32_t* indices, Rows out) override {
+    for (int index = 0; index < out.count; ++index)
+      std::transform(out.row(index), out.row(index) + out.width, x.row(indices[index]), out.row(index), std::plus{});
+  }
+
   void transform_heads(const Step& step, std::initializer_list<TransformedHeads> parts) override {
     for (const auto& [transform, x] : parts) cpu::transform_heads(context_, step, transform, x);
   }

@@ -89,6 +89,12 @@ struct Gathered {
   __device__ float operator()(int row, int column) const { return x.row(indices[row])[column]; }
 };
 
+struct GatheredSum {
+  Gathered gathered;
+  Rows own;
+  __device__ float operator()(int row, int column) const { return own.row(row)[column] + gathered(row, column); }
+};
+
 // Grid x runs over rows, and y over the residuals of a row. `out` may be `residual`.
 __global__ void __launch_bounds__(RowNorm::kMostThreads)
     add_and_norm_kernel(Rows x, float scale, Rows gates, Rows residual, const float* weight, float epsilon, Rows out) {
@@ -188,6 +194,10 @@ void gate_and_sum(Queue queue, Rows gates, Rows residuals, Rows out) {
 
 void gather(Queue queue, Rows x, const int32_t* indices, Rows out) {
   map("gathering", queue, out, Gathered{x, indices});
+}
+
+void gather_and_add(Queue queue, Rows x, const int32_t* indices, Rows out) {
+  map("gathering", queue, out, GatheredSum{{x, indices}, out});
 }
 
 Matrix transpose_each(Queue& queue, const Matrix& stack, int rows) {

@@ -51,6 +51,7 @@ void clear(Queue queue, Rows out);
 void copy_words(Queue queue, const Copy* copies, int count);
 void sigmoid_gate(Queue queue, Rows gates, Rows x);
 void gather(Queue queue, Rows x, const int32_t* indices, Rows out);
+void gather_and_add(Queue queue, Rows x, const int32_t* indices, Rows out);
 // Transposes each run of `rows` rows of `stack`, exactly, into a matrix in the scratch memory.
 Matrix transpose_each(Queue& queue, const Matrix& stack, int rows);
 

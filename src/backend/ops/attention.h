@@ -115,6 +115,8 @@ struct Attention {
   int positional_dim = 0;
   Rows positional_queries;  // [tokens, heads * positional_dim]
   Rope output_rope;         // optional, of adjacent pairs: rotates each head of the output by its token's position
+  // Each row has the window of its sequence's last row in the step, and so sees later tokens. Only without entries.
+  bool shares_last_window = false;
 
   [[nodiscard]] TANDEM_INLINE const float* positional_query(int index, int head) const {
     return positional_queries.row(index) + head * positional_dim;
@@ -149,8 +151,9 @@ class VisibleKeys {
         step_(step),
         token_(step.tokens[index]),
         index_(index),
-        in_window_(lesser(attention.window.capacity, token_.position + 1)),
         entries_(attention.entries.entries_at(token_.position)) {
+    if (attention.shares_last_window) token_ = step.tokens[index_ += token_.rows_after];
+    in_window_ = lesser(attention.window.capacity, token_.position + 1);
     if (entries_ > attention.most_entries()) {
       left_out_ = ((entries_ >> attention.block_shift) - attention.max_selected) << attention.block_shift;
       entries_ -= left_out_;

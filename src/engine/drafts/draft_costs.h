@@ -10,7 +10,7 @@ namespace tandem {
 // The median of the latest values.
 class RecentMedian {
  public:
-  static constexpr size_t kCount = 31;
+  static constexpr size_t kCount = 15;
 
   void add(double value) {
     values_.push_back(value);
@@ -72,6 +72,7 @@ class RoundBudget {
     tokens_ += chance;
     time_ += row_cost_;
   }
+  [[nodiscard]] double speed() const { return tokens_ / time_; }
   void add_time(double share) { time_ += share; }
 
  private:

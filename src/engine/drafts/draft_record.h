@@ -55,6 +55,7 @@ struct DraftRecord {
   };
 
   Lookup lookup;
+  int head_position = 0;  // the first that an MTP layer has not seen
   Odds odds{24};
   std::vector<Guess> head_guesses;  // of the latest round, checked or not; the tokens that follow judge them
 };

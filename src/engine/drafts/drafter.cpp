@@ -9,15 +9,15 @@ namespace tandem {
 namespace {
 
 // A head that does not pay still guesses this often, unchecked, so that a change for the better is noticed.
-constexpr int kRoundsBetweenTrials = 48;
+constexpr int kRoundsBetweenTrials = 61;
 
 GuessKind lookup_kind(int match_length) {
   return {GuessKind::kLookup, static_cast<int>(std::bit_width<unsigned>(std::min(match_length, Lookup::kLongMatch)))};
 }
 
-GuessKind head_kind(const Sequence& sequence) {
+GuessKind head_kind(int depth) {
   constexpr int kDeepestLevel = 4;
-  return {GuessKind::kHead, std::min(static_cast<int>(sequence.drafts.size()), kDeepestLevel)};
+  return {GuessKind::kHead, std::min(depth, kDeepestLevel)};
 }
 
 double first_chance(GuessKind kind) {
@@ -28,7 +28,9 @@ double first_chance(GuessKind kind) {
 }  // namespace
 
 Drafter::Drafter(Instance& instance, int most_drafts)
-    : instance_(instance), head_(instance.model().draft_head()), most_drafts_(most_drafts) {}
+    : instance_(instance), most_drafts_(most_drafts) {
+  if (const DraftHead* head = instance.model().draft_head()) head_.emplace(instance, *head);
+}
 
 AfterStep Drafter::after(Batch& batch) {
   return {[this, &batch](int draw, std::span<const uint32_t> allowed) -> const Sample& {
@@ -54,12 +56,27 @@ void Drafter::count(std::span<const SteppedRows> stepped, bool only_streams) {
                : costs_.record_other_step();
 }
 
-// Now and then a round pretends that rows are dearer or cheaper, as only unlike rounds tell what they cost.
-double Drafter::row_cost(int streams) const {
-  const int period = costs_.knows_row(streams) ? 64 : 8;
-  const double cost = costs_.row(streams);
-  if (rounds_ % period != 0) return cost;
-  return rounds_ / period % 2 == 0 ? std::min(cost / 2, 0.4 / streams) : 2 * cost + 0.2 / streams;
+// A factor on the costs. Now and then a round pretends that drafts are dearer or cheaper, as only unlike rounds tell what
+// they cost.
+double Drafter::pretence(int streams) const {
+  const int period = costs_.knows_row(streams) ? 32 : 6;
+  if (rounds_ % period != 0) return 1;
+  const double round_cost = costs_.row(streams) * streams + (head_ ? costs_.head_pass(streams) : 0);
+  return rounds_ / period % 2 == 0 ? std::min(0.7, 0.4 / round_cost) : std::max(1.5, 0.3 / round_cost);
+}
+
+bool Drafter::head_pays(const Sequence& sequence, int room, RoundBudget budget, double pass_cost) const {
+  const double without = budget.speed();
+  double chance = 1;
+  for (int depth = 0; depth < room; ++depth) {
+    const double drafting = depth == 0 || !head_->drafts_in_blocks() ? pass_cost : 0;
+    chance *= chance_of(sequence, head_kind(depth));
+    if (depth > 0 && !budget.is_worth(chance, drafting)) break;
+    budget.add_time(drafting);
+    budget.add_draft(chance);
+  }
+  constexpr double kLeastGain = 0.04;  // of a token in the time of a step
+  return budget.speed() > without + kLeastGain;
 }
 
 void Drafter::follow(std::span<const SteppedRows> stepped, bool only_streams) {
@@ -67,7 +84,9 @@ void Drafter::follow(std::span<const SteppedRows> stepped, bool only_streams) {
   if (most_drafts_ == 0) return;
   ++rounds_;
   const int streams = static_cast<int>(stepped.size());
-  RoundBudget budget(streams, row_cost(streams));
+  const double factor = pretence(streams);
+  const double pass_cost = factor * costs_.head_pass(streams);
+  RoundBudget budget(streams, factor * costs_.row(streams));
   std::vector<Chain> chains;
   for (const SteppedRows& own : stepped) {
     Sequence& sequence = *own.sequence;
@@ -75,16 +94,15 @@ void Drafter::follow(std::span<const SteppedRows> stepped, bool only_streams) {
     judge_guesses(sequence);
     const int room = std::min({most_drafts_, sequence.room_for_drafts(), kSampledRows / streams - 1});
     if (room <= 0) continue;
-    const bool has_head = head_ != nullptr && only_streams;
-    const double by_head = has_head ? chance_of(sequence, head_kind(sequence)) : 0;
+    const int depth = head_ && only_streams ? std::min(room, head_->depth_for(sequence, static_cast<int>(chains.size()))) : 0;
     const int match = sequence.draft_record.lookup.match_length();
-    if (match > 0 && chance_of(sequence, lookup_kind(match)) > by_head) draft_by_lookup(sequence, room, budget);
-    if (!has_head || !sequence.drafts.empty()) continue;
-    if (!budget.is_worth(by_head, costs_.head_pass(streams) / streams) && rounds_ % kRoundsBetweenTrials != 0) continue;
-    // A second draft is made at the position of the sequence's last token, which may have no page yet.
-    chains.push_back({&sequence, sequence.computed % kPageTokens == 0 ? 1 : room});
+    if (match > 0 && (depth == 0 || chance_of(sequence, lookup_kind(match)) > chance_of(sequence, head_kind(0))))
+      draft_by_lookup(sequence, room, budget);
+    if (depth == 0 || !sequence.drafts.empty()) continue;
+    if (rounds_ % kRoundsBetweenTrials == 0 || head_pays(sequence, depth, budget, pass_cost / streams))
+      chains.push_back({&sequence, depth});
   }
-  if (head_ != nullptr) run_head(stepped, std::move(chains), budget);
+  if (head_) run_head(stepped, std::move(chains), budget, pass_cost);
 }
 
 // Every new token judges what a lookup would have said of it, and the head's guess if those before that were right.
@@ -127,46 +145,20 @@ void Drafter::draft_by_lookup(Sequence& sequence, int room, RoundBudget& budget)
   }
 }
 
-// The first pass takes the head over all rows that were kept, and each later one adds a draft to the chains that go on.
-void Drafter::run_head(std::span<const SteppedRows> stepped, std::vector<Chain> chains, RoundBudget& budget) {
-  Batch batch;
-  std::deque<std::vector<int32_t>> following;
-  auto chain = chains.begin();
-  for (const SteppedRows& own : stepped) {
-    Sequence& sequence = *own.sequence;
-    std::vector<int32_t>& tokens = following.emplace_back();
-    for (int row = 0; row < own.kept; ++row) {
-      // A prompt that is only scored has no token after its last. Any will do to fill that row.
-      tokens.push_back(sequence.tokens()[std::min(own.position + row + 1, sequence.length() - 1)]);
-      batch.source_rows.push_back(own.first_row + row);
+void Drafter::run_head(std::span<const SteppedRows> stepped, std::vector<Chain> chains, RoundBudget& budget,
+                       double pass_cost) {
+  for (bool first = true; first || !chains.empty(); first = false) {
+    std::vector<Sequence*> sequences(chains.size());
+    std::ranges::transform(chains, sequences.begin(), &Chain::sequence);
+    const std::span<const Sample> samples = first ? head_->start(stepped, sequences) : head_->go_on(sequences);
+    if (!chains.empty() && (first || !head_->drafts_in_blocks())) {
+      costs_.record_head_pass(head_->seconds());
+      budget.add_time(pass_cost);
     }
-    batch.segments.push_back({tokens, own.position, sequence.slot, sequence.lease.pages()});
-    if (head_->is_in_snapshots()) batch.segments.back().snapshots = sequence.snapshots;
-    if (chain != chains.end() && chain->sequence == &sequence)
-      (chain++)->row = static_cast<int>(batch.source_rows.size()) - 1;
-  }
-
-  const double pass_cost = costs_.head_pass(static_cast<int>(stepped.size()));
-  while (!batch.segments.empty()) {
-    // With the model's own settings and seed, the head tends to draw what the model will.
-    for (const Chain& each : chains) {
-      batch.draws.push_back({each.row, each.sequence->sampling(static_cast<int>(each.sequence->drafts.size()))});
-      batch.draws.back().spec.top_count = 0;
-    }
-    const std::span<const Sample> samples = instance_.run(batch);
-    if (chains.empty()) return;
-    costs_.record_head_pass(instance_.latest_step_seconds());
-    budget.add_time(pass_cost);
-    batch = {};
     std::vector<Chain> going_on;
     for (size_t index = 0; index < chains.size(); ++index) {
-      Chain& each = chains[index];
-      if (!extend(each, samples[index], budget, pass_cost / static_cast<double>(chains.size()))) continue;
-      const Sequence& sequence = *each.sequence;
-      const int position = sequence.computed + static_cast<int>(sequence.drafts.size()) - 1;
-      batch.segments.push_back({std::span(sequence.drafts).last(1), position, sequence.slot, sequence.lease.pages()});
-      batch.source_rows.push_back(std::exchange(each.row, static_cast<int>(going_on.size())));
-      going_on.push_back(each);
+      const double drafting = head_->drafts_in_blocks() ? 0 : pass_cost / static_cast<double>(chains.size());
+      if (extend(chains[index], samples[index], budget, drafting)) going_on.push_back(chains[index]);
     }
     chains = std::move(going_on);
   }
@@ -176,17 +168,18 @@ void Drafter::run_head(std::span<const SteppedRows> stepped, std::vector<Chain> 
 bool Drafter::extend(Chain& chain, const Sample& sample, RoundBudget& budget, double drafting) {
   Sequence& sequence = *chain.sequence;
   if (sample.chosen.token < 0) return false;
+  const int depth = static_cast<int>(sequence.drafts.size());
   const int32_t token = sequence.replay() != nullptr ? replayed_draft(sequence) : sample.chosen.token;
   const float probability = std::exp(sample.chosen.logprob);
-  GuessKind kind = head_kind(sequence);
+  GuessKind kind = head_kind(depth);
   kind.confidence = (probability > 0.3F ? 1 : 0) + (probability > 0.6F ? 1 : 0) + (probability > 0.9F ? 1 : 0);
-  sequence.draft_record.head_guesses.push_back({sequence.length() + static_cast<int>(sequence.drafts.size()), token, kind});
+  sequence.draft_record.head_guesses.push_back({sequence.length() + depth, token, kind});
   chain.chance *= chance_of(sequence, kind);
   if (!budget.is_worth(chain.chance)) return false;
   budget.add_draft(chain.chance);
   sequence.drafts.push_back(token);
-  return std::ssize(sequence.drafts) < chain.room &&
-         budget.is_worth(chain.chance * chance_of(sequence, head_kind(sequence)), drafting);
+  return depth + 1 < chain.room &&
+         budget.is_worth(chain.chance * chance_of(sequence, head_kind(depth + 1)), drafting);
 }
 
 // A wrong draft is the token after the right one, whose experts are as like its neighbours' as a near miss's would be.

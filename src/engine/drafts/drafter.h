@@ -3,8 +3,7 @@
 #include <random>
 
 #include "engine/drafts/draft_costs.h"
-#include "engine/scheduler/scheduler.h"
-#include "engine/startup/instance.h"
+#include "engine/drafts/head_passes.h"
 
 namespace tandem {
 
@@ -24,22 +23,22 @@ class Drafter {
   struct Chain {
     Sequence* sequence;
     int room;
-    int row = 0;        // its last in the head's latest pass
     double chance = 1;  // of its drafts so far
   };
 
   void follow(std::span<const SteppedRows> stepped, bool only_streams);
   void count(std::span<const SteppedRows> stepped, bool only_streams);
-  [[nodiscard]] double row_cost(int streams) const;
+  [[nodiscard]] double pretence(int streams) const;
+  [[nodiscard]] bool head_pays(const Sequence& sequence, int room, RoundBudget budget, double pass_cost) const;
   void judge_guesses(Sequence& sequence);
   [[nodiscard]] double chance_of(const Sequence& sequence, GuessKind kind) const;
   void draft_by_lookup(Sequence& sequence, int room, RoundBudget& budget) const;
-  void run_head(std::span<const SteppedRows> stepped, std::vector<Chain> chains, RoundBudget& budget);
+  void run_head(std::span<const SteppedRows> stepped, std::vector<Chain> chains, RoundBudget& budget, double pass_cost);
   bool extend(Chain& chain, const Sample& sample, RoundBudget& budget, double drafting);
   int32_t replayed_draft(Sequence& sequence);
 
   Instance& instance_;
-  const DraftHead* head_;
+  std::optional<HeadPasses> head_;
   int most_drafts_;
   DraftCosts costs_;
   Odds odds_{200};  // of all sequences, which a new one starts from

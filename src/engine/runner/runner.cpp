@@ -63,15 +63,16 @@ void Runner::record_anew() { ++generation_; }
 void Runner::prepare(const Batch& batch, SplitChoice choice) {
   const StepShape shape(batch);
   Step& step = pass_.step = stage_tokens(batch);
-  of_draft_head_ = batch.is_of_draft_head();
+  kind_ = batch.kind;
+  const bool of_draft_head = kind_ != PassKind::kModel;
   std::ranges::copy(batch.source_rows, staged_source_rows_.get());
   for (NgramTable& table : ngram_tables_) {
-    if (!of_draft_head_ && (!batch.resumes || table.layer() > next_layer_)) table.start_reading(batch.segments);
+    if (!of_draft_head && (!batch.resumes || table.layer() > next_layer_)) table.start_reading(batch.segments);
   }
   stage_draws(batch, 0, shape.draws);
   prefixes_.begin_step(batch.moves, batch.segments, step);
   const int first_expert_layer = batch.resumes ? next_expert_layer_ : 0;
-  pass_.experts.begin_step(shape.experts, choice, of_draft_head_ ? model_expert_layers_ : first_expert_layer);
+  pass_.experts.begin_step(shape.experts, choice, of_draft_head ? model_expert_layers_ : first_expert_layer);
   splits_ = shape.experts.splits();
   recording_key_.reset();
   if (!shape.repeatable) return;
@@ -89,7 +90,7 @@ void Runner::run(const Batch& batch, Stops& stops) {
   const auto update_cache = [&] { pass_.experts.update_cache(); };
   if (recording_key_) {
     backend_.run_repeatable(*recording_key_, issue, update_cache);
-  } else if (splits_ || of_draft_head_) {
+  } else if (splits_ || kind_ != PassKind::kModel) {
     backend_.run([&] {
       issue();
       update_cache();
@@ -208,13 +209,26 @@ void Runner::copy_carried(bool parks) {
   }
 }
 
-void Runner::issue_whole_step(int draws) {
-  if (of_draft_head_) {
-    const size_t rows = pass_.step.count;
-    backend_.copy_words(std::array<Copy, 2>{{{tokens_.get(), staged_tokens_.get(), sizeof(StepToken) * rows},
-                                             {source_rows_.get(), staged_source_rows_.get(), sizeof(int32_t) * rows}}});
-    return issue_draws(model_.draft_head()->run(pass_, source_rows_.get(), draws > 0), draws, nullptr);
+// A block pass leaves its logits in the first rows, so a Markov pass takes the last.
+void Runner::issue_head_pass(int draws) {
+  const DraftHead& head = *model_.draft_head();
+  const int rows = pass_.step.count;
+  backend_.copy_words(std::array<Copy, 2>{{{tokens_.get(), staged_tokens_.get(), sizeof(StepToken) * rows},
+                                           {source_rows_.get(), staged_source_rows_.get(), sizeof(int32_t) * rows}}});
+  if (kind_ != PassKind::kMarkov) {
+    const Rows states = head.run(pass_, kind_, source_rows_.get(), draws > 0);
+    return kind_ == PassKind::kBlock ? model_.vocabulary().score(pass_, states, logits(rows)) : issue_draws(states, draws, nullptr);
   }
+  if (pass_.rank != 0) return;
+  const Rows all = logits(limits_.sampled_rows);
+  const Rows own = all.rows(all.count - rows, rows);
+  head.score_transitions(pass_, own);
+  backend_.gather_and_add(all, source_rows_.get(), own);
+  backend_.sample(own, specs_.get(), samples_.get());
+}
+
+void Runner::issue_whole_step(int draws) {
+  if (kind_ != PassKind::kModel) return issue_head_pass(draws);
   issue_start(false);
   for (int layer = 0; layer < model_.layers(); ++layer) model_.run_layer(pass_, layer);
   issue_draws(model_.finish(pass_), draws, nullptr);

@@ -67,6 +67,7 @@ class Runner {
   void copy_in(void* destination, const void* staged, size_t bytes);
   void copy_carried(bool parks);
   void issue_whole_step(int draws);
+  void issue_head_pass(int draws);
   void run_layers(const Batch& batch, Stops& stops);
 
   Pass pass_;
@@ -74,7 +75,7 @@ class Runner {
   std::set<int> seen_shapes_;
   // Of the current step.
   bool splits_ = false;
-  bool of_draft_head_ = false;
+  PassKind kind_ = PassKind::kModel;
   int model_expert_layers_;
   std::optional<int64_t> recording_key_;
   Backend& backend_;

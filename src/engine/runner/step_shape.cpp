@@ -12,7 +12,7 @@ constexpr int kMostCommonRows = 32;
 
 }  // namespace
 
-StepShape::StepShape(const Batch& batch) : draws(static_cast<int>(batch.draws.size())) {
+StepShape::StepShape(const Batch& batch) : draws(static_cast<int>(batch.draws.size())), kind(batch.kind) {
   int64_t reread_keys = 0;
   bool snapshots_midway = false;
   for (const Segment& segment : batch.segments) {
@@ -30,7 +30,8 @@ StepShape::StepShape(const Batch& batch) : draws(static_cast<int>(batch.draws.si
     snapshots_midway |= std::ranges::any_of(segment.snapshots, [&](const auto& order) { return order.tokens != end; });
   }
   if (experts.tokens > kShortStepRows) experts.decoding.reset();
-  if (batch.is_of_draft_head()) experts.pass = draws > 0 ? ExpertStep::kDraftHead : ExpertStep::kNoExperts;
+  const bool routes = kind == PassKind::kBlock || (kind != PassKind::kMarkov && draws > 0);
+  if (kind != PassKind::kModel) experts.pass = routes ? ExpertStep::kDraftHead : ExpertStep::kNoExperts;
   repeatable = experts.splits() && reread_keys <= kMostRereadKeys && !snapshots_midway;
 }
 

@@ -56,7 +56,7 @@ std::span<const uint32_t> Sequence::allowed() const {
 }
 
 void Sequence::start_at(int position, int known) {
-  computed = position;
+  computed = draft_record.head_position = position;
   unsettled_ = 0;
   snapshot_points = {tokens(), prompt_tokens_, known, request_.sampling.stop_token_ids};
   if (cached_tokens_) return;

@@ -156,8 +156,8 @@ void DeclaredModel::weigh_draft_head(const EngineOptions& options, std::span<con
 std::string DeclaredModel::describe_drafts(const EngineOptions& options) const {
   if (options.most_drafts() == 0) return "Nothing is drafted";
   return fmt::format("Drafts of up to {} tokens come from {}lookups in each request's own text{}", options.most_drafts(),
-                     draft_head() != nullptr ? "the model's MTP layer and from " : "",
-                     head_obstacle_.empty() ? "" : ". The MTP layer is not loaded: " + head_obstacle_);
+                     draft_head() != nullptr ? fmt::format("the model's {} and from ", draft_head()->traits().name) : "",
+                     head_obstacle_.empty() ? "" : ". The draft head is not loaded: " + head_obstacle_);
 }
 
 void DeclaredModel::check(const EngineOptions& options) const {

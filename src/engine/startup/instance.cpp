@@ -151,11 +151,19 @@ void Instance::launch_every_kernel() {
     run({{{std::span(tokens).first(count), 0, 0, pages,
            std::span(snapshots).first(count > kPageTokens ? snapshots.size() : 0)}},
          {{count - 1}}});
-    if (model_.draft_head() == nullptr) continue;
-    run({.segments = {{std::span(tokens).first(count), 0, 0, pages}},
-         .draws = std::vector<Draw>(count == 1 ? 1 : 0),
-         .source_rows = std::vector<int32_t>(count)});
   }
+  const DraftHead* head = model_.draft_head();
+  if (head == nullptr) return;
+  const auto run_head = [&](PassKind kind, size_t rows, size_t draws) {
+    run({.segments = {{std::span(tokens).first(rows), 0, 0, pages}},
+         .draws = std::vector<Draw>(draws),
+         .kind = kind,
+         .source_rows = std::vector<int32_t>(rows)});
+  };
+  const size_t block = head->traits().block;
+  if (block > tokens.size()) return;
+  block > 0 ? run_head(PassKind::kBlock, block, 0) : run_head(PassKind::kMtpFromLatestPass, tokens.size(), 0);
+  run_head(block > 0 ? PassKind::kMarkov : PassKind::kMtpFromParked, 1, 1);
 }
 
 // A load job writes all of an expert's slices from one worker, so the pages must be on their nodes before it runs.

@@ -134,7 +134,7 @@ class Bench {
 
   // The first run does not count. In it graphs are recorded, and the drafter learns its costs.
   DraftedRun time_drafts(int batch, int prompt) {
-    if (instance_.model().draft_head() == nullptr) fail("--acceptance-lengths needs a model with an MTP layer");
+    if (instance_.model().draft_head() == nullptr) fail("--acceptance-lengths needs a model with a draft head");
     Drafter drafter(instance_, most_drafts_);
     std::vector<DraftedRun> runs;
     for (int repeat = 0; repeat <= options_.repeats; ++repeat) {

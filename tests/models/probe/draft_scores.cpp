@@ -1,7 +1,7 @@
 // Usage: draft_scores [flags of serve] < JSON
-// Takes the model and then its draft head over the input's `tokens`, in `steps` of those lengths. After that the head
-// goes on alone for `depth` tokens. For every row but the first step's, prints the head's likeliest tokens as
-// [token, logprob].
+// Takes the model over the input's `tokens`, in `steps` of those lengths, and prints its draft head's likeliest tokens as
+// [token, logprob]. An MTP layer gives them for every row but the first step's, and then goes on alone for `depth` tokens.
+// DSpark gives a block after each step but the first, as if it had drafted the tokens that follow.
 
 #include <future>
 #include <iostream>
@@ -24,23 +24,38 @@ json score(Instance& instance, const json& input) {
   std::iota(pages.begin(), pages.end(), 0);
   json rows = json::array();
   int position = 0;
-  const auto run_head = [&](int count, int first_source) {
-    Batch batch{.segments = {{std::span(tokens).subspan(position + 1, count), position, 0, pages}}};
+  const DraftHead& head = *instance.model().draft_head();
+  const auto run_head = [&](PassKind kind, int first_token, int count, const auto& source_of) {
+    Batch batch{.segments = {{std::span(tokens).subspan(first_token, count), position, 0, pages}}, .kind = kind};
     for (int row = 0; row < count; ++row) {
-      batch.source_rows.push_back(first_source + row);
+      batch.source_rows.push_back(source_of(row));
       if (position > 0) batch.draws.push_back({row, {.top_count = top_count}});
     }
     for (const Sample& sample : instance.run(batch)) {
       json& row = rows.emplace_back();
       for (const TokenLogprob& top : std::span(sample.top, top_count)) row.push_back({top.token, top.logprob});
     }
-    position += count;
   };
+  const DraftHead::Traits traits = head.traits();
   for (const int count : input["steps"]) {
     instance.run({.segments = {Segment::of(tokens, position, count, 0, pages)}});
-    run_head(count, 0);
+    const bool is_first = position == 0;
+    if (traits.block == 0) {
+      run_head(is_first ? PassKind::kMtpFromLatestPass : PassKind::kMtpFromParked, position + 1, count,
+               [&](int row) { return is_first ? row : head.parked_row(0, position + row); });
+    }
+    position += count;
+    if (traits.block == 0 || is_first) continue;
+    std::vector<int32_t> block(traits.block, traits.noise_token);
+    block.front() = tokens[position];
+    instance.run({.segments = {{block, position, 0, pages}}, .kind = PassKind::kBlock});
+    for (int depth = 0; depth < traits.block; ++depth)
+      run_head(PassKind::kMarkov, position + depth, 1, [&](int /*row*/) { return depth; });
   }
-  for (int depth = 0; depth < input["depth"]; ++depth) run_head(1, depth == 0 ? input["steps"].back().get<int>() - 1 : 0);
+  for (int depth = 0; traits.block == 0 && depth < input["depth"]; ++depth, ++position) {
+    run_head(PassKind::kMtpFromLatestPass, position + 1, 1,
+             [&](int /*row*/) { return depth == 0 ? input["steps"].back().get<int>() - 1 : 0; });
+  }
   return rows;
 }
 
