@@ -17,7 +17,6 @@ Json = dict[str, Any]
 
 ROOT = Path(__file__).resolve().parent.parent
 DATA = Path(os.environ.get("TANDEM_TEST_DATA", ROOT.parent / "shared" / "data"))
-NO_DRAFTS = ("--speculative-algorithm", "NONE")  # random weights fall into loops, which a lookup would foresee
 NVFP4 = {"quant_algo": "NVFP4"}
 
 
@@ -71,9 +70,10 @@ def bench(binary: Path, config: Json, *flags: object) -> Json:
 
 
 @contextmanager
-def serve(binary: Path, *flags: object) -> Iterator[tuple[str, int]]:
-    """Gives the URL and the process id of a server with random weights."""
-    command = [str(word) for word in (binary, "serve", "--load-format", "dummy", "--port", 0, *NO_DRAFTS, *flags)]
+def serve(binary: Path, *flags: object, algorithm: str = "NONE") -> Iterator[tuple[str, int]]:
+    """Gives the URL and the process id of a server with random weights. Those fall into loops that a lookup foresees."""
+    drafts = ("--speculative-algorithm", algorithm)
+    command = [str(word) for word in (binary, "serve", "--load-format", "dummy", "--port", 0, *drafts, *flags)]
     with tempfile.NamedTemporaryFile("w") as log, subprocess.Popen(command, stderr=log) as process:
         try:
             while not (ready := re.search(r"curl (http://[^/]+)", Path(log.name).read_text(errors="replace"))):

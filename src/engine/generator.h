@@ -52,6 +52,8 @@ class Constraint {
 struct Replay {
   std::vector<int32_t> output;
   std::vector<double> acceptance;  // of each draft of a round, if those before it were right; later ones are all wrong
+
+  [[nodiscard]] int32_t token(size_t index) const { return output[index % output.size()]; }
 };
 
 struct Request {

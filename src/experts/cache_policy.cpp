@@ -38,6 +38,7 @@ std::vector<CachePolicy::Admission> CachePolicy::end_step(bool may_admit) {
   }
   const int64_t step = step_++;
   std::vector<int> candidates = std::exchange(missed_, {});
+  std::erase_if(candidates, [&](int expert) { return slot_of_[expert] >= 0; });  // it may have come in since
   std::vector<Admission> admissions;
   if (!may_admit || expert_in_.empty()) return admissions;
 

@@ -171,8 +171,9 @@ TEST(SglangFlags, LeaveShortPrefixesToTheFlagsInTheHelp) {
             std::tuple(0.5, 7, 3, 2));
   EXPECT_EQ(std::tuple(settings.tokenizer, settings.chat_template, settings.call_parser, settings.engine.quantization),
             std::tuple("a", "b", "qwen", "fp8"));
+  EXPECT_TRUE(settings.engine.drafts.insists_on_head);
   EXPECT_EQ(settings.idle_flags,
-            (Names{"--speculative-algorithm", "--trust-remote-code", "--attention-backend", "--grammar-backend"}));
+            (Names{"--trust-remote-code", "--attention-backend", "--grammar-backend"}));
 }
 
 }  // namespace

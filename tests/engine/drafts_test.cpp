@@ -13,11 +13,11 @@ TEST(Lookup, FindsTheLongestEarlierMatchAndWhatFollowedIt) {
   std::vector<int32_t> tokens;
   Lookup lookup;
   int long_matches = 0;
-  while (tokens.size() < 1500) {
+  while (tokens.size() < 2500) {
     const size_t from = random() % (tokens.size() + 1);
     for (size_t i = from, end = from + random() % 40; i < std::min(end, tokens.size()); ++i) tokens.push_back(int32_t{tokens[i]});
-    tokens.push_back(static_cast<int32_t>(random() % 60));
-    tokens.resize(tokens.size() - random() % std::min<size_t>(tokens.size() - lookup.seen(), 2));
+    for (int i = 0; i < 12; ++i) tokens.push_back(static_cast<int32_t>(random() % 30));
+    tokens.resize(tokens.size() - random() % std::min<size_t>(tokens.size() - lookup.seen(), 24));
     lookup.extend(tokens);
     const auto match_before = [&](size_t end) {
       const auto earlier = tokens.rend() - static_cast<std::ptrdiff_t>(end);
@@ -53,7 +53,7 @@ TEST(DraftCosts, ARowsCostIsLearntThroughDriftNoiseAndStalls) {
       costs.record_step(streams, drafts, plain * (1 + cost * drafts) + (step % 17 == 0 ? 50 : 0));
       costs.record_head_pass(0.15 * plain);
     }
-    EXPECT_NEAR(costs.row(streams), cost, 0.2 * cost);
+    EXPECT_NEAR(costs.row(streams), cost, (0.03 + 0.1 * cost) / streams);
     EXPECT_NEAR(costs.head_pass(streams), 0.15, 0.02);
   }
 }

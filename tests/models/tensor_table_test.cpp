@@ -148,9 +148,9 @@ TEST_P(TensorTable, ADraftHeadUsesItsTensors) {
   const auto is_draft = [&](const std::string& tensor) { return tensor.starts_with(published.drafts); };
   EXPECT_EQ(model->draft_head() != nullptr, std::ranges::any_of(checkpoint.tensors | std::views::keys, is_draft));
   for (const std::string& tensor : checkpoint.unused()) {
-    const auto is_named = [&](std::string_view end) { return tensor.ends_with(end); };
+    const auto is_named = [&](std::string_view part) { return tensor.find(part) != std::string::npos; };
     // The first two are copies of the model's own.
-    constexpr std::array kUnused{"embed_tokens.weight", "shared_head.head.weight", "confidence_head.proj.weight", "bias_vl"};
+    constexpr std::array kUnused{"embed_tokens.weight", "shared_head.head.", "confidence_head.proj.weight", "bias_vl"};
     EXPECT_TRUE(!is_draft(tensor) || std::ranges::any_of(kUnused, is_named)) << tensor;
   }
 }

@@ -20,7 +20,7 @@ from support.workloads import CROWD, DECODE, assert_serves_as
 
 # The first step only stores attention state. The others pass the window, a page's end and the indexers' budgets.
 STEPS = [117, *[1, 8, 3, 2, 5] * 4]
-DEPTH = 3
+DEPTH = 2
 TOKENS = random_tokens(sum(STEPS) + DEPTH + 1, seed=30)
 
 
@@ -30,16 +30,11 @@ def headed(subjects):
 
 
 def errors_of(ids, logprobs, expected):
-    return (logprobs - expected.logprobs[STEPS[0] :].gather(1, ids)).square().mean(1).sqrt()
+    return (logprobs - expected.logprobs[-len(ids) :].gather(1, ids.long())).square().mean(1).sqrt()
 
 
-def worst_median(errors):
-    """A near tie spoils a single row, and of those that the head makes from its own states, all after it too."""
-    return max(errors.unfold(0, STRETCH, 1).median(1).values.max(), errors[-DEPTH:].min())
-
-
-def scores_of(model, setup, tokens, steps):
-    order = {"tokens": tokens, "steps": steps, "depth": DEPTH, "top_count": TOP_LOGPROBS}
+def scores_of(model, setup, tokens, steps, depth=0):
+    order = {"tokens": tokens, "steps": steps, "depth": depth, "top_count": TOP_LOGPROBS}
     command = [BINARY.with_name("draft_scores"), "--model", model, "--max-total-tokens", 512, *setup.flags]
     result = subprocess.run([*map(str, command)], input=json.dumps(order), capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
@@ -47,13 +42,19 @@ def scores_of(model, setup, tokens, steps):
 
 
 def assert_head_agrees(head, model, setup):
-    ids, logprobs = scores_of(model, setup, TOKENS, STEPS)
-    error = worst_median(errors_of(ids.long(), logprobs, head.predict(TOKENS, sum(STEPS))))
+    """Two planted faults set the scale: its inputs swapped, and its tokens one late."""
+    tokens = TOKENS[: sum(STEPS) + 1]
+    scores = scores_of(model, setup, tokens, STEPS)
+    swapped = head.predict(tokens, sum(STEPS), swapped=True)
+    late = head.predict([tokens[0], *tokens[:-1]], sum(STEPS))
+    limit = 0.02 * min(errors_of(*scores, fault).median() for fault in (swapped, late))
+    errors = errors_of(*scores, head.predict(tokens, sum(STEPS)))
+    assert errors.unfold(0, STRETCH, 1).median(1).values.max() < limit
 
-    # Two planted faults set the scale: its inputs swapped, and its tokens one late.
-    swapped = head.predict(TOKENS, sum(STEPS), swapped=True)
-    late = head.predict([TOKENS[0], *TOKENS[:-1]], sum(STEPS))
-    assert error < 0.02 * min(errors_of(ids.long(), logprobs, fault).median() for fault in (swapped, late))
+    # Going on from its own states, one near tie would spoil all rows after it.
+    texts = (random_tokens(6 + DEPTH + 1, seed) for seed in range(99))
+    tokens = next(text for text in texts if head.predict(text, 6).steady[5:].all())
+    assert errors_of(*scores_of(model, setup, tokens, [4, 2], DEPTH), head.predict(tokens, 6))[-DEPTH:].max() < limit
 
 
 @pytest.mark.parametrize("setup", [s.param() for s in (CPU.in_ranks(2), GPU, gpu_with(3).in_ranks(2))])

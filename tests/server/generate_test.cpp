@@ -65,7 +65,7 @@ TEST_F(Generate, AStopTokenIsInTheIdsButNotInTheText) {
   result["meta_info"].erase("e2e_latency");
   EXPECT_EQ(result, R"({"text": "ok", "output_ids": [111, 107, 33], "meta_info": {
     "id": "mine", "finish_reason": {"type": "stop", "matched": 33}, "prompt_tokens": 3, "completion_tokens": 3,
-    "cached_tokens": 0, "weight_version": "default"}})"_json);
+    "cached_tokens": 0, "spec_verify_ct": 0, "weight_version": "default"}})"_json);
 
   with_params(R"({"no_stop_trim": true})").emit('!', Finish::kStopToken);
   EXPECT_EQ(reply()["text"], "!");

@@ -42,7 +42,7 @@ TEST_F(Web, ThePageTakesNoOtherPathOrMethod) {
 
 TEST_F(Web, LiveReportsTheEngine) {
   model.created = 1234;
-  engine.shown_stats = {.running = 1, .waiting = 2, .used_tokens = 3, .idle_prefix_tokens = 40, .ram_prefix_tokens = 5};
+  engine.shown_stats = {.running = 1, .waiting = 2, .used_tokens = 3, .idle_prefix_tokens = 40, .ram_prefix_tokens = 5, .drafts = {30, 20, 10}};
   engine.shown_activity = {.cpu = "Xeon",
                            .gpu = "H100",
                            .memory = {{.name = "experts", .ram = 600'000'000'000, .gpu = 7}},
@@ -51,6 +51,7 @@ TEST_F(Web, LiveReportsTheEngine) {
   EXPECT_EQ(Json::parse(client.get("/live").body), R"({
     "version": 1, "model": "org/toy", "started": 1234, "cpu": "Xeon", "gpu": "H100", "ranks": 1,
     "running": 1, "waiting": 2, "pool_tokens": 200, "used_tokens": 3, "prefix_tokens": 45,
+    "drafts": {"rounds": 30, "checked": 20, "accepted": 10},
     "memory": [{"name": "experts", "ram": 600000000000, "gpu": 7}],
     "decode": {"steps": 1, "tokens": 2, "seconds": 3.5, "cpu_expert_seconds": 4, "between_seconds": 5,
                "expert_bytes": 6, "missed_bytes": 7, "cpu_bytes": 8, "guesses": 10, "right_guesses": 9,

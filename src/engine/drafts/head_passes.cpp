@@ -46,9 +46,12 @@ std::span<const Sample> HeadPasses::start(std::span<const SteppedRows> stepped, 
   if (drafts_in_blocks()) {
     if (chains.empty()) return {};
     Batch block{.kind = PassKind::kBlock};
-    for (const Sequence* sequence : chains) {
+    for (Sequence* sequence : chains) {
       rows_[sequence] = static_cast<int>(block.segments.size()) * traits_.block;
       tokens_.emplace_back(traits_.block, traits_.noise_token).front() = sequence->tokens().back();
+      // Replayed routing goes by token ids, and so needs the true tokens in place of noise.
+      for (int row = 1; sequence->replay() != nullptr && row < traits_.block; ++row)
+        tokens_.back()[row] = sequence->sampling(row - 1).given_token;
       block.segments.push_back({tokens_.back(), sequence->computed, sequence->slot, sequence->lease.pages()});
     }
     instance_.run(block);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -15,7 +16,7 @@ class Lookup {
   // `tokens` starts with those of the call before.
   void extend(std::span<const int32_t> tokens);
 
-  [[nodiscard]] int seen() const { return static_cast<int>(earlier_.size()); }
+  [[nodiscard]] int seen() const { return static_cast<int>(indexes_[0].earlier.size()); }
   // 0 if there is no match.
   [[nodiscard]] int match_length() const { return length_; }
   // A match that runs into the end of the tokens repeats from there.
@@ -24,9 +25,15 @@ class Lookup {
   }
 
  private:
-  // A hash table of pairs of tokens: the position of each bucket's latest, and for each position the one before.
-  std::vector<int32_t> latest_;
-  std::vector<int32_t> earlier_;
+  // A hash table of the places where each run of `tokens` tokens ends.
+  struct Index {
+    int tokens;
+    std::vector<int32_t> latest;   // by bucket
+    std::vector<int32_t> earlier;  // by position, in the same bucket
+  };
+
+  // Only the latest few places are tried, and a common pair has many. So longer runs have their own index.
+  std::array<Index, 2> indexes_{{{6}, {kLeastMatch}}};
   int next_ = 0;  // the position after the match
   int length_ = 0;
 };

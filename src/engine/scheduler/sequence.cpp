@@ -74,7 +74,7 @@ int Sequence::room_for_drafts() const {
 SampleSpec Sequence::sampling(int ahead) {
   while (std::ssize(next_seeds_) <= ahead) next_seeds_.push_back(seeds_());
   const SamplingParams& sampling = request_.sampling;
-  return {.given_token = request_.replay ? request_.replay->output.at(generated() + ahead) : -1,
+  return {.given_token = request_.replay ? request_.replay->token(generated() + ahead) : -1,
           .temperature = sampling.temperature,
           .top_k = std::max(sampling.top_k, 0),
           .top_p = sampling.top_p,
