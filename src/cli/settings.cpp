@@ -177,6 +177,7 @@ FlagGroup draft_flags(Settings& s) {
               {"--speculative-algorithm NAME",
                "NONE turns drafts off, NGRAM leaves only lookups, and EAGLE, NEXTN or DSPARK loads the head if it fits at all",
                [&](Value v) { choose_drafter(v.text(), drafts); }},
+              {"--speculative-always", "Draft as deeply as allowed, whatever that costs; for testing", [&](Value) { drafts.always = true; }},
               {"--speculative-num-steps N", "The most drafts in a round (default and at most 7)",
                [&](Value v) { drafts.most_tokens = std::min(drafts.most_tokens, v.integer(0)); }},
               {"--speculative-num-draft-tokens N", "The same, but counting the token before them",

@@ -40,7 +40,7 @@ class Engine final : public Generator {
         prefix_folder_(open_prefix_folder(options)),
         instance_(options, open_model(options), [this](const std::string& reason) { report(reason); }),
         scheduler_(instance_.plan(), instance_.info().step_tokens),
-        drafter_(instance_, options.most_drafts()),
+        drafter_(instance_, options),
         thread_([this](const std::stop_token& stop) { serve(stop); }) {}
 
   [[nodiscard]] const ModelInfo& info() const override { return instance_.info(); }

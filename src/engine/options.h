@@ -16,6 +16,7 @@ struct DraftOptions {
   int most_tokens = kMostTentativeRows - 1;  // in a round; 0 turns drafts off
   bool head = true;                          // or else only lookups draft
   bool insists_on_head = false;              // it is loaded if it fits at all
+  bool always = false;  // whatever they cost
 };
 
 // What the user asked for. An empty value leaves the choice to the planner.

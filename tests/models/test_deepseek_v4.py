@@ -88,4 +88,4 @@ def test_variant(subjects, name, setup):
     subject = subjects(name)
     with setup.serve(subject.folder) as server:
         check(server, subject, setup.rounding, PREFILL, SHORT)
-        assert any("draft" in line and "skip" in line for line in server.log.lower().splitlines())
+        assert f"from the model's {'DSpark' if name == 'v4-0731' else 'MTP'} layer" in server.log

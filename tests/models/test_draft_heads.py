@@ -73,7 +73,7 @@ def test_from_llama_cpps_converter(headed, tmp_path, name):
 def test_the_model_says_the_same_with_its_head(subjects, headed, tmp_path, name, setup):
     """These requests' seeds all but decide their tokens. The head draws with them too, and so is mostly right."""
     folder = headed(name).checkpoint.write(tmp_path)
-    log = assert_serves_as(subjects(HEADS[name].case), folder, setup=setup, batches=(DECODE, CROWD))
+    log = assert_serves_as(subjects(HEADS[name].case), folder, "--speculative-always", setup=setup, batches=(DECODE, CROWD))
     assert "from the model's MTP layer" in log
     assert "tokens a step with drafts" in log
 
@@ -105,7 +105,7 @@ def test_dsparks_scores(with_dspark, tmp_path, name, setup):
 @pytest.mark.parametrize("name", ["v4", "v41"])
 def test_the_model_says_the_same_with_dspark(subjects, with_dspark, tmp_path, name, setup):
     folder = with_dspark(name).checkpoint.write(tmp_path)
-    log = assert_serves_as(subjects(name), folder, setup=setup, batches=(DECODE, CROWD))
+    log = assert_serves_as(subjects(name), folder, "--speculative-always", setup=setup, batches=(DECODE, CROWD))
     assert "from the model's DSpark layers" in log
     assert "tokens a step with drafts" in log
 

@@ -12,6 +12,7 @@ from support.setups import CPU, GPU, gpu_with
 from support.subject import random_tokens
 from support.workloads import transcribe
 
+ALWAYS = "--speculative-always"  # or what is drafted would depend on timings
 OFF = ("--speculative-algorithm", "NONE")
 SEED_ALONE_DECIDES = {"temperature": 1e6, "ignore_eos": True}
 
@@ -33,7 +34,7 @@ def foretelling(future, seed):
 @pytest.mark.parametrize("name", ["v4-every-entry", "v41", "flash-next", "glm-flash"])
 def test_drafts_are_taken_back_around_the_edges_of_pages_and_snapshots(subjects, name, setup):
     subject, length = subjects(name), 150
-    with setup.serve(subject.folder, "--speculative-algorithm", "NGRAM") as server:
+    with setup.serve(subject.folder, "--speculative-algorithm", "NGRAM", ALWAYS) as server:
         for seed, padding in enumerate([0, 41, 87]):
             sampling = {"max_new_tokens": length, "sampling_seed": seed, **SEED_ALONE_DECIDES}
             future = generate(server, [0], **sampling)["output_ids"]
@@ -43,8 +44,8 @@ def test_drafts_are_taken_back_around_the_edges_of_pages_and_snapshots(subjects,
             assert_agrees(transcript, expected, subject.case.tolerances[setup.rounding], f"seed {seed}")
         assert ask(server, subject, setup, [transcript.tokens[:290] + random_tokens(20, seed=9)], 256)[1] == [256]
         metrics = server.metrics()
-    assert metrics['tandem:drafts_total,outcome="accepted"'] > 40
-    assert metrics['tandem:drafts_total,outcome="rejected"'] > 20
+    assert metrics['tandem:drafts_total,outcome="accepted"'] > 150
+    assert metrics['tandem:drafts_total,outcome="rejected"'] > 150
 
 
 @pytest.mark.parametrize("setup", [CPU.param(), GPU.param()])
@@ -61,7 +62,7 @@ def test_drafts_are_taken_back_around_the_edges_of_pages_and_snapshots(subjects,
 def test_a_seed_gives_the_same_text(subjects, setup, sampling):
     sampling = {"max_new_tokens": 60, "logit_bias": {"10": 30, "11": 30, "12": 27}, "ignore_eos": "regex" not in sampling} | sampling
     replies = []
-    for flags in ((), OFF):
+    for flags in ((ALWAYS,), OFF):
         with setup.serve(subjects("llama").folder, *flags) as server:
             replies.append([generate(server, [10, 11] * 20, sampling_seed=seed, **sampling) for seed in range(6)])
     drafted, plain = ([reply["output_ids"] for reply in each] for each in replies)
@@ -91,7 +92,7 @@ def test_sampled_tokens_keep_their_distribution(subjects):
         chances[output] = torch.stack(steps).prod().item()
 
     sampling = {"max_new_tokens": 3, "temperature": 1, "logit_bias": {"10": bias[0].item(), "11": bias[1].item()}}
-    with CPU.serve(subject.folder) as server:
+    with CPU.serve(subject.folder, ALWAYS) as server:
         outputs = [tuple(generate(server, prompt, sampling_seed=s, **sampling)["output_ids"]) for s in range(requests)]
         assert server.metrics()['tandem:drafts_total,outcome="accepted"'] > requests / 4
     limit = 24.3  # of seven degrees of freedom, passed once in a thousand

@@ -108,7 +108,7 @@ class Headed:
             inputs = self._inputs(embeddings[tokens[1 : states.shape[1] + 1]][None], states, swapped)
             own, found = self._run(self.donor, tokens[: states.shape[1]], partial(self._feed, inputs))
             if states.shape[1] == len(tokens) - 1:
-                return Prediction(found.logits, found.steady & functional.pad(steady, (0, len(found.steady) - known)))
+                return Prediction(found.logits, found.steady & functional.pad(steady, (0, len(found.steady) - known), value=True))
             states = torch.cat([states, own[:, -1:]], 1)
 
     def _run(self, oracle: Oracle, tokens: list[int], *changes: Change) -> tuple[torch.Tensor, Prediction]:

@@ -27,8 +27,8 @@ double first_chance(GuessKind kind) {
 
 }  // namespace
 
-Drafter::Drafter(Instance& instance, int most_drafts)
-    : instance_(instance), most_drafts_(most_drafts) {
+Drafter::Drafter(Instance& instance, const EngineOptions& options)
+    : instance_(instance), most_drafts_(options.most_drafts()), always_(options.drafts.always) {
   if (const DraftHead* head = instance.model().draft_head()) head_.emplace(instance, *head);
 }
 
@@ -84,7 +84,7 @@ void Drafter::follow(std::span<const SteppedRows> stepped, bool only_streams) {
   if (most_drafts_ == 0) return;
   ++rounds_;
   const int streams = static_cast<int>(stepped.size());
-  const double factor = pretence(streams);
+  const double factor = always_ ? 0 : pretence(streams);
   const double pass_cost = factor * costs_.head_pass(streams);
   RoundBudget budget(streams, factor * costs_.row(streams));
   std::vector<Chain> chains;
@@ -99,7 +99,7 @@ void Drafter::follow(std::span<const SteppedRows> stepped, bool only_streams) {
     if (match > 0 && (depth == 0 || chance_of(sequence, lookup_kind(match)) > chance_of(sequence, head_kind(0))))
       draft_by_lookup(sequence, room, budget);
     if (depth == 0 || !sequence.drafts.empty()) continue;
-    if (rounds_ % kRoundsBetweenTrials == 0 || head_pays(sequence, depth, budget, pass_cost / streams))
+    if (always_ || rounds_ % kRoundsBetweenTrials == 0 || head_pays(sequence, depth, budget, pass_cost / streams))
       chains.push_back({&sequence, depth});
   }
   if (head_) run_head(stepped, std::move(chains), budget, pass_cost);

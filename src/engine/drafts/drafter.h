@@ -12,7 +12,7 @@ namespace tandem {
 class Drafter {
  public:
   // The instance must outlive it.
-  Drafter(Instance& instance, int most_drafts);
+  Drafter(Instance& instance, const EngineOptions& options);
 
   // For Scheduler::complete(), once `batch` has run.
   AfterStep after(Batch& batch);
@@ -40,6 +40,7 @@ class Drafter {
   Instance& instance_;
   std::optional<HeadPasses> head_;
   int most_drafts_;
+  bool always_;
   DraftCosts costs_;
   Odds odds_{200};  // of all sequences, which a new one starts from
   DraftTotals totals_;

@@ -86,7 +86,7 @@ ModelSources open_model(const EngineOptions& options) {
 
 DeclaredModel::DeclaredModel(const EngineOptions& options, const ModelSources& sources,
                              std::span<const Workers> workers, const ForcedRouting& routing)
-    : sources_(sources), config_(with_overrides(sources.config, options.config_overrides)) {
+    : sources_(sources), config_(with_overrides(sources.config, options.config_overrides)), most_drafts_(options.most_drafts()) {
   if (sources.weights->container() == Container::kConverted) {
     fail("{} holds converted experts; pass it as --kt-weight-path, and the model that it was made from as --model",
          sources.weights->location());
@@ -153,9 +153,9 @@ void DeclaredModel::weigh_draft_head(const EngineOptions& options, std::span<con
   without_head_.clear();
 }
 
-std::string DeclaredModel::describe_drafts(const EngineOptions& options) const {
-  if (options.most_drafts() == 0) return "Nothing is drafted";
-  return fmt::format("Drafts of up to {} tokens come from {}lookups in each request's own text{}", options.most_drafts(),
+std::string DeclaredModel::describe_drafts() const {
+  if (most_drafts_ == 0) return "Nothing is drafted";
+  return fmt::format("Drafts of up to {} tokens come from {}lookups in each request's own text{}", most_drafts_,
                      draft_head() != nullptr ? fmt::format("the model's {} and from ", draft_head()->traits().name) : "",
                      head_obstacle_.empty() ? "" : ". The draft head is not loaded: " + head_obstacle_);
 }

@@ -53,7 +53,7 @@ class DeclaredModel {
   // Drops the draft head if its memory is better spent on the model. Call it before anything refers to by_rank().
   void weigh_draft_head(const EngineOptions& options, std::span<const MemoryOnHand> on_hand);
   // A sentence for the log and the plan.
-  [[nodiscard]] std::string describe_drafts(const EngineOptions& options) const;
+  [[nodiscard]] std::string describe_drafts() const;
   [[nodiscard]] const DraftHead* draft_head() const { return by_rank_.front().model->draft_head(); }
 
   [[nodiscard]] const Config& config() const { return config_; }
@@ -77,6 +77,7 @@ class DeclaredModel {
   std::vector<RankModel> by_rank_;
   std::vector<RankModel> without_head_;  // until the head has been weighed
   std::string head_obstacle_;
+  int most_drafts_;
 };
 
 // A list for messages, such as "FP8, MXFP4".

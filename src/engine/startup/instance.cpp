@@ -55,7 +55,7 @@ Instance::Instance(const EngineOptions& options, ModelSources sources, FatalHand
 void Instance::allocate(const EngineOptions& options) {
   const std::vector<MemoryOnHand> on_hand = hardware_.memory_on_hand();
   model_.weigh_draft_head(options, on_hand);
-  log::info("{}", model_.describe_drafts(options));
+  log::info("{}", model_.describe_drafts());
   const Demand demand = model_.demand(options, on_hand);
   const std::vector<MemoryPlan> plans = plan_ranks(options, demand.needs, on_hand);
   plan_ = total_of(plans);

@@ -23,7 +23,7 @@ class Bench {
       : options_(options),
         trace_(options.trace ? std::optional(RoutingTrace(*options.trace)) : std::nullopt),
         decode_steps_(trace_ && options.decode_tokens > 0 ? trace_->tokens() : options.decode_tokens),
-        most_drafts_(engine.most_drafts()),
+        engine_(engine),
         sequences_(decode_steps_ > 0 ? std::ranges::max(options.batch_sizes) : 1),
         length_(int64_t{std::ranges::max(options.prompt_tokens)} + std::max(decode_steps_, kCheckedSteps) + (options.acceptance.empty() ? 0 : 1)),
         instance_(sized(engine), sources(engine), exit_on_fault, routing()) {
@@ -135,7 +135,7 @@ class Bench {
   // The first run does not count. In it graphs are recorded, and the drafter learns its costs.
   DraftedRun time_drafts(int batch, int prompt) {
     if (instance_.model().draft_head() == nullptr) fail("--acceptance-lengths needs a model with a draft head");
-    Drafter drafter(instance_, most_drafts_);
+    Drafter drafter(instance_, engine_);
     std::vector<DraftedRun> runs;
     for (int repeat = 0; repeat <= options_.repeats; ++repeat) {
       if (trace_) on_caches(&ExpertCache::clear);
@@ -174,7 +174,7 @@ class Bench {
   const BenchOptions& options_;
   std::optional<RoutingTrace> trace_;
   int decode_steps_;
-  int most_drafts_;
+  const EngineOptions& engine_;
   int sequences_;
   int64_t length_;
   Instance instance_;

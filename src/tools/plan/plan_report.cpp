@@ -209,6 +209,7 @@ std::string plan_as_text(const PlanReport& report) {
     text += fmt::format("  {} of experts, as {}\n", log::bytes(bytes), names_of(experts_of(report).formats()));
   if (const auto bytes = static_cast<uint64_t>(model.table_bytes()); bytes > 0)
     text += fmt::format("  {} of n-gram tables, which stay in their files and need an SSD\n", log::bytes(bytes));
+  text += fmt::format("  {}. The speeds below are without drafts.\n", printable(model.describe_drafts()));
   text += "\n" + machine_text(report);
   if (!report.forecast.refusal) text += "\n" + memory_text(report) + "\n" + speed_text(report);
   text += "\n" + changes_text(report);
@@ -225,6 +226,7 @@ std::string plan_as_json(const PlanReport& report) {
             {"expert_bytes", report.forecaster.expert_bytes()},
             {"expert_formats", names_of(experts_of(report).formats())},
             {"table_bytes", static_cast<uint64_t>(report.forecaster.model().table_bytes())},
+            {"draft_head", report.forecaster.model().draft_head() != nullptr},
             {"ranks", ranks_of(report)},
             {"machine", machine_json(report)}};
   json.update(forecast_json(report.forecast));

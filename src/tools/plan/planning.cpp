@@ -97,7 +97,6 @@ void print_plan(Candidate& candidate, const MachineFigures& machine, const PlanO
     notes.push_back(fmt::format("No GPU is used: {}. --gpu-memory describes one", gpu_obstacle().value_or("")));
   const Forecaster forecaster(engine, sources, machine);
   const Forecast forecast = forecaster.on(machine);
-  if (engine.most_drafts() > 0) notes.push_back(forecaster.model().describe_drafts(engine) + ". The speeds are without drafts");
   if (!forecast.refusal)
     std::ranges::move(lowered_limits(engine, forecast.plan, forecast.step_tokens), std::back_inserter(notes));
   if (forecast.plan.experts_turned_away > 0)
