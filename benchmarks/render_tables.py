@@ -56,6 +56,8 @@ READ_RATE = [Column("GB/s", "figures.gb_per_s", WHOLE), Column("Of RAM's ceiling
 WORK, MODEL = Column("Work", "name"), Column("Model", "name")
 PLACED_MODEL, PROMPT = Column("Model, and experts", "name"), Column("Prompt tokens", "figures.prompt_tokens", WHOLE)
 
+WITH_DRAFTS = [SPEED, Column("Without", "figures.plain_tokens_per_s", speed), Column("Times as fast", "figures.of_plain", HUNDREDTHS)]
+
 TABLES = {
     "decode": [
         Column("Experts, and routing", "name"),
@@ -70,6 +72,8 @@ TABLES = {
         Column("Guesses", "figures.guesses", WHOLE),
         Column("Right", "figures.right_share", PERCENT),
     ],
+    "drafts": [PLACED_MODEL, LAYERS, *WITH_DRAFTS, Column("Drafts a round", "figures.drafts_per_round", TENTHS)],
+    "lookups": [Column("Model, and text", "name"), *WITH_DRAFTS],
     "prefill": [Column("Prompt tokens", "name"), *BESIDE_PEER],
     "first_token": [Column("Prompt tokens", "name"), Column("First token, ms", "figures.milliseconds", WHOLE)],
     "long_prefill": [PLACED_MODEL, LAYERS, PROMPT, *BESIDE_PEER],

@@ -7,10 +7,13 @@ import sys
 import pytest
 
 import decode_rows
+import draft_rows
 import expert_kernels
+import family_rows
 import format_kernels
 import guess_accuracy
 import long_prompt_rows
+import lookup_speed
 import plan_accuracy
 import schema_speed
 import speed_runs
@@ -21,6 +24,7 @@ from results import RESULTS, read_rows
 
 SPEEDS = {"tokens": 8, "seconds": 0.25, "tokens_per_s": 80, "floor_tokens_per_s": 160, "hit_share": 0.25}
 CPU_EXPERTS = {"cpu_expert_seconds": 0.064, "cpu_expert_bytes_per_s": 90e9}
+DRAFTS = {"with_drafts": {"tokens_per_s": 120, "drafts_per_round": 2, "tokens_per_round": 2.5}}
 REPORT = {
     "cpu": "CPU",
     "gpu": "GPU",
@@ -29,7 +33,7 @@ REPORT = {
     "peak_ram_bytes": 2e9,
     "planned_ram_bytes": 3e9,
     "rows": [
-        {"work": work, "prompt_tokens": 8 << doublings, "batch": batch, **SPEEDS, **CPU_EXPERTS}
+        {"work": work, "prompt_tokens": 8 << doublings, "batch": batch, **SPEEDS, **CPU_EXPERTS, **DRAFTS}
         for work in ("prefill", "decode")
         for doublings in range(15)
         for batch in (1, *decode_rows.STREAMS)
@@ -55,6 +59,12 @@ def run(monkeypatch, tmp_path):
     monkeypatch.setattr(tandem_runs, "output_of", lambda _: json.dumps(REPORT))
     for script in (speed_table, speed_runs, long_prompt_rows, expert_kernels, schema_speed, plan_accuracy):
         monkeypatch.setattr(script, "read_config", lambda _: CONFIG)
+    for script in (family_rows, draft_rows):
+        monkeypatch.setattr(script, "read_config", lambda _: {"text_config": dict(CONFIG)})
+    monkeypatch.setattr(family_rows, "write_qwen35", lambda *_: None)
+    monkeypatch.setattr(family_rows, "fill_with_noise", lambda _: None)
+    monkeypatch.setattr(lookup_speed, "serve", lambda *_, algorithm: contextlib.nullcontext((algorithm, 0)))
+    monkeypatch.setattr(lookup_speed, "decode_speed", lambda algorithm, _: 20 if algorithm == "NONE" else 50)
     monkeypatch.setattr(long_prompt_rows, "flash_seconds", lambda *_: {"flash": 0.2, "cudnn": 0.1})
     monkeypatch.setattr(long_prompt_rows, "measure_sharing", lambda *_: SHARING)
     speeds = dict(zip(decode_rows.SAMPLINGS, (200, 198, 190), strict=True))
@@ -85,6 +95,7 @@ def test_the_scripts_can_measure_every_kept_row_again(run):
     for kind in ("BF16", "Q4_K_M"):
         run(speed_table, "--rows", "cpu_long_prompt", "--gguf", f"granite-3.1-1b-a400m-{kind}.gguf")
     run(guess_accuracy, "folder", "granite-3.1-1b-a400m")
+    run(lookup_speed, "folder", "granite-3.1-1b-a400m")
     rows = run(schema_speed, "tokenizer")
 
     kept = {(row.table, row.name): row for row in read_rows(RESULTS)}
@@ -96,6 +107,8 @@ def test_the_scripts_can_measure_every_kept_row_again(run):
         assert (row.routing, row.commit, row.ceilings) == (kept[key].routing, "abcdef0", {"ram": 100, "gpu": 3000})
         assert any(column.cell(row) for column in TABLES[row.table] if column.key.startswith("figures")), key
     assert rows["schemas", "All on the GPU, free strings"].figures["cost"] == pytest.approx(0.1)
+    assert rows["drafts", "DeepSeek-V4-Flash, none on the GPU"].figures["of_plain"] == 1.5
+    assert rows["lookups", "granite-3.1-1b-a400m, prose"].figures["of_plain"] == 2.5
     assert rows["sampling", "Top-k 40 and top-p 0.95"].figures["cost"] == pytest.approx(0.01)
     assert rows["plan_memory", "DeepSeek-V4-Flash, RAM"].figures["gb_error"] == pytest.approx(0.1)
     assert rows["kernels_in_decode", "DeepSeek-V4-Flash, MXFP4"].figures == {"gb_per_s": 90, "of_ram": 0.9}

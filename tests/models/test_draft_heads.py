@@ -35,7 +35,7 @@ def errors_of(ids, logprobs, expected):
 
 def scores_of(model, setup, tokens, steps, depth=0):
     order = {"tokens": tokens, "steps": steps, "depth": depth, "top_count": TOP_LOGPROBS}
-    command = [BINARY.with_name("draft_scores"), "--model", model, "--max-total-tokens", 512, *setup.flags]
+    command = [BINARY.with_name("draft_scores"), "--model", model, "--max-total-tokens", 512, "--speculative-always", *setup.flags]
     result = subprocess.run([*map(str, command)], input=json.dumps(order), capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
     return torch.tensor(json.loads(result.stdout)).unbind(-1)

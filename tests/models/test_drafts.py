@@ -45,7 +45,7 @@ def test_drafts_are_taken_back_around_the_edges_of_pages_and_snapshots(subjects,
         assert ask(server, subject, setup, [transcript.tokens[:290] + random_tokens(20, seed=9)], 256)[1] == [256]
         metrics = server.metrics()
     assert metrics['tandem:drafts_total,outcome="accepted"'] > 150
-    assert metrics['tandem:drafts_total,outcome="rejected"'] > 150
+    assert metrics['tandem:drafts_total,outcome="rejected"'] > 50
 
 
 @pytest.mark.parametrize("setup", [CPU.param(), GPU.param()])

@@ -145,3 +145,13 @@ def test_what_serve_would_refuse_in_the_files_is_an_error(subjects, tmp_path):
     assert "contradicts" in run("plan", "--model", subjects("v4").folder, "--kt-method", "FP8").stderr
     result = run("plan", "--model", write_config(tmp_path, {"architectures": ["Unheard"]}))
     assert (result.returncode, result.stdout, result.stderr.count("\n")) == (1, "", 1)
+
+
+def test_a_draft_head_is_planned_where_it_pays_or_is_asked_for(subjects):
+    folder = subjects("v4").folder
+    offloading = (*SERVER, "--kt-gpu-experts-ratio", 0.5)
+    whole, without = plan(folder, *SERVER), plan(folder, *SERVER, "--speculative-algorithm", "NGRAM")
+    assert (whole["draft_head"], without["draft_head"]) == (True, False)
+    assert whole["gpu_experts"] == without["gpu_experts"] + 256
+    assert not plan(folder, *offloading)["draft_head"]
+    assert plan(folder, *offloading, "--speculative-algorithm", "NEXTN")["draft_head"]

@@ -126,9 +126,9 @@ std::vector<RankModel> DeclaredModel::declare(const EngineOptions& options, std:
   return by_rank;
 }
 
-// Drafts gain a tenth or so where most experts miss, and a cache that is a fifth smaller loses about as much.
+// Where a GPU leaves experts in RAM, a head takes room from the cache, and each of its drafts brings more misses.
 void DeclaredModel::weigh_draft_head(const EngineOptions& options, std::span<const MemoryOnHand> on_hand) {
-  constexpr double kLeastShareKept = 0.8;
+  constexpr double kLeastContextKept = 0.8;
   if (draft_head() == nullptr) return;
   const auto try_plan = [&]() -> std::optional<MemoryPlan> {
     try {
@@ -140,13 +140,12 @@ void DeclaredModel::weigh_draft_head(const EngineOptions& options, std::span<con
   const std::optional<MemoryPlan> with = try_plan();
   std::swap(by_rank_, without_head_);
   const std::optional<MemoryPlan> without = try_plan();
-  const auto on_gpu = [](const MemoryPlan& plan) { return plan.gpu_only_experts + plan.cache_slots; };
   if (!with) {
     head_obstacle_ = "it does not fit in memory";
-  } else if (!options.drafts.insists_on_head && without &&
-             (on_gpu(*with) < kLeastShareKept * on_gpu(*without) ||
-              with->context_length < kLeastShareKept * without->context_length)) {
-    head_obstacle_ = "its memory would cost more than it gains; --speculative-algorithm NEXTN loads it all the same";
+  } else if (!options.drafts.insists_on_head && !options.drafts.always &&
+             ((on_hand[0].gpu_free && with->ram_expert_bytes > 0) ||
+              (without && with->context_length < kLeastContextKept * without->context_length))) {
+    head_obstacle_ = "it would cost more than it gains here; --speculative-algorithm NEXTN loads it all the same";
   } else {
     std::swap(by_rank_, without_head_);
   }
