@@ -64,12 +64,16 @@ def qwen35_q4_k(runs: Runs) -> None:
     name, model = "Qwen3.5-122B, Q4_K", runs.folder / "qwen35.gguf"
     runs.remove_peer_models()
     write_qwen35(CUTS["qwen35"].config()["text_config"], model)
-    report = bench_path(runs.options.tandem, model, *QUARTER, "--repeats", runs.options.repeats, "--prompt-tokens", 512, SHORT)
+    report = bench_path(
+        runs.options.tandem, model, *QUARTER, "--repeats", runs.options.repeats, "--prompt-tokens", 512, SHORT
+    )
     runs.keep({"model": model.name, "tandem": report})
     peer = partial(runs.peer_on, model, *PEER_QUARTER)
     runs.record("family_decode", name, report, DECODE, fastest(peer("-rtr", r, "-p", 0, "-n", 128) for r in (0, 1)))
     uploads = ("-cuda", "offload-batch-size=8")
-    runs.record("family_prefill", name, report, PREFILL, fastest(peer(*f, "-p", 512, "-n", 0) for f in (uploads, ("-rtr", 1))))
+    runs.record(
+        "family_prefill", name, report, PREFILL, fastest(peer(*f, "-p", 512, "-n", 0) for f in (uploads, ("-rtr", 1)))
+    )
     long_name = f"{name}, 25% on the GPU"
     runs.record("long_prefill", long_name, report, ("prefill", SHORT), peer("-p", SHORT, "-n", 0), prompt_tokens=SHORT)
 
@@ -88,7 +92,9 @@ def cold_table(runs: Runs) -> None:
     if not file.exists():
         fill_with_noise(file)
     for cut in (CUTS["flash_next"], CUTS["v41"]):
-        warm, cold = (runs.other_model(cut.name, cut.config(), *QUARTER, *flags) for flags in ((), ("--table-file", file)))
+        warm, cold = (
+            runs.other_model(cut.name, cut.config(), *QUARTER, *flags) for flags in ((), ("--table-file", file))
+        )
         kept = row_of(cold, *DECODE)["tokens_per_s"] / row_of(warm, *DECODE)["tokens_per_s"]
         prefill = row_of(cold, *PREFILL)["tokens_per_s"]
         runs.record("cold_table", cut.name, cold, layers=cut.layers, cost=1 - kept, prefill_tokens_per_s=prefill)

@@ -63,7 +63,9 @@ def list_tensors(config: Json) -> Iterator[Tensor]:
     for layer in range(config["num_hidden_layers"]):
         block = f"blk.{layer}."
         yield from (constant(f"{block}{name}_norm", hidden) for name in ("attn", "post_attention"))
-        yield from (linear_attention if (layer + 1) % config["full_attention_interval"] else full_attention)(block, config)
+        yield from (linear_attention if (layer + 1) % config["full_attention_interval"] else full_attention)(
+            block, config
+        )
         yield matrix(block + "ffn_gate_inp", hidden, experts, kind="F32")
         yield matrix(block + "ffn_gate_inp_shexp", hidden, kind="F32")
         for part, shape in (("gate", (hidden, width)), ("up", (hidden, width)), ("down", (width, hidden))):

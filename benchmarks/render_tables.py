@@ -56,7 +56,11 @@ READ_RATE = [Column("GB/s", "figures.gb_per_s", WHOLE), Column("Of RAM's ceiling
 WORK, MODEL = Column("Work", "name"), Column("Model", "name")
 PLACED_MODEL, PROMPT = Column("Model, and experts", "name"), Column("Prompt tokens", "figures.prompt_tokens", WHOLE)
 
-WITH_DRAFTS = [SPEED, Column("Without", "figures.plain_tokens_per_s", speed), Column("Times as fast", "figures.of_plain", HUNDREDTHS)]
+WITH_DRAFTS = [
+    SPEED,
+    Column("Without", "figures.plain_tokens_per_s", speed),
+    Column("Times as fast", "figures.of_plain", HUNDREDTHS),
+]
 
 TABLES = {
     "decode": [

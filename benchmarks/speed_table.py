@@ -166,7 +166,9 @@ OWN_ROWS: list[Callable[[Runs], None]] = [
     minimax,
     minimax_q4_k,
 ]
-GPU_ROWS = {row.__name__: row for row in OWN_ROWS + decode_rows.ROWS + long_prompt_rows.ROWS + draft_rows.ROWS} | family_rows.ROWS
+GPU_ROWS = {
+    row.__name__: row for row in OWN_ROWS + decode_rows.ROWS + long_prompt_rows.ROWS + draft_rows.ROWS
+} | family_rows.ROWS
 ROWS = GPU_ROWS | {row.__name__: row for row in (cpu_only, cpu_long_prompt)}
 
 
@@ -180,7 +182,9 @@ def main() -> None:
     parser.add_argument("--minimax-config", type=Path, default=DATA / "minimax-m2" / "config.json")
     parser.add_argument("--glm-config", type=Path, default=DATA / "glm-4.5" / "config.reconstructed.json")
     parser.add_argument("--gguf", type=Path, help="a small real model, for cpu_long_prompt")
-    parser.add_argument("--table-file", type=Path, default=Path("table.bin"), help="for cold_table; made if absent, 20 GB")
+    parser.add_argument(
+        "--table-file", type=Path, default=Path("table.bin"), help="for cold_table; made if absent, 20 GB"
+    )
     parser.add_argument("--work-dir", type=Path, help="for the peer's model, which takes 44 GB")
     parser.add_argument("--json", type=Path, help="a file for both programs' full reports")
     add_tandem_arguments(parser)

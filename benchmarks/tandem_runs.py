@@ -71,7 +71,7 @@ def bench(binary: Path, config: Json, *flags: object) -> Json:
 
 @contextmanager
 def serve(binary: Path, *flags: object, algorithm: str = "NONE") -> Iterator[tuple[str, int]]:
-    """Gives the URL and the process id of a server with random weights. Those fall into loops that a lookup foresees."""
+    """Gives the URL and process id of a server with random weights. Drafts are off, as those fall into loops."""
     drafts = ("--speculative-algorithm", algorithm)
     command = [str(word) for word in (binary, "serve", "--load-format", "dummy", "--port", 0, *drafts, *flags)]
     with tempfile.NamedTemporaryFile("w") as log, subprocess.Popen(command, stderr=log) as process:

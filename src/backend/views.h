@@ -154,8 +154,9 @@ struct RecentRows {
   [[nodiscard]] TANDEM_INLINE int ring_rows() const { return capacity + slack; }
   template <class T>
   [[nodiscard]] RecentRows with_fresh(T* rows, size_t stride) const {
-    return {ring,           slot_bytes, capacity, row_bytes, reinterpret_cast<std::byte*>(rows), stride * sizeof(T),
-            snapshot_offset, slack};
+    return {
+        ring, slot_bytes, capacity, row_bytes, reinterpret_cast<std::byte*>(rows), stride * sizeof(T), snapshot_offset,
+        slack};
   }
   [[nodiscard]] TANDEM_INLINE std::byte* in_ring(const StepToken& token, int position) const {
     return ring + token.slot * slot_bytes + static_cast<size_t>(position % ring_rows()) * row_bytes;

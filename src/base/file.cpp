@@ -35,7 +35,8 @@ void require_version(const std::string& path, const FileVersion& version) {
 }
 
 File::File(const std::filesystem::path& path, Mode mode) : name_(path.string()) {
-  const int access = mode == Mode::kAppend ? O_RDWR | O_CREAT | O_APPEND : O_RDONLY | (mode == Mode::kReadDirect ? O_DIRECT : 0);
+  const int access =
+      mode == Mode::kAppend ? O_RDWR | O_CREAT | O_APPEND : O_RDONLY | (mode == Mode::kReadDirect ? O_DIRECT : 0);
   // Without O_NONBLOCK, opening a named pipe would wait for a writer.
   descriptor_ = ::open(name_.c_str(), access | O_CLOEXEC | O_NONBLOCK, 0666);
   if (descriptor_ < 0) fail_to("open");

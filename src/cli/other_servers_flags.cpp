@@ -50,7 +50,8 @@ constexpr auto kEquivalents = std::to_array<Equivalent>({
      "--block-size --enable-expert-parallel --no-webui",
      "leave out, as Tandem has no such setting"},
     {"--mmproj -mm --no-mmproj --language-model-only", "leave out, as Tandem serves text alone"},
-    {"-md --model-draft --spec-type --draft-max --speculative-config", "leave out, as drafts are on by default; see --speculative-algorithm"},
+    {"-md --model-draft --spec-type --draft-max --speculative-config",
+     "leave out, as drafts are on by default; see --speculative-algorithm"},
 });
 
 bool is_known(std::span<const FlagGroup> groups, std::string_view typed) try {

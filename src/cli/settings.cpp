@@ -175,9 +175,11 @@ FlagGroup draft_flags(Settings& s) {
   return {"Drafts",
           {
               {"--speculative-algorithm NAME",
-               "NONE turns drafts off, NGRAM leaves only lookups, and EAGLE, NEXTN or DSPARK loads the head if it fits at all",
+               "NONE turns drafts off, NGRAM leaves only lookups, and EAGLE, NEXTN or DSPARK loads the head if it fits "
+               "at all",
                [&](Value v) { choose_drafter(v.text(), drafts); }},
-              {"--speculative-always", "Draft as deeply as allowed, whatever that costs; for testing", [&](Value) { drafts.always = true; }},
+              {"--speculative-always", "Draft as deeply as allowed, whatever that costs; for testing",
+               [&](Value) { drafts.always = true; }},
               {"--speculative-num-steps N", "The most drafts in a round (default and at most 7)",
                [&](Value v) { drafts.most_tokens = std::min(drafts.most_tokens, v.integer(0)); }},
               {"--speculative-num-draft-tokens N", "The same, but counting the token before them",
@@ -286,7 +288,8 @@ FlagGroup server_flags(Settings& s) {
 
 // Every command takes the server's flags too, so that a launch line can be planned, checked and timed as it stands.
 std::vector<FlagGroup> own_flags(Command command, Settings& s) {
-  std::vector groups{general_flags(s), model_flags(s), cpu_flags(s), gpu_flags(s), draft_flags(s), limit_flags(s), server_flags(s)};
+  std::vector groups{general_flags(s), model_flags(s), cpu_flags(s),   gpu_flags(s),
+                     draft_flags(s),   limit_flags(s), server_flags(s)};
   if (command == Command::kBench) groups.insert(groups.begin(), bench_flags(s.bench));
   if (command == Command::kPlan) groups.insert(groups.begin(), plan_flags(s.plan));
   if (command == Command::kVerify) groups.insert(groups.begin(), verify_flags(s.verify));

@@ -51,7 +51,8 @@ FlagGroup bench_flags(BenchOptions& options) {
               {"--right-guesses SHARE", "Under a trace, the share of guessed picks that are right (default 0.75)",
                [&](Value v) { options.right_guess_share = v.number(0, 1); }},
               {"--acceptance-lengths TOKENS...",
-               "Also decodes with drafts from the model's head. A round of 1, 2 and more drafts is made to give these mean numbers of tokens",
+               "Also decodes with drafts from the model's head. A round of 1, 2 and more drafts is made to give these "
+               "mean numbers of tokens",
                [&](Value v) { options.acceptance = read_acceptance(v); }},
               {"--table-file FILE", "Each row of an n-gram table waits for an uncached read from this large file",
                [&](Value v) { options.table_file = v.path(); }},

@@ -41,7 +41,8 @@ struct Batch {
 
   // Whether each segment is a single token, with any drafts.
   [[nodiscard]] bool has_only_streams() const {
-    return std::ranges::all_of(segments, [](const Segment& each) { return std::ssize(each.tokens) <= each.tentative + 1; });
+    return std::ranges::all_of(segments,
+                               [](const Segment& each) { return std::ssize(each.tokens) <= each.tentative + 1; });
   }
 };
 

@@ -16,17 +16,17 @@ struct DraftOptions {
   int most_tokens = kMostTentativeRows - 1;  // in a round; 0 turns drafts off
   bool head = true;                          // or else only lookups draft
   bool insists_on_head = false;              // it is loaded if it fits at all
-  bool always = false;  // whatever they cost
+  bool always = false;                       // whatever they cost
 };
 
 // What the user asked for. An empty value leaves the choice to the planner.
 struct EngineOptions {
-  std::filesystem::path model_path;                  // a folder, or a GGUF file
+  std::filesystem::path model_path;                     // a folder, or a GGUF file
   std::optional<std::filesystem::path> tokenizer_path;  // only for a model that has no tokenizer of its own
-  std::optional<std::filesystem::path> expert_path;  // --kt-weight-path
-  std::optional<std::string> expert_method;          // --kt-method, checked against the files
-  std::optional<std::string> quantization;           // checked against the files
-  std::string config_overrides;                      // --json-model-override-args: a JSON object, or empty
+  std::optional<std::filesystem::path> expert_path;     // --kt-weight-path
+  std::optional<std::string> expert_method;             // --kt-method, checked against the files
+  std::optional<std::string> quantization;              // checked against the files
+  std::string config_overrides;                         // --json-model-override-args: a JSON object, or empty
   bool dummy_weights = false;
 
   DeviceChoice device = DeviceChoice::kAuto;

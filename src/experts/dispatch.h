@@ -96,7 +96,9 @@ class ExpertDispatch {
   ExpertCache* cache() { return cache_ ? &*cache_ : nullptr; }
 
  private:
-  [[nodiscard]] bool cache_learns() const { return cache_ && step_.splits() && step_.pass != ExpertStep::kNoExperts && !options_.deterministic; }
+  [[nodiscard]] bool cache_learns() const {
+    return cache_ && step_.splits() && step_.pass != ExpertStep::kNoExperts && !options_.deterministic;
+  }
   [[nodiscard]] TailSplit::Job job_of(int layer) const;
   void anticipate(const TailSplit::Job& job, std::span<const int> guesses, const std::function<bool()>& stop);
   void count_picks(int layer, std::span<const Pick> picks);
@@ -115,7 +117,8 @@ class ExpertDispatch {
   std::optional<PrefillUploader> uploader_;
   size_t unpinned_bytes_ = 0;
   bool any_layer_fetches_ = true;
-  std::map<std::pair<ExpertStep::Pass, unsigned>, SplitTuner> tuners_;  // by tokens in the step, rounded up to a power of two
+  std::map<std::pair<ExpertStep::Pass, unsigned>, SplitTuner>
+      tuners_;  // by tokens in the step, rounded up to a power of two
 
   ExpertTraffic traffic_;
   std::vector<std::vector<uint32_t>> pick_totals_;

@@ -25,9 +25,9 @@ struct FormatList {
 };
 
 using AllFormats =
-    FormatList<Bf16Format, F16Format, F32Format, Fp8Format, Fp8RowsFormat, Mxfp8Format, Mxfp4Format, Nvfp4Format, Int4Format,
-               Int4RowsFormat, Int8RowsFormat, Q40Format, Q41Format, Q50Format, Q51Format, Q80Format, Q2KFormat,
-               Q3KFormat, Q4KFormat, Q5KFormat, Q6KFormat, Iq1SFormat, Iq1MFormat, Iq2XxsFormat, Iq2XsFormat,
+    FormatList<Bf16Format, F16Format, F32Format, Fp8Format, Fp8RowsFormat, Mxfp8Format, Mxfp4Format, Nvfp4Format,
+               Int4Format, Int4RowsFormat, Int8RowsFormat, Q40Format, Q41Format, Q50Format, Q51Format, Q80Format,
+               Q2KFormat, Q3KFormat, Q4KFormat, Q5KFormat, Q6KFormat, Iq1SFormat, Iq1MFormat, Iq2XxsFormat, Iq2XsFormat,
                Iq2SFormat, Iq3XxsFormat, Iq3SFormat, Iq4NlFormat, Iq4XsFormat>;
 
 }  // namespace tandem

@@ -11,7 +11,8 @@ const PagedCache& KvCache::declare_cache(int width, int ratio, int fp8_width) {
 
 const RecentRows& KvCache::declare_ring(int capacity, int row_bytes, bool spans_pages) {
   RecentRows ring{.capacity = capacity, .row_bytes = row_bytes, .slack = kMostTentativeRows};
-  const size_t offset = (spans_pages ? snapshot_ : rest_of_slot_).add(static_cast<size_t>(ring.ring_rows()) * row_bytes);
+  const size_t offset =
+      (spans_pages ? snapshot_ : rest_of_slot_).add(static_cast<size_t>(ring.ring_rows()) * row_bytes);
   if (spans_pages) ring.snapshot_offset = static_cast<int64_t>(offset);
   return rings_.emplace_back(ring, offset).first;
 }

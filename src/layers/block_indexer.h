@@ -20,7 +20,9 @@ class BlockIndexer {
   BlockIndexer(ModelParts& parts, const std::string& prefix, const BlockIndexerSpec& spec, int hidden, float epsilon,
                Rotation rotation);
 
-  [[nodiscard]] AttentionCost cost() const { return {2.0 * spec_.heads * kIndexHeadDim, keys_.entry_bytes(), keys_.ratio}; }
+  [[nodiscard]] AttentionCost cost() const {
+    return {2.0 * spec_.heads * kIndexHeadDim, keys_.entry_bytes(), keys_.ratio};
+  }
   // Caches the keys of the blocks that this step completes, and puts its selection in `attention`.
   void select(const Pass& pass, Rows x, Attention& attention) const;
 

@@ -98,9 +98,9 @@ void CompressedAttention::forward(const Pass& pass, Rows x, Rows out) const {
   down_(backend, x, latents);
   pass.mark(Branch::kSecond);
   backend.linear(*query_up_, query_latent, queries);
-  backend.transform_heads(step,
-                          {{{.head_dim = dim, .normalize = spec_.normalizes_heads, .epsilon = spec_.epsilon, .rope = rope}, queries},
-keys_in(latents)});
+  backend.transform_heads(
+      step, {{{.head_dim = dim, .normalize = spec_.normalizes_heads, .epsilon = spec_.epsilon, .rope = rope}, queries},
+             keys_in(latents)});
   if (entries_) entries_->prepare(pass, x, query_latent, attention);
 
   const Rows attended = attended_(step);

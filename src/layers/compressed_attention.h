@@ -28,9 +28,9 @@ struct CompressedAttentionSpec {
   bool attends_in_blocks = false;
 };
 
-// DeepSeek-V4's and V4.1's attention. Each token has one vector of head_dim values, which all heads use as both key and value.
-// A token attends to a sliding window of those, kept in a ring, and to the compressed entries of the whole context,
-// kept in pages. A rank holds a range of the heads, and replicates the window and the entries.
+// DeepSeek-V4's and V4.1's attention. Each token has one vector of head_dim values, which all heads use as both key and
+// value. A token attends to a sliding window of those, kept in a ring, and to the compressed entries of the whole
+// context, kept in pages. A rank holds a range of the heads, and replicates the window and the entries.
 class CompressedAttention final : public Block {
  public:
   CompressedAttention(ModelParts& parts, const std::string& prefix, const CompressedAttentionSpec& spec,

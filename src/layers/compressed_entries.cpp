@@ -92,7 +92,8 @@ void CompressedEntries::make_entries(const Pass& pass, Rows inputs) const {
     keys.x = key_compressor_->pool(pass, key_inputs(inputs));
   } else {
     keys.x = projected_keys_(pass.step);
-    pass.backend.linear(*key_projection_, LinearInput::normalized(entries.x, entry_norm_.get(), layer_.epsilon), keys.x);
+    pass.backend.linear(*key_projection_, LinearInput::normalized(entries.x, entry_norm_.get(), layer_.epsilon),
+                        keys.x);
   }
   pass.backend.transform_heads(pass.step, {entries, keys});
 }

@@ -69,7 +69,7 @@ class CompressedEntries {
   Layer layer_;
   Rotation rotation_;
   EntryCaches caches_;
-  Linear projections_;                   // for the entries, for V4's index keys, and the indexer's head weights
+  Linear projections_;                    // for the entries, for V4's index keys, and the indexer's head weights
   std::optional<Compressor> compressor_;  // none with a ratio of 1
   DeviceArray<const float> entry_norm_;
   // V4 pools its index keys like its entries, and V4.1 projects them from those.

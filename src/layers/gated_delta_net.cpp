@@ -25,7 +25,8 @@ std::vector<MatrixSource> find_input_rows(DenseWeights& weights, const std::stri
   std::vector<MatrixSource> rows;
   // llama.cpp's converter takes this one apart.
   if (spec.fuses_projections && !weights.checkpoint().contains(prefix + "in_proj_qkv.weight")) {
-    const MatrixSource fused = weights.find(part("in_proj_qkvz", 2 * spec.key_heads + 2 * spec.value_heads), spec.hidden, spec.storage);
+    const MatrixSource fused =
+        weights.find(part("in_proj_qkvz", 2 * spec.key_heads + 2 * spec.value_heads), spec.hidden, spec.storage);
     const int sharing = spec.value_heads / spec.key_heads;
     for (const auto [kind, head] : inputs) {
       const int heads_each = kind >= DeltaInput::kValue ? sharing : 1;
@@ -85,14 +86,15 @@ DeltaNetWeights declare_gated_delta_net(ModelParts& parts, const std::string& pr
     for (const int head : key_heads) inputs.push_back({kind, head});
   }
   std::vector<MatrixSource> rows = find_input_rows(weights, prefix, spec, inputs);
-  std::vector<DenseWeights::Part> gates{{prefix + "in_proj_b", spec.value_heads}, {prefix + "in_proj_a", spec.value_heads}};
+  std::vector<DenseWeights::Part> gates{{prefix + "in_proj_b", spec.value_heads},
+                                        {prefix + "in_proj_a", spec.value_heads}};
   if (spec.fuses_projections) gates = {{prefix + "in_proj_ba", 2 * spec.value_heads}};
   std::ranges::copy(weights.find_each(gates, prefix + "in_proj_b_a", spec.hidden, {}), std::back_inserter(rows));
   net.input = weights.linear(rows);
   net.output = &weights.matrix(output.column_part(own.times(kDeltaHeadDim)));
 
-  net.filter = weights.conv_taps({prefix + "conv1d"}, (2 * spec.key_heads + spec.value_heads) * kDeltaHeadDim, spec.taps,
-                                 (own.count + 2 * net.key_heads) * kDeltaHeadDim, [=](int channel) {
+  net.filter = weights.conv_taps({prefix + "conv1d"}, (2 * spec.key_heads + spec.value_heads) * kDeltaHeadDim,
+                                 spec.taps, (own.count + 2 * net.key_heads) * kDeltaHeadDim, [=](int channel) {
                                    return first_channel(spec, inputs[own.count + channel / kDeltaHeadDim]) +
                                           channel % kDeltaHeadDim;
                                  });

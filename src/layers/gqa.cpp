@@ -62,7 +62,8 @@ Gqa::Gqa(ModelParts& parts, const std::string& prefix, const GqaSpec& spec, Rota
   qkv_ = weights.linear(own_projections(qkv, spec, own_));
   output_ = &weights.matrix(output.column_part(queries));
   cache_ = &parts.state.declare_cache(2 * keys.count, 1, 2 * keys.count);
-  if (spec.indexer.heads > 0) indexer_.emplace(parts, prefix + "indexer.", spec.indexer, spec.hidden, spec.epsilon, rotation);
+  if (spec.indexer.heads > 0)
+    indexer_.emplace(parts, prefix + "indexer.", spec.indexer, spec.hidden, spec.epsilon, rotation);
   if (!own_.idle) {
     const int most_keys = indexer_ ? spec.indexer.keep << spec.indexer.block_shift : INT_MAX;
     parts.attention_costs.push_back({4.0 * queries.count, cache_->entry_bytes(), 1, most_keys});

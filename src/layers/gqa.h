@@ -25,8 +25,8 @@ struct GqaSpec {
   BlockIndexerSpec indexer;
 };
 
-// Grouped-query attention (GQA), causal over the whole context or over what an indexer picks. RoPE rotates the first dimensions of each head.
-// A rank holds a range of the query heads, and the KV heads that those read.
+// Grouped-query attention (GQA), causal over the whole context or over what an indexer picks. RoPE rotates the first
+// dimensions of each head. A rank holds a range of the query heads, and the KV heads that those read.
 class Gqa final : public Block {
  public:
   Gqa(ModelParts& parts, const std::string& prefix, const GqaSpec& spec, Rotation rotation);
@@ -48,9 +48,9 @@ class Gqa final : public Block {
   DeviceArray<const float> value_bias_;
   const PagedCache* cache_ = nullptr;  // for each token, this rank's keys and then its values
   std::optional<BlockIndexer> indexer_;
-  Activation projected_;               // queries, keys, values, then any gates
-  Activation attended_;                // [tokens, this rank's heads * head_dim]
-  Activation mean_squares_;            // [tokens, 2]: of the queries and of the keys, for a norm across heads
+  Activation projected_;     // queries, keys, values, then any gates
+  Activation attended_;      // [tokens, this rank's heads * head_dim]
+  Activation mean_squares_;  // [tokens, 2]: of the queries and of the keys, for a norm across heads
 };
 
 }  // namespace tandem

@@ -16,8 +16,11 @@ HyperMixer::HyperMixer(ModelParts& parts, const std::string& prefix, const std::
   if (outputs == 0) return;
   using Fill = TensorSpec::Fill;
   const int width = kResiduals * spec.hidden;
-  projection_ = parts.weights.floats(
-      {prefix + "fn", spec.projection_dtype, {outputs, width}, Fill::kCentred, 1 / std::sqrt(static_cast<float>(width))});
+  projection_ = parts.weights.floats({prefix + "fn",
+                                      spec.projection_dtype,
+                                      {outputs, width},
+                                      Fill::kCentred,
+                                      1 / std::sqrt(static_cast<float>(width))});
   base_ = parts.weights.floats({prefix + "base", "F32", {outputs}, Fill::kCentred, 0.1F});
   scale_ = parts.weights.floats({prefix + "scale", "F32", {outputs == kHyperMixes ? 3 : 1}, Fill::kPositive, 0.3F});
 }

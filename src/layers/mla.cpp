@@ -41,10 +41,11 @@ Mla::Mla(ModelParts& parts, const std::string& prefix, const MlaSpec& spec, Rota
   // Dense attention is cheapest over expanded keys and values. Tokens that select their own cannot share those.
   const int columns = rotation.dimensions() + (sparse ? 2 * spec.kv_lora_rank : spec.plain_dim + spec.value_dim);
   if (!heads_.idle) {
-    parts.attention_costs.push_back(
-        {2.0 * heads_.range.count * columns, cache_.entry_bytes(), 1, sparse ? spec.index_keep << spec.index_block_shift : INT_MAX});
+    parts.attention_costs.push_back({2.0 * heads_.range.count * columns, cache_.entry_bytes(), 1,
+                                     sparse ? spec.index_keep << spec.index_block_shift : INT_MAX});
     if (indexer_)
-      parts.attention_costs.push_back({2.0 * spec.index_heads * kIndexHeadDim, indexer_->keys.entry_bytes(), indexer_->keys.ratio});
+      parts.attention_costs.push_back(
+          {2.0 * spec.index_heads * kIndexHeadDim, indexer_->keys.entry_bytes(), indexer_->keys.ratio});
   }
   down_ = weights.linear(down);
   latents_ = parts.workspace.declare("latents", down_.rows());
@@ -57,22 +58,26 @@ void Mla::declare_indexer(ModelParts& parts, const std::string& prefix, std::vec
   const int ratio = 1 << spec_.index_block_shift;
   const bool in_fp8 = parts.state.uses_fp8() && ratio == 1;
   const int query_width = spec_.index_heads * kIndexHeadDim;
-  indexer_.emplace(Indexer{
-      weights.matrix({prefix + "wq_b", query_width}, spec_.q_lora_rank, rarely_quantized()),
-      weights.norm(prefix + "k_norm", kIndexHeadDim, spec_.norm_dtype),
-      weights.floats({prefix + "k_norm.bias", spec_.norm_dtype, {kIndexHeadDim}, Fill::kCentred, 0.1F}),
-      parts.state.declare_cache(kIndexHeadDim, ratio, in_fp8 ? kIndexHeadDim : 0),
-      in_fp8 ? HeadRounding::kHadamardFp8 : HeadRounding::kNone,
-      // Borrowed: attention writes it only after the top-k.
-      parts.workspace.declare("attended", query_width)});
+  indexer_.emplace(
+      Indexer{weights.matrix({prefix + "wq_b", query_width}, spec_.q_lora_rank, rarely_quantized()),
+              weights.norm(prefix + "k_norm", kIndexHeadDim, spec_.norm_dtype),
+              weights.floats({prefix + "k_norm.bias", spec_.norm_dtype, {kIndexHeadDim}, Fill::kCentred, 0.1F}),
+              parts.state.declare_cache(kIndexHeadDim, ratio, in_fp8 ? kIndexHeadDim : 0),
+              in_fp8 ? HeadRounding::kHadamardFp8 : HeadRounding::kNone,
+              // Borrowed: attention writes it only after the top-k.
+              parts.workspace.declare("attended", query_width)});
   down.push_back(weights.find({prefix + "wk", kIndexHeadDim}, spec_.hidden, rarely_quantized()));
   if (ratio > 1) {
-    const TensorSpec gates{prefix + "index_kpool_compress_gate", "BF16", {kIndexHeadDim, spec_.hidden}, Fill::kCentred,
+    const TensorSpec gates{prefix + "index_kpool_compress_gate",
+                           "BF16",
+                           {kIndexHeadDim, spec_.hidden},
+                           Fill::kCentred,
                            1 / std::sqrt(static_cast<float>(spec_.hidden))};
     down.push_back(whole_tensor(weights.checkpoint(), find_present(weights.checkpoint(), gates)));
     require_shape(*down.back().tensor, gates.shape);
     const TensorSpec bias{prefix + "index_kpool_compress_ape", "BF16", {ratio, kIndexHeadDim}, Fill::kCentred, 0.1F};
-    indexer_->pooling = Compressor(parts, {.ratio = ratio, .width = kIndexHeadDim}, weights.floats(bias), "pooled keys");
+    indexer_->pooling =
+        Compressor(parts, {.ratio = ratio, .width = kIndexHeadDim}, weights.floats(bias), "pooled keys");
   }
   down.push_back(weights.find({prefix + "weights_proj", spec_.index_heads}, spec_.hidden, {}));
 }
@@ -119,14 +124,14 @@ void Mla::select(const Pass& pass, const Indexer& indexer, const LinearInput& qu
   Rope rope = rotation_.at_start();
   rope.adjacent = spec_.index_adjacent_pairs;
   TransformedHeads keys{{.head_dim = kIndexHeadDim,
-                               .normalize = true,
-                               .norm_weight = indexer.key_norm.get(),
-                               .epsilon = kIndexNormEpsilon,
-                               .rope = rope,
-                               .rounding = indexer.rounding,
-                               .cache = indexer.keys,
-                               .norm_bias = indexer.key_bias.get()},
-                              inputs.columns(0, kIndexHeadDim)};
+                         .normalize = true,
+                         .norm_weight = indexer.key_norm.get(),
+                         .epsilon = kIndexNormEpsilon,
+                         .rope = rope,
+                         .rounding = indexer.rounding,
+                         .cache = indexer.keys,
+                         .norm_bias = indexer.key_bias.get()},
+                        inputs.columns(0, kIndexHeadDim)};
   if (indexer.pooling) {  // it takes the normalised keys, and its result goes to the cache
     keys.transform.cache = {};
     backend.transform_heads(pass.step, {keys});
@@ -140,8 +145,8 @@ void Mla::select(const Pass& pass, const Indexer& indexer, const LinearInput& qu
   rope.pairs > 0 ? backend.transform_heads(pass.step, {keys, rotated}) : backend.transform_heads(pass.step, {keys});
   // The published scores have a further positive factor, which cannot change their order.
   auto* selected = selected_.as<int32_t>();
-  backend.indexer_top_k(
-      pass.step, {queries, inputs.columns(inputs.width - spec_.index_heads, spec_.index_heads), indexer.keys, spec_.index_keep, selected});
+  backend.indexer_top_k(pass.step, {queries, inputs.columns(inputs.width - spec_.index_heads, spec_.index_heads),
+                                    indexer.keys, spec_.index_keep, selected});
 }
 
 void Mla::forward(const Pass& pass, Rows x, Rows out) const {
@@ -160,17 +165,20 @@ void Mla::forward(const Pass& pass, Rows x, Rows out) const {
   down_(backend, x, latents);
   pass.mark(Branch::kFirst);
   backend.linear(*query_up_, query_latent, queries);
-  const TransformedHeads latent{
-      {.head_dim = rank, .normalize = true, .norm_weight = latent_norm_.get(), .epsilon = spec_.epsilon, .cache = cache_},
-      latents.columns(spec_.q_lora_rank, rank)};
+  const TransformedHeads latent{{.head_dim = rank,
+                                 .normalize = true,
+                                 .norm_weight = latent_norm_.get(),
+                                 .epsilon = spec_.epsilon,
+                                 .cache = cache_},
+                                latents.columns(spec_.q_lora_rank, rank)};
   if (rotated == 0) {
     backend.transform_heads(step, {latent});
   } else {
-    backend.transform_heads(step,
-                            {{{.head_dim = rotated, .rope = rotation_.at_start()}, rotated_queries},
-                             latent,
-                             {{.head_dim = rotated, .rope = rotation_.at_start(), .cache = cache_, .cache_column = rank},
-                              latents.columns(spec_.q_lora_rank + rank, rotated)}});
+    backend.transform_heads(
+        step, {{{.head_dim = rotated, .rope = rotation_.at_start()}, rotated_queries},
+               latent,
+               {{.head_dim = rotated, .rope = rotation_.at_start(), .cache = cache_, .cache_column = rank},
+                latents.columns(spec_.q_lora_rank + rank, rotated)}});
   }
 
   Attention attention{.heads = heads,

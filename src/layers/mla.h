@@ -19,7 +19,7 @@ struct MlaSpec {
   int value_dim = 0;
   int index_heads = 0;                // 0 without an indexer
   int index_keep = 0;                 // tokens, or blocks of them
-  int index_block_shift = 0;  // if not 0, the indexer pools 1 << this tokens into each key
+  int index_block_shift = 0;          // if not 0, the indexer pools 1 << this tokens into each key
   bool index_adjacent_pairs = false;  // how the indexer rotates, which may differ from attention
   bool reuses_selection = false;      // of the latest layer with an indexer, and has none itself
   bool shares_selection = false;      // some layer of the model does that

@@ -14,8 +14,8 @@ struct NgramHash {
   std::vector<uint64_t> multipliers;  // of this token, and then of each before it
   std::vector<uint64_t> sizes;        // of each head's range, those of the shortest n-grams first
   std::vector<uint64_t> offsets;
-  std::vector<int32_t> classes;     // optional: what is hashed in place of each token id
-  int32_t padding = 0;              // the token that stands for those before the start
+  std::vector<int32_t> classes;    // optional: what is hashed in place of each token id
+  int32_t padding = 0;             // the token that stands for those before the start
   bool padding_ends_text = false;  // no n-gram reaches back beyond that token
 
   // Writes a row for each head. `earlier` is the tokens before `token`, or as many of the latest as the n-grams need.

@@ -14,8 +14,8 @@ NgramMemory::NgramMemory(ModelParts& parts, const NgramTable& table, Linear proj
 NgramMemory NgramMemory::engram(ModelParts& parts, const std::string& prefix, const NgramTable& table, int hidden,
                                 float epsilon, const Storage& storage) {
   DenseWeights& weights = parts.weights;
-  NgramMemory memory(parts, table, weights.linear({{prefix + "wkv", (kResiduals + 1) * hidden}}, table.width(), storage),
-                     epsilon);
+  NgramMemory memory(parts, table,
+                     weights.linear({{prefix + "wkv", (kResiduals + 1) * hidden}}, table.width(), storage), epsilon);
   const auto factors = [&](const char* name) {
     return weights.floats({prefix + name, "BF16", {kResiduals, hidden}, TensorSpec::Fill::kPositive});
   };
@@ -30,8 +30,8 @@ NgramMemory NgramMemory::with_convolution(ModelParts& parts, const std::string& 
   DenseWeights& weights = parts.weights;
   const int channels = kResiduals * hidden;
   NgramMemory memory(
-      parts, table, weights.linear({{prefix + "key_proj", channels}, {prefix + "value_proj", hidden}}, table.width(), {}),
-      epsilon);
+      parts, table,
+      weights.linear({{prefix + "key_proj", channels}, {prefix + "value_proj", hidden}}, table.width(), {}), epsilon);
   memory.query_weights_ = weights.norm(prefix + "norm_query", channels);
   memory.key_weights_ = weights.norm(prefix + "norm_key", channels);
   memory.conv_norm_ = weights.norm(prefix + "norm_conv", channels);

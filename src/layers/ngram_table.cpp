@@ -16,7 +16,8 @@ void NgramTable::allocate(Backend& backend, int tokens) {
   hash_ = spec_.make_hash();
   const auto rows = static_cast<uint64_t>(stored_.rows());
   bool fits = std::ssize(hash_.multipliers) == spec_.ngram_tokens && std::ssize(hash_.sizes) == spec_.heads &&
-              std::ssize(hash_.offsets) == spec_.heads && (hash_.classes.empty() || hash_.padding < std::ssize(hash_.classes));
+              std::ssize(hash_.offsets) == spec_.heads &&
+              (hash_.classes.empty() || hash_.padding < std::ssize(hash_.classes));
   for (int head = 0; fits && head < spec_.heads; ++head)
     fits = hash_.sizes[head] > 0 && hash_.sizes[head] <= rows && hash_.offsets[head] <= rows - hash_.sizes[head];
   if (!fits) {

@@ -16,7 +16,7 @@ namespace tandem {
 class NgramTable {
  public:
   struct Spec {
-    int layer = 0;  // before which the rows are needed
+    int layer = 0;         // before which the rows are needed
     int ngram_tokens = 0;  // of the longest
     int heads = 0;
     int64_t own_rows = 0;  // a stored table may hold several layers'

@@ -40,8 +40,8 @@ struct ModelParts {
   ForcedRouting forced_routing;  // optional
   bool wants_draft_head = false;
   int model_matrices = INT32_MAX;  // of weights.matrices(); those after them are a draft head's
-  int routed_layers = 0;         // MoE layers declared so far
-  int dummy_converted_bits = 0;  // 4 or 8 to make dummy experts as a converted directory has them
+  int routed_layers = 0;           // MoE layers declared so far
+  int dummy_converted_bits = 0;    // 4 or 8 to make dummy experts as a converted directory has them
 };
 
 struct Pass;

@@ -49,10 +49,13 @@ std::vector<bool> read_linear_layers(const Config& config, std::string_view othe
   const int layers = config.integer("num_hidden_layers", 1, kMaxLayers);
   const int period = config.integer("full_attention_interval", 1, kMaxLayers, 4);
   const std::vector<std::string> types = config.texts("layer_types");
-  const auto is_known = [&](const std::string& type) { return type == "linear_attention" || is_among(type, other_types); };
+  const auto is_known = [&](const std::string& type) {
+    return type == "linear_attention" || is_among(type, other_types);
+  };
   if (!types.empty() && (std::ssize(types) < layers || !std::ranges::all_of(types, is_known))) {
-    config.refuse("layer_types", fmt::format("must say linear_attention or {} for every layer; use the model's own config",
-                                             other_types.substr(0, other_types.find(' '))));
+    config.refuse("layer_types",
+                  fmt::format("must say linear_attention or {} for every layer; use the model's own config",
+                              other_types.substr(0, other_types.find(' '))));
   }
   std::vector<bool> linear(layers);
   for (int layer = 0; layer < layers; ++layer)
@@ -85,7 +88,8 @@ MlpSpec read_mlp(const Config& config, std::string_view width_key, std::string_v
           .storage = read_storage(config, module)};
 }
 
-std::unique_ptr<Block> dense_mlp(const Config& config, ModelParts& parts, const std::string& layer_prefix, float swiglu_limit) {
+std::unique_ptr<Block> dense_mlp(const Config& config, ModelParts& parts, const std::string& layer_prefix,
+                                 float swiglu_limit) {
   // Beside experts, quantisers treat a dense MLP as they treat the shared ones.
   const char* module = config.has("num_experts_per_tok") ? "shared_expert" : "mlp";
   MlpSpec spec = read_mlp(config, "intermediate_size", module);
@@ -134,7 +138,8 @@ std::unique_ptr<Block> deepseek_moe(const Config& config, ModelParts& parts, int
   shared.width *= config.integer("n_shared_experts", 1, kMaxWidth / shared.width, 1);
   MlpSpec routed = read_mlp(config, "moe_intermediate_size", {});
   routed.swiglu_limit = shared.swiglu_limit = swiglu_limit;
-  return std::make_unique<Moe>(parts, std::move(router), find_experts(parts, {layer, prefix + "experts."}, experts, routed),
+  return std::make_unique<Moe>(parts, std::move(router),
+                               find_experts(parts, {layer, prefix + "experts."}, experts, routed),
                                Mlp(parts, prefix + "shared_experts.", shared));
 }
 

@@ -24,7 +24,8 @@ BlockBuilder gqa_builder(const Config& config, ModelParts& parts, const GqaSpec&
 DecoderSpec with_gqa(const Config& config, ModelParts& parts, const GqaSpec& attention,
                      double default_rotated_share = 1);
 
-// Whether each layer has linear attention. `other_types` is the names of the others' in layer_types, with spaces between.
+// Whether each layer has linear attention. `other_types` is the names of the others' in layer_types, with spaces
+// between.
 std::vector<bool> read_linear_layers(const Config& config, std::string_view other_types);
 
 HyperConnectionSpec read_hyper_connections(const Config& config);
@@ -35,7 +36,7 @@ void describe_hyper_connections(GgufDescription& gguf);
 MlpSpec read_mlp(const Config& config, std::string_view width_key, std::string_view module);
 // The MLP under `layer_prefix`mlp.
 std::unique_ptr<Block> dense_mlp(const Config& config, ModelParts& parts, const std::string& layer_prefix,
- float swiglu_limit = INFINITY);
+                                 float swiglu_limit = INFINITY);
 
 // Routed experts that are chosen by the softmax of the matrix `router`. With `normalize`, a token's weights sum to 1.
 std::unique_ptr<Block> softmax_moe(const Config& config, ModelParts& parts, std::string router, bool normalize,

@@ -33,26 +33,29 @@ RopeFrequencies read_v4_frequencies(const Config& config, const Config& section,
 std::pair<Rotation, Rotation> read_ropes(const Config& config, DenseWeights& weights) {
   const Config for_all_layers = rope_section(config, "main").only("rope_theta partial_rotary_factor");
   const Config main = typed_rope_section(config, "main").updated(for_all_layers);
-  const Rotation window_only(weights, read_v4_frequencies(config, main, read_positive(main, "rope_theta")), /*adjacent=*/true);
+  const Rotation window_only(weights, read_v4_frequencies(config, main, read_positive(main, "rope_theta")),
+                             /*adjacent=*/true);
 
   const Config typed = typed_rope_section(config, "compress");
   const float theta =
       typed.has("rope_theta") ? read_positive(typed, "rope_theta") : read_positive(config, "compress_rope_theta");
   if (read_positive(config, "compress_rope_theta", theta) != theta)
     typed.refuse("rope_theta", "contradicts compress_rope_theta; correct one of them");
-  return {window_only, {weights, read_v4_frequencies(config, rope_section(config, "compress"), theta), /*adjacent=*/true}};
+  return {window_only,
+          {weights, read_v4_frequencies(config, rope_section(config, "compress"), theta), /*adjacent=*/true}};
 }
 
 Format read_expert_format(const Config& config) {
   // Early uploads have FP4 experts but lack the key, and ModelOpt's NVFP4 releases leave it as it was.
-  const std::string dtype = config.text("expert_dtype", config.section("quantization_config").text("expert_dtype", "fp4"));
+  const std::string dtype =
+      config.text("expert_dtype", config.section("quantization_config").text("expert_dtype", "fp4"));
   if (!is_among(dtype, "fp4 fp8 bf16")) config.refuse("expert_dtype", "must be fp4, fp8 or bf16; use another release");
   const Format quantized = read_storage(config, {}).format;
   return dtype == "fp4" && quantized != Format::kNvfp4 ? Format::kMxfp4 : quantized;
 }
 
-std::unique_ptr<Block> build_v4_moe(const Config& config, ModelParts& parts, const Storage& dense, int layer, bool hashed,
-                                    const std::string& prefix) {
+std::unique_ptr<Block> build_v4_moe(const Config& config, ModelParts& parts, const Storage& dense, int layer,
+                                    bool hashed, const std::string& prefix) {
   const int experts = config.integer("n_routed_experts", 1, kMaxExperts);
   RouterSpec router{prefix + "gate",
                     {.score = RouterScore::kSqrtSoftplus,
@@ -103,7 +106,8 @@ CompressedAttentionSpec read_compressed_attention(const Config& config) {
 
 std::vector<int> ratios_of_layers(const Config& config, std::vector<int> ratios) {
   const size_t layers = config.integer("num_hidden_layers", 1, kMaxLayers);
-  if (ratios.size() < layers) config.refuse("compress_ratios", "needs an entry for each layer; use the official config");
+  if (ratios.size() < layers)
+    config.refuse("compress_ratios", "needs an entry for each layer; use the official config");
   ratios.resize(layers);
   return ratios;
 }
@@ -115,7 +119,8 @@ DecoderSpec compressed_decoder(const Config& config, ModelParts& parts, std::vec
   require_flag(config, "tie_word_embeddings", false);
   require_integer(config, "n_shared_experts", 1);
   DecoderSpec spec{.embedding = "embed", .lm_head = "head", .layers = "layers."};
-  spec.feed_forward = [&config, &parts, hash_layers, dense = by_layer[0].storage](int layer, const std::string& prefix) {
+  spec.feed_forward = [&config, &parts, hash_layers, dense = by_layer[0].storage](int layer,
+                                                                                  const std::string& prefix) {
     return build_v4_moe(config, parts, dense, layer, layer < hash_layers, prefix + "ffn.");
   };
   spec.attention = [&parts, by_layer = std::move(by_layer), ropes = read_ropes(config, parts.weights),
@@ -139,40 +144,37 @@ void complete_compressed_config(const Gguf& /*file*/, const Config& own, nlohman
 }
 
 Family compressed_family() {
-  GgufDescription gguf{
-          .keys = {{"qk_rope_head_dim", "rope.dimension_count"},
-                   {"compress_rope_theta", "attention.compress_rope_freq_base"},
-                   {"q_lora_rank", "attention.q_lora_rank"},
-                   {"sliding_window", "attention.sliding_window"},
-                   {"o_groups", "attention.output_group_count"},
-                   {"o_lora_rank", "attention.output_lora_rank"},
-                   {"index_n_heads", "attention.indexer.head_count"},
-                   {"index_head_dim", "attention.indexer.key_length"},
-                   {"index_topk", "attention.indexer.top_k"}},
-          .complete_config = complete_compressed_config,
-          .tensors = {{"embed", "token_embd"},
-                      {"norm", "output_norm"},
-                      {"head", "output"}},
-          .layer_tensors = {{"attn_norm", "attn_norm"},
-                            {"ffn_norm", "ffn_norm"},
-                            {"attn.attn_sink", "attn_sinks.weight"},
-                            {"attn.wq_a", "attn_q_a"},
-                            {"attn.wq_b", "attn_q_b"},
-                            {"attn.q_norm", "attn_q_a_norm"},
-                            {"attn.wkv", "attn_kv"},
-                            {"attn.kv_norm", "attn_kv_a_norm"},
-                            {"attn.wo_a", "attn_output_a"},
-                            {"attn.wo_b", "attn_output_b"},
-                            {"attn.compressor.wkv", "attn_compressor_kv"},
-                            {"attn.compressor.wgate", "attn_compressor_gate"},
-                            {"attn.compressor.norm", "attn_compressor_norm"},
-                            {"attn.indexer.wq_b", "indexer.attn_q_b"},
-                            {"attn.indexer.weights_proj", "indexer.proj"},
-                            {"ffn.gate", "ffn_gate_inp"},
-                            {"ffn.gate.bias", "exp_probs_b.bias"},
-                            {"ffn.shared_experts.w1", "ffn_gate_shexp"},
-                            {"ffn.shared_experts.w3", "ffn_up_shexp"},
-                            {"ffn.shared_experts.w2", "ffn_down_shexp"}}};
+  GgufDescription gguf{.keys = {{"qk_rope_head_dim", "rope.dimension_count"},
+                                {"compress_rope_theta", "attention.compress_rope_freq_base"},
+                                {"q_lora_rank", "attention.q_lora_rank"},
+                                {"sliding_window", "attention.sliding_window"},
+                                {"o_groups", "attention.output_group_count"},
+                                {"o_lora_rank", "attention.output_lora_rank"},
+                                {"index_n_heads", "attention.indexer.head_count"},
+                                {"index_head_dim", "attention.indexer.key_length"},
+                                {"index_topk", "attention.indexer.top_k"}},
+                       .complete_config = complete_compressed_config,
+                       .tensors = {{"embed", "token_embd"}, {"norm", "output_norm"}, {"head", "output"}},
+                       .layer_tensors = {{"attn_norm", "attn_norm"},
+                                         {"ffn_norm", "ffn_norm"},
+                                         {"attn.attn_sink", "attn_sinks.weight"},
+                                         {"attn.wq_a", "attn_q_a"},
+                                         {"attn.wq_b", "attn_q_b"},
+                                         {"attn.q_norm", "attn_q_a_norm"},
+                                         {"attn.wkv", "attn_kv"},
+                                         {"attn.kv_norm", "attn_kv_a_norm"},
+                                         {"attn.wo_a", "attn_output_a"},
+                                         {"attn.wo_b", "attn_output_b"},
+                                         {"attn.compressor.wkv", "attn_compressor_kv"},
+                                         {"attn.compressor.wgate", "attn_compressor_gate"},
+                                         {"attn.compressor.norm", "attn_compressor_norm"},
+                                         {"attn.indexer.wq_b", "indexer.attn_q_b"},
+                                         {"attn.indexer.weights_proj", "indexer.proj"},
+                                         {"ffn.gate", "ffn_gate_inp"},
+                                         {"ffn.gate.bias", "exp_probs_b.bias"},
+                                         {"ffn.shared_experts.w1", "ffn_gate_shexp"},
+                                         {"ffn.shared_experts.w3", "ffn_up_shexp"},
+                                         {"ffn.shared_experts.w2", "ffn_down_shexp"}}};
   describe_hyper_connections(gguf);
   return {.rope_keys = "qk_rope_head_dim compress_rope_theta", .gguf = gguf, .skipped = {.draft_prefixes = {"mtp."}}};
 }

@@ -52,7 +52,8 @@ std::vector<int> read_layer_list(const Config& config, std::string_view key, int
   std::vector<int> layers = config.integers(key);
   for (int least = first; int& layer : layers) {
     if (layer < least || layer > kMaxLayers)
-      config.refuse(key, fmt::format("must list layers in ascending order, from {} on; use the model's own config", first));
+      config.refuse(key,
+                    fmt::format("must list layers in ascending order, from {} on; use the model's own config", first));
     least = layer + 1;
     layer -= first;
   }

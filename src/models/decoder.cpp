@@ -11,7 +11,8 @@ namespace {
 
 // A head of its own wins over tie_word_embeddings, as in transformers. Fine-tuning can untie it and leave the flag set.
 std::optional<std::string> lm_head_module_of(const Config& config, const ModelParts& parts, const std::string& module) {
-  const bool tied = config.flag("tie_word_embeddings", false) && !parts.weights.checkpoint().contains(module + ".weight");
+  const bool tied =
+      config.flag("tie_word_embeddings", false) && !parts.weights.checkpoint().contains(module + ".weight");
   return tied ? std::nullopt : std::optional(module);
 }
 
@@ -32,7 +33,8 @@ class Decoder final : public Model {
     for (int index = 0; index < layers; ++index) {
       const std::string prefix = spec.layers + std::to_string(index) + ".";
       layers_.push_back({spec.memory ? spec.memory(index, prefix) : std::nullopt, spec.to_attention(prefix),
-                         spec.attention(index, prefix), spec.to_feed_forward(prefix), spec.feed_forward(index, prefix)});
+                         spec.attention(index, prefix), spec.to_feed_forward(prefix),
+                         spec.feed_forward(index, prefix)});
     }
     to_head_ = spec.to_head();
     if (!parts.wants_draft_head) return;

@@ -30,8 +30,8 @@ std::vector<int> ratios_of_layer_types(const Config& config) {
 
 std::vector<CompressedAttentionSpec> read_v4_layers(const Config& config) {
   std::vector<CompressedAttentionSpec> layers;
-  for (const int ratio : ratios_of_layers(
-           config, config.has("compress_ratios") ? config.integers("compress_ratios") : ratios_of_layer_types(config))) {
+  for (const int ratio : ratios_of_layers(config, config.has("compress_ratios") ? config.integers("compress_ratios")
+                                                                                : ratios_of_layer_types(config))) {
     if (ratio != 0 && ratio != kIndexedRatio && ratio != kPageTokens)
       config.refuse("compress_ratios", "may hold only 0, 4 and 128");
     CompressedEntriesSpec& entries = layers.emplace_back(read_compressed_attention(config)).entries;

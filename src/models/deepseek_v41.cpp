@@ -81,8 +81,9 @@ std::vector<int32_t> read_engram_classes(const Config& config, const ModelParts&
   std::vector<int32_t> classes = parts.read_token_classes();
   const int expected = config.integer("engram_compressed_vocab_size", 1, kMaxVocabulary);
   if (const int found = std::ranges::max(classes) + 1; found != expected) {
-    config.refuse("engram_compressed_vocab_size",
-                  fmt::format("is {}, but the tokenizer has {} classes of tokens; use the model's own", expected, found));
+    config.refuse(
+        "engram_compressed_vocab_size",
+        fmt::format("is {}, but the tokenizer has {} classes of tokens; use the model's own", expected, found));
   }
   return classes;
 }

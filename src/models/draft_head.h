@@ -7,8 +7,8 @@ namespace tandem {
 // What a pass runs. In a draft head's, each row has a *source row*.
 enum class PassKind : uint8_t {
   kModel,
-  // MTP. A row's token is the one after its position, and its source holds the state at that position. It must see every
-  // position in turn, to store its own attention state.
+  // MTP. A row's token is the one after its position, and its source holds the state at that position. It must see
+  // every position in turn, to store its own attention state.
   kMtpFromLatestPass,  // the model's or its own
   kMtpFromParked,      // see DraftHead::parked_row()
   // DSpark. Each segment of a block pass is a sequence's last token and then noise, and the pass keeps all its logits.

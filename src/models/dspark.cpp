@@ -13,7 +13,9 @@ constexpr int kDsparkLayers = 3;
 
 // Its own counts of experts, where it has any.
 Config with_own_experts(const Config& config) {
-  const auto count = [&](const char* own, const char* models) { return config.integer(config.has(own) ? own : models, 1, kMaxExperts); };
+  const auto count = [&](const char* own, const char* models) {
+    return config.integer(config.has(own) ? own : models, 1, kMaxExperts);
+  };
   return config.updated(Config::parse(fmt::format(R"({{"n_routed_experts": {}, "num_experts_per_tok": {}}})",
                                                   count("dspark_n_routed_experts", "n_routed_experts"),
                                                   count("dspark_num_experts_per_tok", "num_experts_per_tok")),
@@ -69,7 +71,8 @@ class Dspark final : public DraftHead {
     // Gates of zero halve the sum, which gives twice the mean. The norm undoes that, given four times the epsilon.
     const Rows gates{const_cast<float*>(even_gates_.get()), residuals.count, residuals.width, 0};
     if (const auto target = std::ranges::find(targets_, layer); target != targets_.end())
-      backend.gate_and_sum(gates, residuals, means.columns(static_cast<int>(target - targets_.begin()) * hidden_, hidden_));
+      backend.gate_and_sum(gates, residuals,
+                           means.columns(static_cast<int>(target - targets_.begin()) * hidden_, hidden_));
     if (layer < model_layers_) return;
     const Rows summary = block_output_(pass.step);
     backend.linear(*projection_, means, summary);

@@ -1,7 +1,7 @@
 #pragma once
 
-// DSpark, the draft head of DeepSeek-V4-Flash-0731 and its successors. Three layers draft a block of tokens in one pass.
-// Their windows hold keys made from the model's states, which the model's own pass stores.
+// DSpark, the draft head of DeepSeek-V4-Flash-0731 and its successors. Three layers draft a block of tokens in one
+// pass. Their windows hold keys made from the model's states, which the model's own pass stores.
 
 #include "models/compressed_decoder.h"
 

@@ -1,8 +1,8 @@
 // GLM-4.5 and GLM-4.5-Air: grouped-query attention with biases, and DeepSeek-V3's experts.
 
 #include "models/blocks.h"
-#include "models/mtp.h"
 #include "models/family.h"
+#include "models/mtp.h"
 
 namespace tandem {
 namespace {

@@ -7,8 +7,8 @@
 #include "layers/kda.h"
 #include "models/blocks.h"
 #include "models/config_checks.h"
-#include "models/mtp.h"
 #include "models/latent_decoder.h"
+#include "models/mtp.h"
 
 namespace tandem {
 namespace {
@@ -73,12 +73,13 @@ std::unique_ptr<Model> build_glm5_next(const Config& config, ModelParts& parts) 
   const int layers = config.integer("num_hidden_layers", 1, kMaxLayers);
   DecoderSpec spec{.mtp = appended_mtp(config)};
   spec.attention = [&](int layer, const std::string& prefix) -> std::unique_ptr<Block> {
-    if (layer >= layers || !is_linear[layer]) return std::make_unique<Mla>(parts, prefix + "self_attn.", sparse, Rotation());
+    if (layer >= layers || !is_linear[layer])
+      return std::make_unique<Mla>(parts, prefix + "self_attn.", sparse, Rotation());
     return std::make_unique<DeltaNet>(parts, declare_kda(parts, prefix + "self_attn.", linear));
   };
   spec.feed_forward = [&](int layer, const std::string& prefix) {
     return layer < layers && is_dense_glm_layer(config, layer) ? dense_mlp(config, parts, prefix, limit)
-                                             : deepseek_moe(config, parts, layer, prefix, limit);
+                                                               : deepseek_moe(config, parts, layer, prefix, limit);
   };
   spec.to_attention = [&](const std::string& prefix) {
     return std::make_unique<HyperMixer>(parts, prefix + "hc_attn_", prefix + "input_layernorm", residuals, kHyperMixes);

@@ -19,7 +19,9 @@ class Mtp final : public DraftHead {
         block_output_(parts.workspace.declare("block output", hidden_)) {
     DenseWeights& weights = parts.weights;
     const bool has_residuals = !spec.state_projection.empty();
-    const auto norm = [&](const std::string& module, int width) { return weights.norm(module, width, decoder.norm_dtype); };
+    const auto norm = [&](const std::string& module, int width) {
+      return weights.norm(module, width, decoder.norm_dtype);
+    };
     embedding_norm_ = norm(spec.embedding_norm, hidden_);
     state_norm_ = norm(spec.state_norm, spec.normalizes_together ? kResiduals * hidden_ : hidden_);
     projection_ = &weights.matrix({spec.projection, hidden_}, has_residuals ? hidden_ : 2 * hidden_, spec.storage);
@@ -52,7 +54,8 @@ class Mtp final : public DraftHead {
   }
 
   [[nodiscard]] int32_t parked_row(int slot, int position) const override {
-    return static_cast<int32_t>((parked_->in_ring({.slot = slot}, position) - parked_->ring) / (kParkedStride * sizeof(float)));
+    return static_cast<int32_t>((parked_->in_ring({.slot = slot}, position) - parked_->ring) /
+                                (kParkedStride * sizeof(float)));
   }
 
   Rows run(const Pass& pass, PassKind kind, const int32_t* source_rows, bool predicts) const override {
@@ -61,7 +64,8 @@ class Mtp final : public DraftHead {
                              : results(pass);
     const Rows x = block_input_(pass.step);
     const Rows y = block_output_(pass.step);
-    const Rows state = state_projection_ != nullptr ? add_inputs(pass, sources, source_rows) : join_inputs(pass, sources, source_rows);
+    const Rows state =
+        state_projection_ != nullptr ? add_inputs(pass, sources, source_rows) : join_inputs(pass, sources, source_rows);
     to_attention_->advance(pass, {}, state, x);
     attention_->forward(pass, x, y);
     if (!predicts) return {};
@@ -111,7 +115,8 @@ class Mtp final : public DraftHead {
       const Rows own = earlier.columns(first, hidden_);
       if (!normalizes_together_) backend.rms_norm(own, state_norm_.get(), epsilon_, own);
       backend.linear(*state_projection_, own, state.columns(first, hidden_));
-      backend.add_and_norm(embedded, 1, state.columns(first, hidden_), embedding_norm_.get(), epsilon_, spare);  // for the sum
+      backend.add_and_norm(embedded, 1, state.columns(first, hidden_), embedding_norm_.get(), epsilon_,
+                           spare);  // for the sum
     }
     return state;
   }

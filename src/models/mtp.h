@@ -9,7 +9,8 @@ namespace tandem {
 // The usual one, which is numbered like a further layer.
 MtpSpec appended_mtp(const Config& config);
 
-// Null if the checkpoint has none. `state` and `block_input` are the decoder's, in which its passes leave their results.
+// Null if the checkpoint has none. `state` and `block_input` are the decoder's, in which its passes leave their
+// results.
 std::unique_ptr<DraftHead> build_mtp(const Config& config, ModelParts& parts, const DecoderSpec& spec,
                                      const Vocabulary& vocabulary, Activation state, Activation block_input);
 

@@ -37,10 +37,9 @@ Family qwen3_5_moe_family() {
 }
 
 Family qwen3_next_family() {
-  return qwen_hybrid_family({.architecture = "Qwen3NextForCausalLM",
-                             .model_type = "qwen3_next",
-                             .build = build_qwen3_5<Qwen35Kind::kNext>},
-                            "qwen3next");
+  return qwen_hybrid_family(
+      {.architecture = "Qwen3NextForCausalLM", .model_type = "qwen3_next", .build = build_qwen3_5<Qwen35Kind::kNext>},
+      "qwen3next");
 }
 
 }  // namespace tandem

@@ -28,17 +28,19 @@ BlockIndexerSpec read_block_indexer(const Config& config) {
 // The hash's constants are tensors, and what the config implies serves for dummy weights.
 std::function<NgramHash()> hash_from_tensors(Checkpoint& checkpoint, const std::string& prefix, NgramHash implied) {
   const auto find = [&](const char* name, const std::vector<uint64_t>& values) {
-    return &find_tensor(checkpoint, {prefix + name, "I64", {std::ssize(values)}, TensorSpec::Fill::kDistinctIds, 0x1p40F});
+    return &find_tensor(checkpoint,
+                        {prefix + name, "I64", {std::ssize(values)}, TensorSpec::Fill::kDistinctIds, 0x1p40F});
   };
-  return [&checkpoint, implied, multipliers = find("layer_multipliers", implied.multipliers),
-          sizes = find("ngram_heads_vocab_sizes", implied.sizes), offsets = find("ngram_heads_offsets", implied.offsets)] {
-    NgramHash hash = implied;
-    checkpoint.read(*multipliers, 0, std::as_writable_bytes(std::span(hash.multipliers)));
-    if (checkpoint.container() == Container::kDummy) return hash;
-    checkpoint.read(*sizes, 0, std::as_writable_bytes(std::span(hash.sizes)));
-    checkpoint.read(*offsets, 0, std::as_writable_bytes(std::span(hash.offsets)));
-    return hash;
-  };
+  return
+      [&checkpoint, implied, multipliers = find("layer_multipliers", implied.multipliers),
+       sizes = find("ngram_heads_vocab_sizes", implied.sizes), offsets = find("ngram_heads_offsets", implied.offsets)] {
+        NgramHash hash = implied;
+        checkpoint.read(*multipliers, 0, std::as_writable_bytes(std::span(hash.multipliers)));
+        if (checkpoint.container() == Container::kDummy) return hash;
+        checkpoint.read(*sizes, 0, std::as_writable_bytes(std::span(hash.sizes)));
+        checkpoint.read(*offsets, 0, std::as_writable_bytes(std::span(hash.offsets)));
+        return hash;
+      };
 }
 
 // Of the `index`-th layer that has a table.
@@ -50,7 +52,8 @@ NgramMemory build_ple(const Config& config, ModelParts& parts, int layer, int in
   const int heads = (tokens - 1) * config.integer("heads_per_ngram", 1, kMaxHeadsPerNgram, 8);
   const int columns = read_multiple(config, "ple_embed_dim", heads * kColumnMultiple, kMaxWidth, hidden) / heads;
   const std::vector<int> ends_of_text = config.integers("eos_token_id");
-  if (ends_of_text.empty()) config.refuse("eos_token_id", "is missing, and n-grams end there; use the model's own config");
+  if (ends_of_text.empty())
+    config.refuse("eos_token_id", "is missing, and n-grams end there; use the model's own config");
 
   const bool from_gguf = config.has("ple.head_offsets");
   NgramHash hash = from_gguf ? read_gguf_hash(config, index, tokens, heads) : NgramHash{std::vector<uint64_t>(tokens)};
@@ -76,7 +79,8 @@ NgramMemory build_ple(const Config& config, ModelParts& parts, int layer, int in
 std::unique_ptr<Model> build_qwen4_exp(const Config& config, ModelParts& parts) {
   require_integer(config, "hc_count", kResiduals);
   const std::string gate = config.text("output_gate_type", "silu");
-  if (!is_among(gate, "sigmoid silu")) config.refuse("output_gate_type", "must be sigmoid or silu; choose another model");
+  if (!is_among(gate, "sigmoid silu"))
+    config.refuse("output_gate_type", "must be sigmoid or silu; choose another model");
   DecoderSpec spec =
       qwen_hybrid_decoder(config, parts, {.gates_by_silu = gate == "silu", .indexer = read_block_indexer(config)});
 

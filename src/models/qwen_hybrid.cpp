@@ -46,8 +46,9 @@ DecoderSpec qwen_hybrid_decoder(const Config& config, ModelParts& parts, const Q
 
   const int layers = config.integer("num_hidden_layers", 1, kMaxLayers);
   DecoderSpec spec{.epsilon = full.epsilon};
-  spec.mtp = in_gguf ? appended_mtp(config)
-                     : MtpSpec{"mtp.layers.0.", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm"};
+  spec.mtp =
+      in_gguf ? appended_mtp(config)
+              : MtpSpec{"mtp.layers.0.", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm"};
   spec.attention = [=, &parts](int layer, const std::string& prefix) -> std::unique_ptr<Block> {
     if (layer >= layers || !is_linear[layer]) return full_attention(layer, prefix);
     return std::make_unique<DeltaNet>(parts, declare_gated_delta_net(parts, prefix + "linear_attn.", linear));
@@ -83,8 +84,8 @@ Family qwen_hybrid_family(Family family, std::string_view in_gguf) {
                                    {"linear_attn.in_proj_qkv", "attn_qkv"},
                                    {"linear_attn.in_proj_z", "attn_gate"},
                                    {"linear_attn.in_proj_qkv_z", "attn_qkv_gate"},
-{"linear_attn.in_proj_b_a", "ssm_beta_alpha"},
-{"linear_attn.in_proj_qkvz", "ssm_in"},
+                                   {"linear_attn.in_proj_b_a", "ssm_beta_alpha"},
+                                   {"linear_attn.in_proj_qkvz", "ssm_in"},
                                    {"linear_attn.in_proj_a", "ssm_alpha"},
                                    {"linear_attn.in_proj_b", "ssm_beta"},
                                    {"linear_attn.in_proj_ba", "ssm_ba"},

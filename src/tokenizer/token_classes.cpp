@@ -19,9 +19,10 @@ std::vector<utf8proc_int32_t> folded(std::string_view text) {
   std::vector<utf8proc_int32_t> codes(text.size() * kLongestDecomposition);
   // NOLINTNEXTLINE(clang-analyzer-optin.core.EnumCastOutOfRange): the options are flags.
   const auto options = static_cast<utf8proc_option_t>(UTF8PROC_DECOMPOSE | UTF8PROC_COMPAT | UTF8PROC_STRIPMARK);
-  codes.resize(utf8proc_decompose(reinterpret_cast<const utf8proc_uint8_t*>(text.data()), std::ssize(text), codes.data(),
-                                  std::ssize(codes), options));
-  for (utf8proc_int32_t& code : codes) code = code == '\t' || code == '\r' || code == '\n' ? ' ' : utf8proc_tolower(code);
+  codes.resize(utf8proc_decompose(reinterpret_cast<const utf8proc_uint8_t*>(text.data()), std::ssize(text),
+                                  codes.data(), std::ssize(codes), options));
+  for (utf8proc_int32_t& code : codes)
+    code = code == '\t' || code == '\r' || code == '\n' ? ' ' : utf8proc_tolower(code);
   const auto repeats = std::ranges::unique(codes, [](int left, int right) { return left == ' ' && right == ' '; });
   codes.erase(repeats.begin(), repeats.end());
   return codes;

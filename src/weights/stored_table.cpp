@@ -24,7 +24,8 @@ StoredTable::StoredTable(Checkpoint& checkpoint, const std::string& module, int6
   if (first_tensor().dtype != "F8_E4M3") return;
   scales_by_block_ = scales_by_block;
   TensorSpec scales{module + ".weight_scale", "BF16", {}, TensorSpec::Fill::kPositive};
-  if (scales_by_block) scales = {module + ".scale", "F8_E8M0", {this->rows(), columns / kBlockColumns}, scales.fill, 1, true};
+  if (scales_by_block)
+    scales = {module + ".scale", "F8_E8M0", {this->rows(), columns / kBlockColumns}, scales.fill, 1, true};
   scales_ = scales_by_block ? &find_tensor(checkpoint, scales) : &find_tensor(checkpoint, scales, {"F16", "F32"});
 }
 

@@ -9,8 +9,8 @@ namespace tandem {
 // A table of embeddings that is too large to load. It stays in its files, in one tensor or in several below each other.
 class StoredTable {
  public:
-  // Finds `module`.weight, or else the shards `module`.shard_0.weight and so on, with any scales. The publisher cuts the
-  // table into `published_shards`, or stores it whole if that is 0. With `scales_by_block`, it is E4M3 with an E8M0
+  // Finds `module`.weight, or else the shards `module`.shard_0.weight and so on, with any scales. The publisher cuts
+  // the table into `published_shards`, or stores it whole if that is 0. With `scales_by_block`, it is E4M3 with an E8M0
   // scale for each 32 values.
   StoredTable(Checkpoint& checkpoint, const std::string& module, int64_t rows, int columns, int published_shards,
               bool scales_by_block);

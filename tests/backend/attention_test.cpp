@@ -127,13 +127,15 @@ class AttentionOps : public BackendTest {
     return values;
   }
 
-  static std::vector<double> index_scores(const float* queries, std::span<const float> weights, const Floats& keys, size_t entries) {
+  static std::vector<double> index_scores(const float* queries, std::span<const float> weights, const Floats& keys,
+                                          size_t entries) {
     std::vector<double> scores(entries);
     for (size_t cell = 0; cell < entries * weights.size(); ++cell) {
       const size_t head = cell % weights.size();
       const size_t entry = cell / weights.size();
       const float* query = &queries[head * kIndexHeadDim];
-      scores[entry] += weights[head] * std::max(0.0, std::inner_product(query, query + kIndexHeadDim, &keys[entry * kIndexHeadDim], 0.0));
+      scores[entry] += weights[head] * std::max(0.0, std::inner_product(query, query + kIndexHeadDim,
+                                                                        &keys[entry * kIndexHeadDim], 0.0));
     }
     return scores;
   }
@@ -445,8 +447,9 @@ TEST_P(AttentionOps, SelectionKeepsTheBestEntriesAndTheEarlierOfEquals) {
       const IndexerTopK selection{upload_rows(queries, heads * kIndexHeadDim), upload_rows(weights, heads),
                                   upload_cache(keys, kIndexHeadDim, ratio), kKeep, upload(expected)};
       for (size_t i = 0; i < tokens.size(); ++i) {
-        const std::vector<double> scores = index_scores(&queries[i * heads * kIndexHeadDim], std::span(weights).subspan(i * heads, heads),
-                                                        keys[tokens[i].slot], (tokens[i].position + 1) / ratio);
+        const std::vector<double> scores =
+            index_scores(&queries[i * heads * kIndexHeadDim], std::span(weights).subspan(i * heads, heads),
+                         keys[tokens[i].slot], (tokens[i].position + 1) / ratio);
         if (scores.size() > kKeep) std::ranges::copy(best_of(scores, kKeep), &expected[i * kKeep]);
       }
       backend->run([&] { backend->indexer_top_k(step, selection); });
@@ -470,7 +473,8 @@ TEST_P(AttentionOps, ALaterIndexerPicksOnlyAmongAnEarlierOnesCandidates) {
       const Floats queries = small_integers(tokens.size() * 4 * kIndexHeadDim);
       std::vector<int32_t> expected(tokens.size() * kKeep, -1);
       candidates.chooses = chooses;
-      const IndexerTopK selection{upload_rows(queries, 4 * kIndexHeadDim), {}, cache, kKeep, upload(expected), candidates};
+      const IndexerTopK selection{
+          upload_rows(queries, 4 * kIndexHeadDim), {}, cache, kKeep, upload(expected), candidates};
       for (size_t i = 0; i < tokens.size(); ++i) {
         std::vector<double> scores =
             index_scores(&queries[i * 4 * kIndexHeadDim], Floats(4, 1), keys[tokens[i].slot], tokens[i].position + 1);
@@ -496,7 +500,8 @@ TEST_P(AttentionOps, SelectedBlocksAndTheTailAfterThemAreSeen) {
       const Step step = make_step(chunks);
       const size_t width = kv_heads * dim + value_column;
       const Table entries = random_table(step.position_limit, static_cast<int>(width));
-      Attention attention{heads, kv_heads, dim, value_column, 0.1F, nullptr, {}, upload_cache(entries, static_cast<int>(width), 1)};
+      Attention attention{heads, kv_heads, dim, value_column,
+                          0.1F,  nullptr,  {},  upload_cache(entries, static_cast<int>(width), 1)};
       const Floats queries = normal_bf16(tokens.size() * heads * dim);
       std::vector<int32_t> selected(tokens.size() * kKeep, -1);
       std::vector<double> expected;
@@ -643,7 +648,8 @@ TEST_P(AttentionOps, TrainedRoundingTiesToEvenUnderPowerOfTwoScales) {
 
   // Two runs of 16 whose peaks are 7.5 and 1, or one of 32. NVFP4's scales are then 1.25 and 11/64.
   x.assign(128, 0);
-  for (const auto& [index, value] : {std::pair{0, 7.5F}, {1, 3.125F}, {2, -0.4F}, {16, 1.0F}, {17, 0.3F}}) x[index] = value;
+  for (const auto& [index, value] : {std::pair{0, 7.5F}, {1, 3.125F}, {2, -0.4F}, {16, 1.0F}, {17, 0.3F}})
+    x[index] = value;
   const auto five_of = [&](HeadRounding rounding) {
     const Floats all = rounded(x, rounding, 0);
     return Floats{all[0], all[1], all[2], all[16], all[17]};

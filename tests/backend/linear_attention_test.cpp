@@ -155,7 +155,8 @@ class DeltaRuleTest : public LinearAttention {
     const Rows out = poisoned_rows(step.count, kHeads * kDim);
     backend->run([&] { backend->delta_rule(step, rule, out); });
     // A GPU multiplies long segments in BF16, and later steps inherit that state.
-    EXPECT_LT(worst_row_error(download_rows(out), rows_in_step(expected, segments), kHeads * kDim), on_gpu() ? 0.015 : 2e-5)
+    EXPECT_LT(worst_row_error(download_rows(out), rows_in_step(expected, segments), kHeads * kDim),
+              on_gpu() ? 0.015 : 2e-5)
         << (decays_by_channel ? "by channel" : "by head");
   }
 

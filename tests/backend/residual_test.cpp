@@ -161,7 +161,8 @@ TEST_P(Residual, GatedResidualsTakeInABlockRecallAndMix) {
       Doubles own(hidden);
       for (int i = 0; i < hidden; ++i) own[i] = state[first + i] + 2 * logistic(gates[run]) * output[narrow + i];
       append_normalized(own, own_weight, normalized);
-      const double score = std::inner_product(key.begin(), key.end(), normalized.begin() + first, 0.0) * inverse_rms(key) / std::sqrt(hidden);
+      const double score = std::inner_product(key.begin(), key.end(), normalized.begin() + first, 0.0) *
+                           inverse_rms(key) / std::sqrt(hidden);
       for (int i = 0; i < hidden; ++i) {
         mixed[narrow + i] += logistic(mix_gates[first + i]) * normalized[first + i];
         recalled.push_back(own[i] + logistic(score / std::sqrt(std::abs(score))) * values[narrow + i]);

@@ -74,7 +74,8 @@ double plain_value(const TestMatrix& matrix, size_t i) {
     case Format::kF32:
       return element<float>(matrix.codes, i);
     case Format::kMxfp8:
-      return std::ldexp(float_value(element<uint8_t>(matrix.codes, i), 4, 3), element<uint8_t>(matrix.leads, i / 32) - 127);
+      return std::ldexp(float_value(element<uint8_t>(matrix.codes, i), 4, 3),
+                        element<uint8_t>(matrix.leads, i / 32) - 127);
     case Format::kMxfp4:
       return std::ldexp(float_value(nibble(), 2, 1), element<uint8_t>(matrix.leads, i / 32) - 127);
     case Format::kNvfp4:

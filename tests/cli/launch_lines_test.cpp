@@ -172,8 +172,7 @@ TEST(SglangFlags, LeaveShortPrefixesToTheFlagsInTheHelp) {
   EXPECT_EQ(std::tuple(settings.tokenizer, settings.chat_template, settings.call_parser, settings.engine.quantization),
             std::tuple("a", "b", "qwen", "fp8"));
   EXPECT_TRUE(settings.engine.drafts.insists_on_head);
-  EXPECT_EQ(settings.idle_flags,
-            (Names{"--trust-remote-code", "--attention-backend", "--grammar-backend"}));
+  EXPECT_EQ(settings.idle_flags, (Names{"--trust-remote-code", "--attention-backend", "--grammar-backend"}));
 }
 
 }  // namespace

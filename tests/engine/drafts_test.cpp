@@ -15,7 +15,8 @@ TEST(Lookup, FindsTheLongestEarlierMatchAndWhatFollowedIt) {
   int long_matches = 0;
   while (tokens.size() < 2500) {
     const size_t from = random() % (tokens.size() + 1);
-    for (size_t i = from, end = from + random() % 40; i < std::min(end, tokens.size()); ++i) tokens.push_back(int32_t{tokens[i]});
+    for (size_t i = from, end = from + random() % 40; i < std::min(end, tokens.size()); ++i)
+      tokens.push_back(int32_t{tokens[i]});
     for (int i = 0; i < 12; ++i) tokens.push_back(static_cast<int32_t>(random() % 30));
     tokens.resize(tokens.size() - random() % std::min<size_t>(tokens.size() - lookup.seen(), 24));
     lookup.extend(tokens);
@@ -61,7 +62,9 @@ TEST(DraftCosts, ARowsCostIsLearntThroughDriftNoiseAndStalls) {
 TEST(RoundBudget, DraftsStopNearTheBestDepthAndNeverLose) {
   for (const double acceptance : {0.0, 0.3, 0.6, 0.8, 0.95}) {
     for (const double cost : {0.05, 0.25, 0.5, 1.0}) {
-      const auto speed = [&](int depth) { return (1 - std::pow(acceptance, depth + 1)) / (1 - acceptance) / (1 + cost * depth); };
+      const auto speed = [&](int depth) {
+        return (1 - std::pow(acceptance, depth + 1)) / (1 - acceptance) / (1 + cost * depth);
+      };
       RoundBudget budget(1, cost);
       int depth = 0;
       for (double chance = acceptance; depth < 7 && budget.is_worth(chance); chance *= acceptance, ++depth)

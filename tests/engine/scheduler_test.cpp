@@ -68,7 +68,8 @@ TEST(Scheduler, RandomArrivalsAbortsDraftsAndPressureLoseNoPageAndSpoilNoAnswer)
         rig.model.run_until_pause(batch);
         rig.scheduler.pause(std::move(batch), seconds);
       } else {
-        rig.scheduler.complete(rig.model.run(batch), seconds, seed % 3 == 0 ? AfterStep{} : random_drafts(rig, accepted));
+        rig.scheduler.complete(rig.model.run(batch), seconds,
+                               seed % 3 == 0 ? AfterStep{} : random_drafts(rig, accepted));
       }
     }
     for (const Client& client : rig.clients) client.expect_right_answers();
@@ -286,7 +287,8 @@ TEST(Scheduler, AnAcceptedDraftsRowIsDrawnAgainWithItsOwnMask) {
   rig.scheduler.complete(rig.model.run(rig.scheduler.next_batch()), kInstant, {.follow = draft_rightly});
   const std::vector<Sample> samples = rig.model.run(rig.scheduler.next_batch());
   std::vector<std::pair<int, uint32_t>> redrawn;
-  rig.scheduler.complete(samples, kInstant, {.redraw = [&](int draw, std::span<const uint32_t> allowed) -> const Sample& {
+  rig.scheduler.complete(samples, kInstant,
+                         {.redraw = [&](int draw, std::span<const uint32_t> allowed) -> const Sample& {
                            redrawn.emplace_back(draw, allowed[0]);
                            return samples.at(draw);
                          }});

@@ -22,8 +22,8 @@ inline int32_t successor(std::span<const int32_t> history) {
   return static_cast<int32_t>(hash % kVocabulary);
 }
 
-// Says successor(), but works it out from its pages and, where there are snapshots, checks its slot, as recurrent state, against them. So a
-// page or snapshot that is shared, lost, stale or wrongly moved shows.
+// Says successor(), but works it out from its pages and, where there are snapshots, checks its slot, as recurrent
+// state, against them. So a page or snapshot that is shared, lost, stale or wrongly moved shows.
 class ScriptedModel {
  public:
   explicit ScriptedModel(const MemoryPlan& plan)

@@ -118,7 +118,9 @@ TEST_P(TensorTable, EveryTensorIsUsedOrIsADraftLayers) {
       continue;
     }
     const bool is_draft = tensor.starts_with(published.drafts);
-    ASSERT_TRUE(is_draft || tensor.ends_with("inv_freq") || tensor.ends_with("weight_shape") || tensor.ends_with("bias_vl")) << tensor;
+    ASSERT_TRUE(is_draft || tensor.ends_with("inv_freq") || tensor.ends_with("weight_shape") ||
+                tensor.ends_with("bias_vl"))
+        << tensor;
     ASSERT_EQ(leftovers.judge(tensor), is_draft ? Leftover::kDraft : Leftover::kRedundant) << tensor;
     drafts += is_draft ? 1 : 0;
   }
@@ -191,7 +193,8 @@ INSTANTIATE_TEST_SUITE_P(
         Published{"FlashNext", "qwen3.8-flash-next", "mtp.", 48 * 512, 9'830'400, 9.90e9, 24'576 + 768, "config.json",
                   "tensors.tsv", nullptr, 102.40e9},
         // The 90 matrices of its hyper-connections are widened to FP32.
-        Published{"Glm53Flash", "glm-5.3-flash", "model.layers.45.", 42 * 288, 25'171'968, 15.23e9 + 90 * 24 * 16384 * 2, 11'264 + 704},
+        Published{"Glm53Flash", "glm-5.3-flash", "model.layers.45.", 42 * 288, 25'171'968,
+                  15.23e9 + 90 * 24 * 16384 * 2, 11'264 + 704},
         // Each row of its 6.8 GB of FP8 gets a copy of its blocks' scales. The cache is BF16, and 2.5 entries a token.
         Published{"V41", "deepseek-v4.1-flash", "mtp.", 40 * 384, 18'800'640, 9.85e9 + 6.8e9 / 32, 5 * (512 + 128),
                   "config.json", "tensors.tsv", nullptr, 202.76e9},

@@ -26,7 +26,9 @@ TOKENS = random_tokens(sum(STEPS) + DEPTH + 1, seed=30)
 
 @pytest.fixture(scope="module")
 def headed(subjects):
-    return cache(lambda name: Headed(HEADS[name], subjects(HEADS[name].case).checkpoint, subjects(HEADS[name].case).oracle))
+    return cache(
+        lambda name: Headed(HEADS[name], subjects(HEADS[name].case).checkpoint, subjects(HEADS[name].case).oracle)
+    )
 
 
 def errors_of(ids, logprobs, expected):
@@ -35,7 +37,15 @@ def errors_of(ids, logprobs, expected):
 
 def scores_of(model, setup, tokens, steps, depth=0):
     order = {"tokens": tokens, "steps": steps, "depth": depth, "top_count": TOP_LOGPROBS}
-    command = [BINARY.with_name("draft_scores"), "--model", model, "--max-total-tokens", 512, "--speculative-always", *setup.flags]
+    command = [
+        BINARY.with_name("draft_scores"),
+        "--model",
+        model,
+        "--max-total-tokens",
+        512,
+        "--speculative-always",
+        *setup.flags,
+    ]
     result = subprocess.run([*map(str, command)], input=json.dumps(order), capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
     return torch.tensor(json.loads(result.stdout)).unbind(-1)
@@ -73,7 +83,9 @@ def test_from_llama_cpps_converter(headed, tmp_path, name):
 def test_the_model_says_the_same_with_its_head(subjects, headed, tmp_path, name, setup):
     """These requests' seeds all but decide their tokens. The head draws with them too, and so is mostly right."""
     folder = headed(name).checkpoint.write(tmp_path)
-    log = assert_serves_as(subjects(HEADS[name].case), folder, "--speculative-always", setup=setup, batches=(DECODE, CROWD))
+    log = assert_serves_as(
+        subjects(HEADS[name].case), folder, "--speculative-always", setup=setup, batches=(DECODE, CROWD)
+    )
     assert "from the model's MTP layer" in log
     assert "tokens a step with drafts" in log
 

@@ -60,7 +60,11 @@ def test_drafts_are_taken_back_around_the_edges_of_pages_and_snapshots(subjects,
     ids=["greedy", "penalties", "grammar", "stop"],
 )
 def test_a_seed_gives_the_same_text(subjects, setup, sampling):
-    sampling = {"max_new_tokens": 60, "logit_bias": {"10": 30, "11": 30, "12": 27}, "ignore_eos": "regex" not in sampling} | sampling
+    sampling = {
+        "max_new_tokens": 60,
+        "logit_bias": {"10": 30, "11": 30, "12": 27},
+        "ignore_eos": "regex" not in sampling,
+    } | sampling
     replies = []
     for flags in ((ALWAYS,), OFF):
         with setup.serve(subjects("llama").folder, *flags) as server:
@@ -88,7 +92,9 @@ def test_sampled_tokens_keep_their_distribution(subjects):
     bias = torch.tensor([40, 40 + gap - 1.4])
     chances = {}
     for output in map(tuple, torch.cartesian_prod(*[torch.tensor([10, other])] * 3).tolist()):
-        steps = [(chances_after(prompt + list(output[:i])) + bias).softmax(0)[token - 10] for i, token in enumerate(output)]
+        steps = [
+            (chances_after(prompt + list(output[:i])) + bias).softmax(0)[token - 10] for i, token in enumerate(output)
+        ]
         chances[output] = torch.stack(steps).prod().item()
 
     sampling = {"max_new_tokens": 3, "temperature": 1, "logit_bias": {"10": bias[0].item(), "11": bias[1].item()}}
@@ -99,7 +105,10 @@ def test_sampled_tokens_keep_their_distribution(subjects):
     assert chi_squared(Counter(outputs), chances) < limit
 
     # The planted bias: a wrong draft is let through every other time.
-    lenient = [(10, 10, last) if (first, i % 2) == (10, 0) else (first, second, last) for i, (first, second, last) in enumerate(outputs)]
+    lenient = [
+        (10, 10, last) if (first, i % 2) == (10, 0) else (first, second, last)
+        for i, (first, second, last) in enumerate(outputs)
+    ]
     assert chi_squared(Counter(lenient), chances) > limit
 
 

@@ -22,7 +22,22 @@ def assert_varied(server):
 
 @pytest.mark.parametrize(
     "name",
-    "v4-0731 v4-fp8 v41 qwen3-fp8 granite olmoe llama v32 kimi-int4 minimax glm qwen35 flash-next glm-flash-fp8".split(),
+    [
+        "v4-0731",
+        "v4-fp8",
+        "v41",
+        "qwen3-fp8",
+        "granite",
+        "olmoe",
+        "llama",
+        "v32",
+        "kimi-int4",
+        "minimax",
+        "glm",
+        "qwen35",
+        "flash-next",
+        "glm-flash-fp8",
+    ],
 )
 def test_config_alone_is_enough(subjects, tmp_path, name):
     with CPU.serve(write_config(tmp_path, subjects(name).checkpoint.config), "--load-format", "dummy") as server:

@@ -16,7 +16,9 @@ def verify(subject, setup, *flags):
 
 
 @pytest.mark.parametrize("setup", [setup.param() for setup in SETUPS])
-@pytest.mark.parametrize("name", ["v4", "v32-amxint4", "minimax-gguf", "glm-nvfp4", "llama", "qwen35", "flash-next", "glm-flash", "v41"])
+@pytest.mark.parametrize(
+    "name", ["v4", "v32-amxint4", "minimax-gguf", "glm-nvfp4", "llama", "qwen35", "flash-next", "glm-flash", "v41"]
+)
 def test_a_sound_build_passes(subjects, name, setup):
     result = verify(subjects(name), setup, "--json", "--chunked-prefill-size", 48)
     report = json.loads(result.stdout)

@@ -42,7 +42,12 @@ TEST_F(Web, ThePageTakesNoOtherPathOrMethod) {
 
 TEST_F(Web, LiveReportsTheEngine) {
   model.created = 1234;
-  engine.shown_stats = {.running = 1, .waiting = 2, .used_tokens = 3, .idle_prefix_tokens = 40, .ram_prefix_tokens = 5, .drafts = {30, 20, 10}};
+  engine.shown_stats = {.running = 1,
+                        .waiting = 2,
+                        .used_tokens = 3,
+                        .idle_prefix_tokens = 40,
+                        .ram_prefix_tokens = 5,
+                        .drafts = {30, 20, 10}};
   engine.shown_activity = {.cpu = "Xeon",
                            .gpu = "H100",
                            .memory = {{.name = "experts", .ram = 600'000'000'000, .gpu = 7}},

@@ -296,12 +296,18 @@ CASES = {
             faults.state_lost_at_one_boundary,
         ),
     ),
-    "flash-next-fp8": Case(lambda: fp8_blocks(with_fp8_table(flash_next())), FLASH_NEXT, faults=(faults.every_block_seen,)),
+    "flash-next-fp8": Case(
+        lambda: fp8_blocks(with_fp8_table(flash_next())), FLASH_NEXT, faults=(faults.every_block_seen,)
+    ),
     "flash-next-nvfp4": Case(
-        lambda: modelopt_nvfp4(flash_next(), ROUTED_EXPERTS), tolerances(fp32=(0.014, 0.02), int8=(0.04, 0.12), gpu=(0.04, 0.12)), faults=(faults.up_half_as_large_again,)
+        lambda: modelopt_nvfp4(flash_next(), ROUTED_EXPERTS),
+        tolerances(fp32=(0.014, 0.02), int8=(0.04, 0.12), gpu=(0.04, 0.12)),
+        faults=(faults.up_half_as_large_again,),
     ),
     "flash-next-gguf": Case(
-        lambda: as_gguf(flash_next(), "Q4_K Q6_K Q8_0 IQ4_NL Q5_0"), tolerances(fp32=(0.03, 0.06), int8=(0.3, 0.75), gpu=(0.3, 0.75)), faults=(faults.blocks_written_evenly,)
+        lambda: as_gguf(flash_next(), "Q4_K Q6_K Q8_0 IQ4_NL Q5_0"),
+        tolerances(fp32=(0.03, 0.06), int8=(0.3, 0.75), gpu=(0.3, 0.75)),
+        faults=(faults.blocks_written_evenly,),
     ),
     "glm-flash": Case(
         glm53_flash,
@@ -326,7 +332,9 @@ CASES = {
         faults=(faults.up_half_as_large_again,),
     ),
     "glm-flash-gguf": Case(
-        lambda: as_gguf(glm53_flash(), "Q4_K Q6_K Q8_0 Q5_K"), tolerances(fp32=(0.016, 0.035), int8=(0.16, 0.34), gpu=(0.16, 0.34)), faults=(faults.one_decay_for_each_head,)
+        lambda: as_gguf(glm53_flash(), "Q4_K Q6_K Q8_0 Q5_K"),
+        tolerances(fp32=(0.016, 0.035), int8=(0.16, 0.34), gpu=(0.16, 0.34)),
+        faults=(faults.one_decay_for_each_head,),
     ),
     # Its entries and its indexer have 4 bits, so that a little noise before their rounding becomes much.
     "v41": Case(

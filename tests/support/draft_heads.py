@@ -84,12 +84,16 @@ class Headed:
         self.kind, self.oracle, donor = kind, oracle, kind.donor()
         tensors = {n: t for n, t in model.tensors.items() if not n.startswith("mtp.")}
         for pattern, name in kind.names.items():
-            tensors |= {re.sub(pattern, name.format(layers), n): t for n, t in donor.tensors.items() if re.search(pattern, n)}
+            tensors |= {
+                re.sub(pattern, name.format(layers), n): t for n, t in donor.tensors.items() if re.search(pattern, n)
+            }
 
         random, self.has_streams = RandomWeights(7), len(kind.inputs) == 4
         state_width = STREAMS * hidden if kind.case == "flash-next" else hidden
         self.inputs = [random.norm(hidden), random.norm(state_width)]
-        self.inputs += [random.matrix(hidden, hidden if self.has_streams else 2 * hidden).bfloat16() for _ in kind.inputs[2:]]
+        self.inputs += [
+            random.matrix(hidden, hidden if self.has_streams else 2 * hidden).bfloat16() for _ in kind.inputs[2:]
+        ]
         for name, tensor in zip(kind.inputs, self.inputs, strict=True):
             centre = 1 if kind.zero_centred and tensor.dim() == 1 else 0
             tensors[name.format(layers) + ".weight"] = tensor - centre
@@ -108,7 +112,9 @@ class Headed:
             inputs = self._inputs(embeddings[tokens[1 : states.shape[1] + 1]][None], states, swapped)
             own, found = self._run(self.donor, tokens[: states.shape[1]], partial(self._feed, inputs))
             if states.shape[1] == len(tokens) - 1:
-                return Prediction(found.logits, found.steady & functional.pad(steady, (0, len(found.steady) - known), value=True))
+                return Prediction(
+                    found.logits, found.steady & functional.pad(steady, (0, len(found.steady) - known), value=True)
+                )
             states = torch.cat([states, own[:, -1:]], 1)
 
     def _run(self, oracle: Oracle, tokens: list[int], *changes: Change) -> tuple[torch.Tensor, Prediction]:
@@ -123,7 +129,9 @@ class Headed:
 
     def _inputs(self, embeddings: torch.Tensor, states: torch.Tensor, swapped: bool) -> torch.Tensor:
         norms, matrices = [t.float() for t in self.inputs[:2]], [t.float() for t in self.inputs[2:]]
-        both = [functional.rms_norm(x, w.shape, w, self.epsilon) for x, w in zip((embeddings, states), norms, strict=True)]
+        both = [
+            functional.rms_norm(x, w.shape, w, self.epsilon) for x, w in zip((embeddings, states), norms, strict=True)
+        ]
         if not self.has_streams:
             return torch.cat(both[::-1] if swapped else both, -1) @ matrices[0].T
         for_embedding, for_state = matrices[::-1] if swapped else matrices

@@ -55,7 +55,9 @@ class WithDspark:
         tensors |= {name + ".weight": tensor.bfloat16() for name, tensor in zip(names, own, strict=True)}
         self.projection, self.norm, self.markov_embedding, self.markov_head = (t.bfloat16().float() for t in own)
         if self.is_v41:
-            config = model.config | {"text_config": config | {"dspark_n_routed_experts": 4, "dspark_num_experts_per_tok": 3}}
+            config = model.config | {
+                "text_config": config | {"dspark_n_routed_experts": 4, "dspark_num_experts_per_tok": 3}
+            }
         self.checkpoint = replace(model, config=config, tensors=tensors)
         shared = {name: model.tensors[name] for name in ("embed.weight", "head.weight")}
         self.donor = Oracle.of_checkpoint(replace(donor, tensors=donor.tensors | shared))

@@ -41,7 +41,9 @@ def _dsml(block: str, prefix: str = "｜DSML｜") -> str:
 
 @dataclass(frozen=True)
 class Family:
-    format: str  # a template's name in llama.cpp or its path in the outside data, or the model_type of a built-in format
+    format: (
+        str  # a template's name in llama.cpp or its path in the outside data, or the model_type of a built-in format
+    )
     reasoning: str | None  # with {} for its text; None if it does not reason while it uses tools
     calls: str
 

@@ -54,7 +54,11 @@ class Oracle:
         settings |= _CORRECTIONS.get(settings["model_type"], {})
         config = transformers.AutoConfig.for_model(**copy.deepcopy(settings))
         has_images = "vision_config" in settings
-        by_config = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if has_images else transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        by_config = (
+            transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+            if has_images
+            else transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        )
         model, report = by_config[type(config)].from_pretrained(
             None, config=config, state_dict=checkpoint.weights(), output_loading_info=True, **_LOAD_OPTIONS
         )

@@ -73,7 +73,9 @@ class _Experts(torch.nn.Module):
         self.num_experts, self.limit = config.n_routed_experts, config.swiglu_limit
 
     def mlp(self, expert: Any, x: Tensor) -> Tensor:
-        return expert.w2(functional.silu(expert.w1(x).clamp(max=self.limit)) * expert.w3(x).clamp(-self.limit, self.limit))
+        return expert.w2(
+            functional.silu(expert.w1(x).clamp(max=self.limit)) * expert.w3(x).clamp(-self.limit, self.limit)
+        )
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         shares = torch.zeros(len(x), self.num_experts).scatter(1, chosen, weights)
@@ -118,7 +120,9 @@ class PlainV41(torch.nn.Module):
                 x = self._norm(x) * layer.get_submodule(block + "_norm").weight
                 y = self._attention(layer.attn, index, x, shared) if block == "attn" else self._moe(layer.ffn, x)
                 streams, shares = writes[..., None] * y[:, None] + mixes.mT @ streams, own
-        return SimpleNamespace(logits=self.head(self._norm((shares[..., None] * streams).sum(1)) * self.norm.weight)[None])
+        return SimpleNamespace(
+            logits=self.head(self._norm((shares[..., None] * streams).sum(1)) * self.norm.weight)[None]
+        )
 
     def _norm(self, x: Tensor) -> Tensor:
         return x * (x.square().mean(-1, keepdim=True) + self.config.rms_norm_eps).rsqrt()
@@ -126,7 +130,9 @@ class PlainV41(torch.nn.Module):
     def _connection(self, layer: Any, block: str, streams: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         matrix, base, scale = (getattr(layer, f"hc_{block}_{part}") for part in ("fn", "base", "scale"))
         sizes, eps = [STREAMS, STREAMS, STREAMS**2], self.config.hc_eps
-        logits = functional.linear(self._norm(streams.flatten(1)), matrix) * scale.repeat_interleave(torch.tensor(sizes))
+        logits = functional.linear(self._norm(streams.flatten(1)), matrix) * scale.repeat_interleave(
+            torch.tensor(sizes)
+        )
         reads, writes, mixes = (logits + base).split(sizes, -1)
         mixes = mixes.unflatten(-1, (STREAMS, STREAMS)).softmax(-1) + eps
         for axis in [-2] + [-1, -2] * (self.config.hc_sinkhorn_iters - 1):
@@ -157,7 +163,10 @@ class PlainV41(torch.nn.Module):
 
     def _rotate(self, x: Tensor, positions: Tensor, compressed: bool) -> Tensor:
         width, yarn = self.config.qk_rope_head_dim, self.config.rope_scaling
-        theta, pairs = self.config.compress_rope_theta if compressed else self.config.rope_theta, torch.arange(width // 2)
+        theta, pairs = (
+            self.config.compress_rope_theta if compressed else self.config.rope_theta,
+            torch.arange(width // 2),
+        )
         rates = theta ** (-2 * pairs.double() / width)
         if compressed:
             turns = yarn["original_max_position_embeddings"] / (2 * math.pi)
@@ -190,7 +199,10 @@ class PlainV41(torch.nn.Module):
         runs = x[: len(x) // ratio * ratio].unflatten(0, (len(x) // ratio, ratio))
         shares = attn.compressor.wgate(runs).softmax(1) if ratio > 1 else 1
         pooled = self._norm((attn.compressor.wkv(runs) * shares).sum(1)) * attn.compressor.norm.weight
-        index_keys, starts = self._norm(attn.indexer.wk(pooled)) * attn.indexer.k_norm.weight, torch.arange(len(runs)) * ratio
+        index_keys, starts = (
+            self._norm(attn.indexer.wk(pooled)) * attn.indexer.k_norm.weight,
+            torch.arange(len(runs)) * ratio,
+        )
         shared.entries = round_e2m1_by_16(self._rotate(pooled, starts, True))
         shared.index_keys = round_e2m1_by_32(self._rotate(index_keys, starts, True))
 

@@ -46,7 +46,36 @@ TEXT_CONFIG = {
     "rms_norm_eps": 1e-20,
 }
 # Spellings that Engram takes as alike, and some that it must not.
-STEMS = "the The THE thé the\u0301 ｔｈｅ İs is ﬁn fin Σς σς ß ẞ Ж ж й и 한 ½ ² 2 \u0301 \ue000 \u3000 \x85 कि क".split(" ")
+STEMS = [
+    "the",
+    "The",
+    "THE",
+    "thé",
+    "thé",
+    "ｔｈｅ",
+    "İs",
+    "is",
+    "ﬁn",
+    "fin",
+    "Σς",
+    "σς",
+    "ß",
+    "ẞ",
+    "Ж",
+    "ж",
+    "й",
+    "и",
+    "한",
+    "½",
+    "²",
+    "2",
+    "́",
+    "\ue000",
+    "\u3000",
+    "\x85",
+    "कि",
+    "क",
+]
 AROUND = ["{}", " {}", "{} ", "\t{}\r\n", "{}  x", "{}\nx", "\xa0{}", "{}\x1c", "{}\ufffd", "{}.", "{}{{"]
 
 

@@ -250,7 +250,9 @@ def test_what_is_not_supported_is_refused_by_name(
 
 
 @pytest.mark.parametrize("repo_id", [None, GRANITE, SMOLLM])
-def test_engrams_classes_are_those_of_hugging_faces_normalizers(probe: Probe, tmp_path: Path, repo_id: str | None) -> None:
+def test_engrams_classes_are_those_of_hugging_faces_normalizers(
+    probe: Probe, tmp_path: Path, repo_id: str | None
+) -> None:
     text = (cached_model(repo_id) / "tokenizer.json").read_text() if repo_id else v41_checkpoints.tokenizer().to_str()
     oracle = load_both(probe, tmp_path, json.loads(text))
     fold = normalizers.Sequence(

@@ -62,9 +62,10 @@ void delta_rule(const Context& context, const Step& step, const DeltaRule& rule,
         std::ranges::copy(decays, inputs.decays);
         inputs.beta = rule.beta(row, head);
       }
-      context.kernels.delta_step({rule.queries.row(row) + key_column, rule.keys.row(row) + key_column,
-                                  rule.values.row(row) + head * kDeltaHeadDim, decays, rule.beta(row, head), rule.scale},
-                                 state, out.row(row) + head * kDeltaHeadDim);
+      context.kernels.delta_step(
+          {rule.queries.row(row) + key_column, rule.keys.row(row) + key_column,
+           rule.values.row(row) + head * kDeltaHeadDim, decays, rule.beta(row, head), rule.scale},
+          state, out.row(row) + head * kDeltaHeadDim);
       if (row != snapshot.row) continue;
       std::copy_n(state, kDeltaStateFloats, rule.state.in_snapshot(snapshot) + head * kDeltaStateFloats);
       snapshot = step.snapshot_from(row + 1);

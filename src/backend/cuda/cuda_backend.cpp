@@ -259,7 +259,9 @@ class CudaBackend final : public cuda::QueuedBackend {
   void clear(Rows out) override { cuda::clear(queue_, out); }
   void sigmoid_gate(Rows gates, Rows x) override { cuda::sigmoid_gate(queue_, gates, x); }
   void gather(Rows x, const int32_t* indices, Rows out) override { cuda::gather(queue_, x, indices, out); }
-  void gather_and_add(Rows x, const int32_t* indices, Rows out) override { cuda::gather_and_add(queue_, x, indices, out); }
+  void gather_and_add(Rows x, const int32_t* indices, Rows out) override {
+    cuda::gather_and_add(queue_, x, indices, out);
+  }
   void transform_heads(const Step& step, std::initializer_list<TransformedHeads> parts) override {
     cuda::transform_heads(queue_, step, parts.begin(), static_cast<int>(parts.size()));
   }

@@ -114,7 +114,8 @@ __global__ void __launch_bounds__(RowNorm::kMostThreads)
   for (int i = 0; i < RowNorm::kHeld; ++i) {
     if (adds && norm.column(i) < out.width) quad_at(row, norm.column(i)) = held[i];
   }
-  norm.write(held, [&](int column) { return quad_at(row, column) = sum_at(column); }, epsilon, out.row(blockIdx.x) + first);
+  norm.write(
+      held, [&](int column) { return quad_at(row, column) = sum_at(column); }, epsilon, out.row(blockIdx.x) + first);
 }
 
 void start_norms(const Queue& queue, int residuals, Rows x, float scale, Rows gates, Rows residual, const float* weight,

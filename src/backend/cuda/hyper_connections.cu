@@ -1,4 +1,5 @@
-// DeepSeek-V4's hyper-connections and the gates of n-gram tables, in FP32. Each token has four residuals, side by side in one row.
+// DeepSeek-V4's hyper-connections and the gates of n-gram tables, in FP32. Each token has four residuals, side by side
+// in one row.
 
 #include "backend/cuda/row_norm.cuh"
 

@@ -60,9 +60,9 @@ TANDEM_INLINE float gated_sum(const float* gates, const float* residuals, int hi
 
 // Adds what an n-gram table recalls to each residual, as far as that residual agrees with its key.
 struct Recall {
-  Rows keys;                      // like the residuals. Each is overwritten with what its residual has gained.
-  Rows values;                    // [tokens, hidden]
-  const float* weights = nullptr;  // of the products of a residual and its key, which are both normalised first
+  Rows keys;                            // like the residuals. Each is overwritten with what its residual has gained.
+  Rows values;                          // [tokens, hidden]
+  const float* weights = nullptr;       // of the products of a residual and its key, which are both normalised first
   const float* more_weights = nullptr;  // optional: further factors of those
   float epsilon = 0;
 

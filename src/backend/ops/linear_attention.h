@@ -21,7 +21,9 @@ struct CausalConv {
   int dilation = 1;   // tokens from one tap to the next
   bool adds = false;  // to what the output holds
 
-  [[nodiscard]] TANDEM_INLINE int reach(const StepToken& token) const { return lesser(inputs.capacity, token.position); }
+  [[nodiscard]] TANDEM_INLINE int reach(const StepToken& token) const {
+    return lesser(inputs.capacity, token.position);
+  }
 };
 
 // Where a value head finds its inputs. Checkpoints order the heads in several ways.

@@ -56,8 +56,8 @@ void Drafter::count(std::span<const SteppedRows> stepped, bool only_streams) {
                : costs_.record_other_step();
 }
 
-// A factor on the costs. Now and then a round pretends that drafts are dearer or cheaper, as only unlike rounds tell what
-// they cost.
+// A factor on the costs. Now and then a round pretends that drafts are dearer or cheaper, as only unlike rounds tell
+// what they cost.
 double Drafter::pretence(int streams) const {
   const int period = costs_.knows_row(streams) ? 32 : 6;
   if (rounds_ % period != 0) return 1;
@@ -94,7 +94,8 @@ void Drafter::follow(std::span<const SteppedRows> stepped, bool only_streams) {
     judge_guesses(sequence);
     const int room = std::min({most_drafts_, sequence.room_for_drafts(), kSampledRows / streams - 1});
     if (room <= 0) continue;
-    const int depth = head_ && only_streams ? std::min(room, head_->depth_for(sequence, static_cast<int>(chains.size()))) : 0;
+    const int depth =
+        head_ && only_streams ? std::min(room, head_->depth_for(sequence, static_cast<int>(chains.size()))) : 0;
     const int match = sequence.draft_record.lookup.match_length();
     if (match > 0 && (depth == 0 || chance_of(sequence, lookup_kind(match)) > chance_of(sequence, head_kind(0))))
       draft_by_lookup(sequence, room, budget);
@@ -178,8 +179,7 @@ bool Drafter::extend(Chain& chain, const Sample& sample, RoundBudget& budget, do
   if (!budget.is_worth(chain.chance)) return false;
   budget.add_draft(chain.chance);
   sequence.drafts.push_back(token);
-  return depth + 1 < chain.room &&
-         budget.is_worth(chain.chance * chance_of(sequence, head_kind(depth + 1)), drafting);
+  return depth + 1 < chain.room && budget.is_worth(chain.chance * chance_of(sequence, head_kind(depth + 1)), drafting);
 }
 
 // A wrong draft is the token after the right one, whose experts are as like its neighbours' as a near miss's would be.

@@ -17,10 +17,12 @@ bool is_stream(const SteppedRows& own) { return own.rows - own.drafts == 1 && ow
 int HeadPasses::depth_for(const Sequence& sequence, int others) const {
   const int rows = std::min(kSampledRows, instance_.info().step_tokens);
   if (drafts_in_blocks()) {
-    const bool fits = (others + 1) * (traits_.block + 1) <= rows && sequence.computed + traits_.block <= instance_.info().context_length;
+    const bool fits = (others + 1) * (traits_.block + 1) <= rows &&
+                      sequence.computed + traits_.block <= instance_.info().context_length;
     return fits ? traits_.block : 0;
   }
-  if (lag_of(sequence) > kMostTentativeRows || (others + 1) * kMostTentativeRows > instance_.info().step_tokens) return 0;
+  if (lag_of(sequence) > kMostTentativeRows || (others + 1) * kMostTentativeRows > instance_.info().step_tokens)
+    return 0;
   // A second guess is made at the position of the sequence's last token, which may have no page yet.
   return sequence.computed % kPageTokens == 0 ? 1 : kMostTentativeRows;
 }
@@ -75,7 +77,8 @@ std::span<const Sample> HeadPasses::start(std::span<const SteppedRows> stepped, 
     if (lag == 0 || std::ranges::count(chains, own.sequence) > 0) continue;
     const bool may_lag = lag < kLagToCatchUp && instance_.info().step_tokens >= DraftHead::kParkedRows;
     if (may_lag && own.sequence->computed % kPageTokens != 0) continue;
-    if (std::ssize(streams.source_rows) + lag > instance_.info().step_tokens) instance_.run(std::exchange(streams, {.kind = streams.kind}));
+    if (std::ssize(streams.source_rows) + lag > instance_.info().step_tokens)
+      instance_.run(std::exchange(streams, {.kind = streams.kind}));
     add_mtp_rows(streams, own);
   }
   if (!streams.segments.empty()) instance_.run(std::exchange(streams, {.kind = streams.kind}));

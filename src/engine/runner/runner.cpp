@@ -115,7 +115,8 @@ void Runner::run_layers(const Batch& batch, Stops& stops) {
         model_.run_layer(pass_, layer++);
         paused_ = layer < model_.layers() && stops.between_layers.stops(pass_.rank);
       }
-      if (layer == model_.layers()) issue_draws(model_.finish(pass_), static_cast<int>(batch.draws.size()), &stops.between_draws);
+      if (layer == model_.layers())
+        issue_draws(model_.finish(pass_), static_cast<int>(batch.draws.size()), &stops.between_draws);
       if (!paused_) return;
       next_layer_ = layer;
       next_expert_layer_ = pass_.experts.next_layer();
@@ -134,7 +135,8 @@ void Runner::draw(const Batch& batch) {
 const Sample& Runner::redraw(const Batch& batch, int index) {
   ensure(!batch.lacks_masks && std::ssize(batch.draws) <= limits_.sampled_rows, "a batch's logits are all there");
   stage_draws(batch, index, 1);
-  backend_.run([&] { backend_.sample(logits(index + 1).rows(index, 1), specs_.get() + index, samples_.get() + index); });
+  backend_.run(
+      [&] { backend_.sample(logits(index + 1).rows(index, 1), specs_.get() + index, samples_.get() + index); });
   return samples_.get()[index];
 }
 
@@ -149,8 +151,13 @@ Step Runner::stage_tokens(const Batch& batch) {
     ensure(step.count + count <= limits_.tokens && segment.position + count <= context_length_,
            "a batch fits the plan");
     for (int i = 0; i < count; ++i) {
-      staged_tokens_.get()[step.count++] = {segment.tokens[i], segment.position + i, segment.slot, i, count - 1 - i,
- static_cast<int16_t>(segment.tentative), static_cast<int16_t>(segment.unsettled)};
+      staged_tokens_.get()[step.count++] = {segment.tokens[i],
+                                            segment.position + i,
+                                            segment.slot,
+                                            i,
+                                            count - 1 - i,
+                                            static_cast<int16_t>(segment.tentative),
+                                            static_cast<int16_t>(segment.unsettled)};
     }
     step.position_limit = std::max(step.position_limit, segment.position + count);
     stage_pages(segment);
@@ -172,7 +179,8 @@ void Runner::stage_pages(const Segment& segment) {
 
 void Runner::stage_draws(const Batch& batch, int first, int count) {
   size_t bytes = 0;
-  for (const Draw& draw : std::span(batch.draws).subspan(first, count)) bytes += std::span(draw.edits).size_bytes() + draw.allowed.size_bytes();
+  for (const Draw& draw : std::span(batch.draws).subspan(first, count))
+    bytes += std::span(draw.edits).size_bytes() + draw.allowed.size_bytes();
   if (bytes > edits_and_masks_bytes_) {
     edits_and_masks_bytes_ = 2 * bytes + 16384;
     edits_and_masks_ = backend_.allocate_mapped(edits_and_masks_bytes_);
@@ -217,7 +225,8 @@ void Runner::issue_head_pass(int draws) {
                                            {source_rows_.get(), staged_source_rows_.get(), sizeof(int32_t) * rows}}});
   if (kind_ != PassKind::kMarkov) {
     const Rows states = head.run(pass_, kind_, source_rows_.get(), draws > 0);
-    return kind_ == PassKind::kBlock ? model_.vocabulary().score(pass_, states, logits(rows)) : issue_draws(states, draws, nullptr);
+    return kind_ == PassKind::kBlock ? model_.vocabulary().score(pass_, states, logits(rows))
+                                     : issue_draws(states, draws, nullptr);
   }
   if (pass_.rank != 0) return;
   const Rows all = logits(limits_.sampled_rows);

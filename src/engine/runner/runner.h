@@ -26,8 +26,7 @@ struct Stops {
 class Runner {
  public:
   // `pass` is what all its steps have in common.
-  Runner(const Pass& pass, const Model& model, ModelParts& parts, const StepLimits& limits,
-         const MemoryPlan& plan);
+  Runner(const Pass& pass, const Model& model, ModelParts& parts, const StepLimits& limits, const MemoryPlan& plan);
 
   // The tap sees each block of every later step. Set one on every rank, so that all of them record new graphs together.
   void set_tap(BlockTap& tap) {

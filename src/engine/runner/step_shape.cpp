@@ -20,8 +20,7 @@ StepShape::StepShape(const Batch& batch) : draws(static_cast<int>(batch.draws.si
     const int end = segment.position + rows;
     // So few rows are taken to continue a reply, as a token with its drafts does.
     for (int row = experts.tokens; rows <= kMostTentativeRows && row < std::min(experts.tokens + rows, kShortStepRows);
-         ++row)
-    {
+         ++row) {
       experts.decoding.set(row);
       experts.drafts[row] = segment.tentative > 0 && row > experts.tokens;
     }

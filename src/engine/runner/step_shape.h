@@ -18,7 +18,9 @@ struct StepShape {
 
   // Whether such a step is so common that it gets a graph the first time. Others get one when they come again.
   [[nodiscard]] bool is_common() const;
-  [[nodiscard]] int key() const { return (experts.tokens * (kShortStepRows + 1) + draws) * kPassKinds + static_cast<int>(kind); }
+  [[nodiscard]] int key() const {
+    return (experts.tokens * (kShortStepRows + 1) + draws) * kPassKinds + static_cast<int>(kind);
+  }
 };
 
 }  // namespace tandem

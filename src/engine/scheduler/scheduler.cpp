@@ -70,15 +70,16 @@ void Scheduler::drop_finished() {
   std::erase(running_, nullptr);
 }
 
-// A mask is usually made while its step runs. If it is late, the sequence's rows are taken back. Where that would happen
-// often, or the step takes a snapshot, the mask comes first.
+// A mask is usually made while its step runs. If it is late, the sequence's rows are taken back. Where that would
+// happen often, or the step takes a snapshot, the mask comes first.
 void Scheduler::await_constraints() {
   const double deadline = monotonic_seconds() + kConstraintPatienceSeconds;
   for (const auto& sequence : running_) {
     if (sequence->paused) continue;
     const bool runs_ahead = !sequence->has_slow_masks && sequence->length() % kSnapshotTokens != 0;
     sequence->lacks_mask = runs_ahead && sequence->awaits_constraint();
-    if (!runs_ahead && (!sequence->sits_out || running_.size() == 1)) std::ignore = sequence->await_constraint(deadline);
+    if (!runs_ahead && (!sequence->sits_out || running_.size() == 1))
+      std::ignore = sequence->await_constraint(deadline);
     sequence->sits_out = !sequence->lacks_mask && !sequence->check_constraint();
   }
 }
@@ -192,7 +193,8 @@ void Scheduler::fit_drafts() {
   }
   for (const auto& sequence : running_) {
     if (sequence->in_step == 0 || sequence->paused) continue;
-    sequence->drafts.resize(std::clamp(std::min(room, sequence->room_for_drafts()), 0, static_cast<int>(sequence->drafts.size())));
+    sequence->drafts.resize(
+        std::clamp(std::min(room, sequence->room_for_drafts()), 0, static_cast<int>(sequence->drafts.size())));
     room -= static_cast<int>(sequence->drafts.size());
   }
 }

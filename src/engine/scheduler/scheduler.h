@@ -83,8 +83,8 @@ class Scheduler {
 
   std::function<void(const Sequence&)> on_end_;
   int step_tokens_;
-  bool saves_sparsely_;   // only at a sequence's SnapshotPoints
-  StepPace pace_;         // of shared steps
+  bool saves_sparsely_;  // only at a sequence's SnapshotPoints
+  StepPace pace_;        // of shared steps
   bool in_long_step_ = false;
   double long_step_seconds_ = 0;  // of its slices so far
   double shared_seconds_ = 0;     // that shared steps may take before the next slice

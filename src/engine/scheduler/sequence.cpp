@@ -84,7 +84,8 @@ SampleSpec Sequence::sampling(int ahead) {
 }
 
 void Sequence::add_to_batch(int first_row, Batch& batch) {
-  Segment& segment = batch.segments.emplace_back(Segment::of(tokens(), computed, in_step, slot, lease.pages(), snapshots));
+  Segment& segment =
+      batch.segments.emplace_back(Segment::of(tokens(), computed, in_step, slot, lease.pages(), snapshots));
   segment.tentative = tentative_ = static_cast<int>(drafts.size()) + (lacks_mask ? 1 : 0);
   segment.unsettled = unsettled_;
   if (!drafts.empty()) {
@@ -160,7 +161,8 @@ void Sequence::advance(std::span<const Sample> samples, int first_draw, double s
   for (int index = 0; index < std::ssize(checked) && !is_over() && tokens().back() == checked[index]; ++index) {
     // A draft's mask can only be made once the token before it is known, so its row is sampled again.
     const int draw = scored + 1 + index;
-    if (request_.constraint && !(await_constraint(monotonic_seconds() + kConstraintPatienceSeconds) && check_constraint()))
+    if (request_.constraint &&
+        !(await_constraint(monotonic_seconds() + kConstraintPatienceSeconds) && check_constraint()))
       break;
     const Sample& sample = allowed().empty() ? samples[draw] : redraw(first_draw + draw, allowed());
     if (sample.chosen.token < 0) break;  // the next step meets that again

@@ -50,7 +50,9 @@ class Sequence {
 
   // Appends its `in_step` tokens and its drafts, which become the rows from `first_row` on.
   void add_to_batch(int first_row, Batch& batch);
-  [[nodiscard]] int draws_in_step() const { return scored_in_step_ + (generates_in_step() ? 1 + static_cast<int>(drafts.size()) : 0); }
+  [[nodiscard]] int draws_in_step() const {
+    return scored_in_step_ + (generates_in_step() ? 1 + static_cast<int>(drafts.size()) : 0);
+  }
   [[nodiscard]] int rows_in_step() const { return in_step + static_cast<int>(drafts.size()); }
   // Takes its samples of a step that took `seconds`, and tells the request. Rows after a wrong draft are taken back,
   // and so are all if it lacks its mask. `first_draw` is the index of its first sample in the step.
@@ -87,7 +89,7 @@ class Sequence {
   double prefill_seconds_ = 0;
   double progress_logged_ = 0;  // prefill_seconds_ at the latest progress line
   std::mt19937_64 seeds_;
-  std::deque<uint64_t> next_seeds_;  // they stay the same if a draw is thrown away
+  std::deque<uint64_t> next_seeds_;   // they stay the same if a draw is thrown away
   std::vector<int32_t> with_drafts_;  // the current segment's tokens, if it has any
   int tentative_ = 0;                 // these two are as in Segment
   int unsettled_ = 0;

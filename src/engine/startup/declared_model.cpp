@@ -43,20 +43,20 @@ MemoryNeeds needs_of(const RankModel& local, const StepLimits& limits, bool on_g
   for (const ExpertId id : parts.experts.gpu_order()) expert_bytes.push_back(parts.experts.expert_bytes(id.layer));
   const size_t scratch = on_gpu ? cuda::scratch_bytes(limits) : cpu_scratch_bytes(limits);
   // Beside a GPU, the CPU has its own scratch memory, and rows that go to it and come back.
-  size_t host_buffers = on_gpu ? cpu_expert_scratch_bytes(limits) + 2 * sizeof(float) * limits.tokens * limits.hidden : 0;
+  size_t host_buffers =
+      on_gpu ? cpu_expert_scratch_bytes(limits) + 2 * sizeof(float) * limits.tokens * limits.hidden : 0;
   for (const NgramTable& table : parts.ngram_tables) host_buffers += table.ram_bytes(limits.tokens);
-  return {
-      .dense_weights = parts.weights.bytes(),
-      .experts = std::move(expert_bytes),
-      .expert_layers = parts.experts.layer_count(),
-      .page = parts.state.page_bytes(),
-      .slot = parts.state.slot_bytes(),
-      .snapshot = parts.state.snapshot_bytes(),
-      .activations = parts.workspace.bytes(limits.tokens) + scratch + Runner::device_bytes(parts.workspace, limits),
-      .staging = ExpertDispatch::staging_bytes(parts.experts.largest_expert_bytes()),
-      .host_buffers = host_buffers,
-      .max_positions = max_positions,
-      .recurrent = parts.state.is_recurrent()};
+  return {.dense_weights = parts.weights.bytes(),
+          .experts = std::move(expert_bytes),
+          .expert_layers = parts.experts.layer_count(),
+          .page = parts.state.page_bytes(),
+          .slot = parts.state.slot_bytes(),
+          .snapshot = parts.state.snapshot_bytes(),
+          .activations = parts.workspace.bytes(limits.tokens) + scratch + Runner::device_bytes(parts.workspace, limits),
+          .staging = ExpertDispatch::staging_bytes(parts.experts.largest_expert_bytes()),
+          .host_buffers = host_buffers,
+          .max_positions = max_positions,
+          .recurrent = parts.state.is_recurrent()};
 }
 
 Config checked(Config config, const EngineOptions& options) {
@@ -86,7 +86,9 @@ ModelSources open_model(const EngineOptions& options) {
 
 DeclaredModel::DeclaredModel(const EngineOptions& options, const ModelSources& sources,
                              std::span<const Workers> workers, const ForcedRouting& routing)
-    : sources_(sources), config_(with_overrides(sources.config, options.config_overrides)), most_drafts_(options.most_drafts()) {
+    : sources_(sources),
+      config_(with_overrides(sources.config, options.config_overrides)),
+      most_drafts_(options.most_drafts()) {
   if (sources.weights->container() == Container::kConverted) {
     fail("{} holds converted experts; pass it as --kt-weight-path, and the model that it was made from as --model",
          sources.weights->location());
@@ -154,9 +156,10 @@ void DeclaredModel::weigh_draft_head(const EngineOptions& options, std::span<con
 
 std::string DeclaredModel::describe_drafts() const {
   if (most_drafts_ == 0) return "Nothing is drafted";
-  return fmt::format("Drafts of up to {} tokens come from {}lookups in each request's own text{}", most_drafts_,
-                     draft_head() != nullptr ? fmt::format("the model's {} and from ", draft_head()->traits().name) : "",
-                     head_obstacle_.empty() ? "" : ". The draft head is not loaded: " + head_obstacle_);
+  return fmt::format(
+      "Drafts of up to {} tokens come from {}lookups in each request's own text{}", most_drafts_,
+      draft_head() != nullptr ? fmt::format("the model's {} and from ", draft_head()->traits().name) : "",
+      head_obstacle_.empty() ? "" : ". The draft head is not loaded: " + head_obstacle_);
 }
 
 void DeclaredModel::check(const EngineOptions& options) const {

@@ -57,7 +57,8 @@ HttpPiece live(const Call& call) {
             {"pool_tokens", engine.info().pool_tokens},
             {"used_tokens", stats.used_tokens},
             {"prefix_tokens", stats.idle_prefix_tokens + stats.ram_prefix_tokens},
-            {"drafts", {{"rounds", stats.drafts.rounds}, {"checked", stats.drafts.checked}, {"accepted", stats.drafts.accepted}}},
+            {"drafts",
+             {{"rounds", stats.drafts.rounds}, {"checked", stats.drafts.checked}, {"accepted", stats.drafts.accepted}}},
             {"memory", describe(activity.memory)},
             {"decode", describe(activity.decode)},
             {"prefill", describe(activity.prefill)}};

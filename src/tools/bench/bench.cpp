@@ -25,7 +25,8 @@ class Bench {
         decode_steps_(trace_ && options.decode_tokens > 0 ? trace_->tokens() : options.decode_tokens),
         engine_(engine),
         sequences_(decode_steps_ > 0 ? std::ranges::max(options.batch_sizes) : 1),
-        length_(int64_t{std::ranges::max(options.prompt_tokens)} + std::max(decode_steps_, kCheckedSteps) + (options.acceptance.empty() ? 0 : 1)),
+        length_(int64_t{std::ranges::max(options.prompt_tokens)} + std::max(decode_steps_, kCheckedSteps) +
+                (options.acceptance.empty() ? 0 : 1)),
         instance_(sized(engine), sources(engine), exit_on_fault, routing()) {
     const MemoryPlan& plan = instance_.plan();
     if (length_ > plan.context_length || sequences_ > std::min(plan.slots, instance_.info().step_tokens) ||

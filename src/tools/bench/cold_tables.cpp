@@ -16,7 +16,9 @@ constexpr size_t kBlockBytes = 4096;
 class ColdTables final : public ForwardingCheckpoint {
  public:
   ColdTables(std::unique_ptr<Checkpoint> weights, const std::filesystem::path& file)
-      : ForwardingCheckpoint(std::move(weights)), file_(file, File::Mode::kReadDirect), blocks_(file_.size() / kBlockBytes) {
+      : ForwardingCheckpoint(std::move(weights)),
+        file_(file, File::Mode::kReadDirect),
+        blocks_(file_.size() / kBlockBytes) {
     if (blocks_ < 2) fail("{} is too small to stand in for a table; give --table-file a large file", file_.name());
   }
 

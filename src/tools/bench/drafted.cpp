@@ -11,11 +11,12 @@ DraftedRun decode_with_drafts(Instance& instance, Drafter& drafter, std::span<co
   int64_t tokens = 0;
   for (const std::vector<int32_t>& sequence : sequences) {
     const Replay replay{{sequence.begin() + prompt, sequence.end()}, acceptance};
-    scheduler.add({.prompt = {sequence.begin(), sequence.begin() + prompt},
-                   .sampling = {.max_new_tokens = static_cast<int>(replay.output.size()), .temperature = 0},
-                   .replay = std::make_shared<Replay>(replay)},
-                  [&](const Event& event) { return tokens += event.failed() ? 0 : 1, true; },
-                  std::make_shared<std::atomic<bool>>(false));
+    scheduler.add(
+        {.prompt = {sequence.begin(), sequence.begin() + prompt},
+         .sampling = {.max_new_tokens = static_cast<int>(replay.output.size()), .temperature = 0},
+         .replay = std::make_shared<Replay>(replay)},
+        [&](const Event& event) { return tokens += event.failed() ? 0 : 1, true; },
+        std::make_shared<std::atomic<bool>>(false));
   }
   const auto step = [&] {
     Batch batch = scheduler.next_batch();

@@ -76,8 +76,8 @@ void print_table(Instance& instance, const BenchReport& report) {
     if (figures.right_guesses) fmt::print("; guesses {:.0f}% right", 100 * *figures.right_guesses);
     fmt::print("\n");
     if (!drafted) continue;
-    fmt::print("{:<33}{:>10.1f}   {:.2f} drafts and {:.2f} tokens a round; acceptance is replayed\n", "Decode with drafts",
-               drafted->tokens_per_second, drafted->drafts_per_round, drafted->tokens_per_round);
+    fmt::print("{:<33}{:>10.1f}   {:.2f} drafts and {:.2f} tokens a round; acceptance is replayed\n",
+               "Decode with drafts", drafted->tokens_per_second, drafted->drafts_per_round, drafted->tokens_per_round);
   }
 }
 

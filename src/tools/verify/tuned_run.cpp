@@ -72,8 +72,8 @@ void run_steps(Instance& instance, int decode_tokens, TunedRun& run) {
   std::iota(pages.begin(), pages.end(), 0);
   for (int done = 0; done < length;) {
     const int count = std::clamp(run.prompt_tokens - done, 1, limits.tokens);
-    const Sample sample = instance.run({{Segment::of(run.tokens, done, count, 0, pages)},
-                                        {{count - 1, {.top_count = kComparedLogprobs}}}})[0];
+    const Sample sample = instance.run(
+        {{Segment::of(run.tokens, done, count, 0, pages)}, {{count - 1, {.top_count = kComparedLogprobs}}}})[0];
     recorder.append_step(count, run.blocks);
     done += count;
     if (done >= run.prompt_tokens) run.samples.push_back(sample);

@@ -1,7 +1,7 @@
 // Usage: draft_scores [flags of serve] < JSON
-// Takes the model over the input's `tokens`, in `steps` of those lengths, and prints its draft head's likeliest tokens as
-// [token, logprob]. An MTP layer gives them for every row but the first step's, and then goes on alone for `depth` tokens.
-// DSpark gives a block after each step but the first, as if it had drafted the tokens that follow.
+// Takes the model over the input's `tokens`, in `steps` of those lengths, and prints its draft head's likeliest tokens
+// as [token, logprob]. An MTP layer gives them for every row but the first step's, and then goes on alone for `depth`
+// tokens. DSpark gives a block after each step but the first, as if it had drafted the tokens that follow.
 
 #include <future>
 #include <iostream>

@@ -33,7 +33,8 @@ void causal_conv(Queue queue, const Step& step, const CausalConv& conv, Rows out
           "rows of a convolution are aligned");
   const int run_rows = out.count > kShortStepRows ? 16 : 1;
   launch("a causal convolution", conv_kernel, queue,
-         dim3(ceil_div(out.width, 4 * kThreads), ceil_div(out.count, run_rows)), kThreads, 0, step, conv, run_rows, out);
+         dim3(ceil_div(out.width, 4 * kThreads), ceil_div(out.count, run_rows)), kThreads, 0, step, conv, run_rows,
+         out);
 }
 
 }  // namespace tandem::cuda

@@ -2,8 +2,8 @@
 //
 // Let K and Q be a chunk's keys and queries, decayed from its start, and S the state there. The tokens' changes to the
 // state are D = T (V - K S), where T solves for how each token recalls what the earlier ones wrote. The output is
-// Q S + P D, where P is their causal attention. Neither T nor P depends on S, so one kernel prepares all chunks at once,
-// and only the second goes through them in turn. Operands are BF16, and the state stays FP32.
+// Q S + P D, where P is their causal attention. Neither T nor P depends on S, so one kernel prepares all chunks at
+// once, and only the second goes through them in turn. Operands are BF16, and the state stays FP32.
 
 #include "backend/cuda/attention/chunked_delta_rule.h"
 #include "backend/cuda/attention/softmax.cuh"
@@ -239,7 +239,8 @@ __global__ void __launch_bounds__(kScanThreads)
 void chunked_delta_rule(Queue queue, const Step& step, int first_row, const StepSegment& segment, const DeltaRule& rule,
                         Rows out) {
   const int heads = rule.value_heads();
-  const int most_chunks = lesser<size_t>((queue.scratch_bytes - kScratchAlignment) / heads / sizeof(Prepared), kMostChunks);
+  const int most_chunks =
+      lesser<size_t>((queue.scratch_bytes - kScratchAlignment) / heads / sizeof(Prepared), kMostChunks);
   auto* prepared = queue.take<Prepared>(greater(most_chunks, 1) * heads);
   float* state = rule.state.of_slot(segment.slot);
   for (int done = 0; done < segment.rows;) {

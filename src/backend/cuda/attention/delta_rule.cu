@@ -6,8 +6,8 @@
 namespace tandem::cuda {
 namespace {
 
-constexpr int kDeltaLanes = 8;     // that share a value's 128 keys
-constexpr int kDeltaValues = 32;   // of a block
+constexpr int kDeltaLanes = 8;    // that share a value's 128 keys
+constexpr int kDeltaValues = 32;  // of a block
 constexpr int kStagedTokens = 8;  // whose inputs are in shared memory
 constexpr int kDeltaThreads = kDeltaLanes * kDeltaValues;
 constexpr int kKeyQuads = kDeltaHeadDim / 4;
@@ -116,15 +116,14 @@ __global__ void __launch_bounds__(kDeltaThreads) delta_rule_kernel(Step step, in
 void delta_rule(Queue queue, const Step& step, const DeltaRule& rule, Rows out) {
   require(vectorizable(rule.queries) && vectorizable(rule.keys) && vectorizable(rule.values),
           "the delta rule's rows are aligned");
-  step.split([](const StepSegment& segment) { return segment.rows >= kLeastChunkedRows; },
-             [&](const Step& part, int first_row) {
-               chunked_delta_rule(queue, step, first_row, part.segments[0], rule, out);
-             },
-             [&](const Step& part, int first_row) {
-               launch("the delta rule", delta_rule_kernel, queue,
-                      dim3(part.count, rule.value_heads(), kDeltaHeadDim / kDeltaValues), kDeltaThreads, 0, step,
-                      first_row, rule, out);
-             });
+  step.split(
+      [](const StepSegment& segment) { return segment.rows >= kLeastChunkedRows; },
+      [&](const Step& part, int first_row) { chunked_delta_rule(queue, step, first_row, part.segments[0], rule, out); },
+      [&](const Step& part, int first_row) {
+        launch("the delta rule", delta_rule_kernel, queue,
+               dim3(part.count, rule.value_heads(), kDeltaHeadDim / kDeltaValues), kDeltaThreads, 0, step, first_row,
+               rule, out);
+      });
 }
 
 }  // namespace tandem::cuda

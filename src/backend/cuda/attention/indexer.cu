@@ -202,7 +202,8 @@ void score_and_select(Queue queue, const Step& step, const IndexerTopK& selectio
       const auto kernel = selection.heads() <= 8                       ? prefill_score_kernel<8>
                           : selection.heads() <= kMostPrefillHeads / 2 ? prefill_score_kernel<kMostPrefillHeads / 2>
                                                                        : prefill_score_kernel<kMostPrefillHeads>;
-      launch("scoring entries", kernel, queue, dim3(groups, blocks), kPrefillTokens * kWarp, 0, step, selection, first, scores);
+      launch("scoring entries", kernel, queue, dim3(groups, blocks), kPrefillTokens * kWarp, 0, step, selection, first,
+             scores);
     } else {
       const int blocks =
           lesser(ceil_div(4 * queue.multiprocessors, scores.count), ceil_div(most_entries, kScoreWarps * kWarpEntries));

@@ -231,8 +231,9 @@ void launch_prefill(Queue queue, Prefill job) {
 
 // A launch of its own costs about as much as attend_decode() takes for 4,096 pairs of a row and a key.
 bool suits_prefill(const Attention& attention, const StepSegment& segment) {
-  const bool plain = attention.window.capacity == 0 && attention.sinks == nullptr && segment.end() <= attention.most_entries() &&
-                     attention.entries.ratio == 1 && attention.positional_dim == 0;
+  const bool plain = attention.window.capacity == 0 && attention.sinks == nullptr &&
+                     segment.end() <= attention.most_entries() && attention.entries.ratio == 1 &&
+                     attention.positional_dim == 0;
   return plain && attention.head_dim <= kWidestHead && segment.rows >= 4 &&
          int64_t{segment.rows} * segment.end() > 4096;
 }
