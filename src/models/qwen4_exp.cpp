@@ -26,7 +26,8 @@ BlockIndexerSpec read_block_indexer(const Config& config) {
 }
 
 // The hash's constants are tensors, and what the config implies serves for dummy weights.
-std::function<NgramHash()> hash_from_tensors(Checkpoint& checkpoint, const std::string& prefix, NgramHash implied) {
+std::function<NgramHash()> hash_from_tensors(Checkpoint& checkpoint, const std::string& prefix,
+                                             const NgramHash& implied) {
   const auto find = [&](const char* name, const std::vector<uint64_t>& values) {
     return &find_tensor(checkpoint,
                         {prefix + name, "I64", {std::ssize(values)}, TensorSpec::Fill::kDistinctIds, 0x1p40F});

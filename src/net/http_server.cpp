@@ -84,14 +84,14 @@ void log_refusal(const HttpRequest& request, const HttpPiece& piece) {
   log::warning("{:.16} {:.200}: {} {:.600}", request.method, request.path, piece.status, piece.reason);
 }
 
-class Connection;
+class HttpConnection;
 
 // Once the server runs, only the I/O thread changes this.
 struct Shared {
   HttpRoutes routes;
   MemoryBudget budget;
   bool on_loopback = false;
-  std::unordered_set<Connection*> connections;
+  std::unordered_set<HttpConnection*> connections;
   bool closing = false;                    // no more requests are read
   std::optional<std::string> stop_reason;  // and the open ones are interrupted
   asio::io_context io{1};
@@ -103,18 +103,18 @@ struct Shared {
 
 // One client's socket. It reads a request, has the routes answer it, writes the reply's pieces, and starts again.
 // All of it runs on the I/O thread, but for the routes' own work.
-class Connection : public std::enable_shared_from_this<Connection> {
+class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
  public:
-  Connection(Shared& shared, tcp::socket socket)
+  HttpConnection(Shared& shared, tcp::socket socket)
       : shared_(shared), stream_(std::move(socket)), news_(shared.io), memory_(shared.budget) {
     ErrorCode ignored;
     stream_.socket().set_option(tcp::no_delay(true), ignored);
     buffer_.reserve(kReadBytes);
     shared_.connections.insert(this);
   }
-  ~Connection() { shared_.connections.erase(this); }
+  ~HttpConnection() { shared_.connections.erase(this); }
 
-  static asio::awaitable<void> serve(std::shared_ptr<Connection> self) {
+  static asio::awaitable<void> serve(std::shared_ptr<HttpConnection> self) {
     try {
       for (bool again = true; again && !self->shared_.closing;) again = co_await self->exchange();
     } catch (const std::exception& error) {
@@ -244,7 +244,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   bool make_room(size_t bytes) {
     if (memory_.grow_to(bytes)) return true;
     const double now = monotonic_seconds();
-    for (Connection* other : shared_.connections) {
+    for (HttpConnection* other : shared_.connections) {
       if (other == this || now - other->uploading_since_.value_or(now) <= kSlowUploadSeconds) continue;
       other->memory_.release();
       other->close();
@@ -418,7 +418,7 @@ class HttpServer::Impl {
     // The thread ends by itself with the last connection.
     if (io_thread_.wait_for(kStopGrace) == std::future_status::timeout) {
       asio::post(shared_.io, [this] {
-        for (Connection* connection : shared_.connections) connection->close();
+        for (HttpConnection* connection : shared_.connections) connection->close();
       });
     }
     io_thread_.get();
@@ -429,7 +429,7 @@ class HttpServer::Impl {
   void wind_up() {
     shared_.closing = true;
     acceptor_.close();
-    for (Connection* connection : shared_.connections) connection->wind_up();
+    for (HttpConnection* connection : shared_.connections) connection->wind_up();
   }
 
   asio::awaitable<void> accept() {
@@ -437,11 +437,11 @@ class HttpServer::Impl {
     while (!shared_.closing) {
       auto [error, socket] = co_await acceptor_.async_accept(kAwait);
       if (!error) {
-        asio::co_spawn(shared_.io, Connection::serve(std::make_shared<Connection>(shared_, std::move(socket))),
+        asio::co_spawn(shared_.io, HttpConnection::serve(std::make_shared<HttpConnection>(shared_, std::move(socket))),
                        asio::detached);
       } else if (!shared_.closing) {
         // Out of descriptors, most likely. New clients wait in the backlog until others leave.
-        for (Connection* connection : shared_.connections) connection->close_if_resting();
+        for (HttpConnection* connection : shared_.connections) connection->close_if_resting();
         log::debug("Cannot accept a connection: {}", error.message());
         pause.expires_after(std::chrono::milliseconds(50));
         co_await pause.async_wait(kAwait);

@@ -92,7 +92,7 @@ struct Published {
 void PrintTo(const Published& model, std::ostream* stream) { *stream << model.name; }
 
 Config config_of(const Published& published) {
-  const Config config = text_model_config(Config::load(test::outside_data(published.folder) / published.config));
+  Config config = text_model_config(Config::load(test::outside_data(published.folder) / published.config));
   if (published.quantization == nullptr) return config;
   return config.with_section("quantization_config", Config::parse(published.quantization, "test"));
 }
