@@ -54,7 +54,8 @@ def compare(family: str, folder: Path, more: list[str], options: argparse.Namesp
     flags = ["--model", folder, *LIMITS, *more]
 
     def plan(*machine: object) -> Json:
-        report: Json = json.loads(output_of([binary, "plan", "--load-format", "dummy", "--json", *flags, *machine]))
+        as_served = ("--load-format", "dummy", "--speculative-algorithm", "NONE", *flags)
+        report: Json = json.loads(output_of([binary, "plan", "--json", *as_served, *machine]))
         return report
 
     planned = plan()
