@@ -161,12 +161,11 @@ FlagGroup cpu_flags(Settings& s) {
 
 // A launch line that names a drafter which Tandem lacks still starts.
 void choose_drafter(const std::string& given, DraftOptions& drafts) {
-  std::string name = given;
-  std::ranges::transform(name, name.begin(), [](unsigned char c) { return std::toupper(c); });
-  drafts.head = name != "NGRAM";
-  drafts.insists_on_head = is_among(name, "EAGLE NEXTN DSPARK");
-  if (name == "NONE") drafts.most_tokens = 0;
-  if (!drafts.insists_on_head && !is_among(name, "NONE NGRAM"))
+  const std::string name = lower_case(given);
+  drafts.head = name != "ngram";
+  drafts.insists_on_head = is_among(name, "eagle nextn dspark");
+  if (name == "none") drafts.most_tokens = 0;
+  if (!drafts.insists_on_head && !is_among(name, "none ngram"))
     log::warning("--speculative-algorithm {:.40} has no effect, as Tandem lacks that drafter", printable(given));
 }
 

@@ -34,13 +34,12 @@ class Mtp final : public DraftHead {
     parked_ = &parts.state.declare_ring(kParkedRows - kMostTentativeRows,
                                         (has_residuals ? kResiduals : 1) * hidden_ * static_cast<int>(sizeof(float)),
                                         /*spans_pages=*/false);
-    const int layer = layers_;
     const size_t snapshot_before = parts.state.snapshot_bytes();
     to_attention_ = has_residuals ? decoder.to_attention(spec.layer) : pre_norm(spec.layer + "input_layernorm");
-    attention_ = decoder.attention(layer, spec.layer);
+    attention_ = decoder.attention(layers_, spec.layer);
     to_feed_forward_ =
         has_residuals ? decoder.to_feed_forward(spec.layer) : pre_norm(spec.layer + "post_attention_layernorm");
-    feed_forward_ = decoder.feed_forward(layer, spec.layer);
+    feed_forward_ = decoder.feed_forward(layers_, spec.layer);
     to_head_ = has_residuals ? spec.to_head() : pre_norm(spec.final_norm);
     is_in_snapshots_ = parts.state.snapshot_bytes() > snapshot_before;
   }
