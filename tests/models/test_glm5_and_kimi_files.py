@@ -3,22 +3,19 @@
 import copy
 import json
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 import transformers
 
+from support import workloads
 from support.checkpoint import Checkpoint
 from support.gguf_checkpoints import converted_in_f32, rewritten
 from support.server import complaint
-from support.setups import CPU
-from support.workloads import PREFILL, check
+from support.setups import AMX, AVX512, AVX512_BF16, CPU, gpu_with
 
-
-def assert_serves_as(subject, model, *flags):
-    with CPU.serve(model, *flags) as server:
-        check(server, subject, CPU.rounding, PREFILL)
-        return server.log
+assert_serves_as = partial(workloads.assert_serves_as, batches=(workloads.PREFILL, workloads.SHORT))
 
 
 def with_sharing_as(checkpoint, keys):
@@ -67,10 +64,13 @@ def as_kimi_k25(checkpoint):
     return Checkpoint(config | {"text_config": checkpoint.config, "vision_config": {}}, tensors | vision)
 
 
-def test_kimi_k25_as_published(subjects, tmp_path):
+@pytest.mark.parametrize(
+    "setup", [s.param() for s in (CPU, CPU.in_ranks(2), AVX512, AVX512_BF16, AMX, gpu_with(5), gpu_with(5).in_ranks(2))]
+)
+def test_kimi_k25_as_published(subjects, tmp_path, setup):
     subject = subjects("kimi-int4")
     folder = as_kimi_k25(subject.checkpoint).write(tmp_path, shards=2)
-    log = assert_serves_as(subject, folder, "--kt-weight-path", folder, "--kt-method", "RAWINT4")
+    log = assert_serves_as(subject, folder, "--kt-weight-path", folder, "--kt-method", "RAWINT4", setup=setup)
     assert "Skipping 2 vision tensors" in log
 
 
