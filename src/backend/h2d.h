@@ -18,7 +18,7 @@ struct UploadProgress {
 // upload(), and decode steps use start_fetch(). The back end owns it, and callers own all sources and destinations.
 class H2dLink {
  public:
-  static constexpr int kLanes = 10;
+  static constexpr int kLanes = 11;
 
   virtual ~H2dLink() = default;
 
@@ -33,6 +33,8 @@ class H2dLink {
   // A lane guards one destination buffer, like a lock between the upload and the kernels. An upload waits for the
   // operations that came before the lane's last release(). Operations after acquire() wait for the upload.
   virtual void upload(int lane, std::span<const Copy> copies) = 0;
+  // The same from the GPU to pinned RAM. The link carries both ways at once.
+  virtual void download(int lane, std::span<const Copy> copies) = 0;
   virtual void acquire(int lane) = 0;
   virtual void release(int lane) = 0;
   [[nodiscard]] virtual bool has_arrived(int lane) const = 0;

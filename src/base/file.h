@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <mutex>
 #include <span>
 #include <string>
 #include <string_view>
@@ -32,13 +33,21 @@ class ByteSource {
   [[nodiscard]] std::string read_text(uint64_t offset, size_t count) const;
 };
 
+// While one lives, its thread's reads from any File bypass the page cache, wherever they start and end.
+class UncachedReads {
+ public:
+  UncachedReads();
+  UncachedReads(const UncachedReads&) = delete;
+  UncachedReads& operator=(const UncachedReads&) = delete;
+  ~UncachedReads();
+};
+
 // An open regular file.
 class File final : public ByteSource {
  public:
   enum class Mode : uint8_t {
     kRead,
-    kReadDirect,  // bypasses the page cache, so offsets, sizes and addresses must be multiples of the disk's block
-    kAppend,      // creates the file, and can read it too
+    kAppend,  // creates the file, and can read it too
   };
 
   explicit File(const std::filesystem::path& path, Mode mode = Mode::kRead);
@@ -62,12 +71,19 @@ class File final : public ByteSource {
   void lock();
 
  private:
+  size_t read_some(int descriptor, uint64_t offset, std::span<std::byte> destination) const;
+  size_t read_uncached(uint64_t offset, std::span<std::byte> destination) const;
   [[noreturn]] void fail_to(std::string_view action) const;
 
   std::string name_;
   int descriptor_;
+  mutable std::once_flag reopened_;
+  mutable int direct_descriptor_ = -1;
   FileVersion version_{};
 };
+
+// Bytes a second, from many large reads at random places of a file. It takes a fraction of a second.
+double measure_disk_rate(const std::filesystem::path& path);
 
 std::string read_small_file(const std::filesystem::path& path, uint64_t max_bytes);
 

@@ -47,12 +47,15 @@ std::vector<Processor> processors_of(hwloc_topology_t topology) {
     if (hwloc_bitmap_isset(allowed.get(), unit->os_index) == 0) continue;
     hwloc_obj_t core = hwloc_get_ancestor_obj_by_type(topology, HWLOC_OBJ_CORE, unit);
     const bool first_of_core = core == nullptr || core != previous_core;
-    int& cores = cores_under[hwloc_get_ancestor_obj_by_type(topology, HWLOC_OBJ_L3CACHE, unit)];
+    hwloc_obj_t cache = hwloc_get_ancestor_obj_by_type(topology, HWLOC_OBJ_L3CACHE, unit);
+    int& cores = cores_under[cache];
     cores += first_of_core ? 1 : 0;
     processors.push_back({.id = static_cast<int>(unit->os_index),
                           .node = std::max(0, hwloc_bitmap_first(unit->nodeset)),
                           .first_of_core = first_of_core,
-                          .cores_before = cores - 1});
+                          .cores_before = cores - 1,
+                          .speed = std::max(0, hwloc_cpukinds_get_by_cpuset(topology, unit->cpuset, 0)),
+                          .is_aside = cache == nullptr && hwloc_get_nbobjs_by_type(topology, HWLOC_OBJ_L3CACHE) > 0});
     previous_core = core;
   }
   return processors;

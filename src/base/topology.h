@@ -11,7 +11,9 @@ struct Processor {
   int id = 0;  // the operating system's numbers
   int node = 0;
   bool first_of_core = true;
-  int cores_before = 0;  // its core's index among the usable cores of its L3 cache
+  int cores_before = 0;   // its core's index among the usable cores of its L3 cache
+  int speed = 0;          // higher for a faster kind of core
+  bool is_aside = false;  // one of Intel's low-power cores, which lack the L3 cache that others have
 };
 
 struct Machine {

@@ -1,6 +1,7 @@
 #include "base/workers.h"
 
 #include <algorithm>
+#include <tuple>
 
 #include "base/error.h"
 #include "base/log.h"
@@ -11,7 +12,9 @@ namespace {
 
 int count_threads(const std::vector<Processor>& processors, std::optional<int> quota, std::optional<int> asked) {
   const int most = std::min<int>(processors.size(), quota.value_or(INT32_MAX));
-  if (!asked) return std::min<int>(most, std::ranges::count(processors, true, &Processor::first_of_core));
+  const auto cores =
+      std::ranges::count_if(processors, [](const auto& one) { return one.first_of_core && !one.is_aside; });
+  if (!asked) return std::min<int>(most, std::max<ptrdiff_t>(cores, 1));
   if (*asked <= most) return *asked;
   log::warning("{} CPU threads were asked for, but only {} processors are usable{}; using {}", *asked, most,
                most == quota ? " under the container's CPU quota" : "", most);
@@ -32,7 +35,15 @@ Workers choose_workers(const Machine& machine, std::optional<int> threads, std::
     workers.push_back({node});
   }
   std::erase_if(spare, [&](const Processor& processor) { return std::ranges::count(nodes, processor.node) == 0; });
-  std::ranges::stable_sort(spare, {}, [](const Processor& p) { return std::pair(!p.first_of_core, p.cores_before); });
+  // Worker 0 also does all that is serial, so it gets the fastest kind of core. Kinds may also be mere grades of one
+  // design, and spreading over the caches counts for more.
+  std::ranges::stable_sort(spare, std::greater{}, &Processor::speed);
+  const bool has_one_cache = std::ranges::count_if(spare, [](const auto& p) {
+                               return p.first_of_core && !p.is_aside && p.cores_before == 0;
+                             }) < 2;
+  std::ranges::stable_sort(spare, {}, [&](const Processor& p) {
+    return std::tuple(p.is_aside, !p.first_of_core, has_one_cache ? 0 : p.cores_before);
+  });
 
   // The groups take turns. Second threads of cores are handed out only once no node has a free core left.
   int wanted = count_threads(spare, machine.quota, threads);

@@ -16,6 +16,7 @@ class ForwardingCheckpoint : public Checkpoint {
     inner_->read(tensor, offset, destination);
   }
   void require_unchanged() const override { inner_->require_unchanged(); }
+  [[nodiscard]] std::vector<FileVersion> file_versions() const override { return inner_->file_versions(); }
   [[nodiscard]] bool contains(const std::string& name) const override { return inner_->contains(name); }
   [[nodiscard]] std::string stored_name(const std::string& published) const override {
     return inner_->stored_name(published);

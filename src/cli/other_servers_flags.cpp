@@ -50,7 +50,8 @@ constexpr auto kEquivalents = std::to_array<Equivalent>({
      "--block-size --enable-expert-parallel --no-webui",
      "leave out, as Tandem has no such setting"},
     {"--mmproj -mm --no-mmproj --language-model-only", "leave out, as Tandem serves text alone"},
-    {"-md --model-draft --spec-type --draft-max --speculative-config",
+    {"-md --model-draft", "--speculative-draft-model-path, for the model's own MTP or DSpark layers"},
+    {"--spec-type --draft-max --speculative-config",
      "leave out, as drafts are on by default; see --speculative-algorithm"},
 });
 

@@ -156,16 +156,23 @@ FlagGroup cpu_flags(Settings& s) {
                [&](Value v) { s.engine.numa_nodes = v.integers(0); }},
               {"--kt-threadpool-count N", "Checked against the nodes, which decide",
                [&](Value v) { s.thread_pools = v.integer(1); }},
+              {"--ram-experts-ratio SHARE",
+               "The most of the routed experts that RAM holds; the rest stay on disk (default: all that fit)",
+               [&](Value v) { s.engine.ram_experts_ratio = v.number(0, 1); }},
+              {"--disk-bandwidth GB/S", "For what is said of experts on disk (default: measured, or 3 without files)",
+               [&](Value v) { s.engine.disk_rate = 1e9 * v.number(0.001, 1e6); }},
           }};
 }
 
 // A launch line that names a drafter which Tandem lacks still starts.
-void choose_drafter(const std::string& given, DraftOptions& drafts) {
+void choose_drafter(const std::string& given, Settings& settings) {
+  DraftOptions& drafts = settings.engine.drafts;
   const std::string name = lower_case(given);
   drafts.head = name != "ngram";
   drafts.insists_on_head = is_among(name, "eagle nextn dspark");
   if (name == "none") drafts.most_tokens = 0;
-  if (!drafts.insists_on_head && !is_among(name, "none ngram"))
+  settings.lacks_drafter = !drafts.insists_on_head && !is_among(name, "none ngram");
+  if (settings.lacks_drafter)
     log::warning("--speculative-algorithm {:.40} has no effect, as Tandem lacks that drafter", printable(given));
 }
 
@@ -176,7 +183,10 @@ FlagGroup draft_flags(Settings& s) {
               {"--speculative-algorithm NAME",
                "NONE turns drafts off, NGRAM leaves only lookups, and EAGLE, NEXTN or DSPARK loads the head if it fits "
                "at all",
-               [&](Value v) { choose_drafter(v.text(), drafts); }},
+               [&](Value v) { choose_drafter(v.text(), s); }},
+              {"--speculative-draft-model-path, --speculative-draft-model MODEL",
+               "Where the model's MTP or DSpark layers are, if not in the model: a folder, a GGUF file or org/repo",
+               [&](Value v) { s.draft_model = v.path(); }},
               {"--speculative-always", "Draft as deeply as allowed, whatever that costs; for testing",
                [&](Value) { drafts.always = true; }},
               {"--speculative-num-steps N", "The most drafts in a round (default and at most 7)",
@@ -194,7 +204,7 @@ FlagGroup gpu_flags(Settings& s) {
               {"--kt-gpu-experts-ratio SHARE", "The same as a share from 0 to 1; overrides the count",
                [&](Value v) { s.engine.gpu_experts_ratio = v.number(0, 1); }},
               {"--mem-fraction-static SHARE", "The most of the GPU's memory that weights and attention state take",
-               [&](Value v) { s.engine.gpu_memory_fraction = v.number(0.001, 1); }},
+               [&](Value v) { s.engine.gpu_memory_fraction = v.number(0.00001, 1); }},
               {"--tensor-parallel-size, --tp-size, --tp N", "GPUs to split the model over; with --device cpu, ranks",
                [&](Value v) { s.engine.ranks = v.integer(1, kMaxRanks); }},
               {"--collectives KIND", "How the GPUs add up their parts: auto (default), nccl, or host for through RAM",
@@ -350,6 +360,8 @@ Settings parse_settings(Command command, std::span<const std::string> arguments)
   }
   if (!settings.hub.revision.empty() && !settings.model && !settings.help)
     fail<UsageError>("--revision needs --model, to say of which repository");
+  if (settings.engine.ram_experts_ratio && settings.engine.dummy_weights)
+    fail<UsageError>("--ram-experts-ratio leaves experts in their files, and --load-format dummy has none; drop one");
   check_description(settings.plan.machine);
   return settings;
 }

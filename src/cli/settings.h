@@ -26,6 +26,8 @@ struct Settings {
   // Each is a path or a repo id.
   std::optional<std::string> model;
   std::optional<std::string> tokenizer;
+  std::optional<std::string> draft_model;
+  bool lacks_drafter = false;  // that --speculative-algorithm names
   std::optional<std::string> expert_weights;
   HubOptions hub;  // the revision is the model's
 

@@ -20,7 +20,7 @@ constexpr std::string_view kCommonTuning =
     "--disable-shared-experts-fusion; --enable-p2p-check; --disable-custom-all-reduce; --trust-remote-code;"
     "--model-loader-extra-config JSON; --skip-server-warmup; --enable-metrics; --log-requests;"
     "--enable-hierarchical-cache; --enable-cache-report;"
-    "--speculative-draft-model-path MODEL; --speculative-moe-runner-backend NAME; --schedule-policy NAME;"
+    "--speculative-moe-runner-backend NAME; --schedule-policy NAME;"
     "--sleep-on-idle; --enable-dp-attention";
 
 constexpr std::array<std::string_view, 9> kRareTuning{

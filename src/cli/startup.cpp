@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <sys/resource.h>
 
+#include "base/error.h"
 #include "base/topology.h"
 #include "checkpoint/model_files.h"
 #include "engine/engine.h"
@@ -62,7 +63,25 @@ EngineOptions engine_options(const Settings& settings, const ResolvedModel& mode
     const std::string& source = *settings.expert_weights;
     options.expert_path = resolve_model(source, ModelFiles::kAll, other_hub(settings, source)).path;
   }
+  options.drafts = draft_options(settings, /*may_download=*/true);
   return options;
+}
+
+// A launch line whose head is not to be had still starts.
+DraftOptions draft_options(const Settings& settings, bool may_download) {
+  DraftOptions drafts = settings.engine.drafts;
+  if (!settings.draft_model || settings.draft_model == settings.model || settings.lacks_drafter || !drafts.head ||
+      settings.engine.most_drafts() == 0 || settings.engine.dummy_weights)
+    return drafts;
+  const std::string& source = *settings.draft_model;
+  try {
+    if (!may_download && has_revisions(source)) fail("a plan counts a head only from a path");
+    drafts.head_path = resolve_model(source, ModelFiles::kAll, other_hub(settings, source)).path;
+    drafts.insists_on_head = true;
+  } catch (const Error& error) {
+    log::warning("--speculative-draft-model-path has no effect: {}", error.what());
+  }
+  return drafts;
 }
 
 }  // namespace tandem

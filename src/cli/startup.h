@@ -24,4 +24,6 @@ ResolvedModel find_tokenizer(const Settings& settings, const ResolvedModel& mode
 
 EngineOptions engine_options(const Settings& settings, const ResolvedModel& model);
 
+DraftOptions draft_options(const Settings& settings, bool may_download);
+
 }  // namespace tandem

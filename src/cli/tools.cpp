@@ -37,8 +37,10 @@ bool bench(const Settings& settings) {
 bool plan(const Settings& settings) {
   const std::string model =
       settings.model ? *settings.model : resolve_default_model(ModelFiles::kConfig, settings.hub).name;
+  EngineOptions engine = settings.engine;
+  engine.drafts = draft_options(settings, /*may_download=*/false);
   run_plan(
-      settings.engine,
+      engine,
       {model, settings.expert_weights, model_hub(settings), other_hub(settings, settings.expert_weights.value_or(""))},
       settings.plan);
   return true;

@@ -12,7 +12,7 @@ double bytes_of_gpu_only_layers(const DeclaredModel& model, int tokens) {
   double bytes = 0;
   for (const RankModel& local : model.by_rank()) {
     const ExpertStore& store = local.parts->experts;
-    for (int layer = 0; layer < store.model_layers() && !store.any_in_ram(layer); ++layer)
+    for (int layer = 0; layer < store.model_layers() && !store.any_off_gpu(layer); ++layer)
       bytes += expected_experts(store.layer(layer), tokens) * static_cast<double>(store.expert_bytes(layer));
   }
   return bytes;
@@ -41,6 +41,7 @@ void ActivityMeter::count_step(const Batch& batch, bool paused, double seconds, 
   }
   books.work.expert_bytes += now.traffic.used_bytes - before.traffic.used_bytes;
   books.work.missed_bytes += now.traffic.missed_bytes - before.traffic.missed_bytes;
+  books.work.disk_bytes += now.traffic.disk_bytes - before.traffic.disk_bytes;
   books.cpu_expert_seconds += now.traffic.cpu_seconds - before.traffic.cpu_seconds;
   books.cpu_bytes += now.cpu_bytes - before.cpu_bytes;
   books.guesses += now.traffic.guesses - before.traffic.guesses;
@@ -50,6 +51,7 @@ void ActivityMeter::count_step(const Batch& batch, bool paused, double seconds, 
 
 void ActivityMeter::measure_floor() {
   rates_ = measure_machine(instance_.hardware(), instance_.model().main_format(), Probe::kQuick);
+  rates_->disk = instance_.disk_rate();
   log::info("For the live view's floor: RAM reads at {:.1f} GB/s", rates_->cpu.memory_read / 1e9);
 }
 
@@ -78,7 +80,7 @@ Activity ActivityMeter::read() const {
   for (int index = 0; index < store.model_layers(); ++index) {
     LayerActivity& layer = activity.layers.emplace_back(LayerActivity{first.dispatch().pick_totals(index)});
     for (int expert = 0; expert < std::ssize(layer.picks); ++expert)
-      layer.on_gpu.push_back(!store.misses({index, expert}));
+      layer.on_gpu.push_back(first.gpu() != nullptr && store.is_on_gpu({index, expert}));
   }
   return activity;
 }

@@ -35,7 +35,8 @@ struct Batch {
   // Once the second does, it pauses between two layers. One step can be paused at a time.
   std::function<bool()> unwanted;
   std::function<bool()> should_pause;
-  bool resumes = false;  // it is the paused step, and goes on from there
+  bool resumes = false;            // it is the paused step, and goes on from there
+  bool long_step_follows = false;  // one is paused, or a prompt has more of them to come
   PassKind kind = PassKind::kModel;
   std::vector<int32_t> source_rows;  // for each row of a draft head's pass
 

@@ -11,6 +11,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "engine/activity_meter.h"
+#include "engine/archive/popular_experts.h"
 #include "engine/archive/prefix_archive.h"
 #include "engine/drafts/drafter.h"
 #include "engine/scheduler/scheduler.h"
@@ -22,6 +23,7 @@ constexpr double kActivitySeconds = 0.25;  // from one reading to the next
 // How long a request's prefix may be brought from disk between two steps: a share of the step's time, and a minimum.
 constexpr double kRestoringPerStep = 0.4;
 constexpr double kLeastRestoringSeconds = 0.005;
+constexpr int kStepsBetweenTrims = 32;
 
 std::optional<PrefixFolder> open_prefix_folder(const EngineOptions& options) {
   if (!options.prefix_dir) return std::nullopt;
@@ -38,7 +40,11 @@ class Engine final : public Generator {
       : on_fatal_(std::move(on_fatal)),
         slice_seconds_(options.prefill_slice_seconds),
         prefix_folder_(open_prefix_folder(options)),
-        instance_(options, open_model(options), [this](const std::string& reason) { report(reason); }),
+        instance_(
+            options, open_model(options), [this](const std::string& reason) { report(reason); }, {},
+            [this](const DeclaredModel& model) {
+              return prefix_folder_ ? read_popular_experts(*prefix_folder_, model) : std::vector<float>();
+            }),
         scheduler_(instance_.plan(), instance_.info().step_tokens),
         drafter_(instance_, options),
         thread_([this](const std::stop_token& stop) { serve(stop); }) {}
@@ -184,7 +190,16 @@ class Engine final : public Generator {
       const DraftTotals& now = drafter_.totals();
       meter_.take_back(static_cast<int>(now.checked - before.checked - (now.accepted - before.accepted)));
     }
+    if (instance_.plan().borrowed_pages > 0 && ++steps_ % kStepsBetweenTrims == 0) return_pages();
     update_stats();
+  }
+
+  // What one call moves to RAM, the next gives back to the expert cache.
+  void return_pages() {
+    if (!scheduler_.pending_moves().empty()) return;
+    const std::vector<bool> held = scheduler_.cache().held_pages();
+    for (Rank& rank : instance_.ranks()) rank.runner().gpu_pool().release_pages(held);
+    scheduler_.cache().trim(instance_.plan().own_pages(), instance_.plan().usual_pages, scheduler_.pending_moves());
   }
 
   // The probes take memory that no plan has set aside, and serving does not depend on them.
@@ -217,6 +232,8 @@ class Engine final : public Generator {
               .expert_cpu_bytes = experts.cpu_bytes,
               .expert_pcie_bytes = experts.traffic.missed_bytes - experts.cpu_bytes,
               .expert_admitted_bytes = experts.admitted_bytes,
+              .expert_cached_bytes = experts.cached_bytes,
+              .expert_disk_bytes = experts.traffic.disk_bytes,
               .expert_guesses = experts.traffic.guesses,
               .right_expert_guesses = experts.traffic.right_guesses,
               .prefill_pauses = pauses_,
@@ -263,6 +280,7 @@ class Engine final : public Generator {
   double step_seconds_ = 0;
   ActivityMeter meter_{instance_};
   double pauses_ = 0;
+  int64_t steps_ = 0;
   double free_since_ = 0;  // the end of the last step, or of sleep
   double activity_read_ = 0;
   mutable std::mutex mutex_;

@@ -126,6 +126,8 @@ struct EngineStats {
   double expert_cpu_bytes = 0;
   double expert_pcie_bytes = 0;
   double expert_admitted_bytes = 0;  // into the GPU's cache
+  double expert_cached_bytes = 0;    // that it holds now
+  double expert_disk_bytes = 0;      // of the CPU's and the link's
   double expert_guesses = 0;
   double right_expert_guesses = 0;
   double prefill_pauses = 0;

@@ -6,6 +6,7 @@
 #include "backend/views.h"
 #include "base/error.h"
 #include "base/log.h"
+#include "experts/disk_reader.h"
 
 namespace tandem {
 namespace {
@@ -41,7 +42,7 @@ std::optional<size_t> spans_by_ratio(const EngineOptions& options, size_t pages,
 
 std::optional<std::string> lowered_prefix_cache(const EngineOptions& options, const MemoryPlan& total) {
   const int span_pages = pages_per_span(total.prefixes.recurrent);
-  const std::optional<size_t> spans = spans_by_ratio(options, total.pages, span_pages);
+  const std::optional<size_t> spans = spans_by_ratio(options, total.usual_pages, span_pages);
   const size_t bytes = options.prefix_ram_bytes.value_or(0);
   if (spans.value_or(bytes) == 0) return std::nullopt;
   const std::string flag = spans ? fmt::format("--hicache-ratio {}", *options.prefix_ram_ratio)
@@ -52,7 +53,8 @@ std::optional<std::string> lowered_prefix_cache(const EngineOptions& options, co
   }
   if (spans && *spans * span_pages > static_cast<size_t>(total.prefixes.ram_pages)) {
     return fmt::format("{} is lowered to {:.2f}, as the model leaves RAM for only {}", flag,
-                       static_cast<double>(total.prefixes.ram_pages) / total.pages, log::bytes(total.prefixes.bytes));
+                       static_cast<double>(total.prefixes.ram_pages) / total.usual_pages,
+                       log::bytes(total.prefixes.bytes));
   }
   if (!spans && total.prefixes.bytes < bytes - bytes / 10) {
     return fmt::format("{} is lowered to {}, which holds whole blocks of {} tokens", flag,
@@ -84,26 +86,39 @@ class Planner {
   [[nodiscard]] MemoryPlan plan() const { return on_hand_.gpu_free ? on_gpu() : on_cpu(); }
 
  private:
+  // What the experts get. Pages get `room_for_pages`, and may borrow the cache's.
+  struct Shares {
+    int gpu_only = 0;
+    int cache_slots = 0;
+    size_t room_for_pages = 0;
+    std::optional<size_t> ram;  // for experts, if the rest are to stay on disk
+  };
+
   [[nodiscard]] MemoryPlan on_cpu() const {
-    const size_t fixed = fixed_ + needs_.activations + all_experts();
-    if (const size_t needed = fixed + state_bytes(least_tokens_); needed > ram_) {
+    const size_t fixed = fixed_ + needs_.activations;
+    const size_t least = fixed + state_bytes(least_tokens_);
+    if (least + all_experts() <= ram_ && !options_.ram_experts_ratio) {
+      // Pages take RAM only when they are first used, and other programs may want some by then.
+      return finish({.room_for_pages = std::max(state_bytes(least_tokens_), (ram_ - fixed - all_experts()) / 2)});
+    }
+    if (const size_t needed = least + (has_files() ? std::min(disk_buffers(), all_experts()) : all_experts());
+        needed > ram_) {
       fail("the model needs {} of RAM ({} for attention state), but {} is available; {}", log::bytes(needed),
            log::bytes(needs_.slot * slots_ + state_bytes(least_tokens_)), log::bytes(ram_),
            "add RAM or a GPU, or lower --context-length, --max-total-tokens or --max-running-requests");
     }
-    // Pages take RAM only when they are first used, and other programs may want some by then.
-    return finish(0, 0, std::max(state_bytes(least_tokens_), (ram_ - fixed) / 2));
+    const size_t left = less_or_zero(ram_, fixed + disk_buffers());
+    const size_t pages = std::max(state_bytes(least_tokens_), std::min(assured_state(), left / 4));
+    return finish({.room_for_pages = pages, .ram = ram_beside_disk(less_or_zero(left, pages))});
   }
 
   [[nodiscard]] MemoryPlan on_gpu() const {
     // With every expert on the GPU, nothing is staged.
     const int count = static_cast<int>(needs_.experts.size());
     const size_t whole_budget = gpu_budget(0);
-    if (experts_asked_for().value_or(count) == count &&
-        fixed_ + state_before_experts() + all_experts() <= whole_budget) {
-      return finish(count, 0, whole_budget - fixed_ - all_experts());
-    }
-    return with_experts_in_ram(gpu_budget(needs_.staging));
+    if (experts_asked_for().value_or(count) == count && fixed_ + assured_state() + all_experts() <= whole_budget)
+      return finish({.gpu_only = count, .room_for_pages = whole_budget - fixed_ - all_experts()});
+    return with_experts_off_gpu(gpu_budget(needs_.staging));
   }
 
   [[nodiscard]] size_t gpu_budget(size_t staging) const {
@@ -115,41 +130,76 @@ class Planner {
     return budget;
   }
 
-  [[nodiscard]] MemoryPlan with_experts_in_ram(size_t budget) const {
+  [[nodiscard]] MemoryPlan with_experts_off_gpu(size_t budget) const {
     const size_t least = fixed_ + state_bytes(least_tokens_);
     if (least > budget) {
       fail("the dense weights ({}) and attention state need {} of GPU memory, but {} is available; {}",
            log::bytes(needs_.dense_weights), log::bytes(least), log::bytes(budget),
            "raise --mem-fraction-static, or lower --context-length, --max-total-tokens or --max-running-requests");
     }
+    const size_t room = budget - fixed_;
     const int most = experts_within(budget - least);
     const int fewest = experts_beyond(ram_);
-    if (fewest > most) {
-      fail("the experts need {}, but {} of RAM and {} of GPU memory are available for them; add RAM",
-           log::bytes(all_experts()), log::bytes(ram_), log::bytes(budget - least));
-    }
+    const std::optional<int> asked = experts_asked_for();
+    const int beside_context = experts_within(less_or_zero(room, assured_state()));
+    const bool uses_disk = has_files() && (fewest > (asked ? std::min(*asked, most) : beside_context) ||
+                                           options_.ram_experts_ratio.has_value());
+    uses_disk ? require_disk_buffers() : require_ram(fewest, most, budget - least);
 
-    int experts = 0;
-    if (const auto asked = experts_asked_for()) {
-      experts = std::min(*asked, most);
-      if (experts < fewest) {
-        fail("the experts left to the CPU need {} of RAM, but {} is available; set --kt-num-gpu-experts {} or more",
-             log::bytes(all_experts() - experts_before_[experts]), log::bytes(ram_),
-             ceil_div(fewest, needs_.expert_layers));
-      }
-    } else {
-      experts = std::max(fewest, experts_within(less_or_zero(budget - fixed_, state_before_experts())));
-    }
+    const size_t own_state = lends_cache() ? std::min(assured_state(), state_bytes(kLeastContext)) : assured_state();
+    const int experts = asked ? std::min(*asked, most)
+                              : std::max(experts_within(less_or_zero(room, own_state)), uses_disk ? 0 : fewest);
+    // The cache always gets some of them: it lends its room to the context, and through it the others follow the picks.
+    const size_t for_context = std::max(assured_state(), std::min(state_bytes(context_), room / 3));
+    const int most_gpu_only = std::min(experts - experts / 8, experts_within(less_or_zero(room, for_context)));
     // Experts in RAM are pinned, so the system cannot take any of that back. Where it can, the plan leaves it room.
-    const int gpu_only = std::min(experts, experts_beyond(ram_ - ram_ / kRamShareLeftFree));
+    const int gpu_only =
+        uses_disk ? most_gpu_only
+                  : std::max(fewest, std::min(most_gpu_only, experts_beyond(ram_ - ram_ / kRamShareLeftFree)));
     const size_t cache_bytes = experts_before_[experts] - experts_before_[gpu_only];
-    MemoryPlan plan = finish(gpu_only, cache_bytes > 0 ? static_cast<int>(cache_bytes / largest_expert()) : 0,
-                             budget - fixed_ - experts_before_[experts]);
-    plan.experts_turned_away = experts_asked_for().value_or(experts) - experts;
+    const int cache_slots = cache_bytes > 0 ? static_cast<int>(cache_bytes / largest_expert()) : 0;
+    MemoryPlan plan = finish({gpu_only, cache_slots, room - experts_before_[gpu_only] - cache_slots * largest_expert(),
+                              uses_disk ? std::optional(ram_beside_disk(ram_ - disk_buffers())) : std::nullopt});
+    plan.experts_turned_away = asked.value_or(experts) - experts;
+    const int uncached = static_cast<int>(needs_.experts.size()) - gpu_only - cache_slots - plan.disk_experts;
+    if (!asked && lends_cache()) plan.spare_slots = std::clamp(uncached, 0, needs_.spare_slots);
     return plan;
   }
 
-  [[nodiscard]] size_t state_before_experts() const {
+  void require_ram(int fewest, int most, size_t gpu_bytes) const {
+    if (fewest > most) {
+      fail("the experts need {}, but {} of RAM and {} of GPU memory are available for them; add RAM",
+           log::bytes(all_experts()), log::bytes(ram_), log::bytes(gpu_bytes));
+    }
+    if (const std::optional<int> asked = experts_asked_for(); asked && *asked < fewest) {
+      fail("the experts left to the CPU need {} of RAM, but {} is available; set --kt-num-gpu-experts {} or more",
+           log::bytes(all_experts() - experts_before_[*asked]), log::bytes(ram_),
+           ceil_div(fewest, needs_.expert_layers));
+    }
+  }
+
+  void require_disk_buffers() const {
+    if (disk_buffers() <= ram_) return;
+    fail("reading experts from disk needs {} of RAM, but {} is available; add RAM", log::bytes(disk_buffers()),
+         log::bytes(ram_));
+  }
+
+  [[nodiscard]] bool has_files() const { return !options_.dummy_weights && !needs_.experts.empty(); }
+  // Enough for a prompt to read ahead through a layer's attention.
+  [[nodiscard]] int disk_slots() const {
+    const size_t wanted_bytes = std::min(size_t{1} << 30, ram_ / 32);
+    return static_cast<int>(std::clamp<size_t>(wanted_bytes / std::max<size_t>(largest_expert(), 1), 4, 64));
+  }
+  [[nodiscard]] size_t disk_buffers() const { return disk_slots() * largest_expert() + DiskReader::buffer_bytes(); }
+  // Every byte spares reads, so less is left to the system and the prefix cache than where all experts fit.
+  [[nodiscard]] size_t ram_beside_disk(size_t ram) const {
+    const auto most = static_cast<size_t>(options_.ram_experts_ratio.value_or(1) * static_cast<double>(all_experts()));
+    return std::min(ram - ram / (2 * kRamShareLeftFree), most);
+  }
+
+  // What a cache holds changes the rounding, so a deterministic server's stays as it is.
+  [[nodiscard]] bool lends_cache() const { return !options_.deterministic; }
+  [[nodiscard]] size_t assured_state() const {
     const bool sized = options_.max_total_tokens || options_.context_length;
     return state_bytes(sized ? least_tokens_ : std::min(context_, kAgentContext));
   }
@@ -195,21 +245,37 @@ class Planner {
             .recurrent = needs_.recurrent};
   }
 
-  [[nodiscard]] MemoryPlan finish(int gpu_only, int cache_slots, size_t room_for_pages) const {
-    size_t pages = std::min<size_t>(pages_for(context_) * slots_, INT32_MAX / kPageTokens);
-    if (options_.max_total_tokens) pages = std::min(pages, pages_for(*options_.max_total_tokens));
-    if (needs_.page > 0) pages = std::min(pages, room_for_pages / needs_.page);
+  [[nodiscard]] MemoryPlan finish(const Shares& shares) const {
+    const size_t cache_bytes = shares.cache_slots * largest_expert();
+    size_t wanted = std::min<size_t>(pages_for(context_) * slots_, INT32_MAX / kPageTokens);
+    if (options_.max_total_tokens) wanted = std::min(wanted, pages_for(*options_.max_total_tokens));
+    const auto pages_in = [&](size_t bytes) {
+      return needs_.page > 0 ? std::min(wanted, bytes / needs_.page) : wanted;
+    };
+    const size_t own_pages = pages_in(shares.room_for_pages);
+    const size_t pages = lends_cache() ? pages_in(own_pages * needs_.page + cache_bytes) : own_pages;
+    const size_t usual_pages = std::clamp(pages_in(assured_state()), own_pages, pages);
     const int pool_tokens = std::min<int>(pages * kPageTokens, options_.max_total_tokens.value_or(INT32_MAX));
-    const size_t ram_experts = all_experts() - experts_before_[gpu_only];
-    const size_t without_gpu = on_hand_.gpu_free ? 0 : fixed_ + needs_.activations + pages * needs_.page;
-    const PrefixPlan prefixes = plan_prefixes(less_or_zero(ram_, ram_experts + without_gpu), pages);
-    return {.gpu_only_experts = gpu_only,
-            .cache_slots = cache_slots,
-            .gpu_expert_bytes = experts_before_[gpu_only] + cache_slots * largest_expert(),
+
+    const size_t gpu_only_bytes = experts_before_[shares.gpu_only];
+    const int resident = experts_within(gpu_only_bytes + shares.ram.value_or(all_experts()));
+    const int disk_experts = static_cast<int>(needs_.experts.size()) - resident;
+    const size_t ram_experts = experts_before_[resident] - gpu_only_bytes;
+    const size_t other_ram = (on_hand_.gpu_free ? 0 : fixed_ + needs_.activations + pages * needs_.page) +
+                             (disk_experts > 0 ? disk_buffers() : 0);
+    const PrefixPlan prefixes = plan_prefixes(less_or_zero(ram_, ram_experts + other_ram), usual_pages);
+    return {.gpu_only_experts = shares.gpu_only,
+            .cache_slots = shares.cache_slots,
+            .gpu_expert_bytes = gpu_only_bytes + cache_bytes,
             .ram_expert_bytes = ram_experts,
-            .ram_bytes = ram_experts + needs_.host_buffers + without_gpu + prefixes.bytes + kRamHeadroom,
+            .ram_bytes = ram_experts + needs_.host_buffers + other_ram + prefixes.bytes + kRamHeadroom,
+            .disk_experts = disk_experts,
+            .disk_expert_bytes = all_experts() - experts_before_[resident],
+            .disk_slots = disk_experts > 0 ? disk_slots() : 0,
             .slots = slots_,
             .pages = static_cast<int>(pages),
+            .borrowed_pages = static_cast<int>(pages - own_pages),
+            .usual_pages = static_cast<int>(usual_pages),
             .context_length = std::min(context_, pool_tokens),
             .prefixes = prefixes};
   }
@@ -249,6 +315,7 @@ void level(std::vector<MemoryPlan>& plans, std::span<const MemoryNeeds> needs, b
   MemoryPlan least = plans.front();
   for (const MemoryPlan& plan : plans) {
     least.pages = std::min(least.pages, plan.pages);
+    least.usual_pages = std::min(least.usual_pages, plan.usual_pages);
     least.context_length = std::min(least.context_length, plan.context_length);
     least.slots = std::min(least.slots, plan.slots);
     least.prefixes.enabled &= plan.prefixes.enabled;
@@ -262,7 +329,9 @@ void level(std::vector<MemoryPlan>& plans, std::span<const MemoryNeeds> needs, b
     plan.ram_bytes -= plan.prefixes.bytes - least.prefixes.bytes;
     if (!on_gpu) plan.ram_bytes -= (plan.pages - least.pages) * own.page + (plan.slots - least.slots) * own.slot;
     plan.slots = least.slots;
+    plan.borrowed_pages = std::max(least.pages - plan.own_pages(), 0);
     plan.pages = least.pages;
+    plan.usual_pages = least.usual_pages;
     plan.context_length = least.context_length;
     plan.prefixes = least.prefixes;
   }
@@ -297,6 +366,8 @@ MemoryPlan total_of(std::span<const MemoryPlan> plans) {
     total.gpu_expert_bytes += plan.gpu_expert_bytes;
     total.ram_expert_bytes += plan.ram_expert_bytes;
     total.ram_bytes += plan.ram_bytes;
+    total.disk_expert_bytes += plan.disk_expert_bytes;
+    total.borrowed_pages = std::max(total.borrowed_pages, plan.borrowed_pages);
     total.prefixes.bytes += plan.prefixes.bytes;
   }
   return total;
@@ -332,9 +403,11 @@ std::vector<MemoryItem> itemize_memory(std::span<const MemoryNeeds> needs, std::
     dense.*device += need.dense_weights;
     experts.ram += plan.ram_expert_bytes;
     experts.gpu += plan.gpu_expert_bytes;
-    state.*device += need.page * plan.pages + need.slot * plan.slots;
-    activations.*device += need.activations + (on_gpu && plan.ram_expert_bytes > 0 ? need.staging : 0);
+    state.*device += need.page * plan.own_pages() + need.slot * plan.slots;
+    activations.*device += need.activations + (on_gpu && plan.has_experts_off_gpu() ? need.staging : 0);
     activations.ram += need.host_buffers;
+    if (plan.disk_slots > 0)
+      activations.ram += plan.disk_slots * std::ranges::max(need.experts) + DiskReader::buffer_bytes();
     prefixes.ram += plan.prefixes.bytes;
     reserve.ram += kRamHeadroom;
     reserve.gpu += on_gpu ? kGpuHeadroom : 0;

@@ -13,10 +13,11 @@ namespace tandem {
 enum class DeviceChoice : uint8_t { kAuto, kCpu, kCuda };
 
 struct DraftOptions {
-  int most_tokens = kMostTentativeRows - 1;  // in a round; 0 turns drafts off
-  bool head = true;                          // or else only lookups draft
-  bool insists_on_head = false;              // it is loaded if it fits at all
-  bool always = false;                       // whatever they cost
+  int most_tokens = kMostTentativeRows - 1;        // in a round; 0 turns drafts off
+  bool head = true;                                // or else only lookups draft
+  bool insists_on_head = false;                    // it is loaded if it fits at all
+  std::optional<std::filesystem::path> head_path;  // a folder or a GGUF file, if the head is not in the model's
+  bool always = false;                             // whatever they cost
 };
 
 // What the user asked for. An empty value leaves the choice to the planner.
@@ -40,6 +41,8 @@ struct EngineOptions {
 
   std::optional<int> gpu_experts_per_layer;
   std::optional<double> gpu_experts_ratio;  // overrides the count
+  std::optional<double> ram_experts_ratio;  // the rest stay on disk
+  std::optional<double> disk_rate;          // bytes a second, in place of a measurement
   std::optional<double> gpu_memory_fraction;
   std::optional<double> pcie_share;  // of the experts that the GPU lacks
   std::optional<int> guess_depth;

@@ -26,7 +26,8 @@ std::optional<MemoryPlan> try_plan(const EngineOptions& options, std::span<const
 // Pages get the room that is too small for one more expert, so the context may differ by that much.
 bool keeps_context(const MemoryPlan& before, const MemoryPlan& after, const MemoryNeeds& needs) {
   const size_t spare = needs.page + (needs.experts.empty() ? 0 : std::ranges::max(needs.experts));
-  return after.context_length >= before.context_length || (before.pages - after.pages) * needs.page <= spare;
+  return after.context_length >= std::min(before.context_length, before.usual_pages * kPageTokens) ||
+         (before.pages - after.pages) * needs.page <= spare;
 }
 
 }  // namespace
@@ -40,13 +41,14 @@ int choose_step_tokens(const EngineOptions& options, const NeedsOfSteps& needs, 
   if (gpu_free == 0) return tokens;
 
   const std::optional<MemoryPlan> first = try_plan(options, needs(tokens), on_hand);
-  if (!first || (first->ram_expert_bytes == 0 && !options.step_tokens)) return tokens;
+  if (!first || (!first->has_experts_off_gpu() && !options.step_tokens)) return tokens;
   while (tokens < most && (tokens < first->context_length || options.step_tokens)) {
     const int more = std::min(2 * tokens, most);
     const std::vector<MemoryNeeds> larger = needs(more);
     const std::optional<MemoryPlan> plan = try_plan(options, larger, on_hand);
-    const bool harmless =
-        plan && plan->experts_turned_away == first->experts_turned_away && keeps_context(*first, *plan, larger[0]);
+    const bool harmless = plan && plan->experts_turned_away == first->experts_turned_away &&
+                          (plan->disk_experts > 0) == (first->disk_experts > 0) &&
+                          keeps_context(*first, *plan, larger[0]);
     const bool in_proportion = larger[0].dense_weights + kRoomPerActivations * larger[0].activations <= gpu_free;
     if (!harmless || (!in_proportion && !options.step_tokens)) break;
     tokens = more;

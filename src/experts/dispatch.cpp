@@ -6,11 +6,13 @@
 #include <utility>
 
 #include "base/clock.h"
+#include "base/error.h"
 
 namespace tandem {
 namespace {
 
 constexpr SplitChoice kFirstChoice{.level = 2, .depth = 1};
+constexpr float kPopularityHalfLifeSteps = 4096;
 
 }  // namespace
 
@@ -21,18 +23,22 @@ size_t ExpertDispatch::staging_bytes(size_t expert_bytes) {
 }
 
 ExpertDispatch::ExpertDispatch(ExpertStore& store, Backend& device, Backend& cpu, const DispatchOptions& options)
-    : store_(store), device_(device), cpu_(cpu), options_(options) {
+    : store_(store),
+      device_(device),
+      cpu_(cpu),
+      options_(options),
+      popularity_(store.layer_count() * kMaxExperts, kPopularityHalfLifeSteps) {
   for (int layer = 0; layer < store.layer_count(); ++layer)
     pick_totals_.emplace_back(store.layer(layer).experts.size());
   bool any_in_ram = false;
-  for (int layer = 0; layer < store.layer_count(); ++layer) any_in_ram = any_in_ram || store.any_in_ram(layer);
+  for (int layer = 0; layer < store.layer_count(); ++layer) any_in_ram = any_in_ram || store.any_off_gpu(layer);
   if (device.h2d() == nullptr || !any_in_ram) return;
   const size_t bytes = staging_bytes(store.largest_expert_bytes());
   staging_ = device.allocate(bytes);
   split_.emplace(store, device, std::span(staging_.get(), bytes));
   uploader_.emplace(store, device, std::span(staging_.get(), bytes),
                     PrefillUploader::Options{options.pcie_share, !options.deterministic});
-  if (options.cache_slots > 0) cache_.emplace(store, device, options.cache_slots);
+  if (options.cache_slots > 0) cache_.emplace(store, device, options.cache_memory, options.cache_slots);
 }
 
 size_t ExpertDispatch::pin_experts(ThreadPool& pool) {
@@ -40,11 +46,14 @@ size_t ExpertDispatch::pin_experts(ThreadPool& pool) {
   unpinned_bytes_ = store_.pin(pool);
   any_layer_fetches_ = false;
   for (int layer = 0; layer < store_.layer_count(); ++layer)
-    any_layer_fetches_ = any_layer_fetches_ || (store_.any_in_ram(layer) && store_.is_pinned(layer));
+    any_layer_fetches_ = any_layer_fetches_ || (store_.any_off_gpu(layer) && store_.is_pinned(layer));
   return unpinned_bytes_;
 }
 
-void ExpertDispatch::prepare() {
+void ExpertDispatch::prepare(ThreadPool& pool) {
+  is_prepared_ = true;
+  if (options_.disk_slots > 0)
+    disk_.emplace(store_, device_, pool, options_.disk_slots, cache(), options_.deterministic ? nullptr : &popularity_);
   if (!split_) return;
   if (unpinned_bytes_ > 0) device_.h2d()->enable_staging();
   if (cache_) cache_->fill();
@@ -53,7 +62,7 @@ void ExpertDispatch::prepare() {
 
 SplitChoice ExpertDispatch::choose(const ExpertStep& step) {
   if (!step.splits() || step.pass == ExpertStep::kNoExperts) return {};
-  if (!split_) return {0, options_.guess_depth.value_or(0)};
+  if (!split_) return {0, options_.guess_depth.value_or(disk_ ? 1 : 0)};
   SplitChoice lowest;
   SplitChoice highest{SplitChoice::kTopLevel, SplitChoice::kMostDepth};
   if (options_.deterministic) lowest = highest = kFirstChoice;
@@ -73,9 +82,10 @@ void ExpertDispatch::begin_step(const ExpertStep& step, SplitChoice choice, int 
   next_layer_ = first_layer;
   draft_picks_.clear();
   started_ = monotonic_seconds();
-  missed_before_ = traffic_.missed_bytes;
+  before_ = traffic_;
   store_.publish();
   if (uploader_ && !step.splits()) uploader_->begin_step(step.tokens, first_layer);
+  if (disk_ && step.pass != ExpertStep::kNoExperts) disk_->begin_step(step.tokens, first_layer);
 }
 
 void ExpertDispatch::update_cache() {
@@ -85,14 +95,23 @@ void ExpertDispatch::update_cache() {
 }
 
 void ExpertDispatch::end_step() {
-  const double missed = traffic_.missed_bytes - missed_before_;
-  if (SplitTuner* tuner = std::exchange(tuner_, nullptr)) tuner->record(monotonic_seconds() - started_, missed);
+  if (disk_) {
+    traffic_.disk_bytes = disk_->reader().bytes();
+    traffic_.disk_seconds = disk_->reader().waited_seconds();
+  }
+  if (step_.splits() && step_.pass == ExpertStep::kModel) popularity_.end_step();
+  ExpertTraffic own = traffic_;
+  own.add(before_, -1);
+  if (SplitTuner* tuner = std::exchange(tuner_, nullptr))
+    tuner->record(monotonic_seconds() - started_ - own.disk_seconds, own.missed_bytes - own.disk_bytes);
   if (uploader_) uploader_->end_step();
 }
 
 void ExpertDispatch::confirm(std::bitset<kShortStepRows> rows) {
   for (const auto& [row, id] : std::exchange(draft_picks_, {})) {
-    if (rows[row]) cache_->note_pick(id, /*teaches=*/true);
+    if (!rows[row]) continue;
+    popularity_.add(id.number());
+    if (cache_learns()) cache_->note_pick(id, /*teaches=*/true);
   }
 }
 
@@ -102,7 +121,7 @@ TailSplit::Job ExpertDispatch::job_of(int layer) const {
 }
 
 bool ExpertDispatch::wants_guesses(int layer) const {
-  return choice_.depth > 0 && store_.any_in_ram(layer) && step_.tokens * store_.layer(layer).picks <= kMaxGuesses;
+  return choice_.depth > 0 && store_.any_off_gpu(layer) && step_.tokens * store_.layer(layer).picks <= kMaxGuesses;
 }
 
 void ExpertDispatch::guess(int layer, const Pick* guesses) {
@@ -113,6 +132,7 @@ void ExpertDispatch::guess(int layer, const Pick* guesses) {
     link->send_guesses(guesses, count);
   } else {
     for (const Pick& guess : std::span(guesses, count)) guessed_.push_back(guess.expert);
+    if (disk_) disk_->guess(layer, guessed_);
   }
 }
 
@@ -125,6 +145,7 @@ void ExpertDispatch::fetch_guessed() {
 void ExpertDispatch::anticipate(const TailSplit::Job& job, std::span<const int> guesses,
                                 const std::function<bool()>& stop) {
   guessed_.assign(guesses.begin(), guesses.end());
+  if (disk_) disk_->guess(job.layer, guesses);
   for (const int expert : guesses) {
     if (store_.misses({job.layer, expert}) && std::ranges::count(guessed_misses_, expert) == 0)
       guessed_misses_.push_back(expert);
@@ -151,7 +172,9 @@ void ExpertDispatch::finish(int layer, Rows x, const Pick* picks, Rows out, cons
   if (link == nullptr) {
     write_out();
     count_picks(layer, {picks, pick_count});
+    teach(job_of(layer), {picks, pick_count});
     run_on_cpu(store_.miss_table(layer), x, picks, out);
+    run_from_disk(x, picks, out);
     return;
   }
   if (cache_ || store_.any_on_gpu(layer)) {
@@ -162,7 +185,7 @@ void ExpertDispatch::finish(int layer, Rows x, const Pick* picks, Rows out, cons
   } else {
     write_out();
   }
-  if (!store_.any_in_ram(layer)) return;
+  if (!store_.any_off_gpu(layer)) return;
 
   const TailSplit::Job job = job_of(layer);
   guesses_ = nullptr;
@@ -170,28 +193,35 @@ void ExpertDispatch::finish(int layer, Rows x, const Pick* picks, Rows out, cons
   link->receive(
       [=, this](Rows host_x, const Pick* host_picks, Rows host_out) {
         count_picks(layer, {host_picks, pick_count});
-        if (cache_learns()) teach_cache(job, {host_picks, pick_count});
+        teach(job, {host_picks, pick_count});
         guessed_misses_.clear();
         const bool uploads = !step_.splits();
         double start = monotonic_seconds();
-        const ExpertTable table = uploads ? uploader_->share_out(layer, counts_, x, picks, out) : split_->fronts(job);
+        const ExpertTable table =
+            uploads ? uploader_->share_out(layer, counts_, disk_ ? &disk_->reader() : nullptr, x, picks, out)
+                    : split_->fronts(job);
         if (host_x.width == 0) return;
-        if (!store_.is_pinned(layer)) start = monotonic_seconds();  // waiting for the staging buffer is the link's time
+        if (!store_.is_pinned(layer) || disk_) start = monotonic_seconds();  // those waits are not the CPU's time
         cpu_.clear(host_out);
         run_on_cpu(table, host_x, host_picks, host_out);
-        if (uploads) uploader_->note_cpu_seconds(monotonic_seconds() - start);
+        uploads ? uploader_->note_cpu_seconds(monotonic_seconds() - start)
+                : run_from_disk(host_x, host_picks, host_out);
       },
       exchanged(layer, out),
       [=, this](std::span<const int> guesses, const std::function<bool()>& stop) { anticipate(job, guesses, stop); });
 }
 
-void ExpertDispatch::teach_cache(const TailSplit::Job& job, std::span<const Pick> picks) {
+void ExpertDispatch::teach(const TailSplit::Job& job, std::span<const Pick> picks) {
+  if (!step_.splits() || !is_prepared_) return;
   const int per_token = store_.layer(job.layer).picks;
   for (int index = 0; index < std::ssize(picks); ++index) {
     const ExpertId id{job.layer, picks[index].expert};
     const int row = index / per_token;
-    cache_->note_pick(id, step_.decoding[row] && !step_.drafts[row]);
+    const bool teaches = step_.decoding[row] && !step_.drafts[row];
+    if (teaches) popularity_.add(id.number());
     if (step_.drafts[row]) draft_picks_.emplace_back(row, id);
+    if (!cache_learns()) continue;
+    cache_->note_pick(id, teaches);
     // The cache takes the first that it hears of.
     if (store_.misses(id)) cache_->note_tail(id, split_->find_tail(job, id.expert, index, guessed_misses_));
   }
@@ -204,8 +234,14 @@ void ExpertDispatch::count_picks(int layer, std::span<const Pick> picks) {
     ++pick_totals_[layer][pick.expert];
     if (counts_[pick.expert]++ > 0) continue;
     traffic_.used_bytes += bytes;
-    if (store_.misses({layer, pick.expert})) traffic_.missed_bytes += bytes;
+    const ExpertId id{layer, pick.expert};
+    if (store_.is_on_gpu(id)) continue;
+    traffic_.missed_bytes += bytes;
+    // The kernels pass over an expert that their table lacks, as the trial steps need.
+    ensure(!is_prepared_ || store_.misses(id) || (disk_ && store_.residence(id) == Residence::kDisk),
+           "every picked expert is on the GPU, in RAM or on disk");
   }
+  if (disk_) disk_->start(layer, counts_);
   const size_t per_token = store_.layer(layer).picks;
   for (size_t index = 0; index < guessed_.size(); ++index) {
     const std::span<const Pick> own = picks.subspan(index / per_token * per_token, per_token);
@@ -213,6 +249,10 @@ void ExpertDispatch::count_picks(int layer, std::span<const Pick> picks) {
     traffic_.right_guesses += std::ranges::count(own, guessed_[index], &Pick::expert) > 0 ? 1 : 0;
   }
   guessed_.clear();
+}
+
+void ExpertDispatch::run_from_disk(Rows x, const Pick* picks, Rows out) {
+  if (disk_) disk_->deliver(step_.splits(), [&](const ExpertTable& table) { run_on_cpu(table, x, picks, out); });
 }
 
 void ExpertDispatch::run_on_cpu(const ExpertTable& table, Rows x, const Pick* picks, Rows out) {

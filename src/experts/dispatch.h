@@ -4,7 +4,7 @@
 #include <map>
 #include <optional>
 
-#include "experts/cache.h"
+#include "experts/disk_tier.h"
 #include "experts/prefill_uploader.h"
 #include "experts/tail_split.h"
 
@@ -12,18 +12,22 @@ namespace tandem {
 
 struct DispatchOptions {
   int cache_slots = 0;
-  std::optional<double> pcie_share;  // of the misses; by default live timings decide
-  std::optional<int> guess_depth;    // the same, for SplitChoice::depth
-  bool deterministic = false;        // nothing depends on timings or on earlier steps
+  std::optional<double> pcie_share;                // of the misses; by default live timings decide
+  std::optional<int> guess_depth;                  // the same, for SplitChoice::depth
+  bool deterministic = false;                      // nothing depends on timings or on earlier steps
+  int disk_slots = 0;                              // if any expert is on disk
+  std::vector<std::span<std::byte>> cache_memory;  // on the GPU, with room for the cache's slots
 };
 
-// Totals since the start, for layers that have experts in RAM. An expert counts once for each step.
+// Totals since the start, for layers that have experts off the GPU. An expert counts once for each step.
 struct ExpertTraffic {
   double used_bytes = 0;
   double missed_bytes = 0;
   double cpu_seconds = 0;
   double guesses = 0;
   double right_guesses = 0;  // that their token then picked
+  double disk_bytes = 0;     // of the missed
+  double disk_seconds = 0;   // of waiting for those
 
   void add(const ExpertTraffic& other, double factor) {
     used_bytes += factor * other.used_bytes;
@@ -31,6 +35,8 @@ struct ExpertTraffic {
     cpu_seconds += factor * other.cpu_seconds;
     guesses += factor * other.guesses;
     right_guesses += factor * other.right_guesses;
+    disk_bytes += factor * other.disk_bytes;
+    disk_seconds += factor * other.disk_seconds;
   }
 };
 
@@ -50,10 +56,11 @@ struct ExpertStep {
 
 // Runs the routed experts of each MoE layer. The GPU computes those that it holds. The rest, the misses, are shared
 // between the CPU and the PCIe link, which work at the same time: by TailSplit in short steps, and by PrefillUploader
-// in others. x and `out` are [tokens, hidden], and `picks` is [tokens, picks per token], all on the device.
+// in others. DiskTier brings those that RAM lacks. x and `out` are [tokens, hidden], and `picks` is [tokens, picks per
+// token], all on the device.
 //
-// It owns the expert cache, and one staging area on the GPU that the split and the uploader use in turn. It borrows the
-// store and the back ends.
+// It owns the expert cache, the disk tier, and one staging area on the GPU that the split and the uploader use in turn.
+// It borrows the store and the back ends.
 class ExpertDispatch {
  public:
   // `device` runs the model, and may be `cpu` itself.
@@ -65,7 +72,7 @@ class ExpertDispatch {
   // These two follow the loading of the experts, in this order. pin_experts() returns the bytes that the system would
   // not pin. If there are any, decode steps that were recorded before it must not be replayed.
   size_t pin_experts(ThreadPool& pool);
-  void prepare();
+  void prepare(ThreadPool& pool);
 
   // The tuner learns from the time that the step then takes.
   SplitChoice choose(const ExpertStep& step);
@@ -77,7 +84,7 @@ class ExpertDispatch {
   void guess(int layer, const Pick* guesses);
   // After that branch has joined, when the CPU has stopped reading RAM.
   void fetch_guessed();
-  [[nodiscard]] bool offloads(int layer) const { return split_ && store_.any_in_ram(layer); }
+  [[nodiscard]] bool offloads(int layer) const { return split_ && store_.any_off_gpu(layer); }
   // Gets the CPU and the link going. Whatever is issued before finish() overlaps with their work.
   void start(int layer, Rows x, const Pick* picks);
   // Adds the experts' weighted outputs to `out`. Before that it calls `write_out`, as Backend::add_experts_to() does.
@@ -90,8 +97,10 @@ class ExpertDispatch {
   [[nodiscard]] int next_layer() const { return next_layer_; }
 
   [[nodiscard]] const ExpertTraffic& traffic() const { return traffic_; }
-  // How many tokens have picked each expert of a layer, if any of them is in RAM.
+  // How many tokens have picked each expert of a layer, if any of them is off the GPU.
   [[nodiscard]] const std::vector<uint32_t>& pick_totals(int layer) const { return pick_totals_[layer]; }
+  // Over thousands of steps, and only from the rows that teach the cache.
+  Popularity& popularity() { return popularity_; }
   // Null without one.
   ExpertCache* cache() { return cache_ ? &*cache_ : nullptr; }
 
@@ -103,7 +112,8 @@ class ExpertDispatch {
   void anticipate(const TailSplit::Job& job, std::span<const int> guesses, const std::function<bool()>& stop);
   void count_picks(int layer, std::span<const Pick> picks);
   Rows exchanged(int layer, Rows rows);
-  void teach_cache(const TailSplit::Job& job, std::span<const Pick> picks);
+  void teach(const TailSplit::Job& job, std::span<const Pick> picks);
+  void run_from_disk(Rows x, const Pick* picks, Rows out);
   void run_on_cpu(const ExpertTable& table, Rows x, const Pick* picks, Rows out);
 
   ExpertStore& store_;
@@ -112,9 +122,12 @@ class ExpertDispatch {
   DispatchOptions options_;
   Buffer staging_;
   std::optional<ExpertCache> cache_;
-  // Both exist if there is a GPU and any expert is in RAM.
+  // Both exist if there is a GPU and any expert is off it.
   std::optional<TailSplit> split_;
   std::optional<PrefillUploader> uploader_;
+  Popularity popularity_;
+  std::optional<DiskTier> disk_;  // once the experts are loaded
+  bool is_prepared_ = false;
   size_t unpinned_bytes_ = 0;
   bool any_layer_fetches_ = true;
   std::map<std::pair<ExpertStep::Pass, unsigned>, SplitTuner>
@@ -134,7 +147,7 @@ class ExpertDispatch {
   int next_layer_ = 0;
   SplitTuner* tuner_ = nullptr;
   double started_ = 0;
-  double missed_before_ = 0;
+  ExpertTraffic before_;
 };
 
 }  // namespace tandem

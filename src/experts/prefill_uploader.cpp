@@ -104,7 +104,8 @@ bool PrefillUploader::outweighs_rows(int layer, size_t cpu_experts, Rows x) cons
   return rows_as_experts < cpu_experts + kLeastExpertsToSave;
 }
 
-ExpertTable PrefillUploader::share_out(int layer, const std::vector<int>& counts, Rows x, const Pick* picks, Rows out) {
+ExpertTable PrefillUploader::share_out(int layer, const std::vector<int>& counts, DiskReader* disk, Rows x,
+                                       const Pick* picks, Rows out) {
   latest_counts_[layer] = counts;
   std::vector<int> experts = misses_by_count(layer, counts);
   const size_t missed = experts.size();
@@ -129,6 +130,13 @@ ExpertTable PrefillUploader::share_out(int layer, const std::vector<int>& counts
       shipped_.pop_front();
     }
   }
+  if (disk != nullptr) {
+    disk->deliver(lane_experts_, [&](std::span<const int> from_disk, std::span<const std::byte* const> packed) {
+      const Shipment shipment = ship(layer, from_disk, packed);
+      compute(layer, shipment, counts, x, picks, out);
+      while (!gpu_.h2d()->has_arrived(shipment.lane)) std::this_thread::yield();
+    });
+  }
   ship_ahead(layer + 1);
 
   ExpertTable table = store_.miss_table(layer);
@@ -148,15 +156,18 @@ void PrefillUploader::note_cpu_seconds(double seconds) {
   }
 }
 
-PrefillUploader::Shipment PrefillUploader::ship(int layer, std::span<const int> experts) {
+PrefillUploader::Shipment PrefillUploader::ship(int layer, std::span<const int> experts,
+                                                std::span<const std::byte* const> packed) {
   const int lane = static_cast<int>(shipments_ % kLanes);
   ExpertSlice* table = staged_tables_.get() + shipments_++ % staged_table_count_ * table_entries_;
   std::fill_n(table, table_entries_, ExpertSlice{});
   std::vector<Copy> copies{{lane_tables_.get() + lane * table_entries_, table, table_entries_ * sizeof(ExpertSlice)}};
   std::byte* slot = staging_.data() + lane * lane_experts_ * slot_bytes_;
-  for (const int expert : experts) {
-    store_.add_copies({layer, expert}, slot, copies);
-    store_.describe_copy({layer, expert}, slot, table);
+  for (size_t index = 0; index < experts.size(); ++index) {
+    const ExpertId id{layer, experts[index]};
+    packed.empty() ? store_.add_copies(id, slot, copies)
+                   : copies.push_back({slot, packed[index], store_.expert_bytes(layer)});
+    store_.describe_copy(id, slot, table);
     slot += slot_bytes_;
   }
   gpu_.h2d()->upload(lane, copies);

@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "experts/store.h"
+#include "experts/disk_reader.h"
 
 namespace tandem {
 
@@ -34,7 +34,7 @@ int count_worth_staging(std::span<const int> tokens, const PipeCosts& costs);
 // arrive. The uploader owns each lane's table.
 class PrefillUploader {
  public:
-  static constexpr int kLanes = H2dLink::kLanes - 2;
+  static constexpr int kLanes = H2dLink::kLanes - 3;
 
   struct Options {
     std::optional<double> share;  // of the missed experts to upload, whatever the timings
@@ -51,7 +51,9 @@ class PrefillUploader {
   // Whether the layer's rows are worth sending to the CPU. If not, share_out() uploads all of its misses.
   [[nodiscard]] bool cpu_helps(int layer) { return experience_of(layer).cpu_helps; }
   // Issues the GPU's share of a layer's misses, and returns the table of the CPU's. `counts` is tokens by expert.
-  ExpertTable share_out(int layer, const std::vector<int>& counts, Rows x, const Pick* picks, Rows out);
+  // Whatever `disk` delivers is uploaded too. It may be null.
+  ExpertTable share_out(int layer, const std::vector<int>& counts, DiskReader* disk, Rows x, const Pick* picks,
+                        Rows out);
   // How long the CPU took over that table.
   void note_cpu_seconds(double seconds);
 
@@ -72,7 +74,8 @@ class PrefillUploader {
   [[nodiscard]] std::vector<int> misses_by_count(int layer, const std::vector<int>& counts) const;
   int choose_count(int layer, const std::vector<int>& experts, const std::vector<int>& counts);
   [[nodiscard]] bool outweighs_rows(int layer, size_t cpu_experts, Rows x) const;
-  Shipment ship(int layer, std::span<const int> experts);
+  // From RAM, unless `packed` says where each lies.
+  Shipment ship(int layer, std::span<const int> experts, std::span<const std::byte* const> packed = {});
   void compute(int layer, const Shipment& shipment, const std::vector<int>& counts, Rows x, const Pick* picks,
                Rows out);
   void ship_ahead(int layer);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cmath>
+#include <numeric>
 
 #include "backend/pinning.h"
 
@@ -56,6 +57,10 @@ int ExpertStore::add_layer(ExpertLayer layer) {
   added.mapped_homes.resize(added.homes.size());
   added.in_ram.resize(added.homes.size());
   added.misses.resize(added.homes.size());
+  added.ranked.resize(added.count());
+  std::iota(added.ranked.begin(), added.ranked.end(), 0);
+  added.residences.resize(added.count(), Residence::kRam);
+  added.cached.resize(added.count());
   added.first_entry = entries_;
   entries_ += added.homes.size();
   return layer_count() - 1;
@@ -89,27 +94,38 @@ bool ExpertStore::owns_tensor(const std::string& name) const {
 
 std::vector<ExpertId> ExpertStore::gpu_order() const {
   std::vector<ExpertId> order;
-  for (int expert = 0; expert < kMaxExperts; ++expert) {
+  for (int rank = 0; rank < kMaxExperts; ++rank) {
     for (int layer = 0; layer < layer_count(); ++layer) {
-      if (expert < layers_[layer].count()) order.push_back({layer, expert});
+      if (rank < layers_[layer].count()) order.push_back({layer, layers_[layer].ranked[rank]});
     }
   }
   return order;
 }
 
-// By layer, for the first `total` of gpu_order().
-std::vector<int> ExpertStore::count_gpu_only(int total) const {
-  const std::vector<ExpertId> order = gpu_order();
-  std::vector<int> counts(layers_.size());
-  for (int i = 0; i < total; ++i) ++counts[order.at(i).layer];
-  return counts;
+void ExpertStore::rank_experts(std::span<const float> popularity) {
+  for (int layer = 0; layer < layer_count(); ++layer) {
+    std::ranges::stable_sort(layers_[layer].ranked, std::greater{},
+                             [&](int expert) { return popularity[ExpertId{layer, expert}.number()]; });
+  }
 }
 
-void ExpertStore::add_bytes_by_node(int gpu_only, BytesByNode& bytes) const {
-  const std::vector<int> first_in_ram = count_gpu_only(gpu_only);
+// By layer and expert.
+std::vector<std::vector<Residence>> ExpertStore::residences_for(ExpertCounts counts) const {
+  const std::vector<ExpertId> order = gpu_order();
+  std::vector<std::vector<Residence>> residences;
+  residences.reserve(layers_.size());
+  for (const Layer& layer : layers_) residences.emplace_back(layer.count(), Residence::kRam);
+  for (const ExpertId id : std::span(order).first(counts.gpu_only)) residences[id.layer][id.expert] = Residence::kGpu;
+  for (const ExpertId id : std::span(order).last(counts.on_disk)) residences[id.layer][id.expert] = Residence::kDisk;
+  return residences;
+}
+
+void ExpertStore::add_bytes_by_node(ExpertCounts counts, BytesByNode& bytes) const {
+  const std::vector<std::vector<Residence>> residences = residences_for(counts);
   for (int index = 0; index < layer_count(); ++index) {
     const Layer& layer = layers_[index];
-    for (int expert = first_in_ram[index]; expert < layer.count(); ++expert) {
+    for (int expert = 0; expert < layer.count(); ++expert) {
+      if (residences[index][expert] != Residence::kRam) continue;
       for (int slice = 0; slice < std::ssize(layer.shapes); ++slice)
         bytes[workers_.at(slice_homes_.of(expert, slice)).node] += layer.shapes[slice].bytes();
     }
@@ -125,11 +141,12 @@ std::set<std::string> ExpertStore::files() const {
   return files;
 }
 
-void ExpertStore::place(Backend* gpu, int gpu_only) {
+void ExpertStore::place(Backend* gpu, ExpertCounts counts) {
   gpu_ = gpu;
-  const std::vector<int> counts = count_gpu_only(gpu_only);
+  const std::vector<std::vector<Residence>> residences = residences_for(counts);
   for (int index = 0; index < layer_count(); ++index) {
-    layers_[index].gpu_only = counts[index];
+    layers_[index].residences = layers_[index].first_residences = residences[index];
+    layers_[index].gpu_only = static_cast<int>(std::ranges::count(residences[index], Residence::kGpu));
     for (int group = 0; group < slice_homes_.count(); ++group) allocate_in_ram(layers_[index], group);
   }
   if (gpu != nullptr) allocate_on_gpu();
@@ -140,9 +157,9 @@ void ExpertStore::allocate_in_ram(Layer& layer, int group) {
   const int slices = static_cast<int>(layer.shapes.size());
   RamRegion region{&layer, group};
   std::vector<Piece>& pieces = region.pieces;
-  for (int expert = layer.gpu_only; expert < layer.count(); ++expert) {
+  for (int expert = 0; expert < layer.count(); ++expert) {
     for (int slice = 0; slice < slices; ++slice) {
-      if (slice_homes_.of(expert, slice) != group) continue;
+      if (layer.residences[expert] != Residence::kRam || slice_homes_.of(expert, slice) != group) continue;
       const size_t bytes = layer.shapes[slice].bytes();
       if (pieces.empty() || pieces.back().bytes + bytes > kPinnedPieceBytes)
         pieces.push_back({pieces.empty() ? 0 : round_up(region.bytes(), kPieceAlignment)});
@@ -176,10 +193,12 @@ void ExpertStore::allocate_on_gpu() {
   gpu_only_memory_ = gpu_->allocate(bytes);
   staged_gpu_table_ = {gpu_->allocate_mapped(entries_ * sizeof(ExpertSlice))};
   gpu_table_ = {gpu_->allocate(entries_ * sizeof(ExpertSlice))};
+  staged_ram_table_ = {gpu_->allocate_mapped(entries_ * sizeof(ExpertSlice))};
   ram_table_on_gpu_ = {gpu_->allocate(entries_ * sizeof(ExpertSlice))};
   std::byte* next = gpu_only_memory_.get();
   for (Layer& layer : layers_) {
-    for (size_t i = 0; i < layer.gpu_only * layer.shapes.size(); ++i) {
+    for (size_t i = 0; i < layer.homes.size(); ++i) {
+      if (layer.residences[i / layer.shapes.size()] != Residence::kGpu) continue;
       const ExpertSlice& shape = layer.shapes[i % layer.shapes.size()];
       layer.homes[i] = next;
       staged_gpu_table_.get()[layer.first_entry + i] = shape.at(next);
@@ -192,7 +211,9 @@ void ExpertStore::allocate_on_gpu() {
 
 void ExpertStore::add_load_jobs(std::vector<LoadJob>& jobs) {
   for (int layer = 0; layer < layer_count(); ++layer) {
-    for (int expert = 0; expert < layers_[layer].count(); ++expert) jobs.push_back(load_job({layer, expert}));
+    for (int expert = 0; expert < layers_[layer].count(); ++expert) {
+      if (residence({layer, expert}) != Residence::kDisk) jobs.push_back(load_job({layer, expert}));
+    }
   }
 }
 
@@ -217,7 +238,7 @@ void ExpertStore::load(Layer& layer, int expert, ReadBuffer& buffer) {
       read_packed(source.up, start, 0, shape.up, buffer, destination + shape.gate.bytes());
       read_packed(source.down, 0, start, shape.down, buffer, destination + shape.gate.bytes() + shape.up.bytes());
     };
-    if (expert < layer.gpu_only) {
+    if (layer.residences[expert] == Residence::kGpu) {
       gpu_->fill(layer.homes[index], shape.bytes(), write);
     } else {
       write(layer.homes[index]);
@@ -251,72 +272,15 @@ size_t ExpertStore::pin(ThreadPool& pool) {
       continue;
     }
     const std::byte* start = region->memory.get() + piece->offset;
-    for (const size_t entry : piece->entries)
+    for (const size_t entry : piece->entries) {
       layer.mapped_homes[entry] = piece->pin.get() + (layer.homes[entry] - start);
-  }
-  write_ram_table_on_gpu();
-  return unpinned;
-}
-
-void ExpertStore::write_ram_table_on_gpu() {
-  gpu_->fill(ram_table_on_gpu_.memory.get(), entries_ * sizeof(ExpertSlice), [&](std::byte* staged) {
-    auto* entry = reinterpret_cast<ExpertSlice*>(staged);
-    for (const Layer& layer : layers_) {
-      for (size_t i = 0; i < layer.mapped_homes.size(); ++i) {
-        const std::byte* address = layer.mapped_homes[i];
-        *entry++ = address != nullptr ? layer.shapes[i % layer.shapes.size()].at(address) : ExpertSlice{};
-      }
+      staged_ram_table_.get()[layer.first_entry + entry] =
+          layer.shapes[entry % layer.shapes.size()].at(layer.mapped_homes[entry]);
     }
-  });
-}
-
-ExpertTable ExpertStore::ram_table(int layer) const { return layers_[layer].table(layers_[layer].in_ram.data()); }
-
-ExpertTable ExpertStore::miss_table(int layer) const { return layers_[layer].table(layers_[layer].misses.data()); }
-
-ExpertTable ExpertStore::gpu_table(int layer) const {
-  return layers_[layer].table(gpu_table_.get() + layers_[layer].first_entry);
-}
-
-const ExpertSlice* ExpertStore::ram_slices_on_gpu(int layer) const {
-  return ram_table_on_gpu_.get() + layers_[layer].first_entry;
-}
-
-void ExpertStore::add_copies(ExpertId id, std::byte* destination, std::vector<Copy>& copies) const {
-  const Layer& layer = layers_[id.layer];
-  for (size_t slice = 0; slice < layer.shapes.size(); ++slice) {
-    const size_t entry = id.expert * layer.shapes.size() + slice;
-    copies.push_back(
-        {destination, layer.homes[entry], layer.shapes[slice].bytes(), layer.mapped_homes[entry] != nullptr});
-    destination += copies.back().bytes;
   }
-}
-
-void ExpertStore::describe_copy(ExpertId id, const std::byte* address, ExpertSlice* table) const {
-  const std::vector<ExpertSlice>& shapes = layers_[id.layer].shapes;
-  size_t offset = 0;
-  for (size_t slice = 0; slice < shapes.size(); ++slice) {
-    table[id.expert * shapes.size() + slice] = address != nullptr ? shapes[slice].at(address + offset) : ExpertSlice{};
-    offset += shapes[slice].bytes();
-  }
-}
-
-void ExpertStore::set_cached(ExpertId id, const std::byte* address) {
-  Layer& layer = layers_[id.layer];
-  const size_t first = id.expert * layer.shapes.size();
-  describe_copy(id, address, staged_gpu_table_.get() + layer.first_entry);
-  for (size_t i = first; i < first + layer.shapes.size(); ++i) {
-    layer.misses[i] = address != nullptr ? ExpertSlice{} : layer.in_ram[i];
-  }
-  const size_t entry = layer.first_entry + first;
-  changes_.push_back(
-      {gpu_table_.get() + entry, staged_gpu_table_.get() + entry, layer.shapes.size() * sizeof(ExpertSlice)});
-}
-
-void ExpertStore::publish() {
-  if (changes_.empty()) return;
-  gpu_->copy_words(changes_);
-  changes_.clear();
+  changes_.push_back({ram_table_on_gpu_.get(), staged_ram_table_.get(), entries_ * sizeof(ExpertSlice)});
+  publish();
+  return unpinned;
 }
 
 }  // namespace tandem

@@ -29,14 +29,29 @@ struct ExpertLayer {
 struct ExpertId {
   int layer;
   int expert;
+
+  // Over all layers, with gaps.
+  [[nodiscard]] int number() const { return layer * kMaxExperts + expert; }
+  static ExpertId of_number(int number) { return {number / kMaxExperts, number % kMaxExperts}; }
+  bool operator==(const ExpertId&) const = default;
+};
+
+enum class Residence : uint8_t { kGpu, kRam, kDisk };
+
+// How many experts start on the GPU alone, and how many stay in their files. RAM has the rest.
+struct ExpertCounts {
+  int gpu_only = 0;
+  int on_disk = 0;
 };
 
 // Owns one rank's routed experts, and the tables of where each is. An expert is three packed matrices: gate and up,
 // [width, hidden], and down, [hidden, width]. It is cut along its width into slices, one for each NUMA node, whose
 // outputs add up to the expert's.
 //
-// An expert lives in RAM, or on the GPU only when RAM is short. One in RAM may also have a copy in ExpertCache. Kernels
-// learn addresses from tables of [experts, slices] alone, so experts can move while a CUDA graph stays the same.
+// An expert resides in RAM. When RAM is short some reside on the GPU, and when both are full the rest stay on disk. A
+// layer has a fixed number of places in each, for which its experts can trade. One in RAM may also have a copy in
+// ExpertCache. Kernels learn addresses from tables of [experts, slices] alone, so experts can move while a CUDA graph
+// stays the same.
 class ExpertStore {
  public:
   // Each expert is cut into a slice for each group, as far as its width allows. SliceHomes says on which group's node a
@@ -57,17 +72,20 @@ class ExpertStore {
   [[nodiscard]] std::set<Format> formats() const;
   [[nodiscard]] bool owns_tensor(const std::string& name) const;
 
-  // Every expert, in the order in which they get a place on the GPU: evenly over the layers, lowest ids first.
+  // Every expert, in the order in which they get a place on the GPU, and then in RAM: evenly over the layers, and
+  // within one by rank, which is by id unless rank_experts() has been called.
   [[nodiscard]] std::vector<ExpertId> gpu_order() const;
-  // Adds what each node holds when the first `gpu_only` of that order are not in RAM.
-  void add_bytes_by_node(int gpu_only, BytesByNode& bytes) const;
+  // Before place(). `popularity` is by the experts' numbers.
+  void rank_experts(std::span<const float> popularity);
+  // Adds what each node holds.
+  void add_bytes_by_node(ExpertCounts counts, BytesByNode& bytes) const;
   // The files that the experts are read from.
   [[nodiscard]] std::set<std::string> files() const;
 
   // ---- Loading
 
-  // Allocates for the first `gpu_only` of that order on `gpu`, which may be null, and for the rest in RAM.
-  void place(Backend* gpu, int gpu_only);
+  // Allocates the places. `gpu` may be null.
+  void place(Backend* gpu, ExpertCounts counts);
   // The RAM that place() allocated. It has no pages until it is written.
   [[nodiscard]] std::vector<NodeRegion> ram_regions() const;
   // An expert in RAM appears in the tables once its job has run.
@@ -81,11 +99,16 @@ class ExpertStore {
 
   // ---- Placement
 
-  [[nodiscard]] bool any_in_ram(int layer) const { return layers_[layer].gpu_only < layers_[layer].count(); }
+  [[nodiscard]] bool any_off_gpu(int layer) const { return layers_[layer].gpu_only < layers_[layer].count(); }
   [[nodiscard]] bool any_on_gpu(int layer) const { return layers_[layer].gpu_only > 0; }
   // Whether kernels can read all its experts in RAM. That is assumed until pin() finds otherwise.
   [[nodiscard]] bool is_pinned(int layer) const { return layers_[layer].pinned; }
-  // Whether the GPU lacks this expert.
+  [[nodiscard]] Residence residence(ExpertId id) const { return layers_[id.layer].residences[id.expert]; }
+  [[nodiscard]] Residence first_residence(ExpertId id) const { return layers_[id.layer].first_residences[id.expert]; }
+  [[nodiscard]] bool is_on_gpu(ExpertId id) const {
+    return residence(id) == Residence::kGpu || layers_[id.layer].cached[id.expert];
+  }
+  // Whether this expert is in RAM alone.
   [[nodiscard]] bool misses(ExpertId id) const {
     return layers_[id.layer].misses[id.expert * layers_[id.layer].shapes.size()].present();
   }
@@ -96,7 +119,7 @@ class ExpertStore {
   // The slices of a pinned layer's ram_table(), in GPU memory and with the addresses that kernels use.
   [[nodiscard]] const ExpertSlice* ram_slices_on_gpu(int layer) const;
 
-  // Appends what copies an expert from RAM to `destination`.
+  // Appends what copies an expert from RAM to `destination`. Outside RAM, its slices lie one after the other.
   void add_copies(ExpertId id, std::byte* destination, std::vector<Copy>& copies) const;
   // Writes an expert's entries of a layer's table, for a copy at `address` or, with null, for none.
   void describe_copy(ExpertId id, const std::byte* address, ExpertSlice* table) const;
@@ -106,14 +129,31 @@ class ExpertStore {
   void set_cached(ExpertId id, const std::byte* address);
   void publish();
 
+  // ---- Trading places, under the same conditions
+
+  // Experts of a layer may trade only within a class, whose slices belong on the same NUMA nodes.
+  [[nodiscard]] int classes() const { return slice_homes_.rotates() ? slice_homes_.count() : 1; }
+  [[nodiscard]] int class_of(int expert) const { return expert % classes(); }
+  // `rising` is cached, and gives up its RAM. Appends what copies `sinking` there from its place on the GPU.
+  void start_trade(ExpertId rising, ExpertId sinking, std::vector<Copy>& downloads);
+  // Once those have arrived. Returns that place, to which the caller copies `rising` from the cache.
+  std::byte* finish_trade(ExpertId rising, ExpertId sinking);
+  // `sinking`, which nothing may be reading, leaves its RAM to an expert from disk, whose bytes are at `packed`.
+  void replace_in_ram(ExpertId sinking, ExpertId rising, const std::byte* packed, ThreadPool& pool);
+
  private:
   struct Layer {
     ExpertLayer description;
     std::vector<ExpertSlice> shapes;  // of an expert's slices
     size_t expert_bytes = 0;
     size_t first_entry = 0;  // in the tables of all layers
-    int gpu_only = 0;        // experts below this id
+    int gpu_only = 0;        // its places there
     bool pinned = true;
+    std::vector<int> ranked;  // its experts
+    // By expert.
+    std::vector<Residence> residences;
+    std::vector<Residence> first_residences;
+    std::vector<bool> cached;
     // Each [expert, slice].
     std::vector<std::byte*> homes;
     std::vector<const std::byte*> mapped_homes;  // where kernels see those in RAM; null if not pinned
@@ -128,7 +168,7 @@ class ExpertStore {
   struct Piece {
     size_t offset = 0;  // in its region
     size_t bytes = 0;
-    std::vector<size_t> entries;  // in its layer's tables
+    std::vector<size_t> entries;  // in its layer's tables, until experts trade places
     Buffer pin;
   };
   // The slices of a layer's experts that belong to one group of workers.
@@ -141,9 +181,11 @@ class ExpertStore {
     [[nodiscard]] size_t bytes() const { return pieces.back().offset + pieces.back().bytes; }
   };
 
-  [[nodiscard]] std::vector<int> count_gpu_only(int total) const;
+  [[nodiscard]] std::vector<std::vector<Residence>> residences_for(ExpertCounts counts) const;
   void allocate_in_ram(Layer& layer, int group);
-  void write_ram_table_on_gpu();
+  void describe_ram(ExpertId id);
+  void note_change(const Array<ExpertSlice>& staged, const Array<ExpertSlice>& table, ExpertId id);
+  void swap_homes(ExpertId one, ExpertId other);
   void allocate_on_gpu();
   void load(Layer& layer, int expert, ReadBuffer& buffer);
 
@@ -156,8 +198,9 @@ class ExpertStore {
   Buffer gpu_only_memory_;
   Array<ExpertSlice> staged_gpu_table_;
   Array<ExpertSlice> gpu_table_;
+  Array<ExpertSlice> staged_ram_table_;
   Array<ExpertSlice> ram_table_on_gpu_;
-  std::vector<Copy> changes_;  // from the staged table
+  std::vector<Copy> changes_;  // from the staged tables
   std::optional<int> model_layers_;
 };
 

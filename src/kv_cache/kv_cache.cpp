@@ -27,8 +27,8 @@ int KvCache::most_entries(int tokens) const {
   return most;
 }
 
-void KvCache::allocate(Backend& backend, int pages, int slots) {
-  pages_ = backend.allocate(page_bytes() * pages);
+void KvCache::allocate(Backend& backend, size_t bytes_for_pages, int slots) {
+  pages_ = backend.allocate(bytes_for_pages);
   slots_ = backend.allocate(slot_bytes() * slots);
   for (auto& [cache, offset] : caches_) {
     cache.base = pages_.get() + offset;

@@ -36,7 +36,8 @@ class KvCache {
   // The most entries that any one cache holds for a sequence of that many tokens.
   [[nodiscard]] int most_entries(int tokens) const;
 
-  void allocate(Backend& backend, int pages, int slots);
+  // `bytes_for_pages` may be more than a whole number of them.
+  void allocate(Backend& backend, size_t bytes_for_pages, int slots);
   [[nodiscard]] std::byte* page(int index) const { return pages_.get() + index * page_bytes(); }
   [[nodiscard]] std::byte* slot(int index) const { return slots_.get() + index * slot_bytes(); }
 

@@ -25,10 +25,9 @@ int pop(std::vector<int>& free) {
 }  // namespace
 
 PrefixCache::PrefixCache(int pages, const PrefixPlan& plan)
-    : plan_(plan),
-      free_pages_(all_free(pages)),
-      free_ram_pages_(all_free(plan.ram_pages)),
-      free_snapshots_(all_free(plan.snapshots)) {}
+    : plan_(plan), pages_(pages), free_ram_pages_(all_free(plan.ram_pages)), free_snapshots_(all_free(plan.snapshots)) {
+  for (int page = 0; page < pages; ++page) free_pages_.insert(free_pages_.end(), page);
+}
 
 int PrefixCache::stride() const {
   if (!plan_.enabled) return 0;
@@ -134,15 +133,17 @@ void PrefixCache::publish(Lease& lease, std::span<const int32_t> computed) {
     if (node.page < 0) {
       set_page(node, own);
     } else {
-      free_pages_.push_back(std::exchange(own, node.page));
+      free_pages_.insert(std::exchange(own, node.page));
     }
     lease.nodes_.push_back(&node);
   }
 }
 
 void PrefixCache::release(Lease& lease) {
-  free_pages_.insert(free_pages_.end(), lease.pages_.rbegin(), lease.pages_.rend() - std::ssize(lease.nodes_));
+  most_used_pages_[0] = std::max(most_used_pages_[0], pages_ - available_pages());
+  free_pages_.insert(lease.pages_.rbegin(), lease.pages_.rend() - std::ssize(lease.nodes_));
   std::for_each(lease.nodes_.rbegin(), lease.nodes_.rend(), [&](Node* node) {
+    node->last_used = trims_;
     if (--node->users == 0) node->place = idle_.insert(idle_.end(), node);
   });
   lease = Lease(std::move(lease.salt_));
@@ -199,22 +200,46 @@ void PrefixCache::flush() {
   while (!idle_.empty()) forget_oldest(idle_);
 }
 
+void PrefixCache::trim(int own_pages, int usual_pages, std::vector<StateMove>& moves) {
+  constexpr int kTrimsToRest = 4;
+  constexpr int kTrimsToGoStale = 1024;
+  if (++trims_ % kTrimsToGoStale == 0) most_used_pages_ = {0, most_used_pages_[0]};
+  const int most_held = std::max({usual_pages, most_used_pages_[0], most_used_pages_[1]});
+  const auto is_older = [&](const Queue& queue, int trims) {
+    return !queue.empty() && queue.front()->last_used + trims < trims_;
+  };
+  while (!idle_.empty()) {
+    const int held = pages_ - static_cast<int>(free_pages_.size());
+    const bool costs_nothing = !free_ram_pages_.empty() || is_older(in_ram_.empty() ? idle_ : in_ram_, kTrimsToGoStale);
+    const bool any_is_borrowed = held > own_pages || (!free_pages_.empty() && *free_pages_.begin() < held);
+    if (held <= most_held && !(any_is_borrowed && costs_nothing && is_older(idle_, kTrimsToRest))) return;
+    evict_oldest(moves);
+  }
+}
+
+std::vector<bool> PrefixCache::held_pages() const {
+  std::vector held(pages_, true);
+  for (const int page : free_pages_) held[page] = false;
+  return held;
+}
+
 void PrefixCache::use(Node& node) {
   if (node.users++ == 0) (node.page >= 0 ? idle_ : in_ram_).erase(node.place);
 }
 
 int PrefixCache::take_page(std::vector<StateMove>& moves) {
-  if (!free_pages_.empty()) return pop(free_pages_);
+  if (free_pages_.empty()) evict_oldest(moves);
+  return free_pages_.extract(free_pages_.begin()).value();
+}
+
+void PrefixCache::evict_oldest(std::vector<StateMove>& moves) {
   if (free_ram_pages_.empty() && !in_ram_.empty()) forget_oldest(in_ram_);
-  if (free_ram_pages_.empty()) {
-    forget_oldest(idle_);
-    return pop(free_pages_);
-  }
+  if (free_ram_pages_.empty()) return forget_oldest(idle_);
   Node& oldest = *idle_.front();
   in_ram_.splice(in_ram_.end(), idle_, oldest.place);
   oldest.ram_page = pop(free_ram_pages_);
   moves.push_back({StateMove::kPageToRam, oldest.page, oldest.ram_page});
-  return std::exchange(oldest.page, -1);
+  free_pages_.insert(std::exchange(oldest.page, -1));
 }
 
 void PrefixCache::set_page(Node& node, int page) {
@@ -232,7 +257,7 @@ void PrefixCache::forget_oldest(Queue& queue) {
   Node& node = *queue.front();
   queue.pop_front();
   remove_snapshot(node);
-  if (node.page >= 0) free_pages_.push_back(node.page);
+  if (node.page >= 0) free_pages_.insert(node.page);
   if (node.ram_page >= 0) free_ram_pages_.push_back(node.ram_page);
   nodes_.erase(nodes_.find(*node.key));
 }

@@ -4,6 +4,7 @@
 #include <list>
 #include <map>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <tuple>
@@ -79,6 +80,13 @@ class PrefixCache {
   // Forgets all that no sequence uses.
   void flush();
 
+  // For a pool whose pages beyond `own_pages` cost speed while they are held; call it every few dozen steps. Pages that
+  // have been idle for a while move to RAM, as far as that forgets nothing recent. And whatever that forgets, no more
+  // stay than `usual_pages`, or than sequences have used at once of late.
+  void trim(int own_pages, int usual_pages, std::vector<StateMove>& moves);
+  // By page, whether it is not free.
+  [[nodiscard]] std::vector<bool> held_pages() const;
+
   [[nodiscard]] int available_pages() const { return static_cast<int>(free_pages_.size() + idle_.size()); }
   [[nodiscard]] int idle_pages() const { return static_cast<int>(idle_.size()); }
   [[nodiscard]] int pages_in_ram() const { return static_cast<int>(in_ram_.size()); }
@@ -97,6 +105,7 @@ class PrefixCache {
     const Key* key = nullptr;
     const Node* parent = nullptr;
     int users = 0;
+    int64_t last_used = 0;  // trims_ at the time
     int page = -1;
     int ram_page = -1;      // if it has no page
     Queue::iterator place;  // in idle_ or in_ram_, if it has no users
@@ -112,6 +121,7 @@ class PrefixCache {
   bool take_path(Lease& lease, std::vector<Node*> path, int length, std::vector<StateMove>& moves);
   void use(Node& node);
   int take_page(std::vector<StateMove>& moves);
+  void evict_oldest(std::vector<StateMove>& moves);
   void set_page(Node& node, int page);
   void renew_snapshot(Node& node, bool is_tip);
   [[nodiscard]] Node& cheapest_snapshot() const;
@@ -121,7 +131,8 @@ class PrefixCache {
   PrefixPlan plan_;
   std::map<Key, Node> nodes_;
   uint64_t last_id_ = 0;
-  std::vector<int> free_pages_;
+  int pages_;
+  std::set<int> free_pages_;  // the lowest go first, so that the memory in use stays as little as it can
   std::vector<int> free_ram_pages_;
   std::vector<int> free_snapshots_;
   // A node joins each of these two after its children, so prefixes shrink from their ends.
@@ -130,6 +141,8 @@ class PrefixCache {
   Queue tips_;
   Queue other_snapshots_;
   uint64_t snapshots_taken_ = 0;
+  int64_t trims_ = 0;
+  std::array<int, 2> most_used_pages_{};  // in the current period of trims, and in the one before
 };
 
 }  // namespace tandem

@@ -46,7 +46,7 @@ FindExpert converted(Checkpoint& checkpoint, int layer, const MlpSpec& spec, int
 }
 
 FindExpert choose_finder(ModelParts& parts, const ExpertNames& names, int count, const MlpSpec& spec) {
-  Checkpoint& checkpoint = parts.expert_checkpoint;
+  Checkpoint& checkpoint = *parts.expert_checkpoint;
   if (checkpoint.container() == Container::kConverted || parts.dummy_converted_bits != 0) {
     return converted(checkpoint, names.layer, spec, parts.dummy_converted_bits);
   }

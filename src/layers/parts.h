@@ -25,11 +25,11 @@ using ForcedRouting = std::function<ForcedTables(int layer, int experts, int pic
 // references into it. Memory is planned from those declarations, and only then allocated.
 struct ModelParts {
   ModelParts(Checkpoint& dense, Checkpoint& routed, Workers workers = {}, Shard own = {})
-      : shard(own), weights(dense), expert_checkpoint(routed), experts(std::move(workers)) {}
+      : shard(own), weights(dense), expert_checkpoint(&routed), experts(std::move(workers)) {}
 
   Shard shard;  // this tensor-parallel rank's index, and the number of ranks
   DenseWeights weights;
-  Checkpoint& expert_checkpoint;  // --kt-weight-path, or the same as the dense weights'
+  Checkpoint* expert_checkpoint;  // --kt-weight-path, or the same as the dense weights'
   ExpertStore experts;
   Workspace workspace;
   KvCache state;
@@ -39,9 +39,10 @@ struct ModelParts {
   std::function<std::vector<int32_t>()> read_token_classes;
   ForcedRouting forced_routing;  // optional
   bool wants_draft_head = false;
-  int model_matrices = INT32_MAX;  // of weights.matrices(); those after them are a draft head's
-  int routed_layers = 0;           // MoE layers declared so far
-  int dummy_converted_bits = 0;    // 4 or 8 to make dummy experts as a converted directory has them
+  Checkpoint* draft_checkpoint = nullptr;  // --speculative-draft-model-path, with the head's experts
+  int model_matrices = INT32_MAX;          // of weights.matrices(); those after them are a draft head's
+  int routed_layers = 0;                   // MoE layers declared so far
+  int dummy_converted_bits = 0;            // 4 or 8 to make dummy experts as a converted directory has them
 };
 
 struct Pass;

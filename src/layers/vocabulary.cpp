@@ -8,10 +8,19 @@ Vocabulary::Vocabulary(ModelParts& parts, const std::string& embedding_module,
                        const std::optional<std::string>& lm_head_module, int size, int hidden)
     : size_(size), tokens_(range_for(parts.shard, size, kPanelRows)) {
   const auto table = [&](const std::string& module, float gain) {
-    return &parts.weights.matrix(parts.weights.find({module, size, gain}, hidden, {}).part(tokens_.range));
+    lm_head_source_ = parts.weights.find({module, size, gain}, hidden, {}).part(tokens_.range);
+    return &parts.weights.matrix(lm_head_source_);
   };
   embedding_ = table(embedding_module, lm_head_module ? std::sqrt(static_cast<float>(hidden)) : 1);
   lm_head_ = lm_head_module ? table(*lm_head_module, 1) : embedding_;
+}
+
+Vocabulary Vocabulary::for_drafts(DenseWeights& weights) const {
+  Vocabulary coarse = *this;
+  const Format format = lm_head_->format;
+  if (format == Format::kBf16 || format == Format::kF16 || format == Format::kF32)
+    coarse.lm_head_ = &weights.matrix(rounded_to_int8(lm_head_source_));
+  return coarse;
 }
 
 void Vocabulary::embed(const Pass& pass, float scale, Rows out) const {

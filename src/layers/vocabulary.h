@@ -14,6 +14,10 @@ class Vocabulary {
   Vocabulary(ModelParts& parts, const std::string& embedding_module, const std::optional<std::string>& lm_head_module,
              int size, int hidden);
 
+  // The same, but with an 8-bit copy of an LM head that has more. An MTP layer reads all of it for every draft, and
+  // what it drafts changes no output.
+  [[nodiscard]] Vocabulary for_drafts(DenseWeights& weights) const;
+
   [[nodiscard]] int size() const { return size_; }
   [[nodiscard]] const Matrix& embedding() const { return *embedding_; }
   [[nodiscard]] const Matrix& lm_head() const { return *lm_head_; }
@@ -28,6 +32,7 @@ class Vocabulary {
   RankRange tokens_;
   const Matrix* embedding_;
   const Matrix* lm_head_;
+  MatrixSource lm_head_source_;
 };
 
 }  // namespace tandem

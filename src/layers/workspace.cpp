@@ -28,6 +28,16 @@ std::vector<Rows> Workspace::carried(int tokens) const {
   return all;
 }
 
+std::vector<Rows> Workspace::rows(int first, int end) const {
+  std::vector<Rows> all;
+  for (const auto& [name, region] : regions_) {
+    if (first >= end || end > region.most_rows) continue;
+    float* data = region.data != nullptr ? region.data + static_cast<size_t>(first) * region.stride : nullptr;
+    all.push_back({data, end - first, region.stride, region.stride});
+  }
+  return all;
+}
+
 int Workspace::widest() const {
   int widest = 0;
   for (const auto& [name, region] : regions_) widest = std::max(widest, region.stride);

@@ -49,6 +49,9 @@ class Workspace {
   // The first `tokens` rows of each carried buffer, at their whole stride. Before allocate(), only their sizes count.
   [[nodiscard]] std::vector<Rows> carried(int tokens) const;
 
+  // Rows [first, end) of each buffer that has them, likewise.
+  [[nodiscard]] std::vector<Rows> rows(int first, int end) const;
+
   [[nodiscard]] int widest() const;
   [[nodiscard]] size_t bytes(int tokens) const;
   void allocate(Backend& backend, int tokens);

@@ -32,18 +32,13 @@ class Decoder final : public Model {
     const int layers = config.integer("num_hidden_layers", 1, kMaxLayers);
     for (int index = 0; index < layers; ++index) {
       const std::string prefix = spec.layers + std::to_string(index) + ".";
-      layers_.push_back({spec.memory ? spec.memory(index, prefix) : std::nullopt, spec.to_attention(prefix),
-                         spec.attention(index, prefix), spec.to_feed_forward(prefix),
-                         spec.feed_forward(index, prefix)});
+      std::optional<NgramMemory> memory = spec.memory ? spec.memory(index, prefix) : std::nullopt;
+      layers_.push_back({{spec.to_attention(prefix), spec.attention(index, prefix), spec.to_feed_forward(prefix),
+                          spec.feed_forward(index, prefix)},
+                         std::move(memory)});
     }
     to_head_ = spec.to_head();
-    if (!parts.wants_draft_head) return;
-    parts.experts.end_model();
-    parts.model_matrices = static_cast<int>(parts.weights.matrices().size());
-    const std::vector<AttentionCost> models_costs = parts.attention_costs;
-    draft_head_ = build_mtp(config, parts, spec, vocabulary_, state_, block_input_);
-    if (!draft_head_ && spec.draft_head) draft_head_ = spec.draft_head(vocabulary_);
-    parts.attention_costs = models_costs;
+    if (parts.wants_draft_head) build_draft_head(config, parts, spec);
   }
 
   void embed(const Pass& pass) const override {
@@ -80,13 +75,24 @@ class Decoder final : public Model {
   [[nodiscard]] const DraftHead* draft_head() const override { return draft_head_.get(); }
 
  private:
-  struct Layer {
+  struct Layer : DecoderLayer {
     std::optional<NgramMemory> memory;
-    std::unique_ptr<Connection> to_attention;
-    std::unique_ptr<Block> attention;
-    std::unique_ptr<Connection> to_feed_forward;
-    std::unique_ptr<Block> feed_forward;
   };
+
+  void build_draft_head(const Config& config, ModelParts& parts, const DecoderSpec& spec) {
+    parts.experts.end_model();
+    parts.model_matrices = static_cast<int>(parts.weights.matrices().size());
+    const std::vector<AttentionCost> models_costs = parts.attention_costs;
+    Checkpoint& dense = parts.weights.checkpoint();
+    Checkpoint* routed = parts.expert_checkpoint;
+    if (parts.draft_checkpoint != nullptr)
+      parts.weights.use_checkpoint(*(parts.expert_checkpoint = parts.draft_checkpoint));
+    draft_head_ = build_mtp(config, parts, spec, vocabulary_, state_, block_input_);
+    if (!draft_head_ && spec.draft_head) draft_head_ = spec.draft_head(vocabulary_);
+    parts.weights.use_checkpoint(dense);
+    parts.expert_checkpoint = routed;
+    parts.attention_costs = models_costs;
+  }
 
   void enter(const Pass& pass, const Layer& layer, Rows block_output) const {
     const Rows state = state_(pass.step);

@@ -21,6 +21,26 @@ using BlockBuilder = std::function<std::unique_ptr<Block>(int layer, const std::
 using ConnectionBuilder = std::function<std::unique_ptr<Connection>(const std::string& prefix)>;
 using MemoryBuilder = std::function<std::optional<NgramMemory>(int layer, const std::string& prefix)>;
 
+// One layer, of a model or of a draft head. `state` is the residuals, x a block's input, and y its output.
+struct DecoderLayer {
+  std::unique_ptr<Connection> to_attention;
+  std::unique_ptr<Block> attention;
+  std::unique_ptr<Connection> to_feed_forward;
+  std::unique_ptr<Block> feed_forward;
+
+  // For a draft head, whose layers neither guess nor are tapped. The first may have no block before it.
+  void attend(const Pass& pass, Rows earlier_y, Rows state, Rows x, Rows y) const {
+    to_attention->advance(pass, earlier_y, state, x);
+    attention->forward(pass, x, y);
+  }
+  void finish(const Pass& pass, Rows state, Rows x, Rows y) const {
+    pass.sum_over_ranks(y);
+    to_feed_forward->advance(pass, y, state, x);
+    feed_forward->forward(pass, x, y);
+    pass.sum_over_ranks(y);
+  }
+};
+
 // The modules of an MTP layer. Its blocks come from the decoder's builders, as the layer after the last.
 struct MtpSpec {
   std::string layer;  // the prefix
@@ -30,7 +50,7 @@ struct MtpSpec {
   std::string final_norm;
   Storage storage;  // of the projections
   // Only for one with kResiduals residuals, which has no final_norm.
-  std::string state_projection;
+  std::string state_projection;  // if it is `projection`, that has the two side by side
   bool normalizes_together = false;
   std::function<std::unique_ptr<Connection>()> to_head;
 };

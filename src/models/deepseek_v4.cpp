@@ -7,6 +7,7 @@
 #include "models/compressed_decoder.h"
 #include "models/config_checks.h"
 #include "models/dspark.h"
+#include "models/mtp.h"
 
 namespace tandem {
 namespace {
@@ -63,6 +64,13 @@ std::unique_ptr<Model> build_deepseek_v4(const Config& config, ModelParts& parts
               .storage = layers.back().storage,
               .state_projection = "mtp.0.h_proj",
               .to_head = [&] { return to_head("mtp.0."); }};
+  if (parts.weights.checkpoint().container() == Container::kGguf) {
+    const std::string layer = "layers." + std::to_string(layers.size() - 1) + ".";
+    spec.mtp = joined_mtp(layer);
+    spec.mtp->to_head = [&, layer] {
+      return std::make_unique<HyperMixer>(parts, "hc_head_", layer + "shared_head.norm", residuals, kResiduals);
+    };
+  }
   spec.to_attention = [&](const std::string& prefix) {
     return std::make_unique<HyperMixer>(parts, prefix + "hc_attn_", prefix + "attn_norm", residuals, kHyperMixes);
   };

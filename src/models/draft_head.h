@@ -1,6 +1,6 @@
 #pragma once
 
-#include "layers/parts.h"
+#include "layers/vocabulary.h"
 
 namespace tandem {
 
@@ -29,6 +29,7 @@ class DraftHead {
 
   virtual ~DraftHead() = default;
   [[nodiscard]] virtual Traits traits() const = 0;
+  [[nodiscard]] virtual const Vocabulary& vocabulary() const = 0;
 
   // In the model's pass, with the residuals as they enter each layer after the first, and then the LM head.
   virtual void watch(const Pass& pass, int layer, Rows residuals) const = 0;

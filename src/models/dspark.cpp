@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
 
 #include "models/config_checks.h"
 
@@ -32,7 +33,9 @@ class Dspark final : public DraftHead {
         noise_token_(config.integer("dspark_noise_token_id", 0, vocabulary.size() - 1)),
         targets_(read_layer_list(config, "dspark_target_layer_ids")) {
     require_integer(config, "dspark_block_size", kDraftBlock);
-    for (int& target : targets_) target += spec.targets_leave ? 1 : 0;
+    // A GGUF holds the head alone, as a model of three layers, and its targets are the residuals that enter layers.
+    const bool in_gguf = parts.weights.checkpoint().container() == Container::kGguf;
+    for (int& target : targets_) target += spec.targets_leave && !in_gguf ? 1 : 0;
     if (targets_.empty() || targets_.front() < 1 || targets_.back() > model_layers_)
       config.refuse("dspark_target_layer_ids", "must name layers of the model");
     DenseWeights& weights = parts.weights;
@@ -48,10 +51,11 @@ class Dspark final : public DraftHead {
     const DecoderSpec blocks = compressed_decoder(own, parts, {attention}, 0);
     std::string prefix;
     for (int index = 0; index < kDsparkLayers; ++index) {
-      prefix = fmt::format("mtp.{}.", index);
+      prefix = fmt::format("{}.{}.", in_gguf ? "layers" : "mtp", index);
       layers_.push_back({spec.to_attention(prefix), blocks.attention(0, prefix), spec.to_feed_forward(prefix),
-                         blocks.feed_forward(model_layers_ + index, prefix)});
+                         blocks.feed_forward(in_gguf ? index : model_layers_ + index, prefix)});
     }
+    if (in_gguf) prefix.clear();
     to_head_ = spec.to_head(prefix);
     markov_embedding_ = &weights.matrix({prefix + spec.markov_embedding, vocabulary.size()}, rank, {});
     markov_head_ = &weights.matrix({prefix + spec.markov_head, vocabulary.size()}, rank, {});
@@ -65,6 +69,8 @@ class Dspark final : public DraftHead {
 
   [[nodiscard]] Traits traits() const override { return {"DSpark layers", kDraftBlock, noise_token_}; }
 
+  [[nodiscard]] const Vocabulary& vocabulary() const override { return vocabulary_; }
+
   void watch(const Pass& pass, int layer, Rows residuals) const override {
     Backend& backend = pass.backend;
     const Rows means = targets_means_(pass.step);
@@ -77,7 +83,8 @@ class Dspark final : public DraftHead {
     const Rows summary = block_output_(pass.step);
     backend.linear(*projection_, means, summary);
     backend.rms_norm(summary, norm_.get(), 4 * epsilon_, summary);
-    for (const Layer& own : layers_) static_cast<const CompressedAttention&>(*own.attention).store_keys(pass, summary);
+    for (const DecoderLayer& own : layers_)
+      static_cast<const CompressedAttention&>(*own.attention).store_keys(pass, summary);
   }
 
   Rows run(const Pass& pass, PassKind /*kind*/, const int32_t* /*source_rows*/, bool /*predicts*/) const override {
@@ -85,13 +92,9 @@ class Dspark final : public DraftHead {
     const Rows x = block_input_(pass.step);
     const Rows y = block_output_(pass.step);
     vocabulary_.embed(pass, 1, state);
-    for (const Layer& layer : layers_) {
-      layer.to_attention->advance(pass, &layer == &layers_.front() ? Rows{} : y, state, x);
-      layer.attention->forward(pass, x, y);
-      pass.sum_over_ranks(y);
-      layer.to_feed_forward->advance(pass, y, state, x);
-      layer.feed_forward->forward(pass, x, y);
-      pass.sum_over_ranks(y);
+    for (const DecoderLayer& layer : layers_) {
+      layer.attend(pass, &layer == &layers_.front() ? Rows{} : y, state, x, y);
+      layer.finish(pass, state, x, y);
     }
     to_head_->advance(pass, y, state, x);
     return x;
@@ -104,13 +107,6 @@ class Dspark final : public DraftHead {
   }
 
  private:
-  struct Layer {
-    std::unique_ptr<Connection> to_attention;
-    std::unique_ptr<Block> attention;
-    std::unique_ptr<Connection> to_feed_forward;
-    std::unique_ptr<Block> feed_forward;
-  };
-
   const Vocabulary& vocabulary_;
   int hidden_;
   float epsilon_;
@@ -120,7 +116,7 @@ class Dspark final : public DraftHead {
   const Matrix* projection_;
   DeviceArray<const float> norm_;
   DeviceArray<const float> even_gates_;
-  std::vector<Layer> layers_;
+  std::vector<DecoderLayer> layers_;
   std::unique_ptr<Connection> to_head_;
   const Matrix* markov_embedding_;
   const Matrix* markov_head_;
@@ -138,6 +134,19 @@ std::unique_ptr<DraftHead> build_dspark(const Config& config, ModelParts& parts,
   const bool is_dummy = checkpoint.container() == Container::kDummy;
   if (!(is_dummy ? config.has("dspark_block_size") : checkpoint.contains("mtp.0.main_norm.weight"))) return nullptr;
   return std::make_unique<Dspark>(config, parts, spec, vocabulary);
+}
+
+Config dspark_config_of(const Gguf& file) {
+  const Config own = file.metadata().under("dflash.");
+  const TensorInfo* markov = file.stored("markov_w1.weight");
+  if (markov == nullptr || markov->shape.empty()) return own.only("");
+  return Config::of({{"dspark_block_size", own.integer("block_size", 1, kMaxWidth)},
+                     {"dspark_markov_rank", markov->shape.back()},
+                     {"dspark_n_routed_experts", own.integer("expert_count", 1, kMaxExperts)},
+                     {"dspark_noise_token_id", file.metadata().integer("tokenizer.ggml.mask_token_id", 0, INT32_MAX)},
+                     {"dspark_num_experts_per_tok", own.integer("expert_used_count", 1, kMaxPicks)},
+                     {"dspark_target_layer_ids", own.integers("target_layers")}},
+                    file.location());
 }
 
 }  // namespace tandem

@@ -3,6 +3,7 @@
 // DSpark, the draft head of DeepSeek-V4-Flash-0731 and its successors. Three layers draft a block of tokens in one
 // pass. Their windows hold keys made from the model's states, which the model's own pass stores.
 
+#include "checkpoint/gguf/gguf.h"
 #include "models/compressed_decoder.h"
 
 namespace tandem {
@@ -22,5 +23,8 @@ struct DsparkSpec {
 // Null if the checkpoint has none.
 std::unique_ptr<DraftHead> build_dspark(const Config& config, ModelParts& parts, const DsparkSpec& spec,
                                         const Vocabulary& vocabulary);
+
+// The keys of config.json that describe the head in a GGUF of its own. There are none if it is no DSpark.
+Config dspark_config_of(const Gguf& file);
 
 }  // namespace tandem

@@ -9,7 +9,7 @@ class Mtp final : public DraftHead {
  public:
   Mtp(const Config& config, ModelParts& parts, const DecoderSpec& decoder, const MtpSpec& spec,
       const Vocabulary& vocabulary, Activation state, Activation block_input)
-      : vocabulary_(vocabulary),
+      : vocabulary_(vocabulary.for_drafts(parts.weights)),
         layers_(config.integer("num_hidden_layers", 1, kMaxLayers)),
         hidden_(read_hidden(config)),
         epsilon_(read_positive(config, "rms_norm_eps", decoder.epsilon)),
@@ -24,8 +24,15 @@ class Mtp final : public DraftHead {
     };
     embedding_norm_ = norm(spec.embedding_norm, hidden_);
     state_norm_ = norm(spec.state_norm, spec.normalizes_together ? kResiduals * hidden_ : hidden_);
-    projection_ = &weights.matrix({spec.projection, hidden_}, has_residuals ? hidden_ : 2 * hidden_, spec.storage);
-    if (has_residuals) state_projection_ = &weights.matrix({spec.state_projection, hidden_}, hidden_, spec.storage);
+    const bool are_joined = !has_residuals || spec.state_projection == spec.projection;
+    const MatrixSource projection =
+        weights.find({spec.projection, hidden_}, (are_joined ? 2 : 1) * hidden_, spec.storage);
+    projection_ = &weights.matrix(has_residuals ? projection.column_part({0, hidden_}) : projection);
+    if (has_residuals) {
+      state_projection_ =
+          &weights.matrix(are_joined ? projection.column_part({hidden_, hidden_})
+                                     : weights.find({spec.state_projection, hidden_}, hidden_, spec.storage));
+    }
     inputs_ = parts.workspace.declare("projected", (has_residuals ? kResiduals : 2) * hidden_);
 
     const auto pre_norm = [&](const std::string& module) -> std::unique_ptr<Connection> {
@@ -35,16 +42,17 @@ class Mtp final : public DraftHead {
                                         (has_residuals ? kResiduals : 1) * hidden_ * static_cast<int>(sizeof(float)),
                                         /*spans_pages=*/false);
     const size_t snapshot_before = parts.state.snapshot_bytes();
-    to_attention_ = has_residuals ? decoder.to_attention(spec.layer) : pre_norm(spec.layer + "input_layernorm");
-    attention_ = decoder.attention(layers_, spec.layer);
-    to_feed_forward_ =
-        has_residuals ? decoder.to_feed_forward(spec.layer) : pre_norm(spec.layer + "post_attention_layernorm");
-    feed_forward_ = decoder.feed_forward(layers_, spec.layer);
+    layer_ = {has_residuals ? decoder.to_attention(spec.layer) : pre_norm(spec.layer + "input_layernorm"),
+              decoder.attention(layers_, spec.layer),
+              has_residuals ? decoder.to_feed_forward(spec.layer) : pre_norm(spec.layer + "post_attention_layernorm"),
+              decoder.feed_forward(layers_, spec.layer)};
     to_head_ = has_residuals ? spec.to_head() : pre_norm(spec.final_norm);
     is_in_snapshots_ = parts.state.snapshot_bytes() > snapshot_before;
   }
 
   [[nodiscard]] Traits traits() const override { return {.name = "MTP layer", .is_in_snapshots = is_in_snapshots_}; }
+
+  [[nodiscard]] const Vocabulary& vocabulary() const override { return vocabulary_; }
 
   void watch(const Pass& pass, int layer, Rows /*residuals*/) const override {
     if (layer < layers_) return;
@@ -65,13 +73,9 @@ class Mtp final : public DraftHead {
     const Rows y = block_output_(pass.step);
     const Rows state =
         state_projection_ != nullptr ? add_inputs(pass, sources, source_rows) : join_inputs(pass, sources, source_rows);
-    to_attention_->advance(pass, {}, state, x);
-    attention_->forward(pass, x, y);
+    layer_.attend(pass, {}, state, x, y);
     if (!predicts) return {};
-    pass.sum_over_ranks(y);
-    to_feed_forward_->advance(pass, y, state, x);
-    feed_forward_->forward(pass, x, y);
-    pass.sum_over_ranks(y);
+    layer_.finish(pass, state, x, y);
     to_head_->advance(pass, y, state, x);
     return x;
   }
@@ -120,7 +124,7 @@ class Mtp final : public DraftHead {
     return state;
   }
 
-  const Vocabulary& vocabulary_;
+  Vocabulary vocabulary_;
   int layers_;
   int hidden_;
   float epsilon_;
@@ -131,10 +135,7 @@ class Mtp final : public DraftHead {
   const RecentRows* parked_;
   const Matrix* projection_;
   const Matrix* state_projection_ = nullptr;
-  std::unique_ptr<Connection> to_attention_;
-  std::unique_ptr<Block> attention_;
-  std::unique_ptr<Connection> to_feed_forward_;
-  std::unique_ptr<Block> feed_forward_;
+  DecoderLayer layer_;
   std::unique_ptr<Connection> to_head_;
   Activation state_;
   Activation block_input_;
@@ -155,6 +156,10 @@ bool has_mtp(const Config& config, const Checkpoint& checkpoint, const MtpSpec& 
 MtpSpec appended_mtp(const Config& config) {
   const std::string layer = "model.layers." + std::to_string(config.integer("num_hidden_layers", 1, kMaxLayers)) + ".";
   return {layer, layer + "enorm", layer + "hnorm", layer + "eh_proj", layer + "shared_head.norm"};
+}
+
+MtpSpec joined_mtp(const std::string& layer) {
+  return {layer, layer + "enorm", layer + "hnorm", layer + "eh_proj", "", {}, layer + "eh_proj"};
 }
 
 std::unique_ptr<DraftHead> build_mtp(const Config& config, ModelParts& parts, const DecoderSpec& spec,

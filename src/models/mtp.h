@@ -8,6 +8,8 @@ namespace tandem {
 
 // The usual one, which is numbered like a further layer.
 MtpSpec appended_mtp(const Config& config);
+// One with kResiduals residuals, as a GGUF holds it after that prefix. The family adds to_head.
+MtpSpec joined_mtp(const std::string& layer);
 
 // Null if the checkpoint has none. `state` and `block_input` are the decoder's, in which its passes leave their
 // results.

@@ -7,6 +7,7 @@
 #include "base/strings.h"
 #include "layers/gated_residual.h"
 #include "models/config_checks.h"
+#include "models/mtp.h"
 #include "models/ngram_config.h"
 #include "models/qwen_hybrid.h"
 #include "models/rope_config.h"
@@ -100,6 +101,11 @@ std::unique_ptr<Model> build_qwen4_exp(const Config& config, ModelParts& parts) 
               .state_projection = "mtp.fc_hidden",
               .normalizes_together = true,
               .to_head = [&] { return connection("mtp.hyper_connection_mixer.", false); }};
+  if (parts.weights.checkpoint().container() == Container::kGguf) {
+    spec.mtp = joined_mtp(appended_mtp(config).layer);
+    spec.mtp->normalizes_together = true;
+    spec.mtp->to_head = [&, layer = spec.mtp->layer] { return connection(layer + "hyper_connection_mixer.", false); };
+  }
   const std::vector<int> with_table = read_layer_list(config, "ple_layer_ids", 1);
   spec.memory = [&](int layer, const std::string& prefix) -> std::optional<NgramMemory> {
     const auto found = std::ranges::find(with_table, layer);
@@ -146,26 +152,30 @@ Family qwen4_exp_family() {
   gguf.tensors = {{"model.hyper_connection_mixer.hc_norm", "output_hc_norm"},
                   {"model.hyper_connection_mixer.input_mix_weight_down", "output_hc_down"},
                   {"model.hyper_connection_mixer.input_mix_weight_up", "output_hc_up"}};
-  gguf.layer_tensors.insert(gguf.layer_tensors.end(), {{"attn_hyper_connection.hc_norm", "hc_attn_norm"},
-                                                       {"attn_hyper_connection.input_mix_weight_down", "hc_attn_down"},
-                                                       {"attn_hyper_connection.input_mix_weight_up", "hc_attn_up"},
-                                                       {"attn_hyper_connection.block_inject_weight", "hc_attn_inject"},
-                                                       {"attn_hyper_connection.down_inject", "hc_attn_down_inject"},
-                                                       {"mlp_hyper_connection.hc_norm", "hc_ffn_norm"},
-                                                       {"mlp_hyper_connection.input_mix_weight_down", "hc_ffn_down"},
-                                                       {"mlp_hyper_connection.input_mix_weight_up", "hc_ffn_up"},
-                                                       {"mlp_hyper_connection.block_inject_weight", "hc_ffn_inject"},
-                                                       {"mlp_hyper_connection.down_inject", "hc_ffn_down_inject"},
-                                                       {"self_attn.indexer.q_proj", "indexer.q_proj"},
-                                                       {"self_attn.indexer.k_proj", "indexer.k_proj"},
-                                                       {"self_attn.indexer.q_layernorm", "indexer.q_norm"},
-                                                       {"self_attn.indexer.k_layernorm", "indexer.k_norm"},
-                                                       {"ple.key_proj", "ple_key"},
-                                                       {"ple.value_proj", "ple_value"},
-                                                       {"ple.norm_key", "ple_norm_key"},
-                                                       {"ple.norm_query", "ple_norm_query"},
-                                                       {"ple.norm_conv", "ple_norm_conv"},
-                                                       {"ple.conv1d", "ple_conv1d"}});
+  gguf.layer_tensors.insert(gguf.layer_tensors.end(),
+                            {{"attn_hyper_connection.hc_norm", "hc_attn_norm"},
+                             {"attn_hyper_connection.input_mix_weight_down", "hc_attn_down"},
+                             {"attn_hyper_connection.input_mix_weight_up", "hc_attn_up"},
+                             {"attn_hyper_connection.block_inject_weight", "hc_attn_inject"},
+                             {"attn_hyper_connection.down_inject", "hc_attn_down_inject"},
+                             {"mlp_hyper_connection.hc_norm", "hc_ffn_norm"},
+                             {"mlp_hyper_connection.input_mix_weight_down", "hc_ffn_down"},
+                             {"mlp_hyper_connection.input_mix_weight_up", "hc_ffn_up"},
+                             {"mlp_hyper_connection.block_inject_weight", "hc_ffn_inject"},
+                             {"mlp_hyper_connection.down_inject", "hc_ffn_down_inject"},
+                             {"hyper_connection_mixer.hc_norm", "nextn.hc_head_norm"},
+                             {"hyper_connection_mixer.input_mix_weight_down", "nextn.hc_head_down"},
+                             {"hyper_connection_mixer.input_mix_weight_up", "nextn.hc_head_up"},
+                             {"self_attn.indexer.q_proj", "indexer.q_proj"},
+                             {"self_attn.indexer.k_proj", "indexer.k_proj"},
+                             {"self_attn.indexer.q_layernorm", "indexer.q_norm"},
+                             {"self_attn.indexer.k_layernorm", "indexer.k_norm"},
+                             {"ple.key_proj", "ple_key"},
+                             {"ple.value_proj", "ple_value"},
+                             {"ple.norm_key", "ple_norm_key"},
+                             {"ple.norm_query", "ple_norm_query"},
+                             {"ple.norm_conv", "ple_norm_conv"},
+                             {"ple.conv1d", "ple_conv1d"}});
   return family;
 }
 

@@ -109,12 +109,15 @@ std::string Metrics::render(std::string_view model_name, const ModelInfo& model,
   out.value(
       "tandem:expert_hit_rate", "Of all expert bytes needed, the share that the GPU held.",
       share(engine.expert_hit_bytes, engine.expert_hit_bytes + engine.expert_cpu_bytes + engine.expert_pcie_bytes));
-  out.describe("tandem:expert_bytes_total", "counter", "Expert bytes needed, in layers that have experts in RAM.");
+  out.describe("tandem:expert_bytes_total", "counter", "Expert bytes needed, in layers that have experts off the GPU.");
   out.sample("tandem:expert_bytes_total", engine.expert_hit_bytes, R"(pipe="gpu")");
   out.sample("tandem:expert_bytes_total", engine.expert_cpu_bytes, R"(pipe="cpu")");
   out.sample("tandem:expert_bytes_total", engine.expert_pcie_bytes, R"(pipe="pcie")");
   out.value("tandem:expert_cache_upload_bytes_total", "Bytes admitted to the GPU's expert cache.",
             engine.expert_admitted_bytes);
+  out.value("tandem:expert_cache_bytes", "Bytes that the GPU's expert cache holds.", engine.expert_cached_bytes);
+  out.value("tandem:expert_disk_bytes_total", "Of the expert bytes needed, those read from disk.",
+            engine.expert_disk_bytes);
   out.value("tandem:expert_guess_accuracy", "Of the picks guessed before attention, the share that were right.",
             share(engine.right_expert_guesses, engine.expert_guesses));
   out.describe("tandem:expert_guesses_total", "counter", "Picks guessed before attention, over all ranks.");

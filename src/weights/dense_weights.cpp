@@ -42,7 +42,7 @@ std::vector<MatrixSource> DenseWeights::find_each(const std::vector<Part>& parts
                                                   int columns, const Storage& published) {
   int rows = 0;
   for (const Part& part : parts) rows += part.rows;
-  const bool are_joined = checkpoint_.contains(joined + ".weight");
+  const bool are_joined = checkpoint_->contains(joined + ".weight");
   std::vector<MatrixSource> sources;
   for (int first = 0; const Part& part : parts) {
     sources.push_back(are_joined ? find({joined, rows}, columns, published).part(first, part.rows)
@@ -105,14 +105,15 @@ DeviceArray<const float> DenseWeights::derived_from_all(std::span<const TensorSp
                                                         Derive derive) {
   std::vector<const TensorInfo*> tensors;
   for (const TensorSpec& spec : published) {
-    const std::optional<Format> blocks = ggml_block_format(find_present(checkpoint_, spec).dtype);
-    tensors.push_back(&find_tensor(checkpoint_, spec, {"BF16", "F16", "F32", blocks ? name_of(*blocks) : ""}));
+    const std::optional<Format> blocks = ggml_block_format(find_present(*checkpoint_, spec).dtype);
+    tensors.push_back(&find_tensor(*checkpoint_, spec, {"BF16", "F16", "F32", blocks ? name_of(*blocks) : ""}));
   }
-  return add_array<float>(count, [this, tensors, count, derive = std::move(derive)](ReadBuffer& buffer, float* out) {
-    std::vector<float> values;
-    for (const TensorInfo* tensor : tensors) append_floats(checkpoint_, *tensor, buffer, values);
-    for (size_t index = 0; index < count; ++index) out[index] = derive(values, static_cast<int>(index));
-  });
+  return add_array<float>(
+      count, [&file = *checkpoint_, tensors, count, derive = std::move(derive)](ReadBuffer& buffer, float* out) {
+        std::vector<float> values;
+        for (const TensorInfo* tensor : tensors) append_floats(file, *tensor, buffer, values);
+        for (size_t index = 0; index < count; ++index) out[index] = derive(values, static_cast<int>(index));
+      });
 }
 
 DeviceArray<const float> DenseWeights::conv_taps(const std::vector<std::string>& modules, int channels_each, int taps,
@@ -135,8 +136,8 @@ DeviceArray<const float> DenseWeights::norm(const std::string& module, int width
 
 DeviceArray<const int32_t> DenseWeights::ids(const std::string& name, int rows, int columns, int bound) {
   const TensorInfo& tensor = find_tensor(
-      checkpoint_, {name, "I64", {rows, columns}, TensorSpec::Fill::kDistinctIds, static_cast<float>(bound)}, {"I32"});
-  return add_array<int32_t>(element_count(tensor), [this, &tensor, bound](auto& buffer, int32_t* out) {
+      *checkpoint_, {name, "I64", {rows, columns}, TensorSpec::Fill::kDistinctIds, static_cast<float>(bound)}, {"I32"});
+  return add_array<int32_t>(element_count(tensor), [&file = *checkpoint_, &tensor, bound](auto& buffer, int32_t* out) {
     const auto keep = [&](int64_t id) {
       if (id < 0 || id >= bound) {
         fail("{}: tensor {} holds {}, outside 0 to {}; download the file again", tensor.file, tensor.name, id,
@@ -145,9 +146,9 @@ DeviceArray<const int32_t> DenseWeights::ids(const std::string& name, int rows, 
       *out++ = static_cast<int32_t>(id);
     };
     if (tensor.dtype == "I64") {
-      for_each_element<int64_t>(checkpoint_, tensor, buffer, keep);
+      for_each_element<int64_t>(file, tensor, buffer, keep);
     } else {
-      for_each_element<int32_t>(checkpoint_, tensor, buffer, keep);
+      for_each_element<int32_t>(file, tensor, buffer, keep);
     }
   });
 }

@@ -38,11 +38,13 @@ class DenseWeights {
     float gain = 1;  // of dummy weights
   };
 
-  explicit DenseWeights(Checkpoint& checkpoint) : checkpoint_(checkpoint) {}
+  explicit DenseWeights(Checkpoint& checkpoint) : checkpoint_(&checkpoint) {}
 
-  [[nodiscard]] Checkpoint& checkpoint() const { return checkpoint_; }
+  [[nodiscard]] Checkpoint& checkpoint() const { return *checkpoint_; }
+  // For later declarations.
+  void use_checkpoint(Checkpoint& checkpoint) { checkpoint_ = &checkpoint; }
   MatrixSource find(const Part& part, int columns, const Storage& published) {
-    return find_matrix(checkpoint_, part.module, part.rows, columns, published, part.gain);
+    return find_matrix(*checkpoint_, part.module, part.rows, columns, published, part.gain);
   }
 
   // The same for several, which a converter may have put one below the other in the matrix `joined`.
@@ -107,7 +109,7 @@ class DenseWeights {
     return {memory_, offset};
   }
 
-  Checkpoint& checkpoint_;
+  Checkpoint* checkpoint_;
   bool zero_centred_norms_ = false;
   Layout layout_;
   Buffer memory_;

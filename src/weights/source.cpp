@@ -110,6 +110,31 @@ void read_floats(const MatrixSource& source, ReadBuffer& buffer, float* weights)
     unpack_row(matrix, row, weights + static_cast<size_t>(row) * matrix.columns);
 }
 
+MatrixSource rounded_to_int8(const MatrixSource& source) {
+  const auto reader = [source](int first, int count, ReadBuffer& buffer) {
+    const size_t columns = source.columns;
+    std::vector<float> weights(count * columns);
+    read_floats(source.part(first, count), buffer, weights.data());
+    const std::span<std::byte> codes = ReadBuffer::room(buffer.codes, weights.size());
+    const std::span<float> scales = ReadBuffer::room(buffer.scales, count);
+    for (int row = 0; row < count; ++row) {
+      const std::span<const float> values = std::span(weights).subspan(row * columns, columns);
+      float peak = 1e-30F;
+      for (const float value : values) peak = std::max(peak, std::abs(value));
+      scales[row] = peak / 127;
+      std::ranges::transform(values, &codes[row * columns], [factor = 127 / peak](float value) {
+        return static_cast<std::byte>(static_cast<int>(value * factor + std::copysign(0.5F, value)));
+      });
+    }
+    return PublishedRows{.format = Format::kInt8Rows,
+                         .rows = count,
+                         .columns = source.columns,
+                         .codes = codes.data(),
+                         .trailing = {.values = scales.data(), .rows_each = 1}};
+  };
+  return {source.tensor, source.method, Format::kInt8Rows, source.rows, source.columns, INT32_MAX, reader};
+}
+
 std::vector<int> transpose_each(std::vector<MatrixSource>& sources) {
   const bool exact = std::ranges::all_of(sources, [](const auto& source) { return aligned_start(source).has_value(); });
   std::vector<int> starts;

@@ -62,6 +62,9 @@ void read_packed(const MatrixSource& source, int first_row, int first_column, co
 // Every weight, row after row.
 void read_floats(const MatrixSource& source, ReadBuffer& buffer, float* weights);
 
+// With a scale for each row. It loses precision, so it is only for what cannot change the output.
+MatrixSource rounded_to_int8(const MatrixSource& source);
+
 // Exchanges rows and columns. They stay of one format: F32, where their own cannot hold that exactly. To keep FP8, a
 // source's columns may be rotated. The result has, for each source, the former row that is now its first column.
 std::vector<int> transpose_each(std::vector<MatrixSource>& sources);

@@ -39,6 +39,24 @@ TEST(ThreadPool, PassesAnExceptionOnAndGoesOnWorking) {
   EXPECT_EQ(sum, 4950);
 }
 
+// Its first task lasts until every other has been done, its own run of tasks included.
+TEST(ThreadPool, ASlowWorkerHoldsUpOnlyTheTaskThatItHas) {
+  constexpr int kTasks = 64;
+  ThreadPool pool = crowded_pool();
+  std::atomic<int> done = 0;
+  std::atomic<int> taken_by_slow = 0;
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(10);
+  const auto await = [&](const auto& holds) {
+    while (!holds() && std::chrono::steady_clock::now() < deadline) std::this_thread::yield();
+  };
+  pool.parallel_for(kTasks, [&](int /*task*/, int worker) {
+    taken_by_slow += worker == 2 ? 1 : 0;
+    await([&] { return worker == 2 ? done == kTasks - 1 : taken_by_slow > 0; });
+    ++done;
+  });
+  EXPECT_EQ(taken_by_slow, 1);
+}
+
 TEST(ThreadPool, SleepsWhenIdle) {
   ThreadPool pool = crowded_pool();
   pool.wake();

@@ -34,6 +34,18 @@ TEST(Workers, SpreadOverTheLastCaches) {
   EXPECT_EQ(choose_workers(synthetic_machine("pack:1 [numa] l3:3 core:4 pu:1"), 4, {}), (Workers{{0, {0, 4, 8, 1}}}));
 }
 
+// Like a Core Ultra laptop's, but numbered with the slow cores first.
+TEST(Workers, FastCoresComeFirstAndLowPowerOnesOnlyIfAskedFor) {
+  const Machine machine{{{.id = 0, .speed = 0, .is_aside = true},
+                         {.id = 1, .cores_before = 0, .speed = 1},
+                         {.id = 2, .cores_before = 1, .speed = 1},
+                         {.id = 3, .cores_before = 2, .speed = 2},
+                         {.id = 4, .first_of_core = false, .cores_before = 2, .speed = 2}}};
+  EXPECT_EQ(choose_workers(machine, {}, {}), (Workers{{0, {3, 1, 2}}}));
+  EXPECT_EQ(choose_workers(machine, 1, {}), (Workers{{0, {3}}}));
+  EXPECT_EQ(choose_workers(machine, 5, {}), (Workers{{0, {3, 1, 2, 4, 0}}}));
+}
+
 TEST(Workers, ACpusetThatFavoursOneNodeStillGetsWholeCores) {
   Machine machine = synthetic_machine("pack:2 [numa] core:3 pu:2");
   machine.processors.resize(8);

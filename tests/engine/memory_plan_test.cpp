@@ -26,7 +26,7 @@ const MemoryNeeds kNeeds{.dense_weights = 8'850'000'000,
 MemoryOnHand machine(size_t ram_gb, size_t gpu_gb) { return {ram_gb * kGb, gpu_gb * kGb, gpu_gb * kGb}; }
 
 size_t weights_and_state(const MemoryPlan& plan) {
-  return kNeeds.dense_weights + plan.gpu_expert_bytes + plan.pages * kNeeds.page + plan.slots * kNeeds.slot;
+  return kNeeds.dense_weights + plan.gpu_expert_bytes + plan.own_pages() * kNeeds.page + plan.slots * kNeeds.slot;
 }
 
 std::string refusal(const EngineOptions& options, const MemoryOnHand& on_hand) {
@@ -51,7 +51,9 @@ TEST(Plan, ExpertsOnTheGpuNeedNoRam) {
 
 TEST(Plan, WithNoFlagsExpertsFillTheGpuBesideALongContext) {
   const MemoryPlan plan = plan_memory({}, kNeeds, machine(256, 32));
-  EXPECT_GE(plan.context_length, 65536);
+  EXPECT_EQ(plan.context_length, 1 << 20);
+  EXPECT_EQ(plan.cache_slots, plan_memory({.context_length = 4096}, kNeeds, machine(256, 32)).cache_slots);
+  EXPECT_LE(plan.borrowed_pages * kNeeds.page, plan.gpu_expert_bytes + kNeeds.page);
   EXPECT_LE(weights_and_state(plan) + kNeeds.activations, 31 * kGb);
   EXPECT_GE(weights_and_state(plan) + kNeeds.activations, 30 * kGb);
 }
@@ -107,8 +109,8 @@ TEST(Plan, StepsGrowOnlyAtTheExpertCachesCost) {
   // Activations may take a fifth of the 15 GB that the dense weights leave.
   EXPECT_EQ(step_tokens({}, machine(256, 24)), 4096);
   EXPECT_EQ(step_tokens({.step_tokens = 600}, machine(256, 24)), 600);
-  // With the experts' room fixed, a larger step would shorten the context.
-  EXPECT_EQ(step_tokens({.gpu_experts_per_layer = 18}, machine(256, 24)), 2048);
+  // With the experts' room fixed and not lent, a larger step would shorten the context.
+  EXPECT_EQ(step_tokens({.gpu_experts_per_layer = 18, .deterministic = true}, machine(256, 24)), 2048);
 }
 
 std::string lowered(const EngineOptions& options) {
@@ -161,17 +163,45 @@ TEST(Plan, RanksDivideTheRamAndGetTheSamePages) {
   EXPECT_EQ(plans[0].pages, plans[1].pages);
   EXPECT_EQ(plans[0].prefixes.snapshots, plans[1].prefixes.snapshots);
   EXPECT_LT(total_of(plans).ram_bytes, 125 * kGb);
-  EXPECT_THROW(plan_halves({}, machine(100, 24), machine(100, 24)), Error);
+  EXPECT_THROW(plan_halves({.dummy_weights = true}, machine(100, 24), machine(100, 24)), Error);
+}
+
+TEST(Plan, WhatFitsNowhereStaysOnDisk) {
+  for (const MemoryOnHand& on_hand : {machine(120, 24), machine(64, 24), machine(16, 16), MemoryOnHand{64 * kGb}}) {
+    const MemoryPlan plan = plan_memory({}, kNeeds, on_hand);
+    EXPECT_EQ(plan.gpu_only_experts * kExpert + plan.ram_expert_bytes + plan.disk_expert_bytes, kExperts * kExpert);
+    EXPECT_GT(plan.disk_experts, 0);
+    EXPECT_NEAR(plan.ram_bytes, 0.95 * on_hand.ram, 0.05 * on_hand.ram);
+    EXPECT_GE(plan.context_length, 65536);
+    EXPECT_TRUE(plan.prefixes.enabled);
+    if (on_hand.gpu_free) {
+      EXPECT_LT(weights_and_state(plan) + kNeeds.activations, *on_hand.gpu_free);
+    }
+  }
+  EXPECT_EQ(plan_memory({}, kNeeds, machine(140, 24)).disk_experts, 0);
+  const MemoryPlan capped = plan_memory({.gpu_experts_ratio = 0, .ram_experts_ratio = 0.75}, kNeeds, machine(256, 24));
+  EXPECT_EQ(capped.disk_experts, kExperts / 4);
+}
+
+TEST(Plan, ADeterministicServerLendsNothing) {
+  MemoryNeeds needs = kNeeds;
+  needs.spare_slots = 100;
+  EXPECT_EQ(plan_memory({}, needs, machine(256, 24)).spare_slots, 100);
+  const MemoryPlan plan = plan_memory({.deterministic = true}, needs, machine(256, 24));
+  EXPECT_EQ(plan.spare_slots + plan.borrowed_pages, 0);
+  EXPECT_GE(plan.context_length, 65536);
 }
 
 TEST(Plan, RefusesWithTheBytesNeeded) {
-  EXPECT_NE(refusal({}, machine(64, 24)).find("the experts need 147.17 GB"), std::string::npos);
+  EXPECT_NE(refusal({.dummy_weights = true}, machine(64, 24)).find("the experts need 147.17 GB"), std::string::npos);
   EXPECT_NE(refusal({}, machine(256, 8)).find("dense weights (8.85 GB)"), std::string::npos);
-  EXPECT_NE(refusal({}, {.ram = 128 * kGb}).find("of RAM"), std::string::npos);
+  EXPECT_NE(refusal({.dummy_weights = true}, {.ram = 128 * kGb}).find("of RAM"), std::string::npos);
+  EXPECT_NE(refusal({}, {.ram = 10 * kGb}).find("of RAM"), std::string::npos);
   // 147.17 - (125 - 0.54) GB is 39.5 experts in each layer.
-  EXPECT_NE(refusal({.gpu_experts_per_layer = 39}, machine(125, 80)).find("--kt-num-gpu-experts 40"),
-            std::string::npos);
-  EXPECT_EQ(refusal({.gpu_experts_per_layer = 40}, machine(125, 80)), "");
+  EXPECT_NE(
+      refusal({.dummy_weights = true, .gpu_experts_per_layer = 39}, machine(125, 80)).find("--kt-num-gpu-experts 40"),
+      std::string::npos);
+  EXPECT_EQ(refusal({.dummy_weights = true, .gpu_experts_per_layer = 40}, machine(125, 80)), "");
 }
 
 // Qwen3.5-122B: 36 layers have 64 heads of 128 by 128 floats, and 12 have 2 KB of keys and values for each token.

@@ -32,6 +32,7 @@ struct Placement {
   int gpu_only = 0;
   DispatchOptions options;
   int width = kWidth;
+  int on_disk = 0;
 };
 
 class Rig {
@@ -56,9 +57,13 @@ class Rig {
                    .picks = kPicks,
                    .expert_width = placement.width,
                    .expert_slices = placement.slices});
-    store_.place(gpu_.get(), placement.gpu_only);
-    plain_store_.place(nullptr, 0);
-    dispatch.emplace(store_, *gpu_, *cpu_, placement.options);
+    store_.place(gpu_.get(), {placement.gpu_only, placement.on_disk});
+    plain_store_.place(nullptr, {});
+    DispatchOptions options = placement.options;
+    const size_t cache_bytes = options.cache_slots * store_.largest_expert_bytes();
+    cache_memory_ = gpu_->allocate(cache_bytes);
+    options.cache_memory = {{cache_memory_.get(), cache_bytes}};
+    dispatch.emplace(store_, *gpu_, *cpu_, options);
     std::vector<LoadJob> jobs;
     store_.add_load_jobs(jobs);
     plain_store_.add_load_jobs(jobs);
@@ -66,7 +71,7 @@ class Rig {
     loading.add(jobs);
     loading.run(pool_, jobs);
     unpinned_bytes = dispatch->pin_experts(pool_);
-    dispatch->prepare();
+    dispatch->prepare(pool_);
   }
 
   // Picks among `spread` experts from `first` on.
@@ -132,6 +137,25 @@ class Rig {
     return worst;
   }
 
+  // Takes these slots from the cache, and fills them with what no expert is.
+  std::vector<std::span<std::byte>> spoil_slots(int first, int count) {
+    const size_t bytes = store_.largest_expert_bytes();
+    std::vector memory{std::span(cache_memory_.get() + first * bytes, count * bytes)};
+    dispatch->cache()->withdraw(memory);
+    gpu_->fill(memory[0].data(), memory[0].size(),
+               [&](std::byte* staged) { std::fill_n(staged, memory[0].size(), std::byte{0xff}); });
+    return memory;
+  }
+
+  // Of all experts that some steps pick, the share that the GPU or RAM lacked.
+  std::pair<double, double> missed_and_read(int first, int spread) {
+    const ExpertTraffic before = dispatch->traffic();
+    for (int index = 0; index < 20; ++index) step(1, true, first, spread);
+    ExpertTraffic own = dispatch->traffic();
+    own.add(before, -1);
+    return {own.missed_bytes / own.used_bytes, own.disk_bytes / own.used_bytes};
+  }
+
   [[nodiscard]] double share_by_pcie() const {
     return 1 - static_cast<double>(cpu_->expert_bytes_used()) / dispatch->traffic().missed_bytes;
   }
@@ -150,6 +174,7 @@ class Rig {
   std::unique_ptr<Checkpoint> checkpoint_ = make_dummy_checkpoint();
   ExpertStore store_;
   ExpertStore plain_store_;
+  Buffer cache_memory_;
   Array<float> x_{gpu_->allocate_mapped(sizeof(float) * kMostTokens * kHidden)};
   Array<float> out_{gpu_->allocate_mapped(sizeof(float) * kLayers * kMostTokens * kHidden)};
   Array<Pick> picks_{gpu_->allocate_mapped(sizeof(Pick) * kMostTokens * kPicks)};
@@ -222,6 +247,41 @@ TEST_F(Dispatch, AThrashingCacheNeverServesAWrongSlot) {
   }
   EXPECT_GT(rig.dispatch->cache()->admissions(), 120);
   EXPECT_LT(rig.error(), kTolerance);
+}
+
+// Twelve favourites and four slots: the rest must take the places of experts that reside on the GPU.
+TEST_F(Dispatch, ExpertsThatResideOnTheGpuMakeWayForMorePopularOnes) {
+  for (const int slices : {1, 2}) {
+    Rig rig({.slices = slices, .gpu_only = 12, .options = {.cache_slots = 4, .pcie_share = 0.5}, .width = 256});
+    for (const int first : {40, 70}) {
+      for (int step = 0; step < 400; ++step) rig.step(1, true, first, 6);
+      EXPECT_EQ(rig.missed_and_read(first, 6).first, 0) << slices << " slices";
+      rig.step(33, false);
+    }
+    rig.dispatch->cache()->clear();
+    EXPECT_EQ(rig.missed_and_read(0, 6).first, 0) << "the first ones are back";
+    EXPECT_LT(rig.error(), kTolerance);
+  }
+}
+
+TEST_F(Dispatch, TradesLoansAndTheDiskNeverServeAWrongExpert) {
+  for (const int slices : {1, 3}) {
+    Rig rig({.slices = slices,
+             .gpu_only = 12,
+             .options = {.cache_slots = 6, .pcie_share = 0.5, .guess_depth = 3, .disk_slots = 4},
+             .width = 384,
+             .on_disk = 140});
+    std::vector<std::span<std::byte>> lent;
+    for (int step = 0; step < 900; ++step) {
+      rig.step(1 + step % 3, true, step / 50 * 17, step % 9 == 0 ? kExperts : 5);
+      if (step % 150 == 0) rig.step(kMostTokens, false);
+      if (step % 31 == 0) rig.dispatch->cache()->restore(std::exchange(lent, rig.spoil_slots(step % 4, step % 3 + 1)));
+    }
+    EXPECT_GT(rig.dispatch->cache()->trades(), 10);
+    EXPECT_EQ(rig.missed_and_read(899 / 50 * 17, 5).second, 0) << "RAM has taken the favourites in";
+    EXPECT_GT(rig.dispatch->traffic().disk_bytes, 0);
+    EXPECT_LT(rig.error(), kTolerance) << slices << " slices";
+  }
 }
 
 TEST_F(Dispatch, GuessesOfAnyDepthAndQualityChangeNoSum) {

@@ -18,7 +18,7 @@ struct Slots {
 
   void step(const std::vector<int>& picks) {
     for (const int expert : picks) policy.note_pick(expert);
-    for (const auto& [expert, slot, evicted] : policy.end_step(true)) {
+    for (const auto& [expert, slot, evicted] : policy.end_step([](int /*expert*/) { return true; })) {
       EXPECT_EQ(held[slot], evicted);
       EXPECT_FALSE(holds(expert));
       EXPECT_EQ(std::ranges::count(picks, evicted), 0) << "the step may still be reading it";
@@ -40,6 +40,27 @@ TEST(CachePolicy, KeepsTheFavouritesAndFollowsAChangeOfTopic) {
       for (int i = 0; i < 12; ++i) ASSERT_TRUE(slots.holds(first_favourite + i)) << "step " << step;
     }
   }
+}
+
+TEST(CachePolicy, WithdrawnSlotsCostOnlyTheLeastPopular) {
+  CachePolicy policy(8, 4);
+  for (int expert = 0; expert < 4; ++expert) {
+    ASSERT_EQ(policy.admit(expert).slot, expert);
+    for (int pick = 0; pick < std::array{1, 5, 9, 2}[expert]; ++pick) policy.note_pick(expert);
+  }
+  const auto any = [](int /*expert*/) { return true; };
+  policy.end_step(any);
+  const std::vector<CachePolicy::Move> moves = policy.withdraw(std::array{2, 3, 3});
+  ASSERT_EQ(moves.size(), 2);
+  EXPECT_EQ(std::tuple(moves[0].from, moves[0].to.expert, moves[0].to.slot, moves[0].to.evicted),
+            std::tuple(2, 2, 0, 0));
+  EXPECT_EQ(std::tuple(moves[1].to.expert, moves[1].to.slot), std::tuple(3, -1));
+  policy.restore(3);
+  policy.note_pick(7);
+  EXPECT_TRUE(policy.end_step(any).empty()) << "that slot was withdrawn twice";
+  policy.restore(3);
+  policy.note_pick(7);
+  EXPECT_EQ(policy.end_step(any).at(0).slot, 3);
 }
 
 TEST(CachePolicy, RandomRoutingCausesFewUploads) {

@@ -49,7 +49,7 @@ TEST(ExpertStore, EveryNodeHoldsAnEqualShareWhateverTheWidth) {
       const auto checkpoint = make_dummy_checkpoint();
       ExpertStore store(on_nodes(std::vector(nodes, 8)));
       add_test_layer(store, *checkpoint, kCount, width, kHiddenSize);
-      store.place(nullptr, 0);
+      store.place(nullptr, {});
       const BytesByNode held = bytes_by_node(store.ram_regions());
       ASSERT_EQ(std::ssize(held), nodes);
       const double expert_bytes = 3.0 * width * kHiddenSize * sizeof(Bf16);
@@ -63,7 +63,7 @@ TEST(ExpertStore, ThePlanLeavesOutWhatIsOnTheGpuOnly) {
   ExpertStore store(on_nodes({4, 4, 4, 4}));
   add_test_layer(store, *checkpoint, 6, 128, 128);
   BytesByNode bytes;
-  store.add_bytes_by_node(3, bytes);
+  store.add_bytes_by_node({.gpu_only = 3}, bytes);
   constexpr size_t kExpertBytes = sizeof(Bf16) * 3 * 128 * 128;
   EXPECT_EQ(bytes, (BytesByNode{{0, kExpertBytes}, {1, kExpertBytes}, {3, kExpertBytes}}));
 }

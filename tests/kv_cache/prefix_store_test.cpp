@@ -17,7 +17,7 @@ TEST(PrefixStore, PagesAndSnapshotsComeBackFromEveryPiece) {
   KvCache state;
   state.declare_cache(512, 1, 0);
   state.declare_ring(16, 1024, true);
-  state.allocate(*cpu, 1, 1);
+  state.allocate(*cpu, state.page_bytes(), 1);
   const size_t span_bytes = 2 * state.page_bytes() + state.snapshot_bytes();
   const int per_piece = static_cast<int>(kPinnedPieceBytes / span_bytes);
   const int spans = 2 * per_piece + 3;

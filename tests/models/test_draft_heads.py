@@ -73,9 +73,30 @@ def test_scores(headed, tmp_path, name, setup):
     assert_head_agrees(headed(name), headed(name).checkpoint.write(tmp_path), setup)
 
 
-@pytest.mark.parametrize("name", ["glm-air", "glm-flash", "qwen35"])
+@pytest.mark.parametrize("name", ["glm-air", "glm-flash", "qwen35", "flash-next"])
 def test_from_llama_cpps_converter(headed, tmp_path, name):
     assert_head_agrees(headed(name), converted_in_f32(headed(name).checkpoint, tmp_path), CPU)
+
+
+def with_head_from(path):
+    return replace(CPU, flags=(*CPU.flags, "--speculative-draft-model-path", path))
+
+
+@pytest.mark.parametrize("name", ["glm-air", "v4"])
+def test_a_head_from_another_folder(subjects, headed, tmp_path, name):
+    head = headed(name).checkpoint.write(tmp_path)
+    assert_head_agrees(headed(name), subjects(HEADS[name].case).folder, with_head_from(head))
+
+
+@pytest.mark.parametrize("name", ["glm-air", "qwen35", "flash-next", "v4"])
+def test_a_head_from_a_gguf_of_its_own(headed, tmp_path, name):
+    checkpoint = headed(name).checkpoint
+    if name == "flash-next":  # the converter knows only the published name of this type of layer
+        config = json.dumps(checkpoint.config).replace("qwen_sparse_attention", "full_attention")
+        checkpoint = replace(checkpoint, config=json.loads(config))
+    model = converted_in_f32(checkpoint, tmp_path / "model", switches=["no_mtp"])
+    head = converted_in_f32(checkpoint, tmp_path / "head", switches=["mtp_only"])
+    assert_head_agrees(headed(name), model, with_head_from(head))
 
 
 @pytest.mark.parametrize("setup", [CPU.chunked(100).param(), gpu_with(5).param()])
@@ -98,8 +119,24 @@ def with_dspark(subjects):
 @pytest.mark.parametrize("setup", [s.param() for s in (REFERENCE, CPU.in_ranks(2), gpu_with(5))])
 @pytest.mark.parametrize("name", ["v4", "v41"])
 def test_dsparks_scores(with_dspark, tmp_path, name, setup):
-    head, steps = with_dspark(name), [4, 3, 118, 2, 1, 8]
-    ids, logprobs = scores_of(head.checkpoint.write(tmp_path), setup, TOKENS, steps)
+    assert_dspark_agrees(with_dspark(name), with_dspark(name).checkpoint.write(tmp_path), setup)
+
+
+def test_dspark_from_another_folder(subjects, with_dspark, tmp_path):
+    head = with_dspark("v4")
+    assert_dspark_agrees(head, subjects("v4").folder, with_head_from(head.checkpoint.write(tmp_path)))
+
+
+@pytest.mark.parametrize(("name", "family"), [("v4", "DeepseekV4DSparkModel"), ("v41", "DeepseekV41DSparkModel")])
+def test_dspark_from_a_gguf_of_its_own(with_dspark, tmp_path, name, family):
+    head = with_dspark(name)
+    model = converted_in_f32(head.checkpoint, tmp_path / "model")
+    assert_dspark_agrees(head, model, with_head_from(converted_in_f32(head.checkpoint, tmp_path, family=family)))
+
+
+def assert_dspark_agrees(head, model, setup):
+    steps = [4, 3, 118, 2, 1, 8]
+    ids, logprobs = scores_of(model, setup, TOKENS, steps)
 
     def error(targets, **fault):
         summaries = head.summaries(TOKENS, targets)
@@ -128,3 +165,11 @@ def test_a_head_that_cannot_be_loaded_is_left_out(subjects, headed, tmp_path):
     log = assert_serves_as(subjects("glm-air"), replace(checkpoint, tensors=tensors).write(tmp_path))
     assert "The draft head is not loaded" in log
     assert "model.layers.2.mlp.experts.3." in log
+
+
+@pytest.mark.parametrize(
+    ("other", "said"), [("missing", "has no effect"), ("llama", "holds no MTP"), ("glm-gguf", "must both be GGUF")]
+)
+def test_a_path_without_a_head_still_starts(subjects, tmp_path, other, said):
+    path = tmp_path / other if other == "missing" else subjects(other).folder
+    assert said in assert_serves_as(subjects("glm-air"), subjects("glm-air").folder, setup=with_head_from(path))

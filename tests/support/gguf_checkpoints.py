@@ -41,8 +41,11 @@ def with_gguf_experts(checkpoint: Checkpoint, types: str, **options: Any) -> Che
 
 
 def converted_in_f32(checkpoint: Checkpoint, folder: Path, **options: Any) -> Path:
-    """The converter's own output for a BF16 checkpoint. No value changes, so the checkpoint's oracle holds for it."""
-    converter_of(checkpoint, folder, options).write()
+    """The converter's own output, with F32 for any Q8_0. No value changes, so the checkpoint's oracle holds for it."""
+    model = converter_of(checkpoint, folder, options)
+    usual, types = model.tensor_force_quant, gguf.GGMLQuantizationType
+    model.tensor_force_quant = lambda *tensor: types.F32 if usual(*tensor) == types.Q8_0 else usual(*tensor)
+    model.write()
     return folder / "model.gguf"
 
 
@@ -75,7 +78,10 @@ def converter_of(checkpoint: Checkpoint, folder: Path, options: Any) -> Any:
     model = converter(checkpoint.write(folder / "source"), folder / "model.gguf", **options)
     # It knows tokenizers by their fingerprints, and this one is no real model's.
     model.get_vocab_base_pre = lambda _: "gpt-2"
-    model.set_vocab = model._set_vocab_gpt2
+    if "family" in options:  # its own set_vocab() also writes DSpark's noise token
+        model.target_model_dir = model.dir_model
+    else:
+        model.set_vocab = model._set_vocab_gpt2
     gguf.MODEL_TENSORS[model.model_arch].append(gguf.MODEL_TENSOR.FFN_GATE_UP_EXP)  # or it would refuse to fuse
     return model
 

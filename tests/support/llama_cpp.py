@@ -15,9 +15,15 @@ for logger in ("gguf", "hf-to-gguf"):
     logging.getLogger(logger).setLevel(logging.ERROR)
 
 
-def converter(folder: Path, target: Path, file_type: str = "ALL_F32", **options: Any) -> Any:
-    """Call its write() or write_vocab(). The options are those of convert_hf_to_gguf.py."""
+def converter(
+    folder: Path, target: Path, file_type: str = "ALL_F32", family: str = "", switches: Any = (), **options: Any
+) -> Any:
+    """Call its write() or write_vocab(). The options are those of convert_hf_to_gguf.py, whose --mtp and --no-mtp set
+    the `switches` mtp_only and no_mtp, and whose --dspark chooses another `family`."""
     conversion = importlib.import_module("conversion")
     gguf.TensorNameMap.block_mappings_cfg = dict(_USUAL_NAMES)  # a family's own names would stay for the next
-    family = conversion.get_model_class(conversion.ModelBase.load_hparams(folder, False)["architectures"][0])
-    return family(folder, gguf.LlamaFileType[file_type], target, eager=True, **options)
+    usual = conversion.get_model_class(conversion.ModelBase.load_hparams(folder, False)["architectures"][0])
+    chosen = getattr(sys.modules[usual.__module__], family) if family else usual
+    if switches:
+        chosen = type(chosen.__name__, (chosen,), dict.fromkeys(switches, True) | {"model_arch": chosen.model_arch})
+    return chosen(folder, gguf.LlamaFileType[file_type], target, eager=True, **options)

@@ -5,6 +5,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/log.h"
+#include "engine/archive/popular_experts.h"
 
 namespace tandem {
 namespace {
@@ -12,6 +13,7 @@ namespace {
 constexpr size_t kMostWaitingSaves = 64;
 constexpr size_t kPagesBetweenSnapshots = 8192 / kPageTokens;
 constexpr double kMostSecondsToFinish = 30;
+constexpr double kSecondsBetweenPopularExperts = 60;
 
 // By page. The next turn resumes at the last snapshot, or at the prompt's last if its template rewrites the answer.
 // Other requests resume at tips. The rest would only wear the disk, so few of them are saved.
@@ -82,12 +84,19 @@ class PrefixArchive::Files {
 };
 
 PrefixArchive::PrefixArchive(PrefixFolder& folder, Instance& instance, Scheduler& scheduler, std::function<void()> wake)
-    : folder_(folder), port_(instance, scheduler), names_(port_.identity()), errands_(std::move(wake)) {
+    : folder_(folder),
+      instance_(instance),
+      popular_experts_name_(popular_experts_name(instance.model())),
+      port_(instance, scheduler),
+      names_(port_.identity()),
+      errands_(std::move(wake)) {
   log::info("Prefixes are also kept in {}, at {} a token", folder.path().string(),
             log::bytes(port_.bytes(Kind::kPage) / kPageTokens));
 }
 
 void PrefixArchive::save(const std::string& salt, std::span<const int32_t> tokens, int prompt_tokens) {
+  has_news_of_experts_ = instance_.plan().chooses_experts();
+  if (monotonic_seconds() > popular_experts_saved_ + kSecondsBetweenPopularExperts) save_popular_experts();
   const std::vector<PrefixCache::Whereabouts> pages = port_.cache().locate(salt, tokens);
   std::vector<bool> snapshots = snapshots_worth_saving(pages, prompt_tokens);
   // Pages after the last snapshot could not be resumed from.
@@ -96,6 +105,20 @@ void PrefixArchive::save(const std::string& salt, std::span<const int32_t> token
   tokens = tokens.first(snapshots.size() * kPageTokens);
   writer_.add([this, prefix = Prefix{salt, {tokens.begin(), tokens.end()}}, snapshots = std::move(snapshots),
                flushes = flushes_.load()] { write(prefix, snapshots, flushes); });
+}
+
+void PrefixArchive::save_popular_experts() {
+  if (!std::exchange(has_news_of_experts_, false)) return;
+  popular_experts_saved_ = monotonic_seconds();
+  writer_.add([this, scores = popular_experts(instance_), flushes = flushes_.load()] {
+    try {
+      const std::lock_guard lock(writing_);
+      if (flushes_ == flushes)
+        folder_.write(popular_experts_name_, std::as_bytes(std::span(scores)), PrefixFolder::Time::clock::now());
+    } catch (const std::exception& error) {
+      log::debug("The popular experts were not saved: {}", error.what());
+    }
+  });
 }
 
 void PrefixArchive::write(const Prefix& prefix, const std::vector<bool>& snapshots, int flushes) {
@@ -164,9 +187,11 @@ void PrefixArchive::read(const Prefix& prefix, size_t known_pages, size_t reusab
 // It is the reader's job, so that no later request finds the files.
 void PrefixArchive::flush() {
   ++flushes_;
+  has_news_of_experts_ = false;
   reader_.add([this] {
     const std::lock_guard lock(writing_);
     folder_.remove_all(names_.stem());
+    folder_.remove_all(popular_experts_name_);
   });
 }
 
@@ -178,6 +203,7 @@ void PrefixArchive::run_errands(double seconds) {
 }
 
 void PrefixArchive::finish_saving() {
+  save_popular_experts();
   const double deadline = monotonic_seconds() + kMostSecondsToFinish;
   while (writer_.unfinished() + reader_.unfinished() > 0 && monotonic_seconds() < deadline) errands_.run(0.01);
 }

@@ -46,10 +46,15 @@ class PrefixArchive {
   };
   class Files;
 
+  void save_popular_experts();
   void write(const Prefix& prefix, const std::vector<bool>& snapshots, int flushes);
   void read(const Prefix& prefix, size_t known_pages, size_t reusable_pages, const CancelFlag& cancel);
 
   PrefixFolder& folder_;
+  Instance& instance_;
+  std::string popular_experts_name_;
+  double popular_experts_saved_ = -INFINITY;
+  bool has_news_of_experts_ = false;
   StatePort port_;
   PrefixNames names_;
   Errands errands_;

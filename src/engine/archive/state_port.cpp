@@ -56,6 +56,7 @@ void StatePort::copy(StatePlace place, Direction direction, std::span<std::byte>
   instance_.on_ranks([&](Rank& rank, int index) {
     PrefixStore& store = rank.runner().prefixes();
     const std::span<std::byte> inside = store.at(place);
+    rank.runner().gpu_pool().claim_pages(moves, std::span(&place.index, place.kind == StatePlace::kPage ? 1 : 0));
     rank.device().run([&] {
       store.issue(moves);
       if (direction == Direction::kIn) {

@@ -36,6 +36,7 @@ Runner::Runner(const Pass& pass, const Model& model, ModelParts& parts, const St
       context_length_(plan.context_length),
       pages_per_slot_(ceil_div(plan.context_length, kPageTokens)),
       prefixes_(backend_, parts.state, plan.prefixes),
+      gpu_pool_(backend_, parts, plan, pass.experts.cache()),
       ngram_tables_(parts.ngram_tables),
       staged_tokens_{backend_.allocate_mapped(sizeof(StepToken) * limits.tokens)},
       staged_page_table_{backend_.allocate_mapped(sizeof(int32_t) * pages_per_slot_ * plan.slots)},
@@ -62,6 +63,7 @@ void Runner::record_anew() { ++generation_; }
 
 void Runner::prepare(const Batch& batch, SplitChoice choice) {
   const StepShape shape(batch);
+  gpu_pool_.claim(batch);
   Step& step = pass_.step = stage_tokens(batch);
   kind_ = batch.kind;
   const bool of_draft_head = kind_ != PassKind::kModel;
@@ -225,7 +227,7 @@ void Runner::issue_head_pass(int draws) {
                                            {source_rows_.get(), staged_source_rows_.get(), sizeof(int32_t) * rows}}});
   if (kind_ != PassKind::kMarkov) {
     const Rows states = head.run(pass_, kind_, source_rows_.get(), draws > 0);
-    return kind_ == PassKind::kBlock ? model_.vocabulary().score(pass_, states, logits(rows))
+    return kind_ == PassKind::kBlock ? head.vocabulary().score(pass_, states, logits(rows))
                                      : issue_draws(states, draws, nullptr);
   }
   if (pass_.rank != 0) return;
@@ -262,7 +264,8 @@ void Runner::issue_draws(Rows states, int draws, JointStop* stop) {
     const Rows drawn =
         every_row ? states.rows(first, count) : Rows{drawn_states_.get(), count, states.width, states.width};
     if (!every_row) backend_.gather(states, draw_rows_.get() + first, drawn);
-    model_.vocabulary().score(pass_, drawn, logits(count));
+    (kind_ == PassKind::kModel ? model_.vocabulary() : model_.draft_head()->vocabulary())
+        .score(pass_, drawn, logits(count));
     if (pass_.rank == 0) backend_.sample(logits(count), specs_.get() + first, samples_.get() + first);
   }
 }

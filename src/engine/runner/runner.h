@@ -6,7 +6,7 @@
 
 #include "base/joint_stop.h"
 #include "engine/batch.h"
-#include "engine/memory_plan.h"
+#include "engine/runner/gpu_pool.h"
 #include "engine/runner/step_shape.h"
 #include "kv_cache/prefix_store.h"
 #include "models/model.h"
@@ -52,6 +52,7 @@ class Runner {
 
   [[nodiscard]] const StepLimits& limits() const { return limits_; }
   PrefixStore& prefixes() { return prefixes_; }
+  GpuPool& gpu_pool() { return gpu_pool_; }
 
   // What it takes of the back end's memory, at most.
   static size_t device_bytes(const Workspace& workspace, const StepLimits& limits);
@@ -83,6 +84,7 @@ class Runner {
   int context_length_;
   int pages_per_slot_;
   PrefixStore prefixes_;
+  GpuPool gpu_pool_;
   std::deque<NgramTable>& ngram_tables_;
   std::vector<StepSegment> segments_;
 

@@ -251,6 +251,8 @@ Batch Scheduler::next_batch() {
   }
   if (batch.lacks_masks && batch.draws.size() > kSampledRows) add_masks(batch);
   if (batch.segments.empty()) postponed_moves_ = std::exchange(batch.moves, {});
+  batch.long_step_follows = std::ranges::any_of(
+      running_, [](const auto& sequence) { return sequence->paused || sequence->tokens_left() > kSharedStepTokens; });
   if (!in_long_step_) return batch;
   long_step_seconds_ = 0;
   batch.unwanted = [this] {

@@ -27,7 +27,7 @@ std::string upper_case(std::string name) {
 }
 
 void check_expert_method(const EngineOptions& options, const ModelParts& parts) {
-  const Checkpoint& checkpoint = parts.expert_checkpoint;
+  const Checkpoint& checkpoint = *parts.expert_checkpoint;
   if (parts.experts.layer_count() == 0) return;
   Names methods;
   for (int layer = 0; layer < parts.experts.model_layers(); ++layer)
@@ -79,7 +79,7 @@ void require_cut_on_purpose(const Config& config, const Checkpoint& checkpoint, 
 
 // Of --kt-weight-path, only the routed experts count. A scale or bias that nothing reads would leave them wrong.
 void check_expert_leftovers(const Config& config, const ModelParts& parts) {
-  const Checkpoint& checkpoint = parts.expert_checkpoint;
+  const Checkpoint& checkpoint = *parts.expert_checkpoint;
   const std::vector<std::string> unused = checkpoint.unused();
   const Leftovers leftovers = leftovers_of(config, checkpoint, unused);
   // Converted experts come without the tensors that mark a draft layer.
@@ -120,7 +120,7 @@ void check_declared_formats(const EngineOptions& options, const Config& config, 
 
 void check_leftovers(const Config& config, const ModelParts& parts, bool has_draft_head) {
   const Checkpoint& checkpoint = parts.weights.checkpoint();
-  const bool experts_elsewhere = &parts.expert_checkpoint != &checkpoint;
+  const bool experts_elsewhere = parts.expert_checkpoint != &checkpoint;
   const std::vector<std::string> unused = checkpoint.unused();
   const Leftovers leftovers = leftovers_of(config, checkpoint, unused);
   int drafts = 0;

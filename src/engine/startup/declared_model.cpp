@@ -14,6 +14,7 @@
 #include "engine/runner/runner.h"
 #include "engine/startup/checkpoint_checks.h"
 #include "engine/step_size.h"
+#include "models/dspark.h"
 #include "models/model_config.h"
 #include "models/rope_config.h"
 #include "tokenizer/token_classes.h"
@@ -54,6 +55,7 @@ MemoryNeeds needs_of(const RankModel& local, const StepLimits& limits, bool on_g
           .snapshot = parts.state.snapshot_bytes(),
           .activations = parts.workspace.bytes(limits.tokens) + scratch + Runner::device_bytes(parts.workspace, limits),
           .staging = ExpertDispatch::staging_bytes(parts.experts.largest_expert_bytes()),
+          .spare_slots = on_gpu ? GpuPool::spare_slots(parts, limits.tokens) : 0,
           .host_buffers = host_buffers,
           .max_positions = max_positions,
           .recurrent = parts.state.is_recurrent()};
@@ -97,18 +99,37 @@ DeclaredModel::DeclaredModel(const EngineOptions& options, const ModelSources& s
     published_names_ = with_published_names(*sources.weights, find_family(config_).gguf);
   const bool wants_head = options.most_drafts() > 0 && options.drafts.head;
   // First, so that the model's own faults are not taken for the head's.
-  by_rank_ = declare(options, workers, routing, /*with_head=*/false);
+  by_rank_ = declare(options, config_, workers, routing, /*with_head=*/false);
   if (!wants_head) return;
   try {
-    std::vector<RankModel> with_head = declare(options, workers, routing, /*with_head=*/true);
-    if (with_head.front().model->draft_head() != nullptr) without_head_ = std::exchange(by_rank_, std::move(with_head));
+    config_with_head_ = options.drafts.head_path ? open_head_file(*options.drafts.head_path) : config_;
+    std::vector<RankModel> with_head = declare(options, *config_with_head_, workers, routing, /*with_head=*/true);
+    if (with_head.front().model->draft_head() != nullptr) {
+      without_head_ = std::exchange(by_rank_, std::move(with_head));
+    } else if (head_file_) {
+      head_obstacle_ = fmt::format("{} holds no MTP or DSpark layers for this model", head_file_->location());
+    }
   } catch (const Error& error) {
     head_obstacle_ = error.what();
   }
 }
 
-std::vector<RankModel> DeclaredModel::declare(const EngineOptions& options, std::span<const Workers> workers,
-                                              const ForcedRouting& routing, bool with_head) const {
+Config DeclaredModel::open_head_file(const std::filesystem::path& path) {
+  head_file_ = open_weights(path);
+  if (head_file_->container() != sources_.weights->container())
+    fail("{} and the model must both be GGUF, or both safetensors", head_file_->location());
+  if (const auto* gguf = dynamic_cast<const Gguf*>(head_file_.get())) {
+    head_names_ = with_published_names(*head_file_, find_family(config_).gguf);
+    return config_.updated(dspark_config_of(*gguf));
+  }
+  return config_.updated(load_model_config(path).only(
+      "dspark_block_size dspark_markov_rank dspark_n_routed_experts dspark_noise_token_id dspark_num_experts_per_tok "
+      "dspark_target_layer_ids"));
+}
+
+std::vector<RankModel> DeclaredModel::declare(const EngineOptions& options, const Config& config,
+                                              std::span<const Workers> workers, const ForcedRouting& routing,
+                                              bool with_head) const {
   Checkpoint& dense = published_names_ ? *published_names_ : *sources_.weights;
   Checkpoint& routed = sources_.experts ? *sources_.experts : dense;
   const int ranks = static_cast<int>(workers.size());
@@ -117,21 +138,27 @@ std::vector<RankModel> DeclaredModel::declare(const EngineOptions& options, std:
     auto parts = std::make_unique<ModelParts>(dense, routed, workers[rank], Shard{rank, ranks});
     parts->forced_routing = routing;
     parts->wants_draft_head = with_head;
+    parts->draft_checkpoint = head_names_ ? head_names_.get() : head_file_.get();
     parts->read_token_classes = [path = options.tokenizer_path.value_or(options.model_path)] {
       return token_classes(Tokenizer::load(path));
     };
     if (routed.container() == Container::kDummy) parts->dummy_converted_bits = converted_bits(options);
     if (options.fp8_cache) parts->state.use_fp8();
-    std::unique_ptr<Model> model = build_model(config_, *parts);
+    std::unique_ptr<Model> model = build_model(config, *parts);
     by_rank.push_back({std::move(parts), std::move(model)});
   }
   return by_rank;
 }
 
-// Where a GPU leaves experts in RAM, a head takes room from the cache, and each of its drafts brings more misses.
+// A head takes room from the experts, and each of its drafts brings its own misses. That pays only where those are few.
 void DeclaredModel::weigh_draft_head(const EngineOptions& options, std::span<const MemoryOnHand> on_hand) {
   constexpr double kLeastContextKept = 0.8;
+  constexpr double kLeastGpuShare = 0.35;
   if (draft_head() == nullptr) return;
+  const auto gpu_share = [&](const MemoryPlan& plan) {
+    const auto experts = static_cast<double>(without_head_.front().parts->experts.gpu_order().size());
+    return experts > 0 ? (plan.gpu_only_experts + plan.all_cache_slots()) / experts : 1;
+  };
   const auto try_plan = [&]() -> std::optional<MemoryPlan> {
     try {
       return total_of(plan_ranks(options, demand(options, on_hand).needs, on_hand));
@@ -145,7 +172,7 @@ void DeclaredModel::weigh_draft_head(const EngineOptions& options, std::span<con
   if (!with) {
     head_obstacle_ = "it does not fit in memory";
   } else if (!options.drafts.insists_on_head && !options.drafts.always &&
-             ((on_hand[0].gpu_free && with->ram_expert_bytes > 0) ||
+             (with->disk_experts > 0 || (on_hand[0].gpu_free && gpu_share(*with) < kLeastGpuShare) ||
               (without && with->context_length < kLeastContextKept * without->context_length))) {
     head_obstacle_ = "it would cost more than it gains here; --speculative-algorithm NEXTN loads it all the same";
   } else {
@@ -170,12 +197,13 @@ void DeclaredModel::check(const EngineOptions& options) const {
 void DeclaredModel::require_unchanged_files() const {
   sources_.weights->require_unchanged();
   if (sources_.experts) sources_.experts->require_unchanged();
+  if (head_file_) head_file_->require_unchanged();
 }
 
 std::string DeclaredModel::identity() const {
   std::string text =
       fmt::format("config {}\nformats {}\n", config_.dump(), names_of(by_rank_.front().parts->experts.formats()));
-  for (const Checkpoint* source : {sources_.weights.get(), sources_.experts.get()}) {
+  for (const Checkpoint* source : {sources_.weights.get(), sources_.experts.get(), head_file_.get()}) {
     if (source == nullptr) continue;
     std::vector<FileVersion> versions = source->file_versions();
     ensure(!versions.empty() || source->container() == Container::kDummy, "real weights name their files");
@@ -213,6 +241,13 @@ double DeclaredModel::table_bytes() const {
   double bytes = 0;
   for (const NgramTable& table : by_rank_.front().parts->ngram_tables) bytes += table.file_bytes();
   return bytes;
+}
+
+std::optional<double> DeclaredModel::measure_disk_rate() const {
+  const ExpertStore& experts = by_rank_.front().parts->experts;
+  if (experts.layer_count() == 0 || (sources_.experts ? sources_.experts : sources_.weights)->file_versions().empty())
+    return std::nullopt;
+  return tandem::measure_disk_rate(experts.layer(0).experts.front().gate.tensor->file);
 }
 
 int DeclaredModel::max_positions() const { return read_max_positions(config_); }

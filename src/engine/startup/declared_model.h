@@ -61,19 +61,27 @@ class DeclaredModel {
   [[nodiscard]] int max_positions() const;
   // Of the n-gram tables, which stay in their files.
   [[nodiscard]] double table_bytes() const;
+  // Bytes a second, of the disk that holds the experts, if their files are on this machine.
+  [[nodiscard]] std::optional<double> measure_disk_rate() const;
   // The experts' format. The machine's rates are measured in it, since experts do most of the work.
   [[nodiscard]] Format main_format() const;
   // Of all layers and ranks, for `count` tokens of one sequence from `position` on.
   [[nodiscard]] AttentionWork attention_work(int position, int count) const;
 
  private:
-  [[nodiscard]] std::vector<RankModel> declare(const EngineOptions& options, std::span<const Workers> workers,
-                                               const ForcedRouting& routing, bool with_head) const;
+  // Returns the model's config, with what that file says of its head.
+  Config open_head_file(const std::filesystem::path& path);
+  [[nodiscard]] std::vector<RankModel> declare(const EngineOptions& options, const Config& config,
+                                               std::span<const Workers> workers, const ForcedRouting& routing,
+                                               bool with_head) const;
   [[nodiscard]] Demand demand_for(int step_tokens, const EngineOptions& options, bool on_gpu) const;
 
   const ModelSources& sources_;
   Config config_;
   std::unique_ptr<Checkpoint> published_names_;  // the layers' view of a GGUF
+  std::unique_ptr<Checkpoint> head_file_;        // --speculative-draft-model-path
+  std::unique_ptr<Checkpoint> head_names_;
+  std::optional<Config> config_with_head_;
   std::vector<RankModel> by_rank_;
   std::vector<RankModel> without_head_;  // until the head has been weighed
   std::string head_obstacle_;

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <ranges>
 
+#include "base/log.h"
+
 namespace tandem {
 
 Floor::Floor(const DeclaredModel& model) {
@@ -22,8 +24,9 @@ double Floor::seconds(const MachineRates& rates, const Work& work) const {
   const Ceilings& device = rates.gpu ? *rates.gpu : rates.cpu;
   const double on_device = dense_bytes_ * work.steps + work.expert_bytes - work.missed_bytes + work.attention.bytes;
   const double operations = token_operations_ * work.tokens + draw_operations_ * work.draws + work.attention.operations;
-  return std::max(on_device / device.memory_read + work.missed_bytes / rates.both_pipes,
-                  operations / device.matrix_flops);
+  const double missed_seconds = std::max((work.missed_bytes - work.disk_bytes) / rates.both_pipes,
+                                         rates.disk ? work.disk_bytes / *rates.disk : 0);
+  return std::max(on_device / device.memory_read + missed_seconds, operations / device.matrix_flops);
 }
 
 void for_each_product(const RankModel& local, const std::function<void(const Matrix&, bool)>& visit) {
@@ -43,6 +46,16 @@ void for_each_expert_layer(const DeclaredModel& model, const std::function<void(
 double expected_experts(const ExpertLayer& layer, int tokens) {
   const auto count = static_cast<double>(layer.experts.size());
   return count * (1 - std::pow(1 - layer.picks / count, tokens));
+}
+
+std::string describe_disk_tier(const DeclaredModel& model, const MemoryPlan& plan, double rate) {
+  const auto on_disk = static_cast<double>(plan.disk_expert_bytes);
+  const ExpertLayer& layer = model.by_rank().front().parts->experts.layer(0);
+  return fmt::format(
+      "{} of experts do not fit in memory, and stay on disk. At {:.1f} GB/s, they cost a token up to "
+      "{:.0f} ms, and each step of a long prompt {:.1f} s",
+      log::bytes(plan.disk_expert_bytes), rate / 1e9,
+      1e3 * on_disk * layer.picks / static_cast<double>(layer.experts.size()) / rate, on_disk / rate);
 }
 
 }  // namespace tandem

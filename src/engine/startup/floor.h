@@ -15,6 +15,7 @@ struct Work {
   double expert_bytes = 0;
   double missed_bytes = 0;  // the part of expert_bytes that was not on the GPU
   AttentionWork attention;
+  double disk_bytes = 0;  // of missed_bytes
 };
 
 // The least time that work could take: reading its matrices and keys, or their arithmetic if that takes longer.
@@ -39,5 +40,8 @@ void for_each_expert_layer(const DeclaredModel& model, const std::function<void(
 
 // How many of a layer's experts a step of this many tokens needs, if picks are independent. For one token it is exact.
 double expected_experts(const ExpertLayer& layer, int tokens);
+
+// A sentence on the experts that stay on disk, and on what reading them at `rate` bytes a second costs.
+std::string describe_disk_tier(const DeclaredModel& model, const MemoryPlan& plan, double rate);
 
 }  // namespace tandem

@@ -11,6 +11,7 @@
 #include "base/log.h"
 #include "base/numa.h"
 #include "checkpoint/model_files.h"
+#include "engine/startup/floor.h"
 
 namespace tandem {
 namespace {
@@ -32,7 +33,7 @@ void exit_on_fault(const std::string& reason) {
 }
 
 Instance::Instance(const EngineOptions& options, ModelSources sources, FatalHandler on_stall,
-                   const ForcedRouting& routing)
+                   const ForcedRouting& routing, const Recollection& recollect)
     : hardware_(options),
       sources_(std::move(sources)),
       model_(options, sources_, hardware_.workers(), routing),
@@ -44,15 +45,19 @@ Instance::Instance(const EngineOptions& options, ModelSources sources, FatalHand
   hardware_.connect(options);
   if (!hardware_.has_gpus() && options.device == DeviceChoice::kAuto)
     log::info("No GPU is used: {}", gpu_obstacle().value_or(""));
-  allocate(options);
+  allocate(options, recollect);
   if (hardware_.has_gpus()) launch_every_kernel();
   if (numa_node_count() > 1) place_experts_on_nodes();
   load_weights();
   if (hardware_.has_gpus()) pin_experts();
-  on_ranks([](Rank& rank, int /*index*/) { rank.dispatch().prepare(); });
+  on_ranks([](Rank& rank, int /*index*/) {
+    rank.runner().gpu_pool().release_pages({});
+    rank.runner().gpu_pool().release_activations();
+    rank.dispatch().prepare(rank.pool());
+  });
 }
 
-void Instance::allocate(const EngineOptions& options) {
+void Instance::allocate(const EngineOptions& options, const Recollection& recollect) {
   const std::vector<MemoryOnHand> on_hand = hardware_.memory_on_hand();
   model_.weigh_draft_head(options, on_hand);
   log::info("{}", model_.describe_drafts());
@@ -60,7 +65,10 @@ void Instance::allocate(const EngineOptions& options) {
   const std::vector<MemoryPlan> plans = plan_ranks(options, demand.needs, on_hand);
   plan_ = total_of(plans);
   memory_ = itemize_memory(demand.needs, plans, hardware_.has_gpus());
-  leader_ = static_cast<int>(std::ranges::max_element(plans, {}, &MemoryPlan::ram_expert_bytes) - plans.begin());
+  leader_ = static_cast<int>(
+      std::ranges::max_element(plans, {},
+                               [](const MemoryPlan& own) { return own.ram_expert_bytes + own.disk_expert_bytes; }) -
+      plans.begin());
   const StepLimits& limits = demand.limits.front();
   info_ = {.architecture = architecture_of(model_.config()),
            .model_type = model_.config().text("model_type", ""),
@@ -73,11 +81,20 @@ void Instance::allocate(const EngineOptions& options) {
            .ranks = static_cast<int>(plans.size())};
   for (const std::string& line : lowered_limits(options, plan_, limits.tokens)) log::warning("{}", line);
   log_plans(options, demand.needs, plans);
+  if (plan_.disk_expert_bytes > 0) {
+    disk_rate_ = options.disk_rate ? *options.disk_rate : model_.measure_disk_rate().value();
+    log::warning("{}", describe_disk_tier(model_, plan_, *disk_rate_));
+  }
   if (const auto bytes = static_cast<size_t>(model_.table_bytes()); bytes > 0)
     log::info("N-gram tables: {} stay in their files, which are read for every token", log::bytes(bytes));
+  const std::vector<float> scores = recollect && plan_.chooses_experts() ? recollect(model_) : std::vector<float>();
+  if (!scores.empty()) log::info("The experts that were popular last time get the best places");
+  std::span<const float> rest = scores;
   for (size_t rank = 0; rank < plans.size(); ++rank) {
+    const size_t count = rest.empty() ? 0 : size_t{kMaxExperts} * model_.by_rank()[rank].parts->experts.layer_count();
     ranks_.emplace_back(hardware_.stations()[rank], model_.by_rank()[rank], demand.limits[rank], plans[rank], options,
-                        hardware_.collectives());
+                        hardware_.collectives(), rest.first(count));
+    rest = rest.subspan(count);
   }
   allocate_prefix_stores();
   info_.reuses_prefixes = plan_.prefixes.enabled;
@@ -126,16 +143,21 @@ void Instance::log_plans(const EngineOptions& options, std::span<const MemoryNee
     log::info(
         "{}Dense weights {}, activations {}, attention state {} in {} for {} tokens and {} requests; context length {}",
         name, log::bytes(need.dense_weights), log::bytes(need.activations),
-        log::bytes(need.page * plan.pages + need.slot * plan.slots), options.fp8_cache ? "FP8" : "BF16",
+        log::bytes(need.page * plan.own_pages() + need.slot * plan.slots), options.fp8_cache ? "FP8" : "BF16",
         plan.pages * kPageTokens, plan.slots, plan.context_length);
     if (need.experts.empty()) continue;
+    if (plan.borrowed_pages > 0) {
+      log::info("{}Beyond {} tokens, attention state takes its room from the expert cache, {} for every 1,000", name,
+                plan.own_pages() * kPageTokens, log::bytes(need.page * 1000 / kPageTokens));
+    }
+    if (plan.spare_slots > 0) log::info("{}Between long prompts, the cache has {} more slots", name, plan.spare_slots);
     if (const int fitting = plan.gpu_only_experts + plan.cache_slots; plan.experts_turned_away > 0)
       log::warning("{} experts were asked for on the GPU, but only {} fit", fitting + plan.experts_turned_away,
                    fitting);
     const ExpertStore& experts = model_.by_rank()[index].parts->experts;
     log::info("{}Experts: {} on the GPU ({}; {} of them a cache), {} in RAM ({}), in {} slice(s) each, as {}", name,
               plan.gpu_only_experts + plan.cache_slots, log::bytes(plan.gpu_expert_bytes), plan.cache_slots,
-              need.experts.size() - plan.gpu_only_experts, log::bytes(plan.ram_expert_bytes),
+              need.experts.size() - plan.gpu_only_experts - plan.disk_experts, log::bytes(plan.ram_expert_bytes),
               experts.ram_table(0).slice_count, names_of(experts.formats()));
   }
 }
@@ -198,7 +220,7 @@ void Instance::load_weights() {
 }
 
 void Instance::pin_experts() {
-  if (plan_.ram_expert_bytes == 0) return;
+  if (!plan_.has_experts_off_gpu()) return;
   const Buffer spare = hold_spare_pinned_ram();
   std::atomic<size_t> unpinned = 0;
   on_ranks([&](Rank& rank, int /*index*/) { unpinned += rank.dispatch().pin_experts(rank.pool()); });
@@ -221,7 +243,7 @@ std::span<const Sample> Instance::run(const Batch& batch) {
   const SplitChoice choice = ranks_[leader_].dispatch().choose(StepShape(batch).experts);
   watchdog_.watch([&] {
     on_ranks([&](Rank& rank, int /*index*/) {
-      if (rank.gpu() != nullptr && plan_.ram_expert_bytes > 0) rank.pool().wake();
+      if (rank.gpu() != nullptr && plan_.has_experts_off_gpu()) rank.pool().wake();
       rank.runner().prepare(batch, choice);
     });
     const double start = monotonic_seconds();
@@ -252,9 +274,11 @@ ExpertTotals Instance::expert_totals() {
     totals.traffic.add(traffic, 1);
     totals.cpu_bytes += static_cast<double>(rank.cpu().expert_bytes_used());
     totals.admissions += admissions;
+    totals.cached_bytes += cache != nullptr ? static_cast<double>(cache->bytes()) : 0;
     totals.admitted_bytes += admissions * static_cast<double>(rank.parts().experts.largest_expert_bytes());
   }
   totals.traffic.cpu_seconds /= info_.ranks;
+  totals.traffic.disk_seconds /= info_.ranks;
   return totals;
 }
 

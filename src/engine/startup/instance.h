@@ -15,10 +15,14 @@ struct ExpertTotals {
   double cpu_bytes = 0;
   double admissions = 0;  // of a rank's part of an expert
   double admitted_bytes = 0;
+  double cached_bytes = 0;  // now
 };
 
 // Logs the reason and ends the process, whose other threads may be stuck.
 [[noreturn]] void exit_on_fault(const std::string& reason);
+
+// Gives each rank's Popularity in turn, as an earlier run left it, or nothing.
+using Recollection = std::function<std::vector<float>(const DeclaredModel&)>;
 
 // A model that is loaded and ready for batches, with the hardware that it runs on.
 class Instance {
@@ -26,7 +30,7 @@ class Instance {
   // Reads headers, plans memory and launches the GPUs' kernels once. Only then does it read weights. `on_stall` hears
   // of a step that outlasts the watchdog, at start-up too.
   Instance(const EngineOptions& options, ModelSources sources, FatalHandler on_stall = exit_on_fault,
-           const ForcedRouting& routing = {});
+           const ForcedRouting& routing = {}, const Recollection& recollect = {});
 
   // These are for one thread at a time, which does rank 0's and its worker 0's work.
   void pin_caller() { hardware_.pin_caller(); }
@@ -47,6 +51,8 @@ class Instance {
   // Its bytes are those of all ranks together.
   [[nodiscard]] const MemoryPlan& plan() const { return plan_; }
   [[nodiscard]] const std::vector<MemoryItem>& memory() const { return memory_; }
+  // Bytes a second, if any expert is on disk.
+  [[nodiscard]] std::optional<double> disk_rate() const { return disk_rate_; }
   [[nodiscard]] const DeclaredModel& model() const { return model_; }
   Hardware& hardware() { return hardware_; }
   std::deque<Rank>& ranks() { return ranks_; }
@@ -54,7 +60,7 @@ class Instance {
   [[nodiscard]] double seconds_in_step() const { return watchdog_.seconds(); }
 
  private:
-  void allocate(const EngineOptions& options);
+  void allocate(const EngineOptions& options, const Recollection& recollect);
   void log_plans(const EngineOptions& options, std::span<const MemoryNeeds> needs, std::span<const MemoryPlan> plans);
   void allocate_prefix_stores();
   Buffer hold_spare_pinned_ram();
@@ -68,10 +74,11 @@ class Instance {
   ModelSources sources_;
   DeclaredModel model_;
   std::deque<Rank> ranks_;
-  int leader_ = 0;  // the rank with the most experts in RAM, whose timings steer the split of misses for all
+  int leader_ = 0;  // the rank with the most experts off its GPU, whose timings steer the split of misses for all
   double latest_step_seconds_ = 0;
   ModelInfo info_;
   MemoryPlan plan_;
+  std::optional<double> disk_rate_;
   std::vector<MemoryItem> memory_;
   Watchdog watchdog_;
 };

@@ -3,18 +3,23 @@
 namespace tandem {
 
 Rank::Rank(Station& station, const RankModel& local, const StepLimits& limits, const MemoryPlan& plan,
-           const EngineOptions& options, Collectives* collectives)
+           const EngineOptions& options, Collectives* collectives, std::span<const float> popularity)
     : station_(station), local_(local) {
   ModelParts& parts = *local.parts;
   device().reserve(limits);
   parts.weights.allocate(device());
   parts.workspace.allocate(device(), limits.tokens);
-  parts.state.allocate(device(), plan.pages, plan.slots);
+  const size_t cache_bytes = plan.cache_slots * parts.experts.largest_expert_bytes();
+  parts.state.allocate(device(), plan.own_pages() * parts.state.page_bytes() + cache_bytes, plan.slots);
   for (NgramTable& table : parts.ngram_tables) table.allocate(device(), limits.tokens);
-  parts.experts.place(gpu(), plan.gpu_only_experts);
+  if (!popularity.empty()) parts.experts.rank_experts(popularity);
+  parts.experts.place(gpu(), {plan.gpu_only_experts, plan.disk_experts});
   dispatch_ = std::make_unique<ExpertDispatch>(
       parts.experts, device(), cpu(),
-      DispatchOptions{plan.cache_slots, options.pcie_share, options.guess_depth, options.deterministic});
+      DispatchOptions{plan.all_cache_slots(), options.pcie_share, options.guess_depth, options.deterministic,
+                      plan.disk_slots, GpuPool::cache_memory(parts, plan, limits.tokens)});
+  for (int number = 0; number < std::ssize(popularity); ++number)
+    dispatch_->popularity().add(number, popularity[number]);
   const Pass every_pass{
       .backend = device(), .experts = *dispatch_, .rank = parts.shard.index, .collectives = collectives};
   runner_ = std::make_unique<Runner>(every_pass, model(), parts, limits, plan);

@@ -12,9 +12,10 @@ namespace tandem {
 // expert. Ranks have nothing in common but their sums. A model that is not split has one.
 class Rank {
  public:
-  // Allocates what the plan says. The weights are zeros until the load jobs have run.
+  // Allocates what the plan says. The weights are zeros until the load jobs have run. `popularity` is by
+  // the experts' numbers.
   Rank(Station& station, const RankModel& local, const StepLimits& limits, const MemoryPlan& plan,
-       const EngineOptions& options, Collectives* collectives);
+       const EngineOptions& options, Collectives* collectives, std::span<const float> popularity = {});
 
   std::vector<LoadJob> load_jobs();
 

@@ -10,7 +10,8 @@ namespace tandem {
 struct MachineRates {
   Ceilings cpu;
   std::optional<Ceilings> gpu;
-  double both_pipes = 0;  // RAM reads by the CPU and uploads, at once
+  double both_pipes = 0;       // RAM reads by the CPU and uploads, at once
+  std::optional<double> disk;  // the caller's to fill in, if any expert is there
 };
 
 // The GPUs must have reserved their scratch memory. Leaves the calling thread pinned as worker 0.

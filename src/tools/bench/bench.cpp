@@ -59,6 +59,7 @@ class Bench {
       if (const Backend* gpu = rank.gpu()) report_.used_gpu_bytes += gpu->total_bytes() - gpu->free_bytes();
     }
     report_.rates = measure_machine(instance_.hardware(), instance_.model().main_format(), Probe::kThorough);
+    report_.rates.disk = instance_.disk_rate();
     (options_.json ? print_json : print_table)(instance_, report_);
   }
 

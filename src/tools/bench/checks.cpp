@@ -15,15 +15,19 @@ std::optional<double> check_cpu_experts(Instance& instance) {
   Rank& rank = instance.ranks().front();
   const ExpertStore& store = rank.parts().experts;
   const int layer = store.layer_count() - 1;
-  if (layer < 0 || !store.any_in_ram(layer)) return std::nullopt;
+  if (layer < 0 || !store.any_off_gpu(layer)) return std::nullopt;
   const ExpertTable table = store.ram_table(layer);
   const int hidden = table.shapes[0].down.rows;
 
   std::mt19937 random(1);
   std::vector<float> x(hidden);
   std::ranges::generate(x, [&] { return std::normal_distribution<float>()(random); });
-  std::vector<Pick> picks(table.picks);
-  for (int i = 0; i < table.picks; ++i) picks[i] = {table.experts - 1 - i, 1};
+  std::vector<Pick> picks;
+  for (int expert = 0; expert < table.experts; ++expert) {
+    if (store.residence({layer, expert}) == Residence::kRam) picks.push_back({expert, 1});
+  }
+  if (picks.empty()) return std::nullopt;
+  picks.resize(table.picks, picks.back());
   const auto compute = [&](Backend& backend) {
     std::vector<float> out(hidden);
     backend.add_experts(table, {x.data(), 1, hidden, hidden}, picks.data(), {out.data(), 1, hidden, hidden});

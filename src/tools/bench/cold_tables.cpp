@@ -16,9 +16,7 @@ constexpr size_t kBlockBytes = 4096;
 class ColdTables final : public ForwardingCheckpoint {
  public:
   ColdTables(std::unique_ptr<Checkpoint> weights, const std::filesystem::path& file)
-      : ForwardingCheckpoint(std::move(weights)),
-        file_(file, File::Mode::kReadDirect),
-        blocks_(file_.size() / kBlockBytes) {
+      : ForwardingCheckpoint(std::move(weights)), file_(file), blocks_(file_.size() / kBlockBytes) {
     if (blocks_ < 2) fail("{} is too small to stand in for a table; give --table-file a large file", file_.name());
   }
 
@@ -34,7 +32,8 @@ class ColdTables final : public ForwardingCheckpoint {
     const std::shared_lock lock(mutex_);
     const auto found = first_blocks_.find(&tensor);
     if (found == first_blocks_.end()) return;
-    alignas(kBlockBytes) std::array<std::byte, 2 * kBlockBytes> blocks;
+    const UncachedReads uncached;
+    std::array<std::byte, 2 * kBlockBytes> blocks;
     const bool straddles = offset % kBlockBytes + destination.size() > kBlockBytes;
     file_.read((found->second + offset / kBlockBytes) % (blocks_ - 1) * kBlockBytes,
                std::span(blocks).first(straddles ? blocks.size() : kBlockBytes));

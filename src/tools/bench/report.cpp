@@ -28,7 +28,8 @@ struct Figures {
     const auto ratio = [](double part, double whole) { return whole > 0 ? part / whole : 0; };
     const double all = usage.gpu_expert_bytes + usage.cpu_expert_bytes;
     const double missed = usage.traffic.missed_bytes;
-    const Work work{usage.seconds, usage.steps, usage.tokens, usage.draws, all, missed, usage.attention};
+    const Work work{usage.seconds, usage.steps, usage.tokens,    usage.draws,
+                    all,           missed,      usage.attention, usage.traffic.disk_bytes};
     floor_speed = usage.tokens / Floor(instance.model()).seconds(rates, work);
     hit_share = ratio(all - missed, all);
     pcie_share = ratio(missed - usage.cpu_expert_bytes, missed);
@@ -41,9 +42,9 @@ struct Figures {
 
 void print_table(Instance& instance, const BenchReport& report) {
   const MachineRates& rates = report.rates;
-  fmt::print("{}, {} weights; experts: {} on the GPU, {} in RAM\n", instance.info().architecture,
+  fmt::print("{}, {} weights; experts: {} on the GPU, {} in RAM, {} on disk\n", instance.info().architecture,
              report.dummy_weights ? "random" : "the checkpoint's", log::bytes(instance.plan().gpu_expert_bytes),
-             log::bytes(instance.plan().ram_expert_bytes));
+             log::bytes(instance.plan().ram_expert_bytes), log::bytes(instance.plan().disk_expert_bytes));
   fmt::print("Ready in {:.1f} s. Peak RAM {}, planned {}.\n", report.ready_seconds, log::bytes(report.peak_ram_bytes),
              log::bytes(instance.plan().ram_bytes));
   fmt::print("Routing: {}. Medians of {} runs.\n", report.routing, report.repeats);
@@ -59,6 +60,7 @@ void print_table(Instance& instance, const BenchReport& report) {
     fmt::print("  PCIe upload {:.1f} GB/s; RAM and PCIe at once {:.1f} GB/s\n", rates.gpu->upload / 1e9,
                rates.both_pipes / 1e9);
   }
+  if (rates.disk) fmt::print("  Disk read {:.2f} GB/s\n", *rates.disk / 1e9);
 
   fmt::print("\n{:<24}{:>9}{:>10}{:>10}{:>10}{:>6}{:>9}   {}\n", "", "ms", "tokens/s", "at floor", "of floor", "hits",
              "by PCIe", "CPU experts");
@@ -72,6 +74,10 @@ void print_table(Instance& instance, const BenchReport& report) {
       fmt::print("   {:.0f}% of the time, {:.1f} GB/s, {:.0f}% of the RAM ceiling",
                  100 * usage.traffic.cpu_seconds / usage.seconds, figures.cpu_rate / 1e9,
                  100 * figures.cpu_rate / rates.cpu.memory_read);
+    }
+    if (rates.disk) {
+      fmt::print("; waits {:.0f}% of the time for {} from disk", 100 * usage.traffic.disk_seconds / usage.seconds,
+                 log::bytes(static_cast<size_t>(usage.traffic.disk_bytes)));
     }
     if (figures.right_guesses) fmt::print("; guesses {:.0f}% right", 100 * *figures.right_guesses);
     fmt::print("\n");
@@ -91,6 +97,7 @@ void print_json(Instance& instance, const BenchReport& report) {
                      {"pcie_bytes_per_s", rates.gpu->upload},
                      {"both_pipes_bytes_per_s", rates.both_pipes}});
   }
+  if (rates.disk) ceilings["disk_bytes_per_s"] = *rates.disk;
   size_t planned_gpu_bytes = 0;
   for (const MemoryItem& item : instance.memory()) planned_gpu_bytes += item.gpu;
   Json rows = Json::array();
@@ -107,6 +114,8 @@ void print_json(Instance& instance, const BenchReport& report) {
                     {"pcie_share", figures.pcie_share},
                     {"right_guess_share", figures.right_guesses ? Json(*figures.right_guesses) : Json()},
                     {"cache_admissions", usage.admissions},
+                    {"disk_bytes", usage.traffic.disk_bytes},
+                    {"disk_wait_seconds", usage.traffic.disk_seconds},
                     {"cpu_expert_seconds", usage.traffic.cpu_seconds},
                     {"cpu_expert_bytes_per_s", figures.cpu_rate}});
     if (!drafted) continue;
@@ -123,6 +132,7 @@ void print_json(Instance& instance, const BenchReport& report) {
                   {"gpu", rates.gpu ? Json(describe(instance, true)) : Json()},
                   {"gpu_expert_bytes", instance.plan().gpu_expert_bytes},
                   {"ram_expert_bytes", instance.plan().ram_expert_bytes},
+                  {"disk_expert_bytes", instance.plan().disk_expert_bytes},
                   {"planned_ram_bytes", instance.plan().ram_bytes},
                   {"peak_ram_bytes", report.peak_ram_bytes},
                   {"planned_gpu_bytes", planned_gpu_bytes},

@@ -45,6 +45,11 @@ class DroppedFlags {
   std::vector<const char*> names_;
 };
 
+MachineFigures with_free_ram(MachineFigures machine, double bytes) {
+  machine.ram.value = bytes;
+  return machine;
+}
+
 MachineFigures with_gpu_memory(MachineFigures machine, double bytes) {
   if (std::optional<GpuFigures>& gpu = machine.gpu) {
     for (size_t& free : gpu->free_bytes) free += static_cast<size_t>(bytes - gpu->memory.value);
@@ -104,6 +109,7 @@ class Search {
     try_dropping(DroppedFlags(options_).drop(&EngineOptions::step_tokens, "--chunked-prefill-size"));
     try_dropping(DroppedFlags(options_).drop_gpu_caps().drop(&EngineOptions::step_tokens, "--chunked-prefill-size"));
     try_dropping(DroppedFlags(options_).drop(&EngineOptions::threads, "--kt-cpuinfer"));
+    try_dropping(DroppedFlags(options_).drop(&EngineOptions::ram_experts_ratio, "--ram-experts-ratio"));
     if (machine_.gpu && machine_.gpu->count > options_.ranks) {
       EngineOptions wider = options_;
       wider.ranks = machine_.gpu->count;
@@ -157,6 +163,7 @@ class Search {
   }
 
   void try_faster_hardware() {
+    if (now_.plan.disk_expert_bytes > 0 && !options_.ram_experts_ratio) try_ram_for_every_expert();
     MachineFigures wider = machine_;
     wider.ram_read.value *= 2;
     wider.both_pipes *= 2;
@@ -170,11 +177,21 @@ class Search {
     }
   }
 
-  // The least whole number of GiB, above `from`, with which the model fits with an agent's context.
+  void try_ram_for_every_expert() {
+    const auto with_ram = [&](double bytes) { return with_free_ram(machine_, bytes); };
+    if (const std::optional<double> ram = least_fitting(machine_.ram.value, with_ram))
+      try_machine(fmt::format("Have {:.0f} GiB of RAM free, which leaves nothing on disk", *ram / kGibibyte),
+                  with_ram(*ram));
+  }
+
+  // The least whole number of GiB, above `from`, with which the model fits in memory with an agent's context.
   std::optional<double> least_fitting(double from, const std::function<MachineFigures(double)>& machine_with) const {
     int too_few = static_cast<int>(from / kGibibyte);
     int enough = too_few + (1 << 14);
-    const auto fits = [&](int gibibytes) { return forecaster_.on(machine_with(gibibytes * kGibibyte)).suits_agents; };
+    const auto fits = [&](int gibibytes) {
+      const Forecast forecast = forecaster_.on(machine_with(gibibytes * kGibibyte));
+      return forecast.suits_agents && (forecast.plan.disk_expert_bytes == 0 || options_.ram_experts_ratio);
+    };
     if (!fits(enough)) return std::nullopt;
     while (enough - too_few > 1) {
       const int middle = (too_few + enough) / 2;
@@ -187,11 +204,7 @@ class Search {
   void find_enough_memory() {
     constexpr double kAmpleRam = kGibibyte * (1 << 14);
     MachineFigures enough = machine_;
-    const auto with_ram = [&](double bytes) {
-      MachineFigures machine = enough;
-      machine.ram.value = bytes;
-      return machine;
-    };
+    const auto with_ram = [&](double bytes) { return with_free_ram(enough, bytes); };
     std::vector<std::string> needs;
     if (machine_.gpu && !forecaster_.on(with_ram(kAmpleRam)).suits_agents) {
       const auto with_gpu = [&](double bytes) { return with_gpu_memory(with_ram(kAmpleRam), bytes); };

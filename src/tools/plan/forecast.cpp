@@ -61,7 +61,8 @@ Forecast Forecaster::on(const MachineFigures& machine) const {
       forecast.plan.context_length >= std::min({kAgentContext, options_.context_length.value_or(model_.max_positions()),
                                                 options_.max_total_tokens.value_or(kAgentContext)});
   for (size_t rank = 0; rank < plans.size(); ++rank)
-    model_.by_rank()[rank].parts->experts.add_bytes_by_node(plans[rank].gpu_only_experts, forecast.expert_ram_by_node);
+    model_.by_rank()[rank].parts->experts.add_bytes_by_node({plans[rank].gpu_only_experts, plans[rank].disk_experts},
+                                                            forecast.expert_ram_by_node);
   const SpeedModel speed(model_, machine, forecast.plan, busy_cores(machine.processors, workers_));
   const bool locality = !options_.deterministic;
   forecast.uniform_decode = speed.decode(/*locality=*/false, kShortPrompt);

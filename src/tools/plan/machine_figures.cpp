@@ -108,6 +108,7 @@ MachineFigures survey_machine(const MachineDescription& description, const Engin
   if (description.cores) describe_cpu(description, options, shapes, figures);
   if (description.ram_read) figures.ram_read = {*description.ram_read, Figure::kGiven};
   if (figures.ram_read.source != Figure::kMeasured) figures.both_pipes = figures.ram_read.value;
+  if (options.disk_rate) figures.disk_read = {*options.disk_rate, Figure::kGiven};
   return figures;
 }
 

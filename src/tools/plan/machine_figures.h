@@ -53,6 +53,7 @@ struct MachineFigures {
   Figure ram;       // free for a server
   Figure ram_read;  // by all cores together
   double both_pipes = 0;
+  Figure disk_read{3e9, Figure::kAssumed};     // about a PCIe 3 SSD's
   std::map<Format, cpu::ProductRates> worker;  // for each of the shapes' formats
   std::optional<GpuFigures> gpu;
 };

@@ -56,6 +56,7 @@ std::string machine_text(const PlanReport& report) {
     text +=
         "       --ram counts as free. What is installed is usually 4 to 8 GiB more; `free -g` shows what is "
         "available\n";
+  if (report.forecast.plan.disk_expert_bytes > 0) text += fmt::format("  Disk: read at {}\n", rate(machine.disk_read));
   if (const std::optional<GpuFigures>& gpu = machine.gpu) {
     text += fmt::format("  GPU: {} x {}\n       each with {} free, read at {}; PCIe {}; {:.0f} TFLOP/s ({})\n",
                         ranks_of(report), gpu->description, log::bytes(gpu->free_bytes.front()), rate(gpu->read),
@@ -80,6 +81,14 @@ std::string memory_text(const PlanReport& report) {
     text += fmt::format("  {} of {} experts are on the GPU, {} of them as a cache of those in RAM.\n",
                         plan.gpu_only_experts + plan.cache_slots, experts, plan.cache_slots);
   }
+  if (plan.spare_slots > 0)
+    text += fmt::format("  Between long prompts, {} more are cached in the activations.\n", plan.spare_slots);
+  if (plan.borrowed_pages > 0) {
+    text += fmt::format("  Beyond {} tokens, attention state takes its room from that cache.\n",
+                        plan.own_pages() * kPageTokens);
+  }
+  if (plan.disk_expert_bytes > 0)
+    text += fmt::format("  {}.\n", describe_disk_tier(report.forecaster.model(), plan, report.machine.disk_read.value));
   if (const BytesByNode& nodes = report.forecast.expert_ram_by_node; nodes.size() > 1)
     text += fmt::format("  Experts by NUMA node: {}.\n", describe(nodes));
   return text + fmt::format("  A request may hold {} tokens, and up to {} requests share {}.\n", plan.context_length,
@@ -101,6 +110,8 @@ std::string speed_text(const PlanReport& report) {
   text += fmt::format("          A token takes {:.1f} ms {} and {:.1f} ms for the experts in RAM.\n",
                       1e3 * forecast.decode.device_seconds, report.machine.gpu ? "on the GPU" : "for the dense weights",
                       1e3 * forecast.decode.missed_seconds);
+  if (forecast.decode.disk_seconds > 0)
+    text += fmt::format("          It also waits {:.1f} ms for the disk.\n", 1e3 * forecast.decode.disk_seconds);
   for (const PrefillSpeed& prefill : forecast.prefills) {
     text += fmt::format("  Prefill of {} tokens: {} tokens/s, so {:.1f} s to the first token\n", prefill.tokens,
                         rounded(prefill_speed(prefill)), prefill.seconds);
@@ -140,8 +151,9 @@ std::string variants_text(const PlanReport& report) {
       text += fmt::format("{:>6.1f}  does not fit\n", variant.bits_per_weight);
     } else {
       text +=
-          fmt::format("{:>6.1f}{:>9}{:>8}{:>9}\n", variant.bits_per_weight, forecast.plan.context_length,
-                      rounded(forecast.decode.tokens_per_second), rounded(prefill_speed(forecast.ordinary_prefill())));
+          fmt::format("{:>6.1f}{:>9}{:>8}{:>9}{}\n", variant.bits_per_weight, forecast.plan.context_length,
+                      rounded(forecast.decode.tokens_per_second), rounded(prefill_speed(forecast.ordinary_prefill())),
+                      forecast.plan.disk_expert_bytes > 0 ? "  partly on disk" : "");
     }
   }
   return text +
@@ -158,6 +170,7 @@ Json machine_json(const PlanReport& report) {
             {"workers", describe(report.forecaster.workers())},
             {"ram_bytes", figure_json(machine.ram)},
             {"ram_bytes_per_s", figure_json(machine.ram_read)},
+            {"disk_bytes_per_s", figure_json(machine.disk_read)},
             {"gpu", nullptr}};
   if (const std::optional<GpuFigures>& gpu = machine.gpu) {
     json["gpu"] = {{"description", gpu->description},
@@ -185,6 +198,7 @@ Json forecast_json(const Forecast& forecast) {
           {"memory", memory},
           {"expert_ram_bytes_by_node", nodes},
           {"gpu_experts", plan.gpu_only_experts + plan.cache_slots},
+          {"disk_expert_bytes", plan.disk_expert_bytes},
           {"context_length", plan.context_length},
           {"max_total_tokens", plan.pages * kPageTokens},
           {"max_running_requests", plan.slots},
@@ -202,7 +216,9 @@ std::string plan_as_text(const PlanReport& report) {
   const DeclaredModel& model = report.forecaster.model();
   std::string text = variants_text(report) +
                      fmt::format("{} {}.\n", printable(report.model),
-                                 report.forecast.refusal ? "does not fit: " + *report.forecast.refusal : "fits");
+                                 report.forecast.refusal ? "does not fit: " + *report.forecast.refusal
+                                 : report.forecast.plan.disk_expert_bytes > 0 ? "fits, with some experts left on disk"
+                                                                              : "fits");
   text += fmt::format("\nModel\n  {}, {} layers; dense weights as {}\n", printable(architecture_of(model.config())),
                       model.layers(), dense_formats(report));
   if (const size_t bytes = report.forecaster.expert_bytes(); bytes > 0)

@@ -90,12 +90,15 @@ Shapes shapes_of(const EngineOptions& engine, const ModelSources& sources) {
   return shapes;
 }
 
-void print_plan(Candidate& candidate, const MachineFigures& machine, const PlanOptions& options,
+void print_plan(Candidate& candidate, MachineFigures machine, const PlanOptions& options,
                 std::span<const VariantPlan> variants = {}) {
   auto& [name, engine, sources, notes] = candidate;
   if (!machine.gpu && engine.device != DeviceChoice::kCpu)
     notes.push_back(fmt::format("No GPU is used: {}. --gpu-memory describes one", gpu_obstacle().value_or("")));
   const Forecaster forecaster(engine, sources, machine);
+  if (!engine.disk_rate && forecaster.on(machine).plan.disk_expert_bytes > 0) {
+    if (const std::optional<double> rate = forecaster.model().measure_disk_rate()) machine.disk_read = {*rate};
+  }
   const Forecast forecast = forecaster.on(machine);
   if (!forecast.refusal)
     std::ranges::move(lowered_limits(engine, forecast.plan, forecast.step_tokens), std::back_inserter(notes));

@@ -12,6 +12,7 @@ constexpr double kOfGpuOperations = 0.35;
 constexpr double kOfGpuOperationsInAttention = 0.5;
 constexpr double kOfGpuReadInAttention = 0.7;
 constexpr double kOfRamRead = 0.8;
+constexpr double kOfDiskRead = 0.8;
 constexpr double kOfUploading = 0.85;
 constexpr double kOfCpuOperations = 0.8;
 
@@ -37,6 +38,8 @@ SpeedModel::SpeedModel(const DeclaredModel& model, const MachineFigures& machine
       experts > 0) {
     gpu_only_share_ = plan.gpu_only_experts / experts;
     cached_share_ = plan.cache_slots / experts;
+    spare_share_ = plan.spare_slots / experts;
+    disk_share_ = plan.disk_experts / experts;
   }
 }
 
@@ -82,17 +85,17 @@ DecodeSpeed SpeedModel::decode(bool locality, int context) const {
   DecodeSpeed speed{.device_seconds = dense_.read_seconds + lm_head_.read_seconds,
                     .missed_seconds = experts_.read_seconds};
   if (const std::optional<GpuFigures>& gpu = machine_.gpu) {
-    const double in_ram = 1 - gpu_only_share_;
-    speed.hit_share =
-        gpu_only_share_ +
-        (locality && cached_share_ > 0 ? in_ram * cache_hit_share(cached_share_ / in_ram) : cached_share_);
+    const double cached = cached_share_ + spare_share_;
+    speed.hit_share = locality && cached > 0 ? cache_hit_share(gpu_only_share_ + cached) : gpu_only_share_ + cached;
     speed.device_seconds = gpu_seconds(*gpu, dense_.bytes + lm_head_.bytes + speed.hit_share * experts_.bytes);
     const double by_cpu = experts_.bytes > 0 ? experts_.bytes / experts_.read_seconds : 0;
     speed.missed_seconds = (1 - speed.hit_share) * experts_.bytes /
                            std::min(kOfRamRead * machine_.both_pipes, by_cpu + kOfRamRead * gpu->upload.value * ranks_);
   }
   speed.device_seconds += attention_seconds(context - 1, 1);
-  speed.tokens_per_second = 1 / (speed.device_seconds + speed.missed_seconds);
+  const double from_disk = locality ? 1 - cache_hit_share(1 - disk_share_) : disk_share_;
+  speed.disk_seconds = from_disk * experts_.bytes / (kOfDiskRead * machine_.disk_read.value);
+  speed.tokens_per_second = 1 / (speed.device_seconds + speed.missed_seconds + speed.disk_seconds);
   return speed;
 }
 
@@ -122,8 +125,11 @@ double SpeedModel::step_seconds(int position, int tokens) const {
 
 double SpeedModel::prefill_seconds(int tokens, int step_tokens) const {
   double seconds = 0;
-  for (int position = 0; position < tokens; position += step_tokens)
-    seconds += step_seconds(position, std::min(step_tokens, tokens - position));
+  for (int position = 0; position < tokens; position += step_tokens) {
+    const int count = std::min(step_tokens, tokens - position);
+    const double from_disk = expert_spread(count) * experts_.bytes * disk_share_;
+    seconds += std::max(step_seconds(position, count), from_disk / (kOfDiskRead * machine_.disk_read.value));
+  }
   return seconds;
 }
 

@@ -10,9 +10,10 @@ namespace tandem {
 struct DecodeSpeed {
   double tokens_per_second = 0;
   double hit_share = 0;  // of expert bytes, on a GPU
-  // These two add up to the time of one token.
+  // These three add up to the time of one token.
   double device_seconds = 0;
   double missed_seconds = 0;  // for the experts in RAM
+  double disk_seconds = 0;
 };
 
 class SpeedModel {
@@ -38,6 +39,7 @@ class SpeedModel {
   // The distinct experts that a step of this many tokens picks, as a multiple of one token's picks.
   [[nodiscard]] double expert_spread(int tokens) const;
   [[nodiscard]] double gpu_seconds(const GpuFigures& gpu, double bytes) const;
+  // As if RAM held the experts that are on disk.
   [[nodiscard]] double step_seconds(int position, int tokens) const;
   [[nodiscard]] double attention_seconds(int position, int tokens) const;
 
@@ -51,6 +53,8 @@ class SpeedModel {
   // As shares of all experts.
   double gpu_only_share_ = 0;
   double cached_share_ = 0;
+  double spare_share_ = 0;  // that are cached too, but not during long steps
+  double disk_share_ = 0;
 };
 
 }  // namespace tandem

@@ -12,6 +12,7 @@ size_t best_variant(std::span<const VariantPlan> variants) {
   for (size_t index = best + 1; index < variants.size(); ++index) {
     const VariantPlan& variant = variants[index];
     if (variant.problem || !variant.forecast.suits_agents) continue;
+    if (variant.forecast.plan.disk_expert_bytes > 0 && variants[best].forecast.suits_agents) continue;
     const bool is_worth_it =
         variant.bits_per_weight <= kLosslessBits && variant.forecast.decode.tokens_per_second >= kBriskTokensPerSecond;
     if (!variants[best].forecast.suits_agents || variants[best].bits_per_weight < kSoundBits || is_worth_it)

@@ -23,10 +23,9 @@ __global__ void __launch_bounds__(kDeltaThreads) delta_rule_kernel(Step step, in
   __shared__ float values[kStagedTokens][kDeltaValues];
   __shared__ __align__(16) float decays[kStagedTokens][kDeltaHeadDim];
   __shared__ float betas[kStagedTokens];
-  await_earlier_kernels();
   const int first = first_row + blockIdx.x;
   const StepToken token = step.tokens[first];
-  if (token.rows_before > 0) return;
+  if (token.rows_before > 0) return await_earlier_kernels();
   const int end = first + token.rows_after + 1;
   const int head = blockIdx.y;
   const int key_column = rule.heads[head].key_head * kDeltaHeadDim;
@@ -45,42 +44,40 @@ __global__ void __launch_bounds__(kDeltaThreads) delta_rule_kernel(Step step, in
   if (token.position > 0) {
 #pragma unroll
     for (int quad = 0; quad < kLaneQuads; ++quad)
-      state[quad] = own_quads(rule.state.of_slot(token.slot))[quad * kDeltaLanes];
+      state[quad] = __ldcg(own_quads(rule.state.of_slot(token.slot)) + quad * kDeltaLanes);
   }
+  await_earlier_kernels();
 
   SnapshotTarget snapshot = step.snapshot_from(first);
   const int first_tentative = end - token.tentative;
   const int first_value = blockIdx.z * kDeltaValues;
   // Rows before the first stand for the unsettled ones of the step before, whose inputs are in the log.
   const auto logged = [&](int row) -> DeltaInputs& { return rule.logged(token, token.position + row - first, head); };
-  const auto logs = [&](int row) { return row >= first_tentative && blockIdx.z == 0; };
   for (int start = first - token.unsettled; start < end; start += kStagedTokens) {
     const int count = min(kStagedTokens, end - start);
     __syncthreads();
-    for (int i = threadIdx.x; i < count * kKeyQuads; i += kDeltaThreads) {
-      const int staged = i / kKeyQuads;
-      const int quad = i % kKeyQuads;
-      const int row = start + staged;
-      static_assert(kKeyQuads == kDeltaValues);
-      const float4 key = quad_at(row < first ? logged(row).key : rule.keys.row(row) + key_column, 4 * quad);
-      const float own = row < first ? logged(row).value[first_value + quad] : rule.values.row(row)[first_column + quad];
-      queries[staged][quad] = quad_at(rule.queries.row(max(row, first)) + key_column, 4 * quad);
+    // A warp stages a row, and all its loads start before its first store.
+    static_assert(kKeyQuads == kWarp && kDeltaValues == kWarp && kStagedTokens * kWarp == kDeltaThreads);
+    if (const int staged = warp_index(), row = start + staged, quad = lane_index(); staged < count) {
+      const bool is_logged = row < first;
+      const float4 query = quad_at(rule.queries.row(max(row, first)) + key_column, 4 * quad);
+      const float4 key = quad_at(is_logged ? logged(row).key : rule.keys.row(row) + key_column, 4 * quad);
+      const float own = is_logged ? logged(row).value[first_value + quad] : rule.values.row(row)[first_column + quad];
+      const float beta = is_logged ? logged(row).beta : rule.beta(row, head);
+      const auto decay_of = [&](int channel) { return __expf(rule.log_decay(row, head, 4 * quad + channel)); };
+      const float4 decay = is_logged ? quad_at(logged(row).decays, 4 * quad)
+                                     : float4{decay_of(0), decay_of(1), decay_of(2), decay_of(3)};
+      queries[staged][quad] = query;
       keys[staged][quad] = key;
       values[staged][quad] = own;
-      if (logs(row)) reinterpret_cast<float4*>(logged(row).key)[quad] = key;
+      quad_at(decays[staged], 4 * quad) = decay;
+      if (quad == 0) betas[staged] = beta;
       if (row >= first_tentative) logged(row).value[first_value + quad] = own;
-    }
-    for (int i = kDeltaThreads - 1 - threadIdx.x; i < count * kDeltaHeadDim; i += kDeltaThreads) {
-      const int row = start + i / kDeltaHeadDim;
-      const int channel = i % kDeltaHeadDim;
-      const float decay = row < first ? logged(row).decays[channel] : __expf(rule.log_decay(row, head, channel));
-      decays[row - start][channel] = decay;
-      if (logs(row)) logged(row).decays[channel] = decay;
-    }
-    if (const unsigned staged = threadIdx.x - 2 * kWarp; staged < count) {
-      const int row = start + staged;
-      betas[staged] = row < first ? logged(row).beta : rule.beta(row, head);
-      if (logs(row)) logged(row).beta = betas[staged];
+      if (row >= first_tentative && blockIdx.z == 0) {
+        quad_at(logged(row).key, 4 * quad) = key;
+        quad_at(logged(row).decays, 4 * quad) = decay;
+        if (quad == 0) logged(row).beta = beta;
+      }
     }
     __syncthreads();
 

@@ -26,7 +26,7 @@ void wait_for(const Owned<cudaEvent_t>& event, cudaStream_t stream) {
   check(cudaStreamWaitEvent(stream, event.get()), kUploading);
 }
 
-// Owns two streams beside the main one: one for the copy engine's uploads, and one for the fetch kernel. Events order
+// Owns three streams beside the main one: two for the copy engines, and one for the fetch kernel. Events order
 // them against the main stream, so the host does not wait. Each upload is timed, as the uploader balances its work by
 // the link's real speed.
 class PcieH2dLink final : public H2dLink {
@@ -73,6 +73,16 @@ class PcieH2dLink final : public H2dLink {
     record(lanes_[lane].arrived, copy_stream_.get());
   }
 
+  void download(int lane, std::span<const Copy> copies) override {
+    use_device(queue_.device);
+    wait_for(lanes_.at(lane).released, download_stream_.get());
+    for (const Copy& copy : copies) {
+      check(cudaMemcpyAsync(copy.destination, copy.source, copy.bytes, cudaMemcpyDefault, download_stream_.get()),
+            "moving experts to RAM");
+    }
+    record(lanes_[lane].arrived, download_stream_.get());
+  }
+
   void acquire(int lane) override { wait_for(lanes_.at(lane).arrived, queue_.stream); }
   void release(int lane) override { record(lanes_.at(lane).released, queue_.stream); }
   [[nodiscard]] bool has_arrived(int lane) const override { return has_happened(lanes_.at(lane).arrived); }
@@ -112,6 +122,7 @@ class PcieH2dLink final : public H2dLink {
   Backend& memory_;
   const Queue& queue_;  // the back end's, which changes within a branch
   Owned<cudaStream_t> copy_stream_ = make_stream(queue_.device);
+  Owned<cudaStream_t> download_stream_ = make_stream(queue_.device);
   Owned<cudaStream_t> fetch_stream_ = make_stream(queue_.device, /*urgent=*/true);
   Owned<cudaEvent_t> fork_ = make_event();
   Owned<cudaEvent_t> join_ = make_event();
