@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import decode_rows
+import desktop_rows
 import draft_rows
 import family_rows
 import long_prompt_rows
@@ -167,7 +168,8 @@ OWN_ROWS: list[Callable[[Runs], None]] = [
     minimax_q4_k,
 ]
 GPU_ROWS = {
-    row.__name__: row for row in OWN_ROWS + decode_rows.ROWS + long_prompt_rows.ROWS + draft_rows.ROWS
+    row.__name__: row
+    for row in OWN_ROWS + decode_rows.ROWS + long_prompt_rows.ROWS + draft_rows.ROWS + desktop_rows.ROWS
 } | family_rows.ROWS
 ROWS = GPU_ROWS | {row.__name__: row for row in (cpu_only, cpu_long_prompt)}
 
@@ -184,6 +186,9 @@ def main() -> None:
     parser.add_argument("--gguf", type=Path, help="a small real model, for cpu_long_prompt")
     parser.add_argument(
         "--table-file", type=Path, default=Path("table.bin"), help="for cold_table; made if absent, 20 GB"
+    )
+    parser.add_argument(
+        "--disk-model", type=Path, default=Path("cut.gguf"), help="for disk_tier; made if absent, 44 GB"
     )
     parser.add_argument("--work-dir", type=Path, help="for the peer's model, which takes 44 GB")
     parser.add_argument("--json", type=Path, help="a file for both programs' full reports")

@@ -16,7 +16,8 @@ constexpr size_t kRamHeadroom = size_t{512} << 20;
 constexpr size_t kRamShareLeftFree = 10;  // a tenth
 constexpr int kDefaultSlots = 32;
 constexpr int kMaxSlots = 256;
-constexpr int kLeastContext = 4096;  // that counts as fitting, when none was asked for
+constexpr int kLeastContext = 4096;   // that counts as fitting, when none was asked for
+constexpr int kLongContext = 262144;  // beyond it, no expert leaves the GPU for the sake of the context
 constexpr size_t kDefaultPrefixBytes = 8'000'000'000;
 constexpr size_t kDefaultSpansPerPage = 4;
 
@@ -150,7 +151,8 @@ class Planner {
     const int experts = asked ? std::min(*asked, most)
                               : std::max(experts_within(less_or_zero(room, own_state)), uses_disk ? 0 : fewest);
     // The cache always gets some of them: it lends its room to the context, and through it the others follow the picks.
-    const size_t for_context = std::max(assured_state(), std::min(state_bytes(context_), room / 3));
+    const size_t for_context =
+        std::max(assured_state(), std::min(state_bytes(std::min(context_, kLongContext)), room / 3));
     const int most_gpu_only = std::min(experts - experts / 8, experts_within(less_or_zero(room, for_context)));
     // Experts in RAM are pinned, so the system cannot take any of that back. Where it can, the plan leaves it room.
     const int gpu_only =

@@ -89,13 +89,9 @@ def test_a_head_from_another_folder(subjects, headed, tmp_path, name):
 
 
 @pytest.mark.parametrize("name", ["glm-air", "qwen35", "flash-next", "v4"])
-def test_a_head_from_a_gguf_of_its_own(headed, tmp_path, name):
-    checkpoint = headed(name).checkpoint
-    if name == "flash-next":  # the converter knows only the published name of this type of layer
-        config = json.dumps(checkpoint.config).replace("qwen_sparse_attention", "full_attention")
-        checkpoint = replace(checkpoint, config=json.loads(config))
-    model = converted_in_f32(checkpoint, tmp_path / "model", switches=["no_mtp"])
-    head = converted_in_f32(checkpoint, tmp_path / "head", switches=["mtp_only"])
+def test_a_head_from_a_gguf_of_its_own(subjects, headed, tmp_path, name):
+    model = converted_in_f32(subjects(HEADS[name].case).checkpoint, tmp_path / "model")
+    head = converted_in_f32(headed(name).checkpoint, tmp_path / "head", switches=["mtp_only"])
     assert_head_agrees(headed(name), model, with_head_from(head))
 
 

@@ -18,8 +18,8 @@ for logger in ("gguf", "hf-to-gguf"):
 def converter(
     folder: Path, target: Path, file_type: str = "ALL_F32", family: str = "", switches: Any = (), **options: Any
 ) -> Any:
-    """Call its write() or write_vocab(). The options are those of convert_hf_to_gguf.py, whose --mtp and --no-mtp set
-    the `switches` mtp_only and no_mtp, and whose --dspark chooses another `family`."""
+    """Call its write() or write_vocab(). The options are those of convert_hf_to_gguf.py, whose --mtp sets the
+    `switches` to mtp_only, and whose --dspark chooses another `family`."""
     conversion = importlib.import_module("conversion")
     gguf.TensorNameMap.block_mappings_cfg = dict(_USUAL_NAMES)  # a family's own names would stay for the next
     usual = conversion.get_model_class(conversion.ModelBase.load_hparams(folder, False)["architectures"][0])

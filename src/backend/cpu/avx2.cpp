@@ -27,28 +27,18 @@ struct Avx2 {
     return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load_as<__m128i>(values)), 16));
   }
 
-  // Each lane's four codes, too small by the product of the two gains, which inputs and sums make up for. The bits are
-  // moved into place, which is faster than going through FP16. A subnormal float would stall Intel's cores, so first
-  // every exponent is raised by three, and a table gives E4M3's subnormals the exponents that this frees.
+  // Each lane's four codes, too small by the product of the two gains, which inputs and sums make up for. Here the bits
+  // are just moved into place, which is twice as fast as going through FP16. E4M3's subnormals stay subnormal.
   static constexpr float kE4m3InputGain = 0x1p80F;
-  static constexpr float kE4m3SumGain = 0x1p37F;
+  static constexpr float kE4m3SumGain = 0x1p40F;
   TANDEM_INLINE static void widen_e4m3(Words words, Floats (&codes)[4]) {
-    using Bytes = uint8_t __attribute__((vector_size(32)));
-    // Magnitudes 0 to 7 index the table's second half, and larger ones look up zero.
-    const Bytes indices = (reinterpret_cast<Bytes>(words) & 0x7f) + 0x78;
-    const __m128i corrections = _mm_setr_epi8(0, 0, 0, 0, 0, 0, 0, 0, -24, -17, -10, -7, -4, -3, -2, -1);
-    const Bytes raised =
-        indices + (24 - 0x78 + 256) + reinterpret_cast<Bytes>(look_up(corrections, reinterpret_cast<Words>(indices)));
-    const auto as_bf16 = [&](int16_t factors, Words signs) {
-      return reinterpret_cast<Words>(_mm256_maddubs_epi16(raw(raised), _mm256_set1_epi16(factors))) |
-             (signs & 0x80008000);
-    };
-    const Words even = as_bf16(16, words << 8);
-    const Words odd = as_bf16(16 << 8, words);
-    codes[0] = reinterpret_cast<Floats>(even << 16);
-    codes[1] = reinterpret_cast<Floats>(odd << 16);
-    codes[2] = reinterpret_cast<Floats>(even & 0xffff0000);
-    codes[3] = reinterpret_cast<Floats>(odd & 0xffff0000);
+    constexpr auto kSignAndMagnitude = static_cast<int32_t>(0x87f00000);
+    const auto even = reinterpret_cast<Ints>((reinterpret_cast<Shorts>(words) << 8) >> 4);
+    const auto odd = reinterpret_cast<Ints>(reinterpret_cast<Shorts>(words) >> 4);
+    codes[0] = reinterpret_cast<Floats>((even << 16) & kSignAndMagnitude);
+    codes[1] = reinterpret_cast<Floats>((odd << 16) & kSignAndMagnitude);
+    codes[2] = reinterpret_cast<Floats>(even & kSignAndMagnitude);
+    codes[3] = reinterpret_cast<Floats>(odd & kSignAndMagnitude);
   }
 
   // Of each lane's low 16 bits.
@@ -88,8 +78,40 @@ struct Avx2 {
   }
 };
 
+// A subnormal float stalls Intel's cores. So first every exponent is raised by three, and a table gives E4M3's
+// subnormals the exponents that this frees. AMD's do not stall, and would lose a third of their speed.
+struct Avx2WithoutSubnormals : Avx2 {
+  static constexpr float kE4m3SumGain = 0x1p37F;
+  TANDEM_INLINE static void widen_e4m3(Words words, Floats (&codes)[4]) {
+    using Bytes = uint8_t __attribute__((vector_size(32)));
+    // Magnitudes 0 to 7 index the table's second half, and larger ones look up zero.
+    const Bytes indices = (reinterpret_cast<Bytes>(words) & 0x7f) + 0x78;
+    const __m128i corrections = _mm_setr_epi8(0, 0, 0, 0, 0, 0, 0, 0, -24, -17, -10, -7, -4, -3, -2, -1);
+    const Bytes raised =
+        indices + (24 - 0x78 + 256) + reinterpret_cast<Bytes>(look_up(corrections, reinterpret_cast<Words>(indices)));
+    const auto as_bf16 = [&](int16_t factors, Words signs) {
+      return reinterpret_cast<Words>(_mm256_maddubs_epi16(raw(raised), _mm256_set1_epi16(factors))) |
+             (signs & 0x80008000);
+    };
+    const Words even = as_bf16(16, words << 8);
+    const Words odd = as_bf16(16 << 8, words);
+    codes[0] = reinterpret_cast<Floats>(even << 16);
+    codes[1] = reinterpret_cast<Floats>(odd << 16);
+    codes[2] = reinterpret_cast<Floats>(even & 0xffff0000);
+    codes[3] = reinterpret_cast<Floats>(odd & 0xffff0000);
+  }
+};
+
 }  // namespace
 
 constexpr Kernels kAvx2Kernels = SimdProducts<Avx2>::table("avx2");
+constexpr Kernels kAvx2IntelKernels = [] {
+  Kernels kernels = kAvx2Kernels;
+  kernels.formats = AllFormats::table([]<class F>(F format) {
+    using Isa = std::conditional_t<std::derived_from<F, E4m3Codes>, Avx2WithoutSubnormals, Avx2>;
+    return SimdProducts<Isa>::kernels_of(format);
+  });
+  return kernels;
+}();
 
 }  // namespace tandem::cpu

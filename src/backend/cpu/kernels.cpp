@@ -45,11 +45,12 @@ Kernels avx512_with(const char* name, const FormatTable& batch_formats, const Qu
 const Kernels& choose_kernels(std::string_view name) {
   static const Kernels amx = avx512_with("amx", kAmxFormats, kAmxQueryBlock);
   static const Kernels bf16 = avx512_with("avx512_bf16", kAvx512Bf16Formats, kAvx512Bf16QueryBlock);
-  const std::pair<const Kernels*, bool (*)()> fastest_first[]{{&amx, runs_amx},
-                                                              {&bf16, runs_avx512_bf16},
-                                                              {&kAvx512Kernels, runs_avx512},
-                                                              {&kAvx2Kernels, runs_avx2},
-                                                              {&kReferenceKernels, [] { return true; }}};
+  const std::pair<const Kernels*, bool (*)()> fastest_first[]{
+      {&amx, runs_amx},
+      {&bf16, runs_avx512_bf16},
+      {&kAvx512Kernels, runs_avx512},
+      {__builtin_cpu_is("intel") ? &kAvx2IntelKernels : &kAvx2Kernels, runs_avx2},
+      {&kReferenceKernels, [] { return true; }}};
   for (const auto& [kernels, runs] : fastest_first) {
     if (name != "auto" && name != kernels->name) continue;
     if (runs()) return *kernels;

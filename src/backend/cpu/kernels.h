@@ -87,6 +87,7 @@ struct Kernels {
 
 extern const Kernels kReferenceKernels;
 extern const Kernels kAvx2Kernels;
+extern const Kernels kAvx2IntelKernels;  // which "avx2" means on those processors
 extern const Kernels kAvx512Kernels;
 // These take the place of parts of AVX-512's, and soften with its kernel.
 extern const FormatTable kAvx512Bf16Formats;

@@ -195,16 +195,18 @@ struct SimdProducts {
     });
   }
 
+  template <class F>
+  static constexpr FormatKernels kernels_of(F /*format*/) {
+    if constexpr (F::kIsFloat) {
+      return {kBlockColumns * sizeof(float), Formats::template encode_floats<F>, multiply<F>, burst_floats};
+    } else {
+      return {sizeof(ByteBlock), Formats::template encode_for_integers<F>, multiply<F>, burst_bytes};
+    }
+  }
+
   static constexpr Kernels table(const char* name) {
-    const auto kernels_of = []<class F>(F /*format*/) -> FormatKernels {
-      if constexpr (F::kIsFloat) {
-        return {kBlockColumns * sizeof(float), Formats::template encode_floats<F>, multiply<F>, burst_floats};
-      } else {
-        return {sizeof(ByteBlock), Formats::template encode_for_integers<F>, multiply<F>, burst_bytes};
-      }
-    };
     return {name,
-            AllFormats::table(kernels_of),
+            AllFormats::table([](auto format) { return kernels_of(format); }),
             Vectors::dot,
             Vectors::swiglu,
             Vectors::add_scaled,

@@ -163,7 +163,7 @@ class Search {
   }
 
   void try_faster_hardware() {
-    if (now_.plan.disk_expert_bytes > 0 && !options_.ram_experts_ratio) try_ram_for_every_expert();
+    if (now_.plan.disk_expert_bytes > 0 && !options_.ram_experts_ratio) return try_ram_for_every_expert();
     MachineFigures wider = machine_;
     wider.ram_read.value *= 2;
     wider.both_pipes *= 2;
