@@ -14,6 +14,9 @@ constexpr int kTailLane = H2dLink::kLanes - 2;
 constexpr int kTradeLane = H2dLink::kLanes - 3;
 
 constexpr size_t kMostTradesAtOnce = 32;
+// Of one upload into free slots. What a step has missed waits behind it.
+constexpr size_t kRefillBytes = size_t{1} << 30;
+constexpr size_t kMostRefills = 128;
 
 std::vector<std::byte*> cut_slots(std::span<const std::span<std::byte>> memory, size_t slot_bytes, int slots) {
   std::vector<std::byte*> addresses;
@@ -30,16 +33,28 @@ std::vector<std::byte*> cut_slots(std::span<const std::span<std::byte>> memory, 
 ExpertCache::ExpertCache(ExpertStore& store, Backend& gpu, std::span<const std::span<std::byte>> memory, int slots)
     : store_(store),
       gpu_(gpu),
+      order_(store.gpu_order()),
       slot_bytes_(store.largest_expert_bytes()),
       addresses_(cut_slots(memory, slot_bytes_, slots)),
       policy_(store.layer_count() * kMaxExperts, slots) {}
 
+// The most popular first, and else in the store's order.
+void ExpertCache::admit_to_free_slots(size_t most, std::vector<CachePolicy::Admission>& admissions) {
+  std::vector<std::pair<float, int>> ranking;
+  for (int place = 0; place < std::ssize(order_); ++place) {
+    const ExpertId id = order_[place];
+    if (store_.misses(id) && !holds(id)) ranking.emplace_back(-policy_.score(id.number()), place);
+  }
+  const size_t count = std::min({most, ranking.size(), static_cast<size_t>(policy_.free_slots())});
+  std::ranges::partial_sort(ranking, ranking.begin() + static_cast<ptrdiff_t>(count));
+  for (const auto& [score, place] : std::span(ranking).first(count))
+    admissions.push_back(policy_.admit(order_[place].number()));
+}
+
 void ExpertCache::fill() {
   await_copies();
   std::vector<CachePolicy::Admission> admissions;
-  for (const ExpertId id : store_.gpu_order()) {
-    if (policy_.free_slots() > 0 && store_.misses(id)) admissions.push_back(policy_.admit(id.number()));
-  }
+  admit_to_free_slots(SIZE_MAX, admissions);
   start_uploads(std::move(admissions));
   await_copies();
 }
@@ -85,13 +100,20 @@ void ExpertCache::note_tail(ExpertId id, StagedTail tail) {
   if (tail.address != nullptr) tails_.emplace_back(id.number(), tail);
 }
 
+// The few slots that trades free are left to the misses.
+void ExpertCache::admit() {
+  std::vector<CachePolicy::Admission> admissions =
+      policy_.end_step([&](int number) { return store_.misses(ExpertId::of_number(number)); });
+  if (policy_.free_slots() > static_cast<int>(kMostTradesAtOnce))
+    admit_to_free_slots(std::clamp<size_t>(kRefillBytes / slot_bytes_, 1, kMostRefills), admissions);
+  admissions_ += admissions.size();
+  start_uploads(std::move(admissions));
+}
+
 // Trades end last, as this step may still be reading the slots that they free.
 void ExpertCache::end_step() {
   if (!in_flight_.empty() && gpu_.h2d()->has_arrived(kLane)) enter_arrivals();
-  std::vector<CachePolicy::Admission> admissions =
-      policy_.end_step([&](int number) { return in_flight_.empty() && store_.misses(ExpertId::of_number(number)); });
-  admissions_ += admissions.size();
-  start_uploads(std::move(admissions));
+  in_flight_.empty() ? admit() : policy_.end_step_without_admitting();
   tails_.clear();
   const bool is_full = policy_.free_slots() == 0;
   if (!trading_.empty() && gpu_.h2d()->has_arrived(kTradeLane)) finish_trades();
@@ -208,15 +230,14 @@ void ExpertCache::finish_trades() {
 
 // One that has sunk as far as the disk stays there.
 void ExpertCache::undo_trades() {
-  const std::vector<ExpertId> order = store_.gpu_order();
-  for (const ExpertId rising : order) {
+  for (const ExpertId rising : order_) {
     if (policy_.free_slots() == 0 || store_.first_residence(rising) != Residence::kGpu || !store_.misses(rising))
       continue;
-    const auto sinking = std::ranges::find_if(order, [&](ExpertId id) {
+    const auto sinking = std::ranges::find_if(order_, [&](ExpertId id) {
       return id.layer == rising.layer && store_.class_of(id.expert) == store_.class_of(rising.expert) &&
              store_.residence(id) == Residence::kGpu && store_.first_residence(id) != Residence::kGpu;
     });
-    ensure(sinking != order.end(), "another expert has the place that one has left");
+    ensure(sinking != order_.end(), "another expert has the place that one has left");
     start_uploads({policy_.admit(rising.number())});
     await_copies();
     start_trades({{rising, *sinking}});

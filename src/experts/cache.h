@@ -21,7 +21,7 @@ class ExpertCache {
   // It takes the first `slots` that fit in `memory`.
   ExpertCache(ExpertStore& store, Backend& gpu, std::span<const std::span<std::byte>> memory, int slots);
 
-  // These four are for between steps. fill() fills the free slots in the store's order, and waits for that.
+  // These four are for between steps. fill() fills the free slots and waits; decoding does so little by little.
   void fill();
   // Forgets all that it has learnt, and undoes the trades.
   void clear();
@@ -53,6 +53,8 @@ class ExpertCache {
   };
 
   [[nodiscard]] std::vector<int> slots_in(std::span<const std::span<std::byte>> memory) const;
+  void admit();
+  void admit_to_free_slots(size_t most, std::vector<CachePolicy::Admission>& admissions);
   void add_copies(int number, std::byte* slot, std::vector<Copy>& uploads, std::vector<Copy>& from_tails);
   void start_uploads(std::vector<CachePolicy::Admission> admissions);
   void enter_arrivals();
@@ -64,6 +66,7 @@ class ExpertCache {
 
   ExpertStore& store_;
   Backend& gpu_;
+  std::vector<ExpertId> order_;
   size_t slot_bytes_;
   std::vector<std::byte*> addresses_;  // by slot
   CachePolicy policy_;

@@ -70,6 +70,11 @@ std::vector<CachePolicy::Admission> CachePolicy::end_step(const std::function<bo
   return admissions;
 }
 
+void CachePolicy::end_step_without_admitting() {
+  popularity_.end_step();
+  ++step_;
+}
+
 CachePolicy::Admission CachePolicy::admit(int expert) {
   const int slot = free_slots_.back();
   free_slots_.pop_back();

@@ -34,6 +34,8 @@ class CachePolicy {
   void note_pick(int expert, bool teaches = true);
   // Ends a step, and gives slots to some of its misses for which `may_admit` holds.
   std::vector<Admission> end_step(const std::function<bool(int expert)>& may_admit);
+  // The same, but its misses wait for the next step's end.
+  void end_step_without_admitting();
   // Gives a free slot to an expert that has none.
   Admission admit(int expert);
 

@@ -72,8 +72,10 @@ SplitChoice ExpertDispatch::choose(const ExpertStep& step) {
   if (!any_layer_fetches_) lowest.level = highest.level = 0;
   const unsigned size = std::bit_ceil(static_cast<unsigned>(step.tokens));
   if (static_cast<int>(size / 2 + 1) * store_.layer(0).picks > kMaxGuesses) lowest.depth = highest.depth = 0;
-  tuner_ = &tuners_.try_emplace({step.pass, size}, kFirstChoice, lowest, highest).first->second;
-  return tuner_->choice();
+  SplitTuner& tuner = tuners_.try_emplace({step.pass, size}, kFirstChoice, lowest, highest).first->second;
+  if (!tuner.takes_part(step.tokens)) return tuner.current();
+  tuner_ = &tuner;
+  return tuner.choice();
 }
 
 void ExpertDispatch::begin_step(const ExpertStep& step, SplitChoice choice, int first_layer) {

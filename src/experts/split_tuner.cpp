@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "base/clock.h"
 
@@ -47,6 +48,16 @@ void SplitTuner::start_trial() {
   challenger_ = neighbour(direction_);
   trial_step_ = 0;
   for (auto& observations : of_arm_) observations.clear();
+}
+
+bool SplitTuner::takes_part(int rows) {
+  constexpr int kMostVotes = 16;
+  if (rows != usual_rows_ && votes_ > 0) {
+    --votes_;
+    return false;
+  }
+  votes_ = std::exchange(usual_rows_, rows) == rows ? std::min(votes_ + 1, kMostVotes) : kMostVotes / 2;
+  return true;
 }
 
 void SplitTuner::record(double seconds, double missed_bytes) {

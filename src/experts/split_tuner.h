@@ -30,6 +30,10 @@ class SplitTuner {
 
   // For the next step.
   [[nodiscard]] SplitChoice choice() const { return resting_ == 0 && trial_step_ % 2 == 0 ? challenger_ : current_; }
+  [[nodiscard]] SplitChoice current() const { return current_; }
+  // Whether a step of this many rows is to take choice() and be recorded. Only the usual number is, as others would
+  // blur the times, and each would need graphs of its own.
+  bool takes_part(int rows);
   void record(double seconds, double missed_bytes);
 
  private:
@@ -52,6 +56,8 @@ class SplitTuner {
   SplitChoice highest_;
   SplitChoice current_;
   SplitChoice challenger_;
+  int usual_rows_ = 0;
+  int votes_ = 0;  // for that number, less those against
   int direction_ = 0;
   int losses_ = 0;   // in a row
   int resting_ = 0;  // steps until the next trial

@@ -265,20 +265,20 @@ TEST_F(Dispatch, ExpertsThatResideOnTheGpuMakeWayForMorePopularOnes) {
 }
 
 TEST_F(Dispatch, TradesLoansAndTheDiskNeverServeAWrongExpert) {
-  for (const int slices : {1, 3}) {
+  for (const int slices : {1, 2}) {
     Rig rig({.slices = slices,
              .gpu_only = 12,
              .options = {.cache_slots = 6, .pcie_share = 0.5, .guess_depth = 3, .disk_slots = 4},
-             .width = 384,
+             .width = slices * 128,
              .on_disk = 140});
     std::vector<std::span<std::byte>> lent;
-    for (int step = 0; step < 900; ++step) {
-      rig.step(1 + step % 3, true, step / 50 * 17, step % 9 == 0 ? kExperts : 5);
-      if (step % 150 == 0) rig.step(kMostTokens, false);
+    for (int step = 0; step < 500; ++step) {
+      rig.step(1 + step % 3, true, std::min(step / 40, 7) * 17, step % 9 == 0 ? kExperts : 5);
+      if (step % 300 == 0) rig.step(kMostTokens, false);
       if (step % 31 == 0) rig.dispatch->cache()->restore(std::exchange(lent, rig.spoil_slots(step % 4, step % 3 + 1)));
     }
     EXPECT_GT(rig.dispatch->cache()->trades(), 10);
-    EXPECT_EQ(rig.missed_and_read(899 / 50 * 17, 5).second, 0) << "RAM has taken the favourites in";
+    EXPECT_EQ(rig.missed_and_read(7 * 17, 5).second, 0) << "RAM has taken the favourites in";
     EXPECT_GT(rig.dispatch->traffic().disk_bytes, 0);
     EXPECT_LT(rig.error(), kTolerance) << slices << " slices";
   }

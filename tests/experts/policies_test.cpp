@@ -114,6 +114,14 @@ TEST(SplitTuner, GuessesAsMuchAsPaysDownToNothing) {
   EXPECT_NEAR(settle(tuner, {50e9, 50e9, {1, 0.93, 0.87, 0.8, 0.9}}).second, 3, 0.2);
 }
 
+TEST(SplitTuner, TriesOnlyTheUsualNumberOfRows) {
+  SplitTuner tuner({2, 2}, {}, {8, 4});
+  for (int step = 0; step < 100; ++step) EXPECT_EQ(tuner.takes_part(step % 3 == 2 ? 3 : 4), step % 3 != 2);
+  for (int step = 0; step < 16; ++step) tuner.takes_part(3);
+  EXPECT_TRUE(tuner.takes_part(3));
+  EXPECT_FALSE(tuner.takes_part(4));
+}
+
 TEST(BalancePipes, StreamsTheBusiestExpertsUntilBothPipesEndTogether) {
   const std::vector<int> even(12, 16);  // each costs the CPU two reads
   EXPECT_EQ(balance_pipes(even, 0, {.link = 2, .cpu = 1}), 6);

@@ -22,7 +22,7 @@ namespace {
 using cuda::check;
 using cuda::Owned;
 
-constexpr size_t kMaxRecordings = 64;
+constexpr size_t kMaxRecordings = 128;
 
 // A short step as a CUDA graph, with the CPU's part of each layer, which the host repeats in order at every replay.
 struct Recording {

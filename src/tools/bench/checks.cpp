@@ -49,8 +49,9 @@ std::optional<double> check_cpu_experts(Instance& instance) {
 }
 
 double check_decode_against_prefill(std::span<const float> decoded, std::span<const float> prefilled) {
-  // Unrelated results differ by about 1. Rounding differs by far less, though it flips some routing in a deep model.
-  constexpr double kTolerance = 0.25;
+  // Unrelated results differ by about 1. Rounding differs by about 0.01, but by up to 0.3 where it flips the routing
+  // of a deep model with random weights.
+  constexpr double kTolerance = 0.5;
   std::vector<double> differences(decoded.size());
   std::ranges::transform(decoded, prefilled, differences.begin(), [](float a, float b) { return std::abs(a - b); });
   const double difference = median(differences);

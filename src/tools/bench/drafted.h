@@ -8,6 +8,12 @@ struct DraftedRun {
   double tokens_per_second = 0;
   double tokens_per_round = 0;
   double drafts_per_round = 0;
+  // The rest are for one round. Its time is the model's pass, the recording of graphs for that, and drafting.
+  double model_seconds;
+  double recording_seconds;
+  double drafting_seconds;
+  double cpu_seconds;  // of those, on missed experts
+  double missed_bytes;
 };
 
 // Decodes the sequences together through the scheduler, as a server would. Each is a prompt and then its output, of

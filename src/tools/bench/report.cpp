@@ -119,9 +119,11 @@ void print_json(Instance& instance, const BenchReport& report) {
                     {"cpu_expert_seconds", usage.traffic.cpu_seconds},
                     {"cpu_expert_bytes_per_s", figures.cpu_rate}});
     if (!drafted) continue;
-    rows.back()["with_drafts"] = {{"tokens_per_s", drafted->tokens_per_second},
-                                  {"drafts_per_round", drafted->drafts_per_round},
-                                  {"tokens_per_round", drafted->tokens_per_round}};
+    rows.back()["with_drafts"] = {
+        {"tokens_per_s", drafted->tokens_per_second},       {"drafts_per_round", drafted->drafts_per_round},
+        {"tokens_per_round", drafted->tokens_per_round},    {"model_ms", 1e3 * drafted->model_seconds},
+        {"recording_ms", 1e3 * drafted->recording_seconds}, {"drafting_ms", 1e3 * drafted->drafting_seconds},
+        {"cpu_expert_ms", 1e3 * drafted->cpu_seconds},      {"missed_mb", drafted->missed_bytes / 1e6}};
   }
   const Json json{{"version", kJsonVersion},
                   {"architecture", instance.info().architecture},

@@ -14,22 +14,22 @@ constexpr int kKeyQuads = kDeltaHeadDim / 4;
 constexpr int kLeastChunkedRows = 32;
 constexpr int kLaneQuads = kKeyQuads / kDeltaLanes;
 
-// A head's state is [values, keys], and its values are independent. Grid x runs over rows from `first_row` on, and only
-// a sequence's first row has work: it takes all the sequence's rows. Grid y runs over heads, and z over runs of
-// values. A thread holds every eighth quad of one value's keys.
+// A head's state is [values, keys], and its values are independent. Grid x runs over runs of values, and y over heads.
+// Grid z runs over rows from `first_row` on, and only a sequence's first row has work: it takes all the sequence's
+// rows. A thread holds every eighth quad of one value's keys.
 __global__ void __launch_bounds__(kDeltaThreads) delta_rule_kernel(Step step, int first_row, DeltaRule rule, Rows out) {
   __shared__ float4 queries[kStagedTokens][kKeyQuads];
   __shared__ float4 keys[kStagedTokens][kKeyQuads];
   __shared__ float values[kStagedTokens][kDeltaValues];
   __shared__ __align__(16) float decays[kStagedTokens][kDeltaHeadDim];
   __shared__ float betas[kStagedTokens];
-  const int first = first_row + blockIdx.x;
+  const int first = first_row + blockIdx.z;
   const StepToken token = step.tokens[first];
   if (token.rows_before > 0) return await_earlier_kernels();
   const int end = first + token.rows_after + 1;
   const int head = blockIdx.y;
   const int key_column = rule.heads[head].key_head * kDeltaHeadDim;
-  const int first_column = head * kDeltaHeadDim + blockIdx.z * kDeltaValues;
+  const int first_column = head * kDeltaHeadDim + blockIdx.x * kDeltaValues;
   const int value = threadIdx.x / kDeltaLanes;
   const int lane = threadIdx.x % kDeltaLanes;
 
@@ -46,21 +46,22 @@ __global__ void __launch_bounds__(kDeltaThreads) delta_rule_kernel(Step step, in
     for (int quad = 0; quad < kLaneQuads; ++quad)
       state[quad] = __ldcg(own_quads(rule.state.of_slot(token.slot)) + quad * kDeltaLanes);
   }
-  await_earlier_kernels();
 
   SnapshotTarget snapshot = step.snapshot_from(first);
   const int first_tentative = end - token.tentative;
-  const int first_value = blockIdx.z * kDeltaValues;
-  // Rows before the first stand for the unsettled ones of the step before, whose inputs are in the log.
+  const int first_value = blockIdx.x * kDeltaValues;
+  // Rows before the first stand for the unsettled ones of the step before, whose inputs are in the log. They need
+  // not wait for the kernel before.
   const auto logged = [&](int row) -> DeltaInputs& { return rule.logged(token, token.position + row - first, head); };
-  for (int start = first - token.unsettled; start < end; start += kStagedTokens) {
-    const int count = min(kStagedTokens, end - start);
+  for (int start = first - token.unsettled, count = 0; start < end; start += count) {
+    const bool is_logged = start < first;
+    count = min(kStagedTokens, (is_logged ? first : end) - start);
+    if (start == first) await_earlier_kernels();
     __syncthreads();
     // A warp stages a row, and all its loads start before its first store.
     static_assert(kKeyQuads == kWarp && kDeltaValues == kWarp && kStagedTokens * kWarp == kDeltaThreads);
     if (const int staged = warp_index(), row = start + staged, quad = lane_index(); staged < count) {
-      const bool is_logged = row < first;
-      const float4 query = quad_at(rule.queries.row(max(row, first)) + key_column, 4 * quad);
+      const float4 query = is_logged ? float4{} : quad_at(rule.queries.row(row) + key_column, 4 * quad);
       const float4 key = quad_at(is_logged ? logged(row).key : rule.keys.row(row) + key_column, 4 * quad);
       const float own = is_logged ? logged(row).value[first_value + quad] : rule.values.row(row)[first_column + quad];
       const float beta = is_logged ? logged(row).beta : rule.beta(row, head);
@@ -73,7 +74,7 @@ __global__ void __launch_bounds__(kDeltaThreads) delta_rule_kernel(Step step, in
       quad_at(decays[staged], 4 * quad) = decay;
       if (quad == 0) betas[staged] = beta;
       if (row >= first_tentative) logged(row).value[first_value + quad] = own;
-      if (row >= first_tentative && blockIdx.z == 0) {
+      if (row >= first_tentative && blockIdx.x == 0) {
         quad_at(logged(row).key, 4 * quad) = key;
         quad_at(logged(row).decays, 4 * quad) = decay;
         if (quad == 0) logged(row).beta = beta;
@@ -92,14 +93,14 @@ __global__ void __launch_bounds__(kDeltaThreads) delta_rule_kernel(Step step, in
         recalled += dot(state[quad], key[quad]);
       }
       const float delta = betas[staged] * (values[staged][value] - warp_reduce<kDeltaLanes>(recalled, Sum{}));
+#pragma unroll
+      for (int quad = 0; quad < kLaneQuads; ++quad) state[quad] = add_times(state[quad], delta, key[quad]);
+      if (is_logged) continue;
       float sum = 0;
 #pragma unroll
-      for (int quad = 0; quad < kLaneQuads; ++quad) {
-        state[quad] = add_times(state[quad], delta, key[quad]);
-        sum += dot(state[quad], queries[staged][quad * kDeltaLanes + lane]);
-      }
+      for (int quad = 0; quad < kLaneQuads; ++quad) sum += dot(state[quad], queries[staged][quad * kDeltaLanes + lane]);
       sum = warp_reduce<kDeltaLanes>(sum, Sum{});
-      if (lane == 0 && start + staged >= first) out.row(start + staged)[first_column + value] = rule.scale * sum;
+      if (lane == 0) out.row(start + staged)[first_column + value] = rule.scale * sum;
       if (start + staged != snapshot.row) continue;
       save(rule.state.in_snapshot(snapshot));
       snapshot = step.snapshot_from(snapshot.row + 1);
@@ -118,7 +119,7 @@ void delta_rule(Queue queue, const Step& step, const DeltaRule& rule, Rows out) 
       [&](const Step& part, int first_row) { chunked_delta_rule(queue, step, first_row, part.segments[0], rule, out); },
       [&](const Step& part, int first_row) {
         launch("the delta rule", delta_rule_kernel, queue,
-               dim3(part.count, rule.value_heads(), kDeltaHeadDim / kDeltaValues), kDeltaThreads, 0, step, first_row,
+               dim3(kDeltaHeadDim / kDeltaValues, rule.value_heads(), part.count), kDeltaThreads, 0, step, first_row,
                rule, out);
       });
 }

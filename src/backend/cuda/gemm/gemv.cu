@@ -227,10 +227,10 @@ void start(const Queue& queue, const Product& product, const Input& input, const
   const int matrices = out.kind == GemmOutput::kSwiglu ? 2 : 1;
   const int panels = product.blocks(1) * product.tiles() * product.experts.slices * matrices;
   const int chunks = ceil_div(product.matrix.columns, kChunkColumns);
-  // With enough warps to fill the GPU. With many panels, two to each keep the last wave short.
+  // With enough warps to fill the GPU. In a few waves of panels, two to each keep the last wave short.
   const int resident = queue.multiprocessors * resident_warps;
   const int most_splits = lesser(chunks, (panels <= queue.multiprocessors ? kMostWarps : kMostWarps / 2) / matrices);
-  int shift = panels > resident && chunks >= 16 ? 1 : 0;
+  int shift = panels > resident && panels <= 8 * resident && chunks >= 16 ? 1 : 0;
   while (2 << shift <= most_splits && panels << (shift + 1) <= resident) ++shift;
   const int warps = greater(matrices << shift, panels > resident ? 4 : 8);
   const WarpLayout layout{shift, warps / matrices >> shift};
