@@ -166,7 +166,7 @@ def disk_tier(runs: Runs) -> None:
         return
     on_cpu = r"blk\.([0-9]\.ffn_.*|10\.ffn_(gate|up))_exps=CPU"  # 32 of 36 matrices
     command = [runs.options.peer, "-m", model, "-o", "json", "-t", runs.options.threads, "-fa", 1, "-fmoe", 1]
-    command += ["-ngl", 99, "-ot", on_cpu, "-p", 0, "-n", 24, "-r", runs.options.repeats + 1]
+    command += ["-ngl", 99, "-ot", on_cpu, "-p", 0, "-n", 48, "-r", runs.options.repeats + 1]
     drop_from_page_cache(model)
     with ram_held_to(max(report["peak_ram_bytes"], report["planned_ram_bytes"])):
         output = output_of(command, os.environ | {"GGML_CUDA_NO_PINNED": "1"})
