@@ -38,6 +38,20 @@ def drafts_dspark(runs: Runs) -> None:
     compare(runs, "DeepSeek-V4-Flash-0731, DSpark, as many on the GPU as fit", config, V4_DSPARK, "--device", "cuda")
 
 
+def agent(runs: Runs, name: str, *flags: object) -> None:
+    config = read_config(DATA / "deepseek-v4-flash-0731" / "config.json")
+    report = runs.other_model(name, config, "--device", "cuda", "--routing", runs.options.trace, *flags)
+    runs.recorder.record("agent", name, report, report["agent"], None, "trace")
+
+
+def agent_plain(runs: Runs) -> None:
+    agent(runs, "Without drafts", "--agent-turns", 20)
+
+
+def agent_dspark(runs: Runs) -> None:
+    agent(runs, "With DSpark", "--agent-turns", 20, "--acceptance-lengths", *V4_DSPARK)
+
+
 def drafts_qwen35(runs: Runs) -> None:
     config = read_config(DATA / "qwen3.5" / "config.35b-a3b.json") | {"quantization_config": NVFP4}
     compare(runs, "Qwen3.5-35B, NVFP4, all on the GPU", config, QWEN35_MTP, *ALL_ON_GPU)
@@ -62,4 +76,6 @@ ROWS: list[Callable[[Runs], None]] = [
     drafts_none_on_gpu,
     drafts_rejected,
     drafts_many_sequences,
+    agent_plain,
+    agent_dspark,
 ]

@@ -96,6 +96,20 @@ TABLES = {
         Column("The prompt takes, times as long", "figures.prompt_slowdown", HUNDREDTHS),
         Column("A newcomer's first token, s", "figures.newcomer_seconds", HUNDREDTHS),
     ],
+    "small_gpu": [
+        SPEED,
+        Column("With a context of 4,096", "figures.short_context_tokens_per_s", speed),
+        Column("Cache left at 262,144 tokens", "figures.cache_when_long", PERCENT),
+        Column("GPU memory grew by, GB", "figures.grown_gb", HUNDREDTHS),
+        Column("Cache afterwards", "figures.cache_later", PERCENT),
+        Column("Tokens/s afterwards", "figures.later_tokens_per_s", speed),
+    ],
+    "restart": [
+        Column("Prefill, s", "figures.prefill_seconds", HUNDREDTHS),
+        Column("From disk, s", "figures.resume_seconds", HUNDREDTHS),
+        Column("Times as soon", "figures.times_sooner", TENTHS),
+        Column("Scores differ by", "figures.score_difference", "{:.3f}".format),
+    ],
     "whole_model": [
         LAYERS,
         Column("Routing", "routing"),

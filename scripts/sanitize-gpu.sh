@@ -15,7 +15,7 @@ for tool in memcheck racecheck synccheck; do
   $sanitizer --tool $tool "$build/backend_test" --gtest_brief=1 --gtest_filter='*/cuda:HandOff.AReplayed*' &
   jobs+=($!)
 done
-$sanitizer "$build/experts_test" --gtest_brief=1 --gtest_filter='Dispatch.EverySplit*:Dispatch.LargeBatches*:Dispatch.Guesses*:Dispatch.Rows*' &
+$sanitizer "$build/experts_test" --gtest_brief=1 --gtest_filter='Dispatch.EverySplit*:Dispatch.LargeBatches*:Dispatch.Guesses*:Dispatch.Rows*:Dispatch.Trades*' &
 jobs+=($!)
 for tests in 'crowd and gpu120' 'all-heads and gpu' 'return_from_ram and gpu40' \
   'test_variant and gpu5 and (v32-gguf or v32-fp8 or v3-amxint8)' 'two_slices and gpu5 and minimax-gguf' 'one_rank and host and minimax'; do

@@ -1,5 +1,6 @@
 #include "cli/tool_flags.h"
 
+#include <algorithm>
 #include <cmath>
 
 namespace tandem {
@@ -16,10 +17,6 @@ ComputeCapability read_capability(Value value) {
   const int tenths = static_cast<int>(std::lround(10 * value.number(8, 99)));
   return {tenths / 10, tenths % 10};
 }
-
-}  // namespace
-
-namespace {
 
 // From the mean tokens of rounds of each depth, as they are published, to each draft's chance after right ones.
 std::vector<double> read_acceptance(const FlagValue& value) {
@@ -38,27 +35,36 @@ std::vector<double> read_acceptance(const FlagValue& value) {
 }  // namespace
 
 FlagGroup bench_flags(BenchOptions& options) {
-  return {"Benchmark",
-          {
-              {"--prompt-tokens TOKENS...", "Lengths of the timed prefills (default 512)",
-               [&](Value v) { options.prompt_tokens = v.sizes(); }},
-              {"--decode-tokens N", "Decode steps to time after each (default 128); 0 for none",
-               [&](Value v) { options.decode_tokens = v.integer(0); }},
-              {"--batch-sizes N...", "Sequences that decode together (default 1)",
-               [&](Value v) { options.batch_sizes = v.integers(1); }},
-              {"--routing ROUTING", "uniform (default), or a trace file for decoding to follow",
-               [&](Value v) { options.trace = v.text() == "uniform" ? std::nullopt : std::optional(v.path()); }},
-              {"--right-guesses SHARE", "Under a trace, the share of guessed picks that are right (default 0.75)",
-               [&](Value v) { options.right_guess_share = v.number(0, 1); }},
-              {"--acceptance-lengths TOKENS...",
-               "Also decodes with drafts from the model's head. A round of 1, 2 and more drafts is made to give these "
-               "mean numbers of tokens",
-               [&](Value v) { options.acceptance = read_acceptance(v); }},
-              {"--table-file FILE", "Each row of an n-gram table waits for an uncached read from this large file",
-               [&](Value v) { options.table_file = v.path(); }},
-              {"--json", "Print the results as JSON", [&](Value) { options.json = true; }},
-              {"--repeats N", "How often to time both (default 3)", [&](Value v) { options.repeats = v.integer(1); }},
-          }};
+  return {
+      "Benchmark",
+      {
+          {"--prompt-tokens TOKENS...", "Lengths of the timed prefills (default 512)",
+           [&](Value v) { options.prompt_tokens = v.sizes(); }},
+          {"--decode-tokens N", "Decode steps to time after each (default 128); 0 for none",
+           [&](Value v) { options.decode_tokens = v.integer(0); }},
+          {"--batch-sizes N...", "Sequences that decode together (default 1)",
+           [&](Value v) { options.batch_sizes = v.integers(1); }},
+          {"--routing ROUTING", "uniform (default), or a trace file for decoding to follow",
+           [&](Value v) { options.trace = v.text() == "uniform" ? std::nullopt : std::optional(v.path()); }},
+          {"--right-guesses SHARE", "Under a trace, the share of guessed picks that are right (default 0.75)",
+           [&](Value v) { options.right_guess_share = v.number(0, 1); }},
+          {"--acceptance-lengths TOKENS...",
+           "Also decodes with drafts from the model's head. A round of 1, 2 and more drafts is made to give these "
+           "mean numbers of tokens",
+           [&](Value v) { options.acceptance = read_acceptance(v); }},
+          {"--agent-turns N", "Times an agent's conversation of so many turns instead, through the prefix cache",
+           [&](Value v) { options.agent_turns = v.integer(1, 10'000); }},
+          {"--agent-tokens TOKENS...", "Its first prompt, and what a turn adds and generates (default 20000 2000 400)",
+           [&](Value v) {
+             options.agent_tokens = v.sizes();
+             if (options.agent_tokens.size() != 3 || std::ranges::min(options.agent_tokens) < 2)
+               v.refuse("three counts of 2 or more");
+           }},
+          {"--table-file FILE", "Each row of an n-gram table waits for an uncached read from this large file",
+           [&](Value v) { options.table_file = v.path(); }},
+          {"--json", "Print the results as JSON", [&](Value) { options.json = true; }},
+          {"--repeats N", "How often to time both (default 3)", [&](Value v) { options.repeats = v.integer(1); }},
+      }};
 }
 
 FlagGroup plan_flags(PlanOptions& options) {

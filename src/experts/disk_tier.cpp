@@ -11,13 +11,9 @@ constexpr float kLeadInPicks = 0.5F;
 
 }  // namespace
 
-DiskTier::DiskTier(ExpertStore& store, Backend& device, ThreadPool& pool, int slots, const ExpertCache* cache,
+DiskTier::DiskTier(ExpertStore& store, ThreadPool& pool, Buffer memory, int slots, const ExpertCache* cache,
                    const Popularity* popularity)
-    : store_(store),
-      pool_(pool),
-      cache_(cache),
-      popularity_(popularity),
-      reader_(store, device.allocate_mapped(slots * store.largest_expert_bytes()), slots) {}
+    : store_(store), pool_(pool), cache_(cache), popularity_(popularity), reader_(store, std::move(memory), slots) {}
 
 std::vector<ExpertId> DiskTier::likely_in(int layer) const {
   std::vector<ExpertId> likely;

@@ -9,8 +9,8 @@ namespace tandem {
 // needed by a prompt. RAM is then a second cache: one that decoding has read takes the place of a less popular one.
 class DiskTier {
  public:
-  // It borrows all that it is given. `cache` may be null. Without `popularity`, RAM keeps what it has.
-  DiskTier(ExpertStore& store, Backend& device, ThreadPool& pool, int slots, const ExpertCache* cache,
+  // `memory` and `slots` are as for DiskReader. `cache` may be null. Without `popularity`, RAM keeps what it has.
+  DiskTier(ExpertStore& store, ThreadPool& pool, Buffer memory, int slots, const ExpertCache* cache,
            const Popularity* popularity);
 
   // Before a step's first layer.

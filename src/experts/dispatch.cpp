@@ -30,9 +30,10 @@ ExpertDispatch::ExpertDispatch(ExpertStore& store, Backend& device, Backend& cpu
       popularity_(store.layer_count() * kMaxExperts, kPopularityHalfLifeSteps) {
   for (int layer = 0; layer < store.layer_count(); ++layer)
     pick_totals_.emplace_back(store.layer(layer).experts.size());
-  bool any_in_ram = false;
-  for (int layer = 0; layer < store.layer_count(); ++layer) any_in_ram = any_in_ram || store.any_off_gpu(layer);
-  if (device.h2d() == nullptr || !any_in_ram) return;
+  if (options.disk_slots > 0) disk_memory_ = device.allocate_mapped(options.disk_slots * store.largest_expert_bytes());
+  bool any_off_gpu = false;
+  for (int layer = 0; layer < store.layer_count(); ++layer) any_off_gpu = any_off_gpu || store.any_off_gpu(layer);
+  if (device.h2d() == nullptr || !any_off_gpu) return;
   const size_t bytes = staging_bytes(store.largest_expert_bytes());
   staging_ = device.allocate(bytes);
   split_.emplace(store, device, std::span(staging_.get(), bytes));
@@ -53,7 +54,8 @@ size_t ExpertDispatch::pin_experts(ThreadPool& pool) {
 void ExpertDispatch::prepare(ThreadPool& pool) {
   is_prepared_ = true;
   if (options_.disk_slots > 0)
-    disk_.emplace(store_, device_, pool, options_.disk_slots, cache(), options_.deterministic ? nullptr : &popularity_);
+    disk_.emplace(store_, pool, std::move(disk_memory_), options_.disk_slots, cache(),
+                  options_.deterministic ? nullptr : &popularity_);
   if (!split_) return;
   if (unpinned_bytes_ > 0) device_.h2d()->enable_staging();
   if (cache_) cache_->fill();

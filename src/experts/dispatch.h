@@ -126,6 +126,7 @@ class ExpertDispatch {
   std::optional<TailSplit> split_;
   std::optional<PrefillUploader> uploader_;
   Popularity popularity_;
+  Buffer disk_memory_;            // taken before the experts pin all that the system allows
   std::optional<DiskTier> disk_;  // once the experts are loaded
   bool is_prepared_ = false;
   size_t unpinned_bytes_ = 0;

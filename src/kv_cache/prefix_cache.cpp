@@ -208,12 +208,12 @@ void PrefixCache::trim(int own_pages, int usual_pages, std::vector<StateMove>& m
   const auto is_older = [&](const Queue& queue, int trims) {
     return !queue.empty() && queue.front()->last_used + trims < trims_;
   };
-  while (!idle_.empty()) {
+  const auto is_borrowed = [&](const Node* node) { return node->page >= own_pages; };
+  for (auto borrowed = std::ranges::count_if(idle_, is_borrowed); !idle_.empty(); evict_oldest(moves)) {
     const int held = pages_ - static_cast<int>(free_pages_.size());
     const bool costs_nothing = !free_ram_pages_.empty() || is_older(in_ram_.empty() ? idle_ : in_ram_, kTrimsToGoStale);
-    const bool any_is_borrowed = held > own_pages || (!free_pages_.empty() && *free_pages_.begin() < held);
-    if (held <= most_held && !(any_is_borrowed && costs_nothing && is_older(idle_, kTrimsToRest))) return;
-    evict_oldest(moves);
+    if (held <= most_held && !(borrowed > 0 && costs_nothing && is_older(idle_, kTrimsToRest))) return;
+    borrowed -= is_borrowed(idle_.front()) ? 1 : 0;
   }
 }
 

@@ -52,6 +52,15 @@ TEST_F(Trim, WhatRamCannotTakeIsForgottenOnlyOnceItIsStale) {
   EXPECT_EQ(reusable_pages(1, 60), kOwnPages + 20);
 }
 
+TEST_F(Trim, PagesThatCostNothingStayEvenBesideFreeOnes) {
+  start(100);
+  PrefixCache::Lease earlier("");
+  ASSERT_TRUE(cache->acquire(earlier, {}, 1, 0, moves));
+  converse(1, kOwnPages - 1);
+  cache->release(earlier);
+  EXPECT_EQ(held_after(100), kOwnPages - 1);
+}
+
 TEST_F(Trim, ManyShortPromptsDoNotFillThePool) {
   start(0);
   for (int id = 0; id < 30; ++id) converse(id, 2);

@@ -46,6 +46,18 @@ def test_a_bad_trace_is_refused(subjects, tmp_path, text, complaint):
     assert complaint in result.stderr.splitlines()[-1]
 
 
+@pytest.mark.parametrize("drafts", [(), ("--acceptance-lengths", 1.9, 2.7, "--speculative-always")])
+def test_an_agents_turns_resume_from_the_prefix_cache(subjects, tmp_path, drafts):
+    (tmp_path / "six.jsonl").write_text(SAME_SIX * 8)
+    flags = ("--agent-turns", 2, "--agent-tokens", 300, 200, 30, "--prompt-tokens", 8, "--json", *drafts)
+    result = bench(subjects, "--device", "cpu", "--routing", tmp_path / "six.jsonl", *flags)
+    assert result.returncode == 0, result.stderr
+    run = json.loads(result.stdout)["agent"]
+    # The prompts have 300, 500 and 730 tokens, and this model resumes at multiples of 256.
+    assert run["computed_prompt_tokens"] == 300 + (500 - 256) + (730 - 512)
+    assert run["seconds"] > run["first_prompt_seconds"] + run["first_token_seconds"] + 2 * 29 / run["tokens_per_s"]
+
+
 @pytest.mark.gpu
 def test_the_cache_learns_a_trace_that_repeats(subjects, tmp_path):
     (tmp_path / "six.jsonl").write_text(SAME_SIX * 100)

@@ -91,6 +91,7 @@ def test_a_launch_line_is_planned_before_its_files_are_there(name, line, publish
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_too_little_ram_gives_a_smaller_plan_or_numbers_and_a_way_out(wide, device):
     flags = [*SERVER, "--gpu-memory", 8, "--device", device, "--disable-radix-cache", "--context-length", 4096]
+    flags += ["--load-format", "dummy"]  # which has no files to leave experts in
     roomy = plan(wide, *flags)
     budget = roomy["ram_bytes"]
     while (report := plan(wide, *flags, "--ram", (budget := 0.9 * budget) / GIB))["fits"]:
@@ -103,10 +104,26 @@ def test_too_little_ram_gives_a_smaller_plan_or_numbers_and_a_way_out(wide, devi
     assert not plan(wide, *flags, "--ram", enough - 1)["fits"]
 
 
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_what_stays_on_disk_has_a_cost_and_a_way_out(wide, device):
+    flags = [*SERVER, "--gpu-memory", 6, "--device", device, "--ram", 4]
+    fast, slow = plan(wide, *flags), plan(wide, *flags, "--disk-bandwidth", 0.3)
+    assert fast["machine"]["disk_bytes_per_s"] == {"value": 3e9, "source": "assumed"}
+    assert fast["fits"] and fast["ram_bytes"] <= 4 * GIB
+    assert fast["disk_expert_bytes"] >= fast["expert_bytes"] - 10 * GIB
+    per_token = slow["disk_expert_bytes"] * FLASH_CONFIG["num_experts_per_tok"] / 256
+    assert 0.6 * 0.3e9 < slow["uniform_decode_tokens_per_s"] * per_token < 0.3e9
+    assert "fits, with some experts left on disk" in run("plan", "--model", wide, *flags).stdout
+
+    enough = int(re.match(r"Have (\d+) GiB of RAM", change_of(fast, "hardware")["action"])[1])
+    assert plan(wide, *flags, "--ram", enough)["disk_expert_bytes"] == 0
+    assert plan(wide, *flags, "--ram", enough - 1)["disk_expert_bytes"] > 0
+
+
 @pytest.mark.parametrize("gpu", [1.5, 4])
 def test_every_remedy_leaves_an_agent_its_context(wide, gpu):
     longer = ("--json-model-override-args", '{"max_position_embeddings": 1048576}')
-    report = plan(wide, *SERVER, *longer, "--gpu-memory", gpu, "--ram", 4)
+    report = plan(wide, *SERVER, *longer, "--gpu-memory", gpu, "--ram", 4, "--load-format", "dummy")
     assert not report["fits"]
     assert ("on each GPU and" in change_of(report, "hardware")["action"]) == (gpu == 1.5)
     assert min(change["then"]["context_length"] for change in report["changes"]) >= 65536
@@ -149,7 +166,7 @@ def test_what_serve_would_refuse_in_the_files_is_an_error(subjects, tmp_path):
 
 def test_a_draft_head_is_planned_where_it_pays_or_is_asked_for(subjects):
     folder = subjects("v4").folder
-    offloading = (*SERVER, "--kt-gpu-experts-ratio", 0.5)
+    offloading = (*SERVER, "--kt-gpu-experts-ratio", 0.25)
     whole, without = plan(folder, *SERVER), plan(folder, *SERVER, "--speculative-algorithm", "NGRAM")
     assert (whole["draft_head"], without["draft_head"]) == (True, False)
     assert whole["gpu_experts"] == without["gpu_experts"] + 256

@@ -96,7 +96,8 @@ void Drafter::follow(std::span<const SteppedRows> stepped, bool only_streams) {
     if (room <= 0) continue;
     const int depth =
         head_ && only_streams ? std::min(room, head_->depth_for(sequence, static_cast<int>(chains.size()))) : 0;
-    const int match = sequence.draft_record.lookup.match_length();
+    // A replayed trace repeats, which no real text would.
+    const int match = sequence.replay() != nullptr ? 0 : sequence.draft_record.lookup.match_length();
     if (match > 0 && (depth == 0 || chance_of(sequence, lookup_kind(match)) > chance_of(sequence, head_kind(0))))
       draft_by_lookup(sequence, room, budget);
     if (depth == 0 || !sequence.drafts.empty()) continue;

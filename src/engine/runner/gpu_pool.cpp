@@ -37,12 +37,12 @@ int GpuPool::spare_slots(const ModelParts& parts, int step_tokens) {
   return static_cast<int>(slots);
 }
 
-GpuPool::GpuPool(Backend& backend, const ModelParts& parts, const MemoryPlan& plan, ExpertCache* cache)
+GpuPool::GpuPool(Backend& backend, const ModelParts& parts, const MemoryPlan& plan, int step_tokens, ExpertCache* cache)
     : backend_(backend),
       parts_(parts),
       cache_(cache),
       own_pages_(plan.own_pages()),
-      lends_activations_(plan.spare_slots > 0),
+      lent_rows_(plan.spare_slots > 0 ? step_tokens : 0),
       is_claimed_(plan.pages) {}
 
 Rows GpuPool::page(int index) const {
@@ -70,9 +70,10 @@ void GpuPool::claim(const Batch& batch) {
     for (int page = segment.position / kPageTokens; page < end; ++page) pages.push_back(segment.pages[page]);
   }
   claim_pages(batch.moves, pages);
-  if (!lends_activations_ || batch.kind != PassKind::kModel) return;
+  if (lent_rows_ == 0 || batch.kind != PassKind::kModel) return;
   if (rows <= kSharedStepTokens && !batch.long_step_follows) release_activations();
   if (rows <= claimed_rows_) return;
+  rows = std::min(round_up(rows, kSharedStepTokens), lent_rows_);  // to the end of any kernel's last tile
   const std::vector<Rows> more = parts_.workspace.rows(std::exchange(claimed_rows_, rows), rows);
   withdraw(more);
   claimed_activations_.insert(claimed_activations_.end(), more.begin(), more.end());

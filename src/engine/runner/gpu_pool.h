@@ -20,7 +20,7 @@ class GpuPool {
   static int spare_slots(const ModelParts& parts, int step_tokens);
 
   // `cache` is null if there is none.
-  GpuPool(Backend& backend, const ModelParts& parts, const MemoryPlan& plan, ExpertCache* cache);
+  GpuPool(Backend& backend, const ModelParts& parts, const MemoryPlan& plan, int step_tokens, ExpertCache* cache);
 
   // Takes what the batch will write, and gives the activations back if it is short and no long step follows.
   void claim(const Batch& batch);
@@ -38,7 +38,7 @@ class GpuPool {
   const ModelParts& parts_;
   ExpertCache* cache_;
   int own_pages_;
-  bool lends_activations_;
+  int lent_rows_;                 // the end of those; 0 if none are lent
   std::vector<bool> is_claimed_;  // by page
   int claimed_rows_ = kSharedStepTokens;
   std::vector<Rows> claimed_activations_;

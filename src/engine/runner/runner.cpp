@@ -36,7 +36,7 @@ Runner::Runner(const Pass& pass, const Model& model, ModelParts& parts, const St
       context_length_(plan.context_length),
       pages_per_slot_(ceil_div(plan.context_length, kPageTokens)),
       prefixes_(backend_, parts.state, plan.prefixes),
-      gpu_pool_(backend_, parts, plan, pass.experts.cache()),
+      gpu_pool_(backend_, parts, plan, limits.tokens, pass.experts.cache()),
       ngram_tables_(parts.ngram_tables),
       staged_tokens_{backend_.allocate_mapped(sizeof(StepToken) * limits.tokens)},
       staged_page_table_{backend_.allocate_mapped(sizeof(int32_t) * pages_per_slot_ * plan.slots)},

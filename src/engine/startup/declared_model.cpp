@@ -224,7 +224,9 @@ Demand DeclaredModel::demand_for(int step_tokens, const EngineOptions& options, 
   Demand demand;
   for (const RankModel& local : by_rank_) {
     demand.limits.push_back(limits_of(local, step_tokens, options.context_length.value_or(max_positions())));
-    demand.needs.push_back(needs_of(local, demand.limits.back(), on_gpu, max_positions()));
+    MemoryNeeds& needs = demand.needs.emplace_back(needs_of(local, demand.limits.back(), on_gpu, max_positions()));
+    if (options.prefix_dir)
+      needs.host_buffers += 2 * std::max(needs.page, needs.snapshot);  // its reader's and writer's
   }
   return demand;
 }

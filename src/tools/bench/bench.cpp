@@ -23,11 +23,11 @@ class Bench {
       : options_(options),
         trace_(options.trace ? std::optional(RoutingTrace(*options.trace)) : std::nullopt),
         decode_steps_(trace_ && options.decode_tokens > 0 ? trace_->tokens() : options.decode_tokens),
-        engine_(engine),
         sequences_(decode_steps_ > 0 ? std::ranges::max(options.batch_sizes) : 1),
         length_(int64_t{std::ranges::max(options.prompt_tokens)} + std::max(decode_steps_, kCheckedSteps) +
                 (options.acceptance.empty() ? 0 : 1)),
-        instance_(sized(engine), sources(engine), exit_on_fault, routing()) {
+        engine_(sized(engine)),
+        instance_(engine_, sources(engine), exit_on_fault, routing()) {
     const MemoryPlan& plan = instance_.plan();
     if (length_ > plan.context_length || sequences_ > std::min(plan.slots, instance_.info().step_tokens) ||
         pool_tokens() > int64_t{plan.pages} * kPageTokens) {
@@ -37,6 +37,8 @@ class Bench {
     if (trace_ && trace_->tokens() >= instance_.info().vocab_size) {
       fail("the trace has more tokens than the model's vocabulary; give a shorter one");
     }
+    if (!options.acceptance.empty() && instance_.model().draft_head() == nullptr)
+      fail("--acceptance-lengths needs a model with a draft head");
     report_ = {
         .dummy_weights = engine.dummy_weights,
         .routing = trace_
@@ -52,6 +54,7 @@ class Bench {
     std::async(std::launch::async, [&] {
       instance_.pin_caller();
       check();
+      if (options_.agent_turns > 0) return measure_conversation();
       for (const int prompt : options_.prompt_tokens) measure(prompt);
     }).get();
     report_.peak_ram_bytes = peak_ram();
@@ -67,11 +70,12 @@ class Bench {
   [[nodiscard]] int64_t pool_tokens() const { return round_up<int64_t>(length_, kPageTokens) * sequences_; }
 
   [[nodiscard]] EngineOptions sized(EngineOptions engine) const {
+    engine.drafts.insists_on_head = true;
+    if (options_.acceptance.empty()) engine.drafts.most_tokens = 0;
+    if (options_.agent_turns > 0) return engine;  // as a server plans it
     if (!engine.max_total_tokens) engine.max_total_tokens = std::min<int64_t>(pool_tokens(), INT_MAX);
     if (!engine.max_running_requests) engine.max_running_requests = sequences_;
     engine.prefix_cache = false;
-    engine.drafts.insists_on_head = true;
-    if (options_.acceptance.empty()) engine.drafts.most_tokens = 0;
     return engine;
   }
 
@@ -136,7 +140,6 @@ class Bench {
 
   // The first run does not count. In it graphs are recorded, and the drafter learns its costs.
   DraftedRun time_drafts(int batch, int prompt) {
-    if (instance_.model().draft_head() == nullptr) fail("--acceptance-lengths needs a model with a draft head");
     Drafter drafter(instance_, engine_);
     std::vector<DraftedRun> runs;
     for (int repeat = 0; repeat <= options_.repeats; ++repeat) {
@@ -147,6 +150,38 @@ class Bench {
     if (trace_) on_caches(&ExpertCache::fill);
     std::ranges::sort(runs.begin() + 1, runs.end(), {}, &DraftedRun::tokens_per_second);
     return runs[1 + options_.repeats / 2];
+  }
+
+  // The replies go through the trace, and then through it again.
+  Conversation make_conversation() {
+    const auto text = [&](int tokens) { return make_sequences(1, tokens - 1, 0).front(); };
+    Conversation conversation{text(options_.agent_tokens[0])};
+    for (int turn = 0, place = 0; turn < options_.agent_turns; ++turn) {
+      std::vector<int32_t> reply = text(options_.agent_tokens[2]);
+      if (trace_) std::ranges::generate(reply, [&] { return place++ % trace_->tokens(); });
+      conversation.turns.push_back({text(options_.agent_tokens[1]), std::move(reply)});
+    }
+    return conversation;
+  }
+
+  // Each run starts as a server does, and learns all that it needs on the way.
+  void measure_conversation() {
+    const std::vector<int>& tokens = options_.agent_tokens;
+    if (const int64_t length = tokens[0] + int64_t{options_.agent_turns} * (int64_t{tokens[1]} + tokens[2]);
+        length > instance_.info().context_length) {
+      fail("the conversation's {} tokens pass the context of {}; lower --agent-turns", length,
+           instance_.info().context_length);
+    }
+    std::vector<ConversationRun> runs;
+    for (int repeat = 0; repeat < options_.repeats; ++repeat) {
+      for (Rank& rank : instance_.ranks()) rank.runner().gpu_pool().release_pages({});
+      on_caches(&ExpertCache::clear);
+      on_caches(&ExpertCache::fill);
+      Drafter drafter(instance_, engine_);
+      runs.push_back(converse(instance_, drafter, make_conversation(), options_.acceptance));
+    }
+    std::ranges::sort(runs, {}, &ConversationRun::seconds);
+    report_.conversation = runs[runs.size() / 2];
   }
 
   void measure(int prompt) {
@@ -176,9 +211,9 @@ class Bench {
   const BenchOptions& options_;
   std::optional<RoutingTrace> trace_;
   int decode_steps_;
-  const EngineOptions& engine_;
   int sequences_;
   int64_t length_;
+  EngineOptions engine_;
   Instance instance_;
   std::mt19937 random_{1};
   BenchReport report_;

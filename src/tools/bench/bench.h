@@ -15,7 +15,9 @@ struct BenchOptions {
   std::optional<std::filesystem::path> trace;
   double right_guess_share = 0.75;  // under a trace
   std::optional<std::filesystem::path> table_file;
-  std::vector<double> acceptance;  // as in Replay. Without it, nothing is drafted.
+  std::vector<double> acceptance;                    // as in Replay. Without it, nothing is drafted.
+  int agent_turns = 0;                               // with any, an agent's conversation is all that is timed
+  std::vector<int> agent_tokens{20'000, 2000, 400};  // of its first prompt, and that each turn adds and generates
   int repeats = 3;
   bool json = false;
 };

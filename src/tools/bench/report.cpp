@@ -62,6 +62,15 @@ void print_table(Instance& instance, const BenchReport& report) {
   }
   if (rates.disk) fmt::print("  Disk read {:.2f} GB/s\n", *rates.disk / 1e9);
 
+  if (const std::optional<ConversationRun>& run = report.conversation) {
+    fmt::print(
+        "\nAn agent's conversation takes {:.1f} s, of which the first prompt takes {:.1f} s.\nA turn waits {:.2f} s "
+        "for its "
+        "first token, and decodes {:.1f} tokens/s. {} prompt tokens were computed.\n",
+        run->seconds, run->first_prompt_seconds, run->first_token_seconds, run->decode_tokens_per_second,
+        run->computed_prompt_tokens);
+    return;
+  }
   fmt::print("\n{:<24}{:>9}{:>10}{:>10}{:>10}{:>6}{:>9}   {}\n", "", "ms", "tokens/s", "at floor", "of floor", "hits",
              "by PCIe", "CPU experts");
   for (const auto& [prompt, batch, usage, drafted] : report.rows) {
@@ -125,23 +134,30 @@ void print_json(Instance& instance, const BenchReport& report) {
         {"recording_ms", 1e3 * drafted->recording_seconds}, {"drafting_ms", 1e3 * drafted->drafting_seconds},
         {"cpu_expert_ms", 1e3 * drafted->cpu_seconds},      {"missed_mb", drafted->missed_bytes / 1e6}};
   }
-  const Json json{{"version", kJsonVersion},
-                  {"architecture", instance.info().architecture},
-                  {"dummy_weights", report.dummy_weights},
-                  {"routing", report.routing},
-                  {"repeats", report.repeats},
-                  {"cpu", describe(instance, false)},
-                  {"gpu", rates.gpu ? Json(describe(instance, true)) : Json()},
-                  {"gpu_expert_bytes", instance.plan().gpu_expert_bytes},
-                  {"ram_expert_bytes", instance.plan().ram_expert_bytes},
-                  {"disk_expert_bytes", instance.plan().disk_expert_bytes},
-                  {"planned_ram_bytes", instance.plan().ram_bytes},
-                  {"peak_ram_bytes", report.peak_ram_bytes},
-                  {"planned_gpu_bytes", planned_gpu_bytes},
-                  {"used_gpu_bytes", report.used_gpu_bytes},
-                  {"ready_seconds", report.ready_seconds},
-                  {"ceilings", ceilings},
-                  {"rows", rows}};
+  Json json{{"version", kJsonVersion},
+            {"architecture", instance.info().architecture},
+            {"dummy_weights", report.dummy_weights},
+            {"routing", report.routing},
+            {"repeats", report.repeats},
+            {"cpu", describe(instance, false)},
+            {"gpu", rates.gpu ? Json(describe(instance, true)) : Json()},
+            {"gpu_expert_bytes", instance.plan().gpu_expert_bytes},
+            {"ram_expert_bytes", instance.plan().ram_expert_bytes},
+            {"disk_expert_bytes", instance.plan().disk_expert_bytes},
+            {"planned_ram_bytes", instance.plan().ram_bytes},
+            {"peak_ram_bytes", report.peak_ram_bytes},
+            {"planned_gpu_bytes", planned_gpu_bytes},
+            {"used_gpu_bytes", report.used_gpu_bytes},
+            {"ready_seconds", report.ready_seconds},
+            {"ceilings", ceilings},
+            {"rows", rows}};
+  if (const std::optional<ConversationRun>& run = report.conversation) {
+    json["agent"] = {{"seconds", run->seconds},
+                     {"first_prompt_seconds", run->first_prompt_seconds},
+                     {"first_token_seconds", run->first_token_seconds},
+                     {"tokens_per_s", run->decode_tokens_per_second},
+                     {"computed_prompt_tokens", run->computed_prompt_tokens}};
+  }
   fmt::print("{}\n", json.dump(2, ' ', false, Json::error_handler_t::replace));
 }
 
