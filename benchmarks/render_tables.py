@@ -110,6 +110,20 @@ TABLES = {
         Column("Times as soon", "figures.times_sooner", TENTHS),
         Column("Scores differ by", "figures.score_difference", "{:.3f}".format),
     ],
+    "disk_tier": [
+        *BESIDE_PEER,
+        Column("Disk, GB/s", "figures.disk_gb_per_s", TENTHS),
+        Column("Prefill 512, tokens/s", "figures.prefill_tokens_per_s", speed),
+        Column("Peak RAM, GB", "figures.peak_ram_gb", TENTHS),
+        Column("Planned", "figures.planned_ram_gb", TENTHS),
+    ],
+    "agent": [
+        WORK,
+        Column("Seconds in all", "figures.seconds", WHOLE),
+        Column("The first prompt, s", "figures.first_prompt_seconds", TENTHS),
+        Column("A turn's first token, s", "figures.first_token_seconds", HUNDREDTHS),
+        Column("Decode, tokens/s", "figures.tokens_per_s", speed),
+    ],
     "whole_model": [
         LAYERS,
         Column("Routing", "routing"),

@@ -3,10 +3,12 @@
 import contextlib
 import json
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 import decode_rows
+import desktop_rows
 import draft_rows
 import expert_kernels
 import family_rows
@@ -24,11 +26,15 @@ from results import RESULTS, read_rows
 
 SPEEDS = {"tokens": 8, "seconds": 0.25, "tokens_per_s": 80, "floor_tokens_per_s": 160, "hit_share": 0.25}
 CPU_EXPERTS = {"cpu_expert_seconds": 0.064, "cpu_expert_bytes_per_s": 90e9}
-DRAFTS = {"with_drafts": {"tokens_per_s": 120, "drafts_per_round": 2, "tokens_per_round": 2.5}}
+ROUND = dict.fromkeys(["model_ms", "recording_ms", "drafting_ms", "cpu_expert_ms", "missed_mb"], 1)
+DRAFTS = {"with_drafts": {"tokens_per_s": 120, "drafts_per_round": 2, "tokens_per_round": 2.5} | ROUND}
 REPORT = {
     "cpu": "CPU",
-    "gpu": "GPU",
-    "ceilings": {"ram_bytes_per_s": 100e9, "gpu_bytes_per_s": 3000e9},
+    "gpu": "NVIDIA H100 80GB",
+    "agent": dict.fromkeys(
+        ["seconds", "first_prompt_seconds", "first_token_seconds", "tokens_per_s", "computed_prompt_tokens"], 1
+    ),
+    "ceilings": {"ram_bytes_per_s": 100e9, "gpu_bytes_per_s": 3000e9, "disk_bytes_per_s": 2e9},
     "ready_seconds": 1,
     "peak_ram_bytes": 2e9,
     "planned_ram_bytes": 3e9,
@@ -61,6 +67,17 @@ def run(monkeypatch, tmp_path):
         monkeypatch.setattr(script, "read_config", lambda _: CONFIG)
     for script in (family_rows, draft_rows):
         monkeypatch.setattr(script, "read_config", lambda _: {"text_config": dict(CONFIG)})
+    stand_ins = {
+        "HeldGpu": lambda _: SimpleNamespace(free_bytes=lambda: 0, close=lambda: None),
+        "serve": lambda *_: contextlib.nullcontext(("", 0)),
+        "seconds_for": lambda *_: 1,
+        "cache_bytes": lambda _: 1,
+        "generate": lambda _, prompt, **more: {"cached_tokens": len(prompt), "output_top_logprobs": [[[-1.0]]]},
+        "write_deepseek_v4": lambda *_: None,
+        "drop_from_page_cache": lambda _: None,
+    }
+    for name, stand_in in stand_ins.items():
+        monkeypatch.setattr(desktop_rows, name, stand_in)
     monkeypatch.setattr(family_rows, "write_qwen35", lambda *_: None)
     monkeypatch.setattr(family_rows, "fill_with_noise", lambda _: None)
     monkeypatch.setattr(lookup_speed, "serve", lambda *_, algorithm: contextlib.nullcontext((algorithm, 0)))
@@ -88,10 +105,12 @@ def run(monkeypatch, tmp_path):
     return run_script
 
 
-def test_the_scripts_can_measure_every_kept_row_again(run):
+def test_the_scripts_can_measure_every_kept_row_again(run, monkeypatch):
     for script in (speed_table, format_kernels, expert_kernels, plan_accuracy):
         run(script)
     run(speed_table, "--rows", "cpu_only")
+    monkeypatch.setitem(REPORT, "gpu", "NVIDIA H200")
+    run(speed_table, "--rows", "drafts_dspark", "drafts_whole_model")
     for kind in ("BF16", "Q4_K_M"):
         run(speed_table, "--rows", "cpu_long_prompt", "--gguf", f"granite-3.1-1b-a400m-{kind}.gguf")
     run(guess_accuracy, "folder", "granite-3.1-1b-a400m")
