@@ -17,6 +17,7 @@ for kind in "$@"; do
   [[ $kind == thread ]] || left_out=(-k 'not (limit_on_open_files and hard)')
   .deps/venv/bin/python -m pytest -q -r f "${left_out[@]}" tests/cli tests/tools/test_gsm8k.py tests/server/test_protocols.py \
     tests/models/test_{bad_checkpoints,preemption,prefix_cache,prefixes_on_disk,ranks}.py
+  .deps/venv/bin/python -m pytest -q -r f tests/models/test_disk_tier.py -k 'nearly_every or ram_keeps or rewritten'
   .deps/venv/bin/python -m pytest -q -r f tests/server/test_grammars.py -k 'mask_made or test_schema'
   .deps/venv/bin/python tests/soak.py --minutes 0.5 --ignore-memory
 done

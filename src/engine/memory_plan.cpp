@@ -11,8 +11,6 @@
 namespace tandem {
 namespace {
 
-constexpr size_t kGpuHeadroom = size_t{1} << 30;  // graphs, kernels' code, and rounding by the allocator
-constexpr size_t kRamHeadroom = size_t{512} << 20;
 constexpr size_t kRamShareLeftFree = 10;  // a tenth
 constexpr int kDefaultSlots = 32;
 constexpr int kMaxSlots = 256;
@@ -33,35 +31,6 @@ int count_slots(const EngineOptions& options, size_t slot_bytes, const MemoryOnH
   if (options.max_running_requests) return std::min(*options.max_running_requests, kMaxSlots);
   const size_t room = std::max(kLeastRoom, (on_hand.gpu_free ? on_hand.gpu_total : on_hand.ram) / 20);
   return static_cast<int>(std::clamp<size_t>(room / std::max<size_t>(slot_bytes, 1), kLeastSlots, kDefaultSlots));
-}
-
-// As in SGLang, --hicache-size overrides --hicache-ratio unless it is 0.
-std::optional<size_t> spans_by_ratio(const EngineOptions& options, size_t pages, int span_pages) {
-  if (!options.prefix_ram_ratio || options.prefix_ram_bytes.value_or(0) > 0) return std::nullopt;
-  return static_cast<size_t>(*options.prefix_ram_ratio * static_cast<double>(pages)) / span_pages;
-}
-
-std::optional<std::string> lowered_prefix_cache(const EngineOptions& options, const MemoryPlan& total) {
-  const int span_pages = pages_per_span(total.prefixes.recurrent);
-  const std::optional<size_t> spans = spans_by_ratio(options, total.usual_pages, span_pages);
-  const size_t bytes = options.prefix_ram_bytes.value_or(0);
-  if (spans.value_or(bytes) == 0) return std::nullopt;
-  const std::string flag = spans ? fmt::format("--hicache-ratio {}", *options.prefix_ram_ratio)
-                                 : fmt::format("--hicache-size {}", static_cast<double>(bytes) / 1e9);
-  if (!options.prefix_cache || options.deterministic) {
-    return fmt::format("{} is lowered to 0, as no prefix is reused with {}", flag,
-                       options.prefix_cache ? "--enable-deterministic-inference" : "--disable-radix-cache");
-  }
-  if (spans && *spans * span_pages > static_cast<size_t>(total.prefixes.ram_pages)) {
-    return fmt::format("{} is lowered to {:.2f}, as the model leaves RAM for only {}", flag,
-                       static_cast<double>(total.prefixes.ram_pages) / total.usual_pages,
-                       log::bytes(total.prefixes.bytes));
-  }
-  if (!spans && total.prefixes.bytes < bytes - bytes / 10) {
-    return fmt::format("{} is lowered to {}, which holds whole blocks of {} tokens", flag,
-                       log::bytes(total.prefixes.bytes), span_pages * kPageTokens);
-  }
-  return std::nullopt;
 }
 
 class Planner {
@@ -196,6 +165,7 @@ class Planner {
   // Every byte spares reads, so less is left to the system and the prefix cache than where all experts fit.
   [[nodiscard]] size_t ram_beside_disk(size_t ram) const {
     const auto most = static_cast<size_t>(options_.ram_experts_ratio.value_or(1) * static_cast<double>(all_experts()));
+    ram = less_or_zero(ram, options_.prefix_cache ? options_.prefix_ram_bytes.value_or(0) / ranks_ : 0);
     return std::min(ram - ram / (2 * kRamShareLeftFree), most);
   }
 
@@ -255,7 +225,7 @@ class Planner {
       return needs_.page > 0 ? std::min(wanted, bytes / needs_.page) : wanted;
     };
     const size_t own_pages = pages_in(shares.room_for_pages);
-    const size_t pages = lends_cache() ? pages_in(own_pages * needs_.page + cache_bytes) : own_pages;
+    const size_t pages = lends_cache() ? pages_in(shares.room_for_pages + cache_bytes) : own_pages;
     const size_t usual_pages = std::clamp(pages_in(assured_state()), own_pages, pages);
     const int pool_tokens = std::min<int>(pages * kPageTokens, options_.max_total_tokens.value_or(INT32_MAX));
 
@@ -341,6 +311,11 @@ void level(std::vector<MemoryPlan>& plans, std::span<const MemoryNeeds> needs, b
 
 }  // namespace
 
+std::optional<size_t> spans_by_ratio(const EngineOptions& options, size_t pages, int span_pages) {
+  if (!options.prefix_ram_ratio || options.prefix_ram_bytes.value_or(0) > 0) return std::nullopt;
+  return static_cast<size_t>(*options.prefix_ram_ratio * static_cast<double>(pages)) / span_pages;
+}
+
 MemoryPlan plan_memory(const EngineOptions& options, const MemoryNeeds& needs, const MemoryOnHand& on_hand) {
   return Planner(options, needs, on_hand, 1).plan();
 }
@@ -373,48 +348,6 @@ MemoryPlan total_of(std::span<const MemoryPlan> plans) {
     total.prefixes.bytes += plan.prefixes.bytes;
   }
   return total;
-}
-
-std::vector<std::string> lowered_limits(const EngineOptions& options, const MemoryPlan& total, int step_tokens) {
-  std::vector<std::string> lines;
-  const auto note = [&](std::string_view flag, std::optional<int> asked, int given, std::string_view why) {
-    if (asked > given) lines.push_back(fmt::format("{} {} is lowered to {}, {}", flag, *asked, given, why));
-  };
-  note("--context-length", options.context_length, total.context_length,
-       "as one request can hold no more than --max-total-tokens");
-  note("--max-total-tokens", options.max_total_tokens, total.pages * kPageTokens,
-       fmt::format("which holds {} request(s) at the context length of {}", total.slots, total.context_length));
-  note("--max-running-requests", options.max_running_requests, total.slots, "the most that Tandem runs at once");
-  note("--chunked-prefill-size", options.step_tokens, step_tokens, "the largest step that Tandem has room for");
-  if (auto line = lowered_prefix_cache(options, total)) lines.push_back(*std::move(line));
-  return lines;
-}
-
-std::vector<MemoryItem> itemize_memory(std::span<const MemoryNeeds> needs, std::span<const MemoryPlan> plans,
-                                       bool on_gpu) {
-  MemoryItem dense{"dense_weights"};
-  MemoryItem experts{"experts"};
-  MemoryItem state{"attention_state"};
-  MemoryItem activations{"activations"};
-  MemoryItem prefixes{"prefix_cache"};
-  MemoryItem reserve{"reserve"};
-  const auto device = on_gpu ? &MemoryItem::gpu : &MemoryItem::ram;
-  for (size_t rank = 0; rank < plans.size(); ++rank) {
-    const MemoryNeeds& need = needs[rank];
-    const MemoryPlan& plan = plans[rank];
-    dense.*device += need.dense_weights;
-    experts.ram += plan.ram_expert_bytes;
-    experts.gpu += plan.gpu_expert_bytes;
-    state.*device += need.page * plan.own_pages() + need.slot * plan.slots;
-    activations.*device += need.activations + (on_gpu && plan.has_experts_off_gpu() ? need.staging : 0);
-    activations.ram += need.host_buffers;
-    if (plan.disk_slots > 0)
-      activations.ram += plan.disk_slots * std::ranges::max(need.experts) + DiskReader::buffer_bytes();
-    prefixes.ram += plan.prefixes.bytes;
-    reserve.ram += kRamHeadroom;
-    reserve.gpu += on_gpu ? kGpuHeadroom : 0;
-  }
-  return {dense, experts, state, activations, prefixes, reserve};
 }
 
 }  // namespace tandem

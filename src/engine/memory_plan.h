@@ -6,7 +6,6 @@
 #include <string>
 #include <vector>
 
-#include "engine/activity.h"
 #include "engine/options.h"
 #include "kv_cache/prefix_plan.h"
 
@@ -14,6 +13,9 @@ namespace tandem {
 
 // What a coding agent needs. When no context is asked for, the plan makes sure of this much.
 inline constexpr int kAgentContext = 65536;
+
+inline constexpr size_t kGpuHeadroom = size_t{1} << 30;  // graphs, kernels' code, and rounding by the allocator
+inline constexpr size_t kRamHeadroom = size_t{512} << 20;
 
 // What a model takes, in bytes.
 struct MemoryNeeds {
@@ -72,11 +74,7 @@ std::vector<MemoryPlan> plan_ranks(const EngineOptions& options, std::span<const
                                    std::span<const MemoryOnHand> on_hand);
 MemoryPlan total_of(std::span<const MemoryPlan> plans);
 
-// A sentence for each flag that asks for more tokens, requests or prefix cache than the total plan gives.
-std::vector<std::string> lowered_limits(const EngineOptions& options, const MemoryPlan& total, int step_tokens);
-
-// What those ranks hold, and where. On the CPU, pages take RAM only once they are used.
-std::vector<MemoryItem> itemize_memory(std::span<const MemoryNeeds> needs, std::span<const MemoryPlan> plans,
-                                       bool on_gpu);
+// The prefix cache's spans that --hicache-ratio asks for. As in SGLang, --hicache-size overrides it unless that is 0.
+std::optional<size_t> spans_by_ratio(const EngineOptions& options, size_t pages, int span_pages);
 
 }  // namespace tandem

@@ -2,6 +2,10 @@
 
 #include <gtest/gtest.h>
 
+#include <numeric>
+#include <random>
+
+#include "engine/memory_report.h"
 #include "engine/step_size.h"
 
 #include "base/error.h"
@@ -181,6 +185,36 @@ TEST(Plan, WhatFitsNowhereStaysOnDisk) {
   EXPECT_EQ(plan_memory({}, kNeeds, machine(140, 24)).disk_experts, 0);
   const MemoryPlan capped = plan_memory({.gpu_experts_ratio = 0, .ram_experts_ratio = 0.75}, kNeeds, machine(256, 24));
   EXPECT_EQ(capped.disk_experts, kExperts / 4);
+}
+
+TEST(Plan, EveryPlanStaysWithinItsMemoryAndKeepsItsContext) {
+  std::mt19937 random(5);
+  const auto sometimes = [&](auto value) { return random() % 3 == 0 ? std::optional(value) : std::nullopt; };
+  MemoryNeeds needs = kNeeds;
+  for (size_t index = 0; index < needs.experts.size(); index += 3) needs.experts[index] = kExpert * 3 / 4;
+  const size_t all = std::reduce(needs.experts.begin(), needs.experts.end());
+  for (int trial = 0; trial < 500; ++trial) {
+    SCOPED_TRACE(trial);
+    const MemoryOnHand on_hand = machine(24 + random() % 150, 20 + random() % 80);
+    const EngineOptions options{.gpu_experts_per_layer = sometimes(static_cast<int>(random() % 256)),
+                                .deterministic = random() % 5 == 0,
+                                .context_length = sometimes(static_cast<int>(1 + random() % 900'000)),
+                                .prefix_ram_bytes = sometimes(kGb)};
+    MemoryPlan plan;
+    try {
+      plan = plan_memory(options, needs, on_hand);
+    } catch (const Error& error) {  // the experts may just fill the RAM
+      EXPECT_TRUE(std::string_view(error.what()).starts_with("--hicache-size")) << error.what();
+      continue;
+    }
+    const size_t cache = plan.cache_slots * kExpert;
+    EXPECT_EQ(plan.gpu_expert_bytes - cache + plan.ram_expert_bytes + plan.disk_expert_bytes, all);
+    EXPECT_LE(plan.ram_bytes, on_hand.ram);
+    EXPECT_LE(weights_and_state(plan) + std::max(cache, plan.borrowed_pages * needs.page) - cache + needs.activations,
+              *on_hand.gpu_free - kGpuHeadroom);
+    const int assured = options.gpu_experts_per_layer ? 4096 : kAgentContext;
+    EXPECT_GE(plan.context_length, options.context_length.value_or(assured));
+  }
 }
 
 TEST(Plan, ADeterministicServerLendsNothing) {

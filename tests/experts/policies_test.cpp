@@ -74,14 +74,14 @@ TEST(CachePolicy, RandomRoutingCausesFewUploads) {
   EXPECT_LT(slots.admissions, 2000 * 6 / 20);
 }
 
-struct Machine {
+struct Pipes {
   double cpu_rate;  // bytes a second
   double link_rate;
   std::array<double, SplitChoice::kMostDepth + 1> time_by_depth{1, 1, 1, 1, 1};
 };
 
 // The mean level and depth over the last steps.
-std::pair<double, double> settle(SplitTuner& tuner, const Machine& machine) {
+std::pair<double, double> settle(SplitTuner& tuner, const Pipes& pipes) {
   constexpr int kSteps = 2000;
   std::mt19937 random(3);
   std::pair<double, double> mean;
@@ -91,8 +91,8 @@ std::pair<double, double> settle(SplitTuner& tuner, const Machine& machine) {
     const double share = level / 8.0;
     const double noise = step % 37 == 0 ? 3 : std::normal_distribution(1.0, 0.02)(random);
     if (step >= 0) mean = {mean.first + 1.0 * level / kSteps, mean.second + 1.0 * depth / kSteps};
-    const double seconds = 0.002 + missed * std::max((1 - share) / machine.cpu_rate, share / machine.link_rate);
-    tuner.record(noise * machine.time_by_depth[depth] * seconds, missed);
+    const double seconds = 0.002 + missed * std::max((1 - share) / pipes.cpu_rate, share / pipes.link_rate);
+    tuner.record(noise * pipes.time_by_depth[depth] * seconds, missed);
   }
   return mean;
 }

@@ -56,7 +56,8 @@ class WithDspark:
         self.projection, self.norm, self.markov_embedding, self.markov_head = (t.bfloat16().float() for t in own)
         if self.is_v41:
             config = model.config | {
-                "text_config": config | {"dspark_n_routed_experts": 4, "dspark_num_experts_per_tok": 3, "num_nextn_predict_layers": LAYERS}
+                "text_config": config
+                | {"dspark_n_routed_experts": 4, "dspark_num_experts_per_tok": 3, "num_nextn_predict_layers": LAYERS}
             }
         self.checkpoint = replace(model, config=config, tensors=tensors)
         shared = {name: model.tensors[name] for name in ("embed.weight", "head.weight")}

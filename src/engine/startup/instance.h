@@ -5,6 +5,7 @@
 
 #include "base/watchdog.h"
 #include "engine/engine.h"
+#include "engine/memory_report.h"
 #include "engine/startup/rank.h"
 
 namespace tandem {

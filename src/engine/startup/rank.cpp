@@ -10,7 +10,9 @@ Rank::Rank(Station& station, const RankModel& local, const StepLimits& limits, c
   parts.weights.allocate(device());
   parts.workspace.allocate(device(), limits.tokens);
   const size_t cache_bytes = plan.cache_slots * parts.experts.largest_expert_bytes();
-  parts.state.allocate(device(), plan.own_pages() * parts.state.page_bytes() + cache_bytes, plan.slots);
+  const size_t page_bytes = parts.state.page_bytes();
+  parts.state.allocate(
+      device(), plan.own_pages() * page_bytes + std::max(cache_bytes, plan.borrowed_pages * page_bytes), plan.slots);
   for (NgramTable& table : parts.ngram_tables) table.allocate(device(), limits.tokens);
   if (!popularity.empty()) parts.experts.rank_experts(popularity);
   parts.experts.place(gpu(), {plan.gpu_only_experts, plan.disk_experts});

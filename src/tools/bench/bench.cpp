@@ -153,9 +153,9 @@ class Bench {
   }
 
   // The replies go through the trace, and then through it again.
-  Conversation make_conversation() {
+  AgentScript make_conversation() {
     const auto text = [&](int tokens) { return make_sequences(1, tokens - 1, 0).front(); };
-    Conversation conversation{text(options_.agent_tokens[0])};
+    AgentScript conversation{text(options_.agent_tokens[0])};
     for (int turn = 0, place = 0; turn < options_.agent_turns; ++turn) {
       std::vector<int32_t> reply = text(options_.agent_tokens[2]);
       if (trace_) std::ranges::generate(reply, [&] { return place++ % trace_->tokens(); });
@@ -172,7 +172,7 @@ class Bench {
       fail("the conversation's {} tokens pass the context of {}; lower --agent-turns", length,
            instance_.info().context_length);
     }
-    std::vector<ConversationRun> runs;
+    std::vector<AgentRun> runs;
     for (int repeat = 0; repeat < options_.repeats; ++repeat) {
       for (Rank& rank : instance_.ranks()) rank.runner().gpu_pool().release_pages({});
       on_caches(&ExpertCache::clear);
@@ -180,7 +180,7 @@ class Bench {
       Drafter drafter(instance_, engine_);
       runs.push_back(converse(instance_, drafter, make_conversation(), options_.acceptance));
     }
-    std::ranges::sort(runs, {}, &ConversationRun::seconds);
+    std::ranges::sort(runs, {}, &AgentRun::seconds);
     report_.conversation = runs[runs.size() / 2];
   }
 

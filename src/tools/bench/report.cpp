@@ -62,7 +62,7 @@ void print_table(Instance& instance, const BenchReport& report) {
   }
   if (rates.disk) fmt::print("  Disk read {:.2f} GB/s\n", *rates.disk / 1e9);
 
-  if (const std::optional<ConversationRun>& run = report.conversation) {
+  if (const std::optional<AgentRun>& run = report.conversation) {
     fmt::print(
         "\nAn agent's conversation takes {:.1f} s, of which the first prompt takes {:.1f} s.\nA turn waits {:.2f} s "
         "for its "
@@ -151,7 +151,7 @@ void print_json(Instance& instance, const BenchReport& report) {
             {"ready_seconds", report.ready_seconds},
             {"ceilings", ceilings},
             {"rows", rows}};
-  if (const std::optional<ConversationRun>& run = report.conversation) {
+  if (const std::optional<AgentRun>& run = report.conversation) {
     json["agent"] = {{"seconds", run->seconds},
                      {"first_prompt_seconds", run->first_prompt_seconds},
                      {"first_token_seconds", run->first_token_seconds},

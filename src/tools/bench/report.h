@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "engine/startup/floor.h"
-#include "tools/bench/conversation.h"
+#include "tools/bench/agent.h"
 #include "tools/bench/drafted.h"
 #include "tools/bench/workload.h"
 
@@ -28,7 +28,7 @@ struct BenchReport {
   std::optional<double> cpu_expert_error;
   MachineRates rates;
   std::vector<BenchRow> rows;
-  std::optional<ConversationRun> conversation;  // the median run
+  std::optional<AgentRun> conversation;  // the median run
 };
 
 void print_table(Instance& instance, const BenchReport& report);

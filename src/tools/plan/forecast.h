@@ -1,5 +1,6 @@
 #pragma once
 
+#include "engine/memory_report.h"
 #include "tools/plan/speed_model.h"
 
 namespace tandem {

@@ -4,8 +4,8 @@
 
 namespace tandem {
 
-// A coding agent's: a long first prompt, and then turns that each add a tool's result and get a reply.
-struct Conversation {
+// A coding agent's conversation: a long first prompt, and then turns that each add a tool's result and get a reply.
+struct AgentScript {
   std::vector<int32_t> first_prompt;
   struct Turn {
     std::vector<int32_t> added;
@@ -14,7 +14,7 @@ struct Conversation {
   std::vector<Turn> turns;
 };
 
-struct ConversationRun {
+struct AgentRun {
   double seconds = 0;
   double first_prompt_seconds = 0;
   double first_token_seconds = 0;  // the median over the turns
@@ -23,7 +23,7 @@ struct ConversationRun {
 };
 
 // Sends each turn with all before it, through the scheduler and the prefix cache. `acceptance` is as in Replay.
-ConversationRun converse(Instance& instance, Drafter& drafter, const Conversation& conversation,
-                         const std::vector<double>& acceptance);
+AgentRun converse(Instance& instance, Drafter& drafter, const AgentScript& conversation,
+                  const std::vector<double>& acceptance);
 
 }  // namespace tandem

@@ -1,14 +1,14 @@
-#include "tools/bench/conversation.h"
+#include "tools/bench/agent.h"
 
 #include "base/clock.h"
 #include "base/error.h"
 
 namespace tandem {
 
-ConversationRun converse(Instance& instance, Drafter& drafter, const Conversation& conversation,
-                         const std::vector<double>& acceptance) {
+AgentRun converse(Instance& instance, Drafter& drafter, const AgentScript& conversation,
+                  const std::vector<double>& acceptance) {
   Scheduler scheduler(instance.plan(), instance.info().step_tokens);
-  ConversationRun run;
+  AgentRun run;
   std::vector<int32_t> history;
   double decode_seconds = 0;
   double decoded = 0;
