@@ -8,16 +8,21 @@ namespace {
 
 // The shares of each ceiling that the kernels reach.
 constexpr double kOfGpuRead = 0.9;
-constexpr double kOfGpuOperations = 0.35;
+constexpr double kOfGpuOperations = 0.48;
 constexpr double kOfGpuOperationsInAttention = 0.5;
 constexpr double kOfGpuReadInAttention = 0.7;
 constexpr double kOfRamRead = 0.8;
+constexpr double kOfBothPipes = 0.85;
 constexpr double kOfDiskRead = 0.8;
-constexpr double kOfUploading = 0.85;
 constexpr double kOfCpuOperations = 0.8;
 
-constexpr double kLayerSeconds = 85e-6;  // of launches and hand-offs, on a GPU
-constexpr double kSumSeconds = 20e-6;    // over ranks, twice a layer
+constexpr double kLayerSeconds = 35e-6;    // of launches and hand-offs, on a GPU
+constexpr double kGuessedSeconds = 40e-6;  // of a layer's misses, which guessed picks let overlap the GPU's work
+constexpr double kSumSeconds = 20e-6;      // over ranks, twice a layer
+
+// On a GPU, norms, routing and the like take as long for a token in a layer as reading this many bytes.
+constexpr double kActivationBytes = 2.5e6;
+constexpr int kTileTokens = 64;  // an expert with fewer takes the GPU as long
 
 // A quarter of the experts caught about 70% of a real model's picks. The limit keeps a tiny cache modest.
 double cache_hit_share(double size) { return std::min(std::pow(size, 0.27), 10 * size); }
@@ -89,8 +94,10 @@ DecodeSpeed SpeedModel::decode(bool locality, int context) const {
     speed.hit_share = locality && cached > 0 ? cache_hit_share(gpu_only_share_ + cached) : gpu_only_share_ + cached;
     speed.device_seconds = gpu_seconds(*gpu, dense_.bytes + lm_head_.bytes + speed.hit_share * experts_.bytes);
     const double by_cpu = experts_.bytes > 0 ? experts_.bytes / experts_.read_seconds : 0;
-    speed.missed_seconds = (1 - speed.hit_share) * experts_.bytes /
-                           std::min(kOfRamRead * machine_.both_pipes, by_cpu + kOfRamRead * gpu->upload.value * ranks_);
+    speed.missed_seconds =
+        (1 - speed.hit_share) * experts_.bytes /
+        std::min(kOfBothPipes * machine_.both_pipes, by_cpu + kOfBothPipes * gpu->upload.value * ranks_);
+    if (locality) speed.missed_seconds -= std::min(model_.layers() * kGuessedSeconds, speed.missed_seconds / 2);
   }
   speed.device_seconds += attention_seconds(context - 1, 1);
   const double from_disk = locality ? 1 - cache_hit_share(1 - disk_share_) : disk_share_;
@@ -110,17 +117,21 @@ double SpeedModel::step_seconds(int position, int tokens) const {
 
   const double needed = spread * experts_.bytes;
   const double missed = needed * (1 - gpu_only_share_ - cached_share_);
-  const double on_gpu = std::max(
-      gpu_seconds(*gpu, dense_.bytes + lm_head_.bytes + needed - missed),
-      tokens * (dense_.operations + experts_.operations) / (kOfGpuOperations * gpu->operations.value * ranks_));
-  if (missed <= 0) return on_gpu + attention;
+  const double operation_rate = kOfGpuOperations * gpu->operations.value * ranks_;
+  const double before_experts =
+      attention +
+      std::max(gpu_seconds(*gpu, dense_.bytes + lm_head_.bytes), tokens * dense_.operations / operation_rate) +
+      tokens * kActivationBytes * model_.layers() / gpu->read.value;
+  const double on_gpu = std::max(needed / (kOfGpuRead * gpu->read.value * ranks_),
+                                 std::max<double>(tokens, spread * kTileTokens) * experts_.operations / operation_rate);
+  if (missed <= 0) return before_experts + on_gpu;
   const double both = std::min(needed / all_on_cpu + gpu->upload.value * ranks_, machine_.both_pipes);
-  // During attention the link can only fill the staging memory.
+  // Until a layer's picks are known, the link can only fill the staging memory.
   const ExpertStore& store = model_.by_rank().front().parts->experts;
   const double staged =
       ranks_ * store.model_layers() * static_cast<double>(ExpertDispatch::staging_bytes(store.largest_expert_bytes()));
-  const double early = std::min(staged, attention * gpu->upload.value * ranks_);
-  return attention + std::max(on_gpu, (missed - early) / (kOfUploading * both));
+  const double early = std::min(staged, before_experts * gpu->upload.value * ranks_);
+  return before_experts + std::max(on_gpu, (missed - early) / (kOfBothPipes * both));
 }
 
 double SpeedModel::prefill_seconds(int tokens, int step_tokens) const {
