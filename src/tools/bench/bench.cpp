@@ -119,7 +119,8 @@ class Bench {
     const std::vector<float> prefilled = workload.logprobs();
     workload.prefill(0, prompt, prompt);
     workload.decode(1, prompt, prompt + kCheckedSteps);
-    report_.decode_difference = check_decode_against_prefill(workload.logprobs(), prefilled);
+    report_.decode_difference =
+        check_decode_against_prefill(workload.logprobs(), prefilled, trace_ ? 0 : instance_.model().layers());
   }
 
   void on_caches(void (ExpertCache::*action)()) {

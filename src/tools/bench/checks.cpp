@@ -48,14 +48,15 @@ std::optional<double> check_cpu_experts(Instance& instance) {
   return relative;
 }
 
-double check_decode_against_prefill(std::span<const float> decoded, std::span<const float> prefilled) {
+double check_decode_against_prefill(std::span<const float> decoded, std::span<const float> prefilled, int free_layers) {
   // Unrelated results differ by about 1. Rounding differs by about 0.01, but by up to 0.3 where it flips the routing
-  // of a deep model with random weights.
-  constexpr double kTolerance = 0.5;
+  // of a deep model.
+  constexpr int kMostShallowLayers = 16;
+  const double tolerance = free_layers > kMostShallowLayers ? 0.5 : 0.25;
   std::vector<double> differences(decoded.size());
   std::ranges::transform(decoded, prefilled, differences.begin(), [](float a, float b) { return std::abs(a - b); });
   const double difference = median(differences);
-  if (!(difference < kTolerance)) {
+  if (!(difference < tolerance)) {
     fail("decode and prefill differ by {:.2f} in log-probability, so no time is reported; please report this",
          difference);
   }

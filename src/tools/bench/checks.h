@@ -13,7 +13,7 @@ namespace tandem {
 std::optional<double> check_cpu_experts(Instance& instance);
 
 // Log-probabilities of the same tokens from decode steps and from prefill, which use different kernels. Returns the
-// median difference.
-double check_decode_against_prefill(std::span<const float> decoded, std::span<const float> prefilled);
+// median difference. `free_layers` are those that route for themselves, and not by a trace.
+double check_decode_against_prefill(std::span<const float> decoded, std::span<const float> prefilled, int free_layers);
 
 }  // namespace tandem

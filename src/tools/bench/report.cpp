@@ -65,8 +65,7 @@ void print_table(Instance& instance, const BenchReport& report) {
   if (const std::optional<AgentRun>& run = report.conversation) {
     fmt::print(
         "\nAn agent's conversation takes {:.1f} s, of which the first prompt takes {:.1f} s.\nA turn waits {:.2f} s "
-        "for its "
-        "first token, and decodes {:.1f} tokens/s. {} prompt tokens were computed.\n",
+        "for its first token, and decodes {:.1f} tokens/s. {} prompt tokens were computed.\n",
         run->seconds, run->first_prompt_seconds, run->first_token_seconds, run->decode_tokens_per_second,
         run->computed_prompt_tokens);
     return;
