@@ -100,7 +100,11 @@ struct Step {
         ++part.segment_count;
       } while (!alone && next < segment_count && !stands_alone(segments[next]));
       if (alone) part.position_limit = part.segments->end();
-      alone ? take(part, first_row) : take_rest(part, first_row);
+      if (alone) {
+        take(part, first_row);
+      } else {
+        take_rest(part, first_row);
+      }
       first_row += part.count;
     }
   }

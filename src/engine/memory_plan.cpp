@@ -114,7 +114,11 @@ class Planner {
     const int beside_context = experts_within(less_or_zero(room, assured_state()));
     const bool uses_disk = has_files() && (fewest > (asked ? std::min(*asked, most) : beside_context) ||
                                            options_.ram_experts_ratio.has_value());
-    uses_disk ? require_disk_buffers() : require_ram(fewest, most, budget - least);
+    if (uses_disk) {
+      require_disk_buffers();
+    } else {
+      require_ram(fewest, most, budget - least);
+    }
 
     const size_t own_state = lends_cache() ? std::min(assured_state(), state_bytes(kLeastContext)) : assured_state();
     const int experts = asked ? std::min(*asked, most)

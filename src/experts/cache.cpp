@@ -113,7 +113,11 @@ void ExpertCache::admit() {
 // Trades end last, as this step may still be reading the slots that they free.
 void ExpertCache::end_step() {
   if (!in_flight_.empty() && gpu_.h2d()->has_arrived(kLane)) enter_arrivals();
-  in_flight_.empty() ? admit() : policy_.end_step_without_admitting();
+  if (in_flight_.empty()) {
+    admit();
+  } else {
+    policy_.end_step_without_admitting();
+  }
   tails_.clear();
   const bool is_full = policy_.free_slots() == 0;
   if (!trading_.empty() && gpu_.h2d()->has_arrived(kTradeLane)) finish_trades();

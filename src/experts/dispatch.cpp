@@ -208,8 +208,11 @@ void ExpertDispatch::finish(int layer, Rows x, const Pick* picks, Rows out, cons
         if (!store_.is_pinned(layer) || disk_) start = monotonic_seconds();  // those waits are not the CPU's time
         cpu_.clear(host_out);
         run_on_cpu(table, host_x, host_picks, host_out);
-        uploads ? uploader_->note_cpu_seconds(monotonic_seconds() - start)
-                : run_from_disk(host_x, host_picks, host_out);
+        if (uploads) {
+          uploader_->note_cpu_seconds(monotonic_seconds() - start);
+        } else {
+          run_from_disk(host_x, host_picks, host_out);
+        }
       },
       exchanged(layer, out),
       [=, this](std::span<const int> guesses, const std::function<bool()>& stop) { anticipate(job, guesses, stop); });

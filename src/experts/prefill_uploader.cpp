@@ -165,8 +165,11 @@ PrefillUploader::Shipment PrefillUploader::ship(int layer, std::span<const int> 
   std::byte* slot = staging_.data() + lane * lane_experts_ * slot_bytes_;
   for (size_t index = 0; index < experts.size(); ++index) {
     const ExpertId id{layer, experts[index]};
-    packed.empty() ? store_.add_copies(id, slot, copies)
-                   : copies.push_back({slot, packed[index], store_.expert_bytes(layer)});
+    if (packed.empty()) {
+      store_.add_copies(id, slot, copies);
+    } else {
+      copies.push_back({slot, packed[index], store_.expert_bytes(layer)});
+    }
     store_.describe_copy(id, slot, table);
     slot += slot_bytes_;
   }

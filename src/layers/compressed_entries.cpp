@@ -8,7 +8,11 @@ CompressedEntries::CompressedEntries(ModelParts& parts, const std::string& prefi
   Workspace& workspace = parts.workspace;
   std::vector<DenseWeights::Part> inputs;
   if (spec.makes_entries) {
-    spec.shared ? declare_shared(parts, prefix, inputs) : declare_own(parts, prefix, inputs);
+    if (spec.shared) {
+      declare_shared(parts, prefix, inputs);
+    } else {
+      declare_own(parts, prefix, inputs);
+    }
     latest = caches_;
   }
   if (spec.index_keep > 0) {

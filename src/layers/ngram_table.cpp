@@ -52,7 +52,11 @@ void NgramTable::fetch(Backend& backend, Rows out) const {
   ensure(out.stride == width(), "n-grams' rows have no gaps");
   const auto await = [this] { readers_->await(); };
   HostLink* link = backend.host_link();
-  link != nullptr ? link->await_host(await) : await();
+  if (link != nullptr) {
+    link->await_host(await);
+  } else {
+    await();
+  }
   const Copy copy{out.data, staged_.get(), ram_bytes(out.count)};
   backend.copy_words({&copy, 1});
 }

@@ -74,7 +74,11 @@ struct Pass {
     if (is_short()) backend.mark(branch);
   }
   void fork(Branch branch, const std::function<void()>& issue) const {
-    is_short() ? backend.fork(branch, issue) : issue();
+    if (is_short()) {
+      backend.fork(branch, issue);
+    } else {
+      issue();
+    }
   }
   void fork_and_join(Branch branch, const std::function<void()>& issue) const {
     fork(branch, issue);

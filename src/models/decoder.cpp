@@ -64,7 +64,11 @@ class Decoder final : public Model {
       });
     }
     pass.finish_block(y);
-    next != nullptr ? enter(pass, *next, y) : to_head_->advance(pass, y, state, x);
+    if (next != nullptr) {
+      enter(pass, *next, y);
+    } else {
+      to_head_->advance(pass, y, state, x);
+    }
     if (draft_head_) draft_head_->watch(pass, index + 1, state);
   }
 

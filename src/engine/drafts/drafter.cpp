@@ -52,8 +52,11 @@ void Drafter::count(std::span<const SteppedRows> stepped, bool only_streams) {
     for (int row = 1; row < own.kept; ++row) accepted.set(own.first_row + row);
   }
   for (Rank& rank : instance_.ranks()) rank.dispatch().confirm(accepted);
-  only_streams ? costs_.record_step(static_cast<int>(stepped.size()), drafts, instance_.latest_step_seconds())
-               : costs_.record_other_step();
+  if (only_streams) {
+    costs_.record_step(static_cast<int>(stepped.size()), drafts, instance_.latest_step_seconds());
+  } else {
+    costs_.record_other_step();
+  }
 }
 
 // A factor on the costs. Now and then a round pretends that drafts are dearer or cheaper, as only unlike rounds tell

@@ -184,7 +184,11 @@ void Instance::launch_every_kernel() {
   };
   const size_t block = head->traits().block;
   if (block > tokens.size()) return;
-  block > 0 ? run_head(PassKind::kBlock, block, 0) : run_head(PassKind::kMtpFromLatestPass, tokens.size(), 0);
+  if (block > 0) {
+    run_head(PassKind::kBlock, block, 0);
+  } else {
+    run_head(PassKind::kMtpFromLatestPass, tokens.size(), 0);
+  }
   run_head(block > 0 ? PassKind::kMarkov : PassKind::kMtpFromParked, 1, 1);
 }
 

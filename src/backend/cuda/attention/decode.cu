@@ -282,7 +282,11 @@ void attend_decode(Queue queue, const Step& step, const Attention& attention, Ro
   const size_t rows = kHeadTile + (attention.value_column != 0 ? 2 : 1) * kKeyTile;
   launch("decode attention", kernel, queue, dim3(head_tiles, places + step.count), kWarps * kWarp,
          rows * (padded + kRowPadding) * sizeof(Bf16), step, attention, queries, out, partials);
-  places > 0 ? combine(queue, step, attention, partials, out) : rotate_output(queue, step, attention, out);
+  if (places > 0) {
+    combine(queue, step, attention, partials, out);
+  } else {
+    rotate_output(queue, step, attention, out);
+  }
 }
 
 }  // namespace tandem::cuda
