@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(tandem VERSION 0.1.0 LANGUAGES CXX)
+project(tandem VERSION 0.2.0 LANGUAGES CXX)
 
 option(TANDEM_TESTS "Build the C++ tests" OFF)
 option(TANDEM_UNITY "Compile each folder as one unit: faster from clean, slower after an edit" ON)
