@@ -331,6 +331,14 @@ TEST(CallSlips, NothingIsMendedUnderAGrammar) {
             (Reply{{edit({{"text", "a\n<parameter=line>"}})}, bare}));
 }
 
+TEST(CallSlips, AGrammarMayWriteTaggedValuesInAMarkupOfJson) {
+  auto options = options_for("hermes");
+  options.constrained = true;
+  EXPECT_EQ(
+      reply_to(options, "<tool_call>\n<function=edit>\n<parameter=text>\na\n</parameter>\n</function>\n</tool_call>"),
+      (Reply{{edit({{"text", "a"}})}}));
+}
+
 TEST(CallSlips, DamagedOutputsReadAlikeHoweverTheyAreCut) {
   constexpr const char* kDamage[] = {"",         "",  "`", "\n```\n", "\n", " so ", "\"",
                                      "</think>", "<", "}", "[",       ",",  "edit"};

@@ -25,7 +25,9 @@ ValueReader::ValueReader(size_t start, const Tag& key, bool hasty)
     : read_(start), key_(as_tag_word(key.name)), loose_(key.loose), hasty_(hasty) {}
 
 ValueReader::Status ValueReader::read(const Output& output, Context& context, const CallDraft& call) {
-  if (context.constrained) return read_constrained(output, context.markup->value_close);
+  // A client's own grammar can write tagged values where the markup has none.
+  if (context.constrained && !context.markup->value_close.empty())
+    return read_constrained(output, context.markup->value_close);
   bool ended = false;
   while (!ended) {
     read_ = std::min(output.text.find('<', read_), output.text.size());
