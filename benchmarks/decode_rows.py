@@ -4,15 +4,18 @@ import statistics
 from collections.abc import Callable
 
 from long_prompt_rows import ALL_ON_GPU
+from peers import PEER_DECODE
 from sampling_speed import SAMPLINGS, measure_sampling
-from speed_runs import CUT_LAYERS, DECODE, Runs
+from speed_runs import CUT_LAYERS, DECODE, PEER_TENTH, Runs
 from tandem_runs import Json, row_of
 
 STREAMS = (16, 32, 33, 64)
 
 
 def decode_tenth(runs: Runs) -> None:
-    runs.record("decode", "10% on the GPU, trace", runs.cut(0.1, "--routing", runs.options.trace), traced=True)
+    report = runs.cut(0.1, "--routing", runs.options.trace)
+    peer = runs.peer(CUT_LAYERS, *PEER_TENTH, "-rtr", 1, "-p", 0, "-n", 128).get(PEER_DECODE)
+    runs.record("decode", "10% on the GPU, trace", report, DECODE, peer, traced=True)
 
 
 def family_on_gpu(runs: Runs, name: str, config: Json) -> None:

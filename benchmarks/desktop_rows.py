@@ -18,9 +18,10 @@ from pathlib import Path
 import numpy as np
 
 from deepseek_v4_gguf import write_deepseek_v4
+from peers import run_llama_bench
 from sampling_speed import seconds_for
-from speed_runs import CUT_LAYERS, DECODE, PREFILL, QUARTER, Runs
-from tandem_runs import Json, bench_path, output_of, row_of, serve
+from speed_runs import CUT_LAYERS, DECODE, PEER_TENTH, PREFILL, QUARTER, Runs
+from tandem_runs import Json, bench_path, row_of, serve
 
 GPU_BYTES = 24 << 30
 LONG_TOKENS = 262144
@@ -164,14 +165,12 @@ def disk_tier(runs: Runs) -> None:
     runs.record("disk_tier", "DeepSeek-V4-Flash", report, DECODE, **more)
     if not runs.options.peer:
         return
-    on_cpu = r"blk\.([0-9]\.ffn_.*|10\.ffn_(gate|up))_exps=CPU"  # 32 of 36 matrices
-    command = [runs.options.peer, "-m", model, "-o", "json", "-t", runs.options.threads, "-fa", 1, "-fmoe", 1]
-    command += ["-ngl", 99, "-ot", on_cpu, "-p", 0, "-n", 48, "-r", runs.options.repeats + 1]
+    command = [runs.options.peer, "-m", model, "-t", runs.options.threads, *PEER_TENTH]
+    command += ["-p", 0, "-n", 48, "-r", runs.options.repeats + 1]
     drop_from_page_cache(model)
     with ram_held_to(max(report["peak_ram_bytes"], report["planned_ram_bytes"])):
-        output = output_of(command, os.environ | {"GGML_CUDA_NO_PINNED": "1"})
-    (result,), _ = json.JSONDecoder().raw_decode(output[output.index("[\n") :])
-    runs.keep({"model": model.name, "peer": result})
+        (result,) = run_llama_bench(command, GGML_CUDA_NO_PINNED="1")
+    runs.keep({"model": model.name, "peer": [result]})
     peer = statistics.median(result["samples_ts"][1:])  # the first fills the page cache
     runs.record("disk_tier", "DeepSeek-V4-Flash", report, DECODE, peer, **more)
 

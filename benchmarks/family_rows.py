@@ -6,10 +6,10 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from long_prompt_rows import ALL_ON_GPU, prefill_of
+from long_prompt_rows import ALL_ON_GPU, prefill_of, record
 from qwen35_gguf import write_qwen35
-from speed_runs import CUT_LAYERS, DECODE, PEER_QUARTER, PREFILL, QUARTER, Runs, fastest
-from tandem_runs import DATA, Json, bench_path, read_config, row_of
+from speed_runs import CUT_LAYERS, DECODE, PREFILL, QUARTER, Runs
+from tandem_runs import DATA, Json, read_config, row_of
 
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 SHORT, LONG = 4096, 32768
@@ -61,21 +61,10 @@ def long_prompt(cut: Cut, runs: Runs) -> None:
 
 
 def qwen35_q4_k(runs: Runs) -> None:
-    name, model = "Qwen3.5-122B, Q4_K", runs.folder / "qwen35.gguf"
-    runs.remove_peer_models()
-    write_qwen35(CUTS["qwen35"].config()["text_config"], model)
-    report = bench_path(
-        runs.options.tandem, model, *QUARTER, "--repeats", runs.options.repeats, "--prompt-tokens", 512, SHORT
-    )
-    runs.keep({"model": model.name, "tandem": report})
-    peer = partial(runs.peer_on, model, *PEER_QUARTER)
-    runs.record("family_decode", name, report, DECODE, fastest(peer("-rtr", r, "-p", 0, "-n", 128) for r in (0, 1)))
-    uploads = ("-cuda", "offload-batch-size=8")
-    runs.record(
-        "family_prefill", name, report, PREFILL, fastest(peer(*f, "-p", 512, "-n", 0) for f in (uploads, ("-rtr", 1)))
-    )
-    long_name = f"{name}, 25% on the GPU"
-    runs.record("long_prefill", long_name, report, ("prefill", SHORT), peer("-p", SHORT, "-n", 0), prompt_tokens=SHORT)
+    name = "Qwen3.5-122B, Q4_K"
+    report, peer = runs.on_gguf(write_qwen35, CUTS["qwen35"].config()["text_config"], 512, LONG)
+    runs.record_family(name, report, CUT_LAYERS, peer)
+    record(runs, f"{name}, 25% on the GPU", report, LONG, CUT_LAYERS, peer.get(("prefill", LONG)))
 
 
 def fill_with_noise(path: Path) -> None:

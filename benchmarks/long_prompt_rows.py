@@ -4,12 +4,14 @@ import statistics
 import time
 from collections.abc import Callable
 
+from minimax_gguf import write_minimax
 from sharing import measure_sharing
-from speed_runs import CUT_LAYERS, DEEPSEEK_CUT, PEER_QUARTER, QUARTER, Runs, fastest
+from speed_runs import CUT_LAYERS, DEEPSEEK_CUT, LONG_PROMPT, QUARTER, Runs
 from tandem_runs import Json, read_config, row_of
 
 ALL_ON_GPU = ("--device", "cuda", "--kt-gpu-experts-ratio", 1)
 TOKENS = 65536
+LENGTHS = (512, 2048, 8192, 32768, 65536, 100_000)
 
 
 def prefill_of(*tokens: int) -> tuple[object, ...]:
@@ -26,11 +28,14 @@ def quarter_on_gpu(runs: Runs, name: str, config: Json, tokens: int) -> None:
     record(runs, f"{name}, 25% on the GPU", report, tokens, config["num_hidden_layers"])
 
 
-def long_minimax_q4_k(runs: Runs) -> None:
-    model, report = runs.minimax_q4_k(*prefill_of(TOKENS))
-    batches = [("-b", size, "-ub", size) for size in (4096, 16384)]
-    peer = fastest(runs.peer_on(model, *PEER_QUARTER, *batch, "-p", TOKENS, "-n", 0) for batch in batches)
-    record(runs, "MiniMax-M2.1, Q4_K, 25% on the GPU", report, TOKENS, CUT_LAYERS, peer)
+def minimax_q4_k(runs: Runs) -> None:
+    report, peer = runs.on_gguf(write_minimax, runs.minimax_config(), *LENGTHS)
+    runs.record_family("MiniMax-M2.1, Q4_K", report, CUT_LAYERS, peer)
+    for tokens in LENGTHS:
+        work, decode = ("prefill", tokens), row_of(report, "decode", tokens)["tokens_per_s"]
+        runs.record(
+            "by_length", f"{tokens:,}", report, work, peer.get(work), prompt_tokens=tokens, decode_tokens_per_s=decode
+        )
 
 
 def long_minimax(runs: Runs) -> None:
@@ -55,12 +60,13 @@ def long_deepseek_v32(runs: Runs) -> None:
 
 
 def prefill_all(runs: Runs) -> None:
-    record(runs, "DeepSeek-V4-Flash, all on the GPU", runs.all_on_gpu(), 4096, CUT_LAYERS)
+    report, peer = runs.all_on_gpu(), runs.peer_all_on_gpu().get(("prefill", 4096))
+    record(runs, "DeepSeek-V4-Flash, all on the GPU", report, 4096, CUT_LAYERS, peer)
 
 
 def long_whole_model(runs: Runs) -> None:
     layers = runs.config["num_hidden_layers"]
-    record(runs, "DeepSeek-V4-Flash, as many on the GPU as fit", runs.whole(), 32768, layers)
+    record(runs, "DeepSeek-V4-Flash, as many on the GPU as fit", runs.whole(), LONG_PROMPT, layers)
 
 
 def flash_seconds(config: Json, repeats: int) -> dict[str, float]:
@@ -111,7 +117,7 @@ def sharing(runs: Runs) -> None:
 
 
 ROWS: list[Callable[[Runs], None]] = [
-    long_minimax_q4_k,
+    minimax_q4_k,
     long_minimax,
     long_glm,
     long_deepseek_v3,

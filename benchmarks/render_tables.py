@@ -50,7 +50,8 @@ LAYERS = Column("Layers", "settings.layers")
 SPEED = Column("Tokens/s", "figures.tokens_per_s", speed)
 TIMES_PEER = Column("Times as fast", "figures.times_peer", HUNDREDTHS)
 OF_FLOOR = Column("Of the floor's speed", "figures.of_floor", PERCENT)
-BESIDE_PEER = [SPEED, Column("ik_llama.cpp", "peer.tokens_per_s", speed), TIMES_PEER, OF_FLOOR]
+PEERS = [Column("ik_llama.cpp", "peer.tokens_per_s", speed), Column("FreeToken", "peer.freetoken_tokens_per_s", speed)]
+BESIDE_PEER = [SPEED, *PEERS, TIMES_PEER, OF_FLOOR]
 MICROSECONDS = Column("µs an expert", "figures.microseconds", WHOLE)
 READ_RATE = [Column("GB/s", "figures.gb_per_s", WHOLE), Column("Of RAM's ceiling", "figures.of_ram", PERCENT)]
 WORK, MODEL = Column("Work", "name"), Column("Model", "name")
@@ -78,8 +79,12 @@ TABLES = {
     ],
     "drafts": [PLACED_MODEL, LAYERS, *WITH_DRAFTS, Column("Drafts a round", "figures.drafts_per_round", TENTHS)],
     "lookups": [Column("Model, and text", "name"), *WITH_DRAFTS],
-    "prefill": [Column("Prompt tokens", "name"), *BESIDE_PEER],
-    "first_token": [Column("Prompt tokens", "name"), Column("First token, ms", "figures.milliseconds", WHOLE)],
+    "prefill": [
+        Column("Prompt tokens", "name"),
+        *BESIDE_PEER,
+        Column("First token, ms", "figures.milliseconds", WHOLE),
+    ],
+    "by_length": [PROMPT, *BESIDE_PEER, Column("Decode after it, tokens/s", "figures.decode_tokens_per_s", speed)],
     "long_prefill": [PLACED_MODEL, LAYERS, PROMPT, *BESIDE_PEER],
     "long_decode": [PLACED_MODEL, LAYERS, PROMPT, SPEED, Column("Of its speed after 512", "figures.of_short", PERCENT)],
     "attention": [

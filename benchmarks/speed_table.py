@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Measures decode and prefill on random weights, beside ik_llama.cpp if it is given, and updates the results file."""
+"""Measures decode and prefill on random weights, beside the peers that are given, and updates the results file."""
 
 import argparse
 import sys
@@ -12,8 +12,9 @@ import desktop_rows
 import draft_rows
 import family_rows
 import long_prompt_rows
+from peers import PEER_DECODE, batch, best_of
 from results import add_results_arguments
-from speed_runs import CUT_LAYERS, DECODE, DEEPSEEK_CUT, PEER_QUARTER, PREFILL, QUARTER, Runs, fastest
+from speed_runs import CUT_LAYERS, DECODE, DEEPSEEK_CUT, LADDER, LONG_PROMPT, PREFILL, QUARTER, Runs
 from tandem_runs import (
     DATA,
     Json,
@@ -26,58 +27,53 @@ from tandem_runs import (
 )
 
 CPU_CUT_LAYERS = 4
-LADDER = [16 << doublings for doublings in range(10)]
 
 
 def decode_trace(runs: Runs) -> None:
-    runs.record("decode", "25% on the GPU, trace", runs.traced(), DECODE, runs.peer_decode(0.25), traced=True)
+    report, peer = runs.traced(), runs.peer_quarter().get(PEER_DECODE)
+    runs.record("decode", "25% on the GPU, trace", report, DECODE, peer, freetoken=runs.freetoken("trace"), traced=True)
 
 
 def decode_uniform(runs: Runs) -> None:
-    runs.record("decode", "25% on the GPU, uniform", runs.uniform(), DECODE, runs.peer_decode(0.25))
+    report, peer = runs.cut(0.25), runs.peer_quarter().get(PEER_DECODE)
+    runs.record("decode", "25% on the GPU, uniform", report, DECODE, peer, freetoken=runs.freetoken("uniform"))
 
 
 def decode_none(runs: Runs) -> None:
-    runs.record("decode", "None on the GPU", runs.cut(0), DECODE, runs.peer_decode(0))
+    runs.record("decode", "None on the GPU", runs.cut(0), DECODE, runs.peer_none_on_gpu())
 
 
 def decode_cpu_experts(runs: Runs) -> None:
     report = runs.cut(0, "--pcie-share", 0)
-    runs.record("decode", "None on the GPU, `--pcie-share 0`", report, DECODE, runs.peer_decode(0))
+    runs.record("decode", "None on the GPU, `--pcie-share 0`", report, DECODE, runs.peer_none_on_gpu())
     figures = expert_read_rate(report, row_of(report, *DECODE))
     runs.recorder.record("kernels_in_decode", "DeepSeek-V4-Flash, MXFP4", report, figures, layers=CUT_LAYERS)
 
 
 def decode_all(runs: Runs) -> None:
-    runs.record("decode", "All on the GPU", runs.all_on_gpu(), DECODE, runs.peer_decode(1))
+    report, peer = runs.all_on_gpu(), runs.peer_all_on_gpu().get(PEER_DECODE)
+    runs.record("decode", "All on the GPU", report, DECODE, peer, freetoken=runs.freetoken("uniform", 1))
 
 
-def prefill_512(runs: Runs) -> None:
-    peer = runs.peer_cut(0.25, "-cuda", "offload-batch-size=8", "-p", 512, "-n", 0)
-    runs.record("prefill", "512", runs.uniform(), PREFILL, peer)
-
-
-def prefill_4096(runs: Runs) -> None:
-    peer = runs.peer_cut(0.25, "-p", 4096, "-n", 0)
-    runs.record("prefill", "4,096", runs.uniform(), ("prefill", 4096), peer)
-
-
-def first_token(runs: Runs) -> None:
+def prefill(runs: Runs) -> None:
     report = runs.cut(0.25, "--prompt-tokens", *LADDER, "--decode-tokens", 0)
     for tokens in LADDER:
-        figures = {"milliseconds": 1e3 * row_of(report, "prefill", tokens)["seconds"]}
-        runs.recorder.record("first_token", f"{tokens:,}", report, figures, layers=CUT_LAYERS)
+        work = ("prefill", tokens)
+        peer, freetoken = runs.peer_quarter().get(work), runs.freetoken(f"prefill {tokens}")
+        wait = 1e3 * row_of(report, *work)["seconds"]
+        runs.record("prefill", f"{tokens:,}", report, work, peer, freetoken=freetoken, milliseconds=wait)
 
 
 def long_context(runs: Runs) -> None:
-    runs.record("decode", "25% on the GPU, trace, after 32,768 tokens", runs.traced(), ("decode", 32768), traced=True)
+    name, work = f"25% on the GPU, trace, after {LONG_PROMPT:,} tokens", ("decode", LONG_PROMPT)
+    runs.record("decode", name, runs.traced(), work, runs.peer_quarter().get(work), traced=True)
 
 
 def sixteen_sequences(runs: Runs) -> None:
     report = runs.cut(0.25, "--batch-sizes", 16, "--prompt-tokens", 64, "--decode-tokens", 48)
     # The peer's own batched benchmark feeds every sequence the same token, so that they share their experts. Steps of
     # 16 random tokens read the experts that 16 sequences would, and spare it some attention and logits.
-    peer = runs.peer_cut(0.25, "-rtr", 1, "-b", 16, "-ub", 16, "-p", 192, "-n", 0)
+    peer = runs.peer_cut(0.25, "-rtr", 1, *batch(16), "-p", 192, "-n", 0).get(("prefill", 192))
     runs.record("decode", "25% on the GPU, uniform, 16 sequences", report, ("decode", 64), peer)
 
 
@@ -121,17 +117,11 @@ def minimax(runs: Runs) -> None:
     family_cut(runs, "MiniMax-M2.1, FP8", runs.minimax_config())
 
 
-def minimax_q4_k(runs: Runs) -> None:
-    model, report = runs.minimax_q4_k()
-    peer = fastest(runs.peer_on(model, *PEER_QUARTER, "-rtr", repack, "-p", 0, "-n", 128) for repack in (0, 1))
-    runs.record_family("MiniMax-M2.1, Q4_K", report, CUT_LAYERS, peer)
-
-
 def cpu_only(runs: Runs) -> None:
     report = runs.tandem(CPU_CUT_LAYERS, "--device", "cpu", "--decode-tokens", 32)
-    peer = fastest(runs.peer(CPU_CUT_LAYERS, "-ngl", 0, "-rtr", repack, "-p", 512, "-n", 0) for repack in (0, 1))
-    runs.record("cpu_only", "Decode", report, DECODE, layers=CPU_CUT_LAYERS)
-    runs.record("cpu_only", "Prefill 512", report, PREFILL, peer, layers=CPU_CUT_LAYERS)
+    peer = best_of(runs.peer(CPU_CUT_LAYERS, "-ngl", 0, "-rtr", repack, "-p", 512, "-n", 32) for repack in (0, 1))
+    runs.record("cpu_only", "Decode", report, DECODE, peer.get(PEER_DECODE), layers=CPU_CUT_LAYERS)
+    runs.record("cpu_only", "Prefill 512", report, PREFILL, peer.get(PREFILL), layers=CPU_CUT_LAYERS)
 
 
 def cpu_long_prompt(runs: Runs) -> None:
@@ -142,11 +132,9 @@ def cpu_long_prompt(runs: Runs) -> None:
     report = bench_path(runs.options.tandem, model, *flags)
     # Repacking, batch and cache type. The peer may use an 8-bit cache, though Tandem's is BF16.
     tried = [(0, 512, "f16"), (1, 512, "bf16"), (1, 512, "q8_0"), (1, 2048, "q8_0")]
-    settings = [
-        ("-rtr", repack, "-b", batch, "-ub", batch, "-ctk", kind, "-ctv", kind) for repack, batch, kind in tried
-    ]
-    peer = fastest(runs.peer_on(model, "-ngl", 0, *each, "-p", tokens, "-n", 0) for each in settings)
-    runs.record("cpu_long_prompt", model.stem, report, ("prefill", tokens), peer, layers=None)
+    settings = [("-rtr", repack, *batch(size), "-ctk", kind, "-ctv", kind) for repack, size, kind in tried]
+    peer = best_of(runs.peer_on(model, "-ngl", 0, *each, "-p", tokens, "-n", 0) for each in settings)
+    runs.record("cpu_long_prompt", model.stem, report, ("prefill", tokens), peer.get(("prefill", tokens)), layers=None)
 
 
 OWN_ROWS: list[Callable[[Runs], None]] = [
@@ -155,9 +143,7 @@ OWN_ROWS: list[Callable[[Runs], None]] = [
     decode_none,
     decode_cpu_experts,
     decode_all,
-    prefill_512,
-    prefill_4096,
-    first_token,
+    prefill,
     long_context,
     sixteen_sequences,
     slices,
@@ -165,7 +151,6 @@ OWN_ROWS: list[Callable[[Runs], None]] = [
     deepseek_v32,
     glm,
     minimax,
-    minimax_q4_k,
 ]
 GPU_ROWS = {
     row.__name__: row
@@ -177,6 +162,7 @@ ROWS = GPU_ROWS | {row.__name__: row for row in (cpu_only, cpu_long_prompt)}
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peer", type=Path, nargs="?", help="ik_llama.cpp's llama-bench; without it, only Tandem runs")
+    parser.add_argument("--freetoken", type=Path, help="a program that times FreeToken on V4's first 12 layers")
     parser.add_argument("--rows", nargs="+", choices=ROWS, help="by default, all that need a GPU")
     parser.add_argument("--trace", type=Path, default=DATA / "routing" / "kimi-linear-48b.decode.jsonl")
     parser.add_argument("--v3-config", type=Path, default=DATA / "deepseek-v3" / "config.json")
@@ -191,7 +177,7 @@ def main() -> None:
         "--disk-model", type=Path, default=Path("cut.gguf"), help="for disk_tier; made if absent, 44 GB"
     )
     parser.add_argument("--work-dir", type=Path, help="for the peer's model, which takes 44 GB")
-    parser.add_argument("--json", type=Path, help="a file for both programs' full reports")
+    parser.add_argument("--json", type=Path, help="a file for all programs' full reports")
     add_tandem_arguments(parser)
     add_peer_arguments(parser)
     add_results_arguments(parser)

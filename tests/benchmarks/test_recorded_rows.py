@@ -39,9 +39,9 @@ REPORT = {
     "peak_ram_bytes": 2e9,
     "planned_ram_bytes": 3e9,
     "rows": [
-        {"work": work, "prompt_tokens": 8 << doublings, "batch": batch, **SPEEDS, **CPU_EXPERTS, **DRAFTS}
+        {"work": work, "prompt_tokens": tokens, "batch": batch, **SPEEDS, **CPU_EXPERTS, **DRAFTS}
         for work in ("prefill", "decode")
-        for doublings in range(15)
+        for tokens in (*(8 << doublings for doublings in range(15)), 100_000)
         for batch in (1, *decode_rows.STREAMS)
     ],
 }
@@ -54,7 +54,7 @@ PLAN = {
     "ram_bytes": 11e9,
     "gpu_bytes": 5e9,
     "uniform_decode_tokens_per_s": 100,
-    "prefill": [{"tokens_per_s": 60}],
+    "prefill": [{"prompt_tokens": tokens, "tokens_per_s": 60} for tokens in (512, 4096, 32768)],
 }
 
 
@@ -63,7 +63,7 @@ def run(monkeypatch, tmp_path):
     """Runs a script, and gives the rows recorded so far."""
     path = tmp_path / "results.json"
     monkeypatch.setattr(tandem_runs, "output_of", lambda _: json.dumps(REPORT))
-    for script in (speed_table, speed_runs, long_prompt_rows, expert_kernels, schema_speed, plan_accuracy):
+    for script in (speed_table, speed_runs, long_prompt_rows, expert_kernels, schema_speed):
         monkeypatch.setattr(script, "read_config", lambda _: CONFIG)
     for script in (family_rows, draft_rows):
         monkeypatch.setattr(script, "read_config", lambda _: {"text_config": dict(CONFIG)})
@@ -88,7 +88,7 @@ def run(monkeypatch, tmp_path):
     monkeypatch.setattr(decode_rows, "measure_sampling", lambda *_: [speeds])
     monkeypatch.setattr(guess_accuracy, "serve", lambda *_: contextlib.nullcontext(("", 0)))
     monkeypatch.setattr(guess_accuracy, "measure", lambda *_: {"guesses": 8, "right_share": 0.5})
-    for script in (speed_runs, format_kernels):
+    for script in (long_prompt_rows, format_kernels):
         monkeypatch.setattr(script, "write_minimax", lambda *_: None)
     monkeypatch.setattr(expert_kernels, "time_peer_at_its_best", lambda *_: [1e-3] * 3)
     monkeypatch.setattr(schema_speed, "serve", lambda *_: contextlib.nullcontext(("", 0)))
@@ -129,13 +129,41 @@ def test_the_scripts_can_measure_every_kept_row_again(run, monkeypatch):
     assert rows["drafts", "DeepSeek-V4-Flash, none on the GPU"].figures["of_plain"] == 1.5
     assert rows["lookups", "granite-3.1-1b-a400m, prose"].figures["of_plain"] == 2.5
     assert rows["sampling", "Top-k 40 and top-p 0.95"].figures["cost"] == pytest.approx(0.01)
-    assert rows["plan_memory", "DeepSeek-V4-Flash, RAM"].figures["gb_error"] == pytest.approx(0.1)
+    assert rows["plan_memory", "Kimi-K2.5, INT4, RAM"].figures["gb_error"] == pytest.approx(0.1)
     assert rows["kernels_in_decode", "DeepSeek-V4-Flash, MXFP4"].figures == {"gb_per_s": 90, "of_ram": 0.9}
 
 
 def test_one_row_is_measured_alone_and_with_no_peer(run):
     (row,) = run(speed_table, "--rows", "decode_trace").values()
     assert (row.figures, row.peer) == ({"tokens_per_s": 80, "of_floor": 0.5, "hit_share": 0.25}, {})
+
+
+def test_a_row_is_held_against_the_faster_peer_at_its_best(run, monkeypatch):
+    def llama_bench(command, **_):
+        speed = 50 if "-rtr" in command else 30
+        tests = [(0, 128, speed), (32768, 128, 20), (512, 0, 1000 / speed)]
+        return [{"n_prompt": prompt, "n_gen": new, "samples_ts": [1, each, 999]} for prompt, new, each in tests]
+
+    freetoken = [
+        {"work": "trace", "setting": {"ratio": 0.25}, "runs": [10, 100, 999]},
+        {"work": "trace", "setting": {"ratio": 0.25}, "runs": [70]},
+        {"work": "uniform", "setting": {"ratio": 1}, "runs": [400]},
+        {"work": "uniform", "setting": {"ratio": 0.25}, "runs": [40]},
+        {"work": "prefill 512", "runs": [25]},
+    ]
+    monkeypatch.setattr(speed_runs, "write_deepseek_v4", lambda *_: None)
+    monkeypatch.setattr(speed_runs, "run_llama_bench", llama_bench)
+    monkeypatch.setattr(speed_runs, "run_freetoken", lambda *_: freetoken)
+    names = ("decode_trace", "decode_uniform", "long_context", "prefill")
+    rows = run(speed_table, "llama-bench", "--freetoken", "driver", "--rows", *names)
+
+    def compared(*key):
+        return list(rows[key].peer.values()), rows[key].figures["times_peer"]
+
+    assert compared("decode", "25% on the GPU, trace") == ([50, 100], 0.8)
+    assert compared("decode", "25% on the GPU, uniform") == ([50, 40], 1.6)
+    assert compared("decode", "25% on the GPU, trace, after 32,768 tokens") == ([20], 4)
+    assert compared("prefill", "512") == ([33.3333, 25], 2.4)
 
 
 def test_attentions_rate_comes_from_the_quadratic_part_of_the_time(run, monkeypatch):

@@ -1,10 +1,11 @@
-"""The results file, and the page that is rendered from it. These need only the standard library, and no build."""
+"""The results file, and the page that is rendered from it. These need no build."""
 
 import argparse
 import json
 
 import pytest
 
+import render_plot
 from render_tables import PAGE, TABLES, render, render_table
 from results import RESULTS, Recorder, read_rows
 
@@ -18,6 +19,16 @@ def recorder(path, commit):
 def test_the_page_shows_the_results_file():
     page = PAGE.read_text(encoding="utf-8")
     assert page == render(page, read_rows(RESULTS)), "run benchmarks/render_tables.py"
+
+
+def test_the_plot_shows_the_results_file():
+    rows = read_rows(RESULTS)
+    assert render_plot.PLOT.read_text(encoding="utf-8") == render_plot.render(rows), "run benchmarks/render_plot.py"
+
+    ours, theirs = render_plot.draw(rows).axes[0].lines
+    (row,) = (row for row in rows if (row.table, row.name) == ("by_length", "65,536"))
+    assert ours.get_label() == "Tandem" and [65536, row.figures["tokens_per_s"]] in ours.get_xydata().tolist()
+    assert [65536, row.peer["tokens_per_s"]] in theirs.get_xydata().tolist()
 
 
 def test_a_table_cannot_drop_off_the_page():

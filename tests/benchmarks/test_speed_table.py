@@ -18,7 +18,8 @@ flags = dict(zip(sys.argv[1::2], sys.argv[2::2]))
 assert Path(flags["-m"]).read_bytes().startswith(b"GGUF")
 best = 0.5 if flags["-rtr"] == "1" else 0.1
 print("a line of its log")
-print(json.dumps([{{"samples_ts": [9 * best, best / 2, best]}}], indent=1))
+prefill = {{"n_prompt": int(flags["-p"]), "n_gen": 0, "samples_ts": [9 * best, best / 2, best]}}
+print(json.dumps([prefill, {{"n_prompt": 0, "n_gen": int(flags["-n"]), "samples_ts": [0.4 - best / 2]}}], indent=1))
 """
 
 
@@ -32,7 +33,7 @@ def test_a_row_holds_the_peers_best_median(tmp_path):
     subprocess.run([sys.executable, SCRIPT, peer, *flags], check=True)
 
     decode, prefill = read_rows(tmp_path / "rows")
-    assert (decode.peer, prefill.peer) == ({}, {"tokens_per_s": 0.5})
+    assert (decode.peer, prefill.peer) == ({"tokens_per_s": 0.35}, {"tokens_per_s": 0.5})
     assert prefill.figures["times_peer"] == pytest.approx(2 * prefill.figures["tokens_per_s"], rel=1e-4)
     assert list(prefill.ceilings) == ["ram"]
     assert len(json.loads((tmp_path / "runs").read_text())["runs"]) == 3
