@@ -17,8 +17,8 @@ PLOT = ROOT / "docs" / "prefill.svg"
 def draw(rows: list[Row]) -> Figure:
     points = [row for row in rows if row.table == "by_length"]
     lengths = [row.figures["prompt_tokens"] for row in points]
-    figure = Figure(figsize=(7.5, 3.4), layout="constrained")
-    axes = figure.subplots()
+    figure = Figure(figsize=(7.5, 3.4))
+    axes = figure.add_axes((0.12, 0.15, 0.85, 0.75))
     for name, part, colour in (("Tandem", "figures", "#0b62a4"), ("ik_llama.cpp", "peer", "#b3560b")):
         speeds = [getattr(row, part)["tokens_per_s"] for row in points]
         axes.plot(lengths, speeds, "o-", color=colour, label=name)

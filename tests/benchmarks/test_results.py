@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 
 import pytest
 
@@ -23,7 +24,9 @@ def test_the_page_shows_the_results_file():
 
 def test_the_plot_shows_the_results_file():
     rows = read_rows(RESULTS)
-    assert render_plot.PLOT.read_text(encoding="utf-8") == render_plot.render(rows), "run benchmarks/render_plot.py"
+    ids = re.compile(r"\b[mp][0-9a-f]{10}\b")  # hashes of floats, whose last bits depend on the processor
+    kept, drawn = (ids.sub("", svg) for svg in (render_plot.PLOT.read_text(encoding="utf-8"), render_plot.render(rows)))
+    assert kept == drawn, "run benchmarks/render_plot.py"
 
     ours, theirs = render_plot.draw(rows).axes[0].lines
     (row,) = (row for row in rows if (row.table, row.name) == ("by_length", "65,536"))
