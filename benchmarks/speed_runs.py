@@ -138,7 +138,7 @@ class Runs:
 
     def peer_quarter(self) -> Speeds:
         """Repacked experts stay on the CPU, which suits decoding and short prompts. Longer ones upload them."""
-        uploading = (*EARLY_UPLOADS, *batch(LADDER[-1]), *prompts(LADDER[4:]), "-gp", f"{LONG_PROMPT},128")
+        uploading = (*EARLY_UPLOADS, *batch(LADDER[-1]), *prompts(LADDER[4:]))
         settings = [("-rtr", 1, *prompts(LADDER[:6])), uploading]
         return best_of(self.peer_cut(0.25, *flags, "-n", 128) for flags in settings)
 

@@ -66,7 +66,9 @@ def prefill(runs: Runs) -> None:
 
 def long_context(runs: Runs) -> None:
     name, work = f"25% on the GPU, trace, after {LONG_PROMPT:,} tokens", ("decode", LONG_PROMPT)
-    runs.record("decode", name, runs.traced(), work, runs.peer_quarter().get(work), traced=True)
+    # Repacking makes the peer's prompt slow, but that is not timed, and it decodes a third faster.
+    peer = runs.peer_cut(0.25, "-rtr", 1, "-p", 0, "-n", 0, "-gp", f"{LONG_PROMPT},128").get(work)
+    runs.record("decode", name, runs.traced(), work, peer, traced=True)
 
 
 def sixteen_sequences(runs: Runs) -> None:

@@ -141,7 +141,7 @@ def test_one_row_is_measured_alone_and_with_no_peer(run):
 def test_a_row_is_held_against_the_faster_peer_at_its_best(run, monkeypatch):
     def llama_bench(command, **_):
         speed = 50 if "-rtr" in command else 30
-        tests = [(0, 128, speed), (32768, 128, 20), (512, 0, 1000 / speed)]
+        tests = [(0, 128, speed), (32768, 128, speed - 30), (512, 0, 1000 / speed)]
         return [{"n_prompt": prompt, "n_gen": new, "samples_ts": [1, each, 999]} for prompt, new, each in tests]
 
     freetoken = [
