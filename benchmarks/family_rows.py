@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from long_prompt_rows import ALL_ON_GPU, prefill_of, record
 from qwen35_gguf import write_qwen35
-from speed_runs import CUT_LAYERS, DECODE, PREFILL, QUARTER, Runs
+from speed_runs import CUT_LAYERS, DECODE, LONG_PROMPT, PREFILL, QUARTER, Runs
 from tandem_runs import DATA, Json, read_config, row_of
 
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
-SHORT, LONG = 4096, 32768
+SHORT_PROMPT = 4096
 TABLE_BYTES = 20 * 10**9
 
 
@@ -55,16 +55,16 @@ def quarter_on_gpu(cut: Cut, runs: Runs) -> None:
 
 
 def long_prompt(cut: Cut, runs: Runs) -> None:
-    report = runs.other_model(cut.name, cut.config(), *ALL_ON_GPU, *prefill_of(SHORT, LONG))
-    short, long = (row_of(report, "prefill", tokens)["tokens_per_s"] for tokens in (SHORT, LONG))
-    runs.record("family_long", cut.name, report, ("prefill", LONG), layers=cut.layers, of_short=long / short)
+    report = runs.other_model(cut.name, cut.config(), *ALL_ON_GPU, *prefill_of(SHORT_PROMPT, LONG_PROMPT))
+    short, long = (row_of(report, "prefill", tokens)["tokens_per_s"] for tokens in (SHORT_PROMPT, LONG_PROMPT))
+    runs.record("family_long", cut.name, report, ("prefill", LONG_PROMPT), layers=cut.layers, of_short=long / short)
 
 
 def qwen35_q4_k(runs: Runs) -> None:
     name = "Qwen3.5-122B, Q4_K"
-    report, peer = runs.on_gguf(write_qwen35, CUTS["qwen35"].config()["text_config"], 512, LONG)
+    report, peer = runs.on_gguf(write_qwen35, CUTS["qwen35"].config()["text_config"], 512, LONG_PROMPT)
     runs.record_family(name, report, CUT_LAYERS, peer)
-    record(runs, f"{name}, 25% on the GPU", report, LONG, CUT_LAYERS, peer.get(("prefill", LONG)))
+    record(runs, f"{name}, 25% on the GPU", report, LONG_PROMPT, CUT_LAYERS, peer.get(("prefill", LONG_PROMPT)))
 
 
 def fill_with_noise(path: Path) -> None:

@@ -47,7 +47,7 @@ def long_glm(runs: Runs) -> None:
 
 
 def long_deepseek_v3(runs: Runs) -> None:
-    quarter_on_gpu(runs, "DeepSeek-V3, FP8", read_config(runs.options.v3_config) | DEEPSEEK_CUT, 32768)
+    quarter_on_gpu(runs, "DeepSeek-V3, FP8", read_config(runs.options.v3_config) | DEEPSEEK_CUT, LONG_PROMPT)
 
 
 def long_deepseek_v32(runs: Runs) -> None:
