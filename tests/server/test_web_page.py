@@ -41,12 +41,11 @@ def browser(running_browser) -> Iterator[Browser]:
 
 @pytest.fixture(scope="module")
 def moe(tmp_path_factory) -> Iterator[Server]:
-    """It has 2 layers of 24 experts, and talks nonsense."""
+    """It has 2 layers of 24 experts, and talks nonsense. Lookups are off, as they would add to the bytes a token."""
     folder = gqa_checkpoints.qwen3_moe().write(tmp_path_factory.mktemp("moe"))
     toy_tokenizer().save_pretrained(folder)
-    with serve(
-        "--model", folder, "--device", "cpu", "--context-length", 128, "--allowed-hosts", "listed.test"
-    ) as server:
+    flags = ("--context-length", 128, "--speculative-algorithm", "NONE", "--allowed-hosts", "listed.test")
+    with serve("--model", folder, "--device", "cpu", *flags) as server:
         yield server
 
 
@@ -370,6 +369,7 @@ def test_a_large_model_on_a_gpu(browser, moe):
             "gpu": "H100",
             "memory": [{"name": "experts", "ram": 500e9, "gpu": 60e9}, {"name": "reserve", "ram": 2e9, "gpu": 0}],
             "decode": {name: times * value + slow_start.get(name, 0) for name, value in work.items()},
+            "drafts": {"rounds": 30, "checked": 60, "accepted": 45},
             "layers": [{"picks": [0] * 384, "on_gpu": "1" * 384}]
             + [{"picks": picks + [0] * 382, "on_gpu": "01" + "0" * 382}] * 60,
         }
@@ -381,7 +381,10 @@ def test_a_large_model_on_a_gpu(browser, moe):
         assert browser.texts("#decode-speed, #decode-floor") == ["50.0", "63% of 80.0"]
         assert [row.split("\t")[1] for row in rows(browser, "#time")] == ["24.0", "15.0", "1.00", "40.0", "25.0"]
         assert rows(browser, "#hits")[1:] == ["Sent over PCIe\t10%\t50.0 MB", "Run on the CPU\t20%\t100 MB"]
-        assert browser.text("#guesses") == "Of the picks guessed before attention, 85% were right."
+        assert browser.texts("#guesses > *") == [
+            "Of the picks guessed before attention, 85% were right.",
+            "With drafts, a step has given 2.50 tokens. Of those checked, 75% were right.",
+        ]
         assert rows(browser, "#memory") == ["Experts\t60.0 GB\t500 GB", "Reserve\t–\t2.00 GB", "Total\t60.0 GB\t502 GB"]
         assert browser.text("#heat-shape") == "61 layers down, 384 experts across"
         browser.type("#heat-map", RIGHT)

@@ -23,6 +23,7 @@ from typing import Any
 REPOSITORY = Path(__file__).resolve().parents[2]
 BINARY = Path(os.environ.get("TANDEM_BUILD", REPOSITORY / "build")).resolve() / "tandem"
 WRAPPER = shlex.split(os.environ.get("TANDEM_WRAPPER", ""))
+SEED = os.environ.get("TANDEM_TEST_SEED", "1")  # for requests that bring none, so that a failure can be repeated
 HOST = "127.0.0.1"
 PATIENCE_SECONDS = 900 if WRAPPER else 120
 
@@ -34,8 +35,8 @@ def free_port() -> int:
 
 
 def serve_command(flags: tuple[object, ...], port: int) -> list[str]:
-    # The last repeat of a flag wins, so a launch line's own address is overridden.
-    return [*WRAPPER, str(BINARY), "serve", *map(str, flags), "--host", HOST, "--port", str(port)]
+    # The last repeat of a flag wins, so a test's own seed counts, and a launch line's own address does not.
+    return [*WRAPPER, str(BINARY), "serve", "--random-seed", SEED, *map(str, flags), "--host", HOST, "--port", str(port)]
 
 
 @dataclass(frozen=True)
