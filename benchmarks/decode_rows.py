@@ -40,7 +40,7 @@ def many_sequences(runs: Runs) -> None:
 
 def sampling(runs: Runs) -> None:
     config = runs.config | {"num_hidden_layers": CUT_LAYERS}
-    report = runs.all_on_gpu()
+    report = runs.ceilings()
     rounds = measure_sampling(runs.options.tandem, config, runs.options.repeats, *ALL_ON_GPU)
     for name in SAMPLINGS:
         figures = {"tokens_per_s": statistics.median(speeds[name] for speeds in rounds)}

@@ -79,6 +79,7 @@ class HeldGpu:
 
 
 def small_gpu(runs: Runs) -> None:
+    report = runs.ceilings()
     repeats, gpu = runs.options.repeats, HeldGpu(GPU_BYTES)
     with cut_folder(runs) as folder:
         with serve(runs.options.tandem, "--model", folder, "--context-length", 4096) as (url, _):
@@ -95,16 +96,11 @@ def small_gpu(runs: Runs) -> None:
             figures["cache_later"] = cache_bytes(url) / full
     gpu.close()
     figures["of_short_context"] = figures["tokens_per_s"] / figures["short_context_tokens_per_s"]
-    runs.recorder.record("small_gpu", "DeepSeek-V4-Flash", ceilings(runs), figures, layers=CUT_LAYERS)
-
-
-def ceilings(runs: Runs) -> Json:
-    """Any report of this run serves."""
-    reports: list[Json] = [entry["tandem"] for entry in runs.reports if "tandem" in entry]
-    return reports[0] if reports else runs.tandem(1, "--device", "cuda", "--decode-tokens", 0)
+    runs.recorder.record("small_gpu", "DeepSeek-V4-Flash", report, figures, layers=CUT_LAYERS)
 
 
 def restart(runs: Runs) -> None:
+    report = runs.ceilings()
     prompt = random.choices(range(50_000), k=TURN_TOKENS + 1)
     answers = []
     with cut_folder(runs) as folder:
@@ -124,7 +120,7 @@ def restart(runs: Runs) -> None:
     (prefill, before), (resume, after) = answers
     figures = {"prefill_seconds": prefill, "resume_seconds": resume, "times_sooner": prefill / resume}
     figures["score_difference"] = float(np.abs(after - before).max())
-    runs.recorder.record("restart", "DeepSeek-V4-Flash", ceilings(runs), figures, layers=CUT_LAYERS)
+    runs.recorder.record("restart", "DeepSeek-V4-Flash", report, figures, layers=CUT_LAYERS, repeats=1)
 
 
 def drop_from_page_cache(path: Path) -> None:

@@ -110,8 +110,7 @@ def attention_alone(runs: Runs) -> None:
 
 def sharing(runs: Runs) -> None:
     config = runs.minimax_config()
-    # A server does not report the ceilings, so a brief benchmark measures them first.
-    report = runs.other_model("sharing", config, *QUARTER, *prefill_of())
+    report = runs.ceilings()
     figures = measure_sharing(runs.options.tandem, config, runs.options.repeats, *QUARTER)
     runs.recorder.record("sharing", "MiniMax-M2.1, FP8", report, figures, None, "sampled", layers=CUT_LAYERS)
 

@@ -16,7 +16,7 @@ import urllib.request
 from pathlib import Path
 
 from results import Recorder, add_results_arguments
-from tandem_runs import DATA, Json, add_tandem_arguments, bench_path, read_config, serve
+from tandem_runs import DATA, Json, add_tandem_arguments, bench, read_config, serve
 
 PLACEMENTS = {0: "None on the GPU", 1: "All on the GPU"}  # by the share of the experts on the GPU
 RECORD: dict[str, Json] = {"id": {"type": "integer", "minimum": 0, "maximum": 9999}, "kind": {"enum": ["cat", "dog"]}}
@@ -79,8 +79,7 @@ def main() -> None:
         for share in options.gpu_shares:
             placement = ("--kt-gpu-experts-ratio", share)
             # A server does not report the ceilings, so a brief benchmark measures them first.
-            brief = ("--load-format", "dummy", "--prompt-tokens", 64, "--decode-tokens", 8, "--repeats", 1)
-            report = bench_path(options.tandem, Path(folder), *brief, *placement)
+            report = bench(options.tandem, config | {"num_hidden_layers": 1}, "--decode-tokens", 0, "--repeats", 1)
             flags = ["--model", folder, "--tokenizer-path", options.tokenizer, *placement]
             with serve(options.tandem, *flags, "--context-length", 4096) as (url, _):
                 measured = measure(url, options.tokens, options.repeats)

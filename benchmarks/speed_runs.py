@@ -119,6 +119,10 @@ class Runs:
         settings = [("-rtr", 1, "-p", 512), (*EARLY_UPLOADS, *batch(16384), *prompts(lengths))]  # as in peer_quarter()
         return report, best_of(self.peer_on(model, *PEER_QUARTER, *flags, "-n", 128) for flags in settings)
 
+    def ceilings(self) -> Json:
+        """A server does not report them, so a brief benchmark runs right before it. It is never reused."""
+        return self._tandem(1, "--device", "cuda", "--decode-tokens", 0)
+
     def cut(self, gpu_share: float, *flags: object) -> Json:
         return self.tandem(CUT_LAYERS, "--device", "cuda", "--kt-gpu-experts-ratio", gpu_share, *flags)
 

@@ -130,6 +130,7 @@ def test_the_scripts_can_measure_every_kept_row_again(run, monkeypatch):
     assert rows["lookups", "granite-3.1-1b-a400m, prose"].figures["of_plain"] == 2.5
     assert rows["sampling", "Top-k 40 and top-p 0.95"].figures["cost"] == pytest.approx(0.01)
     assert rows["plan_memory", "Kimi-K2.5, INT4, RAM"].figures["gb_error"] == pytest.approx(0.1)
+    assert rows["restart", "DeepSeek-V4-Flash"].settings["repeats"] == 1  # whatever --repeats says
     assert rows["kernels_in_decode", "DeepSeek-V4-Flash, MXFP4"].figures == {"gb_per_s": 90, "of_ram": 0.9}
 
 
