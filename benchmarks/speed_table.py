@@ -2,6 +2,7 @@
 """Measures decode and prefill on random weights, beside the peers that are given, and updates the results file."""
 
 import argparse
+import re
 import sys
 import tempfile
 from collections.abc import Callable
@@ -133,7 +134,8 @@ def cpu_long_prompt(runs: Runs) -> None:
     flags = ("--device", "cpu", "--repeats", runs.options.repeats, *long_prompt_rows.prefill_of(tokens))
     report = bench_path(runs.options.tandem, model, *flags)
     # Repacking, batch and cache type. The peer may use an 8-bit cache, though Tandem's is BF16.
-    tried = [(0, 512, "f16"), (1, 512, "bf16"), (1, 512, "q8_0"), (1, 2048, "q8_0")]
+    native = "bf16" if re.search("avx512_bf16|amx", report["cpu"]) else "f16"  # without those, BF16 aborts it
+    tried = [(0, 512, "f16"), (1, 512, native), (1, 512, "q8_0"), (1, 2048, "q8_0")]
     settings = [("-rtr", repack, *batch(size), "-ctk", kind, "-ctv", kind) for repack, size, kind in tried]
     peer = best_of(runs.peer_on(model, "-ngl", 0, *each, "-p", tokens, "-n", 0) for each in settings)
     runs.record("cpu_long_prompt", model.stem, report, ("prefill", tokens), peer.get(("prefill", tokens)), layers=None)

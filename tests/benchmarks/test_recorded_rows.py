@@ -167,6 +167,15 @@ def test_a_row_is_held_against_the_faster_peer_at_its_best(run, monkeypatch):
     assert compared("prefill", "512") == ([33.3333, 25], 2.4)
 
 
+@pytest.mark.parametrize(("level", "has_bf16"), [("avx2", False), ("avx512_bf16", True), ("amx", True)])
+def test_the_peer_gets_a_bf16_cache_only_where_it_has_one(run, monkeypatch, level, has_bf16):
+    commands = []
+    monkeypatch.setitem(REPORT, "cpu", f"CPU ({level}, 2 threads)")
+    monkeypatch.setattr(speed_runs, "run_llama_bench", lambda command, **_: commands.append(command) or [])
+    run(speed_table, "llama-bench", "--rows", "cpu_long_prompt", "--gguf", "model.gguf")
+    assert any("bf16" in command for command in commands) == has_bf16
+
+
 def test_attentions_rate_comes_from_the_quadratic_part_of_the_time(run, monkeypatch):
     # Four layers at 100 TFLOP/s, with 2 x 48 heads x 128 operations for each square token, beside a linear part.
     rows = [
