@@ -36,7 +36,8 @@ def free_port() -> int:
 
 def serve_command(flags: tuple[object, ...], port: int) -> list[str]:
     # The last repeat of a flag wins, so a test's own seed counts, and a launch line's own address does not.
-    return [*WRAPPER, str(BINARY), "serve", "--random-seed", SEED, *map(str, flags), "--host", HOST, "--port", str(port)]
+    arguments = ("--random-seed", SEED, *flags, "--host", HOST, "--port", port)
+    return [*WRAPPER, str(BINARY), "serve", *map(str, arguments)]
 
 
 @dataclass(frozen=True)
