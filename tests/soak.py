@@ -61,7 +61,7 @@ def bad_request(server, rng):
 
 
 def probes(server, _):
-    server.metrics()
+    server.metrics_now()
     server.get("/get_server_info")
     assert server.request("GET", "/health_generate").status == 200
     assert server.request("POST", "/flush_cache").status in (200, 400)
@@ -96,7 +96,7 @@ def soak(server, minutes):
         print(dict(sum((each.result() for each in clients), collections.Counter())))
     server.post("/generate", {"input_ids": [1], "sampling_params": {"max_new_tokens": 1}})
     time.sleep(2)
-    metrics = server.metrics()
+    metrics = server.metrics_now()
     print({name: value for name, value in metrics.items() if name.endswith("tokens_total")})
     assert [metrics[f"sglang:num_{what}"] for what in ("used_tokens", "running_reqs", "queue_reqs")] == [0, 0, 0]
     return memory

@@ -29,7 +29,6 @@ def generate(server, prompt, new_tokens, **more):
 def bytes_read_for(server, prompt, new_tokens, salt=""):
     before = server.metrics()[READ]
     assert generate(server, prompt, new_tokens, cache_salt=salt).status == 200
-    generate(server, [1], 0)  # a step's counts follow its tokens
     return server.metrics()[READ] - before
 
 

@@ -41,11 +41,11 @@ def slow_server(tmp_path_factory):
 
 
 def is_running(server, count=1):
-    return lambda: server.metrics()["sglang:num_running_reqs"] == count
+    return lambda: server.metrics_now()["sglang:num_running_reqs"] == count
 
 
 def is_empty(server):
-    return lambda: server.metrics()["sglang:num_used_tokens"] == 0
+    return lambda: server.metrics_now()["sglang:num_used_tokens"] == 0
 
 
 def test_an_abort_stops_a_prefill(slow_server):

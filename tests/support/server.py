@@ -95,6 +95,14 @@ class Server:
             time.sleep(seconds)
 
     def metrics(self) -> dict[str, float]:
+        """Once no request runs. A step's counts are published after its tokens, so a reply can be ahead of them."""
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while (metrics := self.metrics_now())["sglang:num_running_reqs"]:
+            assert time.monotonic() < deadline, f"a request still runs after {PATIENCE_SECONDS} s"
+            time.sleep(0.002)
+        return metrics
+
+    def metrics_now(self) -> dict[str, float]:
         """By name, with any label but the model's: `name` or `name,le="1"`."""
         lines = self.request("GET", "/metrics").body.decode().splitlines()
         samples = [re.fullmatch(r'([\w:]+)\{model_name="[^"]*"(.*)\} (\S+)', line) for line in lines if line[0] != "#"]
