@@ -128,6 +128,8 @@ TABLES = {
         Column("The first prompt, s", "figures.first_prompt_seconds", TENTHS),
         Column("A turn's first token, s", "figures.first_token_seconds", HUNDREDTHS),
         Column("Decode, tokens/s", "figures.tokens_per_s", speed),
+        Column("RAM, GB/s", "ceilings.ram", WHOLE),
+        Column("PCIe, GB/s", "ceilings.pcie", WHOLE),
     ],
     "whole_model": [
         LAYERS,
