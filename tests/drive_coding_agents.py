@@ -9,6 +9,7 @@ environment, a fresh home folder, a made-up key and telemetry off.
 """
 
 import argparse
+import math
 import os
 import shutil
 import signal
@@ -30,6 +31,8 @@ from coding_agents.checkpoint import DIALECTS, write_checkpoint
 from support.server import REPOSITORY, Server, serve
 
 TASK_SECONDS = 1800
+SHORT_PAUSE_SECONDS = 10
+LONG_PAUSE_SECONDS = 60  # well within the server's watchdog
 MOST_TURNS = 60  # a step that fails is tried again for ever
 
 
@@ -65,10 +68,14 @@ def started(agent: Agent, launch: Launch, folder: Path) -> Iterator[subprocess.P
 
 def slow_down_prefill(process: subprocess.Popen[bytes], server: Server, engine: int, seconds: int) -> None:
     earlier, deadline = server_log.prefills(server.log), time.monotonic() + TASK_SECONDS
-    while process.poll() is None and time.monotonic() < deadline:
-        slow_engine.hold_back(server, engine)
-        if server_log.prefills(server.log) > earlier:
-            deadline = min(deadline, time.monotonic() + seconds)
+    while server_log.prefills(server.log) == earlier:
+        if process.poll() is not None or time.monotonic() > deadline:
+            return
+        slow_engine.hold_back(server, engine, SHORT_PAUSE_SECONDS)
+    # A burst overruns on a busy machine, so with many of them a short prompt would end too soon.
+    pauses = math.ceil(seconds / LONG_PAUSE_SECONDS)
+    for _ in range(pauses):
+        slow_engine.hold_back(server, engine, seconds / pauses)
 
 
 def await_end(process: subprocess.Popen[bytes], server: Server) -> None:

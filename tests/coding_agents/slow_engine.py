@@ -14,10 +14,10 @@ from support.server import Server
 
 PTRACE_DETACH, PTRACE_SEIZE, PTRACE_INTERRUPT = 17, 0x4206, 0x4207
 WAIT_FOR_THREADS = 0x40000000  # __WALL
-PAUSE_SECONDS = 10
 BURST_SECONDS = 0.001
-# Steps must stay short, or the server's watchdog would end it.
-FLAGS = ("--chunked-prefill-size", 128, "--kt-cpuinfer", 1)
+# Steps must stay short, or the server's watchdog would end it. They must also be many: on a busy machine a burst can
+# overrun by 50 ms, which is a whole prompt in large steps.
+FLAGS = ("--chunked-prefill-size", 4, "--kt-cpuinfer", 1)
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -53,10 +53,10 @@ def find_engine_thread(server: Server, key: str) -> int:
     return max(before, key=lambda thread: after.get(thread, 0) - before[thread])
 
 
-def hold_back(server: Server, thread: int) -> None:
+def hold_back(server: Server, thread: int, seconds: float) -> None:
     """One pause, and then one burst of work."""
     with _stopped(thread):
-        time.sleep(PAUSE_SECONDS)
+        time.sleep(seconds)
         enough = _run_times(server)[thread] + BURST_SECONDS
     # On a busy machine it must wait for a core, and with no request it does not run at all.
     patience = time.monotonic() + 0.5
