@@ -7,7 +7,8 @@ from support.workloads import Job, check
 
 # The prompts fit in the pool together, and so does any one whole sequence, but no two whole sequences do.
 POOL_TOKENS = 512
-JOBS = [Job(120, 150, seed=10), Job(101, 170, seed=11), Job(90, 175, seed=12)]
+# Not seed 11: in its text, imitated rounding alone can flip a router of v4 at a position that counts as steady.
+JOBS = [Job(120, 150, seed=10), Job(101, 170, seed=13), Job(90, 175, seed=12)]
 
 
 @pytest.mark.parametrize(
