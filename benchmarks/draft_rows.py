@@ -20,8 +20,6 @@ def compare(runs: Runs, name: str, config: Json, lengths: tuple[float, ...], *fl
     figures = report["rows"][-1]["with_drafts"]
     figures |= {"plain_tokens_per_s": plain, "of_plain": figures["tokens_per_s"] / plain}
     layers = config.get("text_config", config)["num_hidden_layers"]
-    if "as fit" in name:  # how many do depends on the GPU, so each has its own row
-        name = name.replace("the GPU", f"the {report['gpu'].removeprefix('NVIDIA ').split()[0]}")
     runs.recorder.record("drafts", name, report, figures, None, "trace", layers=layers)
 
 

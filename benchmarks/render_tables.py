@@ -35,7 +35,7 @@ class Column(NamedTuple):
     def cell(self, row: Row) -> str:
         part, _, key = self.key.partition(".")
         value = getattr(row, part).get(key) if key else getattr(row, part)
-        return "" if value is None else span([value], self.style)
+        return "" if value is None else self.style(value)
 
 
 def planned(key: str, style: Style, error_style: Style) -> list[Column]:
@@ -128,8 +128,6 @@ TABLES = {
         Column("The first prompt, s", "figures.first_prompt_seconds", TENTHS),
         Column("A turn's first token, s", "figures.first_token_seconds", HUNDREDTHS),
         Column("Decode, tokens/s", "figures.tokens_per_s", speed),
-        Column("RAM, GB/s", "ceilings.ram", WHOLE),
-        Column("PCIe, GB/s", "ceilings.pcie", WHOLE),
     ],
     "whole_model": [
         LAYERS,
@@ -157,12 +155,7 @@ TABLES = {
     "cpu_only": [WORK, *BESIDE_PEER],
     "cpu_long_prompt": [MODEL, *BESIDE_PEER],
     "kernels_in_decode": [WORK, *READ_RATE],
-    "formats": [
-        Column("Format", "name"),
-        MICROSECONDS,
-        *READ_RATE,
-        Column("Its range over the runs", "figures.of_ram_range", PERCENT),
-    ],
+    "formats": [Column("Format", "name"), MICROSECONDS, *READ_RATE],
     "kt_kernel": [
         Column("Format, and tokens for each expert", "name"),
         MICROSECONDS,
@@ -179,30 +172,28 @@ TABLES = {
 }
 
 
-def span(values: list[Any], style: Style) -> str:
-    """The lowest and the highest of some values and ranges, or one value if they look the same."""
-    ends = [end for value in values for end in (value if isinstance(value, list) else [value])]
-    return " to ".join(dict.fromkeys([style(min(ends)), style(max(ends))]))
+def span(values: list[float]) -> str:
+    """The lowest and the highest of some values, or one value if they look the same."""
+    return " to ".join(dict.fromkeys([WHOLE(min(values)), WHOLE(max(values))]))
 
 
 def caption(rows: list[Row]) -> str:
     """Describes the run that these rows share."""
     first = rows[0]
-    sentences = [f"Commit `{first.commit}`{'' if first.source == 'script' else f' ({first.source})'}."]
-    sentences.append(f"{first.hardware}.")
+    sentences = [f"Commit `{first.commit}`.", f"{first.hardware}."]
     if repeats := first.settings.get("repeats"):
         sentences.append("One repeat." if repeats == 1 else f"Median of {repeats} repeats.")
     if flags := first.settings.get("flags"):
         sentences.append(f"With `{flags}`.")
     rates = {name: [row.ceilings[key] for row in rows if key in row.ceilings] for key, name in CEILING_NAMES.items()}
-    if ceilings := [f"{name} {span(values, WHOLE)}" for name, values in rates.items() if values]:
+    if ceilings := [f"{name} {span(values)}" for name, values in rates.items() if values]:
         sentences.append(f"Ceilings in GB/s: {', '.join(ceilings)}.")
-    return " ".join([*sentences, first.note]).strip()
+    return " ".join(sentences)
 
 
 def render_table(columns: list[Column], rows: list[Row]) -> str:
     def run_of(row: Row) -> tuple[object, ...]:
-        return row.commit, row.hardware, row.source, row.note, row.settings.get("repeats"), row.settings.get("flags")
+        return row.commit, row.hardware, row.settings.get("repeats"), row.settings.get("flags")
 
     runs = dict(zip(dict.fromkeys(map(run_of, rows)), string.ascii_letters.swapcase(), strict=False))
     cells = [[column.heading, "---", *map(column.cell, rows)] for column in columns if any(map(column.cell, rows))]

@@ -23,8 +23,6 @@ CEILINGS = ("ram", "pcie", "both_pipes", "gpu")
 
 @dataclass(frozen=True, kw_only=True)
 class Row:
-    """A number in `figures`, `peer` or `ceilings` may also be a range, as [lowest, highest]."""
-
     table: str
     name: str
     figures: Json
@@ -34,8 +32,6 @@ class Row:
     routing: str
     settings: Json = field(default_factory=dict)
     commit: str
-    source: str = "script"  # anything else is shown beside the commit
-    note: str = ""
 
 
 def read_rows(path: Path) -> list[Row]:

@@ -105,12 +105,10 @@ def run(monkeypatch, tmp_path):
     return run_script
 
 
-def test_the_scripts_can_measure_every_kept_row_again(run, monkeypatch):
+def test_the_scripts_can_measure_every_kept_row_again(run):
     for script in (speed_table, format_kernels, expert_kernels, plan_accuracy):
         run(script)
     run(speed_table, "--rows", "cpu_only")
-    monkeypatch.setitem(REPORT, "gpu", "NVIDIA H200")
-    run(speed_table, "--rows", "drafts_dspark", "drafts_whole_model")
     for kind in ("BF16", "Q4_K_M"):
         run(speed_table, "--rows", "cpu_long_prompt", "--gguf", f"granite-3.1-1b-a400m-{kind}.gguf")
     run(guess_accuracy, "folder", "granite-3.1-1b-a400m")
@@ -121,8 +119,7 @@ def test_the_scripts_can_measure_every_kept_row_again(run, monkeypatch):
     assert rows.keys() >= kept.keys()
     for key in kept:
         row = rows[key]
-        # These need a peer, or several runs of a script.
-        assert kept[key].figures.keys() - row.figures.keys() <= {"times_peer", "of_ram_range"}, key
+        assert kept[key].figures.keys() - row.figures.keys() <= {"times_peer"}, key  # that needs a peer
         assert (row.routing, row.commit, row.ceilings) == (kept[key].routing, "abcdef0", {"ram": 100, "gpu": 3000})
         assert any(column.cell(row) for column in TABLES[row.table] if column.key.startswith("figures")), key
     assert rows["schemas", "All on the GPU, free strings"].figures["cost"] == pytest.approx(0.1)
